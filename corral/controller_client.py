@@ -1,0 +1,82 @@
+"""The controller's routes, as workers and gateways call them."""
+
+import ssl
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+from msgspec import DecodeError, json
+
+from corral.errors import CorralError, RevisionConflict, SetupError, first_line
+from corral.membership import WATCH_SECONDS, Snapshot, WorkerInfo
+from corral.profile import Profile
+from corral.server import cluster_headers
+
+T = TypeVar("T")
+
+
+class ControllerAway(CorralError):
+    """The controller did not answer, or not as a controller does. It may be back soon."""
+
+
+class ControllerClient:
+    def __init__(self, address: str) -> None:
+        self.address = self.url = address
+        """A URL, or @ and a file that holds the current one, for a controller that moves."""
+        self._http = httpx.AsyncClient(
+            headers=cluster_headers(),
+            timeout=10,
+            trust_env=False,
+            verify=ssl.create_default_context() if address.startswith("https") else True,
+        )
+
+    async def heartbeat(self, worker: WorkerInfo, profile: Profile) -> None:
+        """Register or renew, and publish the profile if this controller lacks it."""
+        path, body = f"/workers/{worker.id}", json.encode(worker)
+        response = await self._call("PUT", path, body, accept=httpx.codes.FAILED_DEPENDENCY)
+        if not response.is_success:
+            await self._call("PUT", f"/profiles/{profile.revision}", json.encode(profile))
+            await self._call("PUT", path, body)
+
+    async def leave(self, worker_id: str) -> None:
+        await self._call("DELETE", f"/workers/{worker_id}", seconds=1)
+
+    async def snapshot(self, after: str) -> Snapshot:
+        """Wait a while for a version other than `after`."""
+        response = await self._call("GET", f"/snapshot?after={after}", seconds=WATCH_SECONDS + 5)
+        return self._read(response, Snapshot)
+
+    async def profile(self, revision: str) -> Profile:
+        return self._read(await self._call("GET", f"/profiles/{revision}"), Profile)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _call(
+        self, method: str, path: str, body: bytes = b"", *, accept: int = 0, seconds: float = 10
+    ) -> httpx.Response:
+        try:
+            if self.address.startswith("@"):
+                self.url = Path(self.address[1:]).read_text().strip()
+            response = await self._http.request(
+                method, f"{self.url}/v1{path}", content=body, timeout=seconds
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            raise ControllerAway(
+                f"The controller at {self.url} does not answer ({first_line(error)})"
+            ) from error
+        if response.is_success or response.status_code == accept:
+            return response
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            raise SetupError(f"The controller at {self.url} says: {response.text}")
+        if response.status_code == RevisionConflict.status:
+            raise RevisionConflict(response.text)
+        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+            raise ControllerAway(f"The controller at {self.url} says: {response.text[:200]}")
+        raise ControllerAway(f"{self.url} answers {response.status_code}; is it a controller?")
+
+    def _read(self, response: httpx.Response, kind: type[T]) -> T:
+        try:
+            return json.decode(response.content, type=kind)
+        except DecodeError as error:
+            raise ControllerAway(f"{self.url} sent no valid {kind.__name__}: {error}") from error

@@ -1,0 +1,41 @@
+"""All that a gateway must know of a model to turn text into its token ids and back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from corral.wire import Sampling
+
+Kind = Literal["generation", "embedding"]
+
+# Recurrent models state no limit.
+UNSTATED_CONTEXT = 8192
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    revision: str
+    """A digest of `sources`. Workers with one revision are interchangeable."""
+    sources: dict[str, str]
+    """The identity of the weights, of each file that the profile is built from, and overrides."""
+    kind: Kind
+    lowercase: bool
+    """Some embedding models want it, and leave it to the caller of their tokenizer."""
+    tokenizer: str
+    """In the JSON format of `tokenizers`, as transformers has set it up."""
+    context_length: int | None
+    """The checkpoint's own, where it states one. A worker may offer less."""
+    chat_template: str | None
+    tool_template: str | None
+    """A few checkpoints keep a second template for requests with tools."""
+    template_origin: str | None
+    template_tokens: dict[str, str]
+    """The variables by which templates name special tokens, such as `bos_token`."""
+    tool_format: str | None
+    """From --tool-format. Without it, the gateway finds the format from the template."""
+    stop_ids: dict[int, list[str]]
+    """Each id that ends an answer, with the places that say so."""
+    stop_strings: list[str]
+    """Text that ends a chat turn, for formats whose end of turn is not one token."""
+    sampling: Sampling
+    """The checkpoint's defaults."""

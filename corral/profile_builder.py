@@ -1,0 +1,213 @@
+"""Reads a checkpoint's profile from its small files. No weights are loaded."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from corral.checkpoint import Checkpoint
+from corral.errors import InvalidRequest, SetupError, first_line
+from corral.named_templates import ChosenTemplate, choose_template
+from corral.profile import Kind, Profile
+from corral.settings import Limits, ProfileSettings
+from corral.template import Budget, Template
+from corral.tokenizer import Tokenizer
+from corral.wire import Sampling
+
+_SOURCE_FILES = (
+    "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def read_profile(model: str, settings: ProfileSettings) -> Profile:
+    return build_profile(Checkpoint.open(model, with_code=settings.trust_remote_code), settings)
+
+
+def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
+    override = choose_template(settings.chat_template) if settings.chat_template else None
+    config = checkpoint.read_json("config.json")
+    config = {**config, **{k: v for k, v in config.get("text_config", {}).items() if v}}
+    generation_config = checkpoint.read_json("generation_config.json")
+    sentence_config = checkpoint.read_json("sentence_bert_config.json")
+    loaded = _load_tokenizer(checkpoint, settings)
+    definition = loaded.backend_tokenizer.to_str()
+    tokenizer = Tokenizer(definition)
+
+    own = loaded.chat_template
+    own = own if isinstance(own, dict) else {"default": own}
+    chosen = override or (
+        ChosenTemplate(own["default"], "checkpoint") if own.get("default") else None
+    )
+    tokens = {
+        name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)
+    }
+    tokens |= _text_start(tokenizer)
+    format_stops = chosen.stops if chosen else ()
+
+    stop_ids: dict[int, list[str]] = {}
+    for origin, ids in {
+        "tokenizer": loaded.eos_token_id,
+        "config.json": config.get("eos_token_id"),
+        "generation_config.json": generation_config.get("eos_token_id"),
+        "chat template": list(_turn_enders(chosen, tokens, tokenizer)) if chosen else None,
+        "--stop-id": _checked_stop_ids(settings.stop_id, tokenizer),
+    }.items():
+        for token_id in dict.fromkeys(ids if isinstance(ids, list) else [ids]):
+            if isinstance(token_id, int) and 0 <= token_id < len(tokenizer):
+                stop_ids.setdefault(token_id, []).append(origin)
+
+    sources = _sources(checkpoint, settings, override)
+    return Profile(
+        revision=_digest(json.dumps(sources, sort_keys=True).encode()),
+        sources=sources,
+        kind=_kind(checkpoint, config),
+        lowercase=bool(sentence_config.get("do_lower_case")),
+        tokenizer=definition,
+        context_length=sentence_config.get("max_seq_length")
+        or _context_length(config, loaded.model_max_length),
+        chat_template=chosen.source if chosen else None,
+        tool_template=None if override else own.get("tool_use"),
+        template_origin=chosen.origin if chosen else None,
+        template_tokens=tokens,
+        tool_format=settings.tool_format,
+        stop_ids=stop_ids,
+        stop_strings=[stop for stop in format_stops if stop not in tokenizer.marker_ids],
+        sampling=_default_sampling(generation_config),
+    )
+
+
+def _load_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    # Slow to import, and gateways that get their profiles from a controller never need it.
+    from transformers import AutoTokenizer
+
+    if not any((checkpoint.folder / name).exists() for name in _SOURCE_FILES):
+        raise SetupError(
+            f"{checkpoint.model} holds no config.json and no tokenizer. "
+            "Pass a checkpoint in the format of transformers."
+        )
+    try:
+        loaded = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
+        )
+    except Exception as error:  # Each of its many formats fails in a way of its own.
+        raise explain_load_failure(checkpoint, "tokenizer", error) from error
+    # Without its files, transformers makes up a tokenizer that knows only special tokens.
+    if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.added_tokens_decoder):
+        raise SetupError(
+            f"{checkpoint.model} has no tokenizer that Corral reads: add tokenizer.json."
+        )
+    return loaded
+
+
+def explain_load_failure(checkpoint: Checkpoint, part: str, error: Exception) -> SetupError:
+    if "trust_remote_code" in str(error):
+        return SetupError(
+            f"{checkpoint.model} needs Python code that comes with it. "
+            "If you trust that code, pass --trust-remote-code."
+        )
+    return SetupError(f"Cannot load the {part} of {checkpoint.model}: {first_line(error)}")
+
+
+def _kind(checkpoint: Checkpoint, config: dict[str, Any]) -> Kind:
+    """It embeds if sentence-transformers saved it, or if it has no head that generates."""
+    architecture = (config.get("architectures") or ["ForCausalLM"])[0]
+    headless = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith(
+        "LMHeadModel"
+    )
+    is_custom_generator = "AutoModelForCausalLM" in config.get("auto_map", {})
+    has_pooling = (checkpoint.folder / "modules.json").exists()
+    return "embedding" if has_pooling or (headless and not is_custom_generator) else "generation"
+
+
+def _text_start(tokenizer: Tokenizer) -> dict[str, str]:
+    """What built-in templates write so that a text starts as it did in training.
+
+    SentencePiece puts a space before a text, but not all its ports do so after a special token.
+    """
+    bos = "".join(tokenizer.pieces(tokenizer.bos_ids))
+    space = "" if tokenizer.encode(f"{bos}a") == tokenizer.encode_prompt("a") else " "
+    return {"leading_bos": bos, "leading_space": space}
+
+
+def _turn_enders(
+    chosen: ChosenTemplate, tokens: dict[str, str], tokenizer: Tokenizer
+) -> Iterator[int]:
+    """The marker that the template writes after an answer, and those that its format names."""
+    yield from (tokenizer.marker_ids[s] for s in chosen.stops if s in tokenizer.marker_ids)
+    answer = "Zq7answer"
+    dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    try:
+        text = Template(chosen.source, tokens).render(
+            Budget(Limits()), {"messages": dialogue, "add_generation_prompt": False}
+        )
+    except InvalidRequest:
+        return
+    following = tokenizer.encode(text.partition(answer)[2].lstrip())[:1]
+    yield from (token_id for token_id in following if token_id in tokenizer.marker_ids.values())
+
+
+def _checked_stop_ids(stop_ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    for token_id in stop_ids:
+        if token_id >= len(tokenizer):
+            raise SetupError(f"--stop-id {token_id} is beyond the last id, {len(tokenizer) - 1}.")
+    return stop_ids
+
+
+def _context_length(config: dict[str, Any], tokenizer_limit: int) -> int | None:
+    stated = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
+    if stated is None:
+        # A tokenizer with no limit reports 1e30.
+        return tokenizer_limit if tokenizer_limit < 2**31 else None
+    if config.get("model_type") in ("roberta", "xlm-roberta", "mpnet"):
+        return int(stated) - 2  # Their positions start at 2.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        stretched = rope.get("original_max_position_embeddings", stated) * rope["factor"]
+        return int(max(stated, stretched))
+    return int(stated)
+
+
+def _default_sampling(generation_config: dict[str, Any]) -> Sampling:
+    stated = {k: v for k in _SAMPLING_KEYS if (v := generation_config.get(k)) is not None}
+    try:
+        return msgspec.convert(stated, Sampling, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"generation_config.json has a wrong value: {error}.") from error
+
+
+def _sources(
+    checkpoint: Checkpoint, settings: ProfileSettings, override: ChosenTemplate | None
+) -> dict[str, str]:
+    sources = {"weights": checkpoint.weights_identity()[:16]}
+    for name in _SOURCE_FILES:
+        if (path := checkpoint.folder / name).exists():
+            sources[name] = _digest(path.read_bytes())
+    if override:
+        sources["--chat-template"] = _digest(json.dumps([override.source, override.stops]).encode())
+    if settings.tool_format:
+        sources["--tool-format"] = settings.tool_format
+    if settings.stop_id:
+        sources["--stop-id"] = ",".join(map(str, sorted(set(settings.stop_id))))
+    return sources
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,163 @@
+"""Listening and serving, the same way for every role."""
+
+import asyncio
+import contextlib
+import errno
+import hmac
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Generator
+from dataclasses import dataclass
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from corral.connection import HttpConnection
+from corral.errors import SetupError
+from corral.settings import ServerSettings
+
+TOKEN_VARIABLE = "CORRAL_CLUSTER_TOKEN"
+_LOOPBACK = ServerSettings()
+
+
+class Stop(asyncio.Event):
+    """Set when a process should end."""
+
+    hurry = False
+    """A person is waiting, so running answers are not."""
+
+    def grace(self, seconds: float) -> float:
+        return 0 if self.hurry else seconds
+
+
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    settings: ServerSettings
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        if ipaddress.ip_address(host).is_unspecified:
+            host = socket.gethostname()
+        scheme = "https" if self.settings.tls_cert else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def listen(port: int = 0, settings: ServerSettings = _LOOPBACK) -> Listener:
+    """Take the port now, so that a clash shows before a model is loaded."""
+    _check_tls(settings)
+    host = settings.host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return Listener(socket.create_server((host, port), family=family, backlog=2048), settings)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"Port {port} on {host} is in use. Stop what holds it, or pass another --port."
+            ) from error
+        raise SetupError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+        ) from error
+
+
+def listen_for_cluster(port: int, settings: ServerSettings) -> Listener:
+    """Listen as a controller or worker, which only the cluster token may expose to a network."""
+    listener = listen(port, settings)
+    if not (
+        cluster_headers() or ipaddress.ip_address(listener.socket.getsockname()[0]).is_loopback
+    ):
+        listener.socket.close()
+        raise SetupError(
+            f"--host {settings.host} would let anyone on the network in. "
+            f"Set {TOKEN_VARIABLE} to the same secret for the controller, workers and gateways."
+        )
+    return listener
+
+
+def _check_tls(settings: ServerSettings) -> None:
+    if settings.tls_cert or settings.tls_key:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert or "", settings.tls_key, password="")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot load --tls-cert and its key: {error.strerror}. "
+                "Both must be PEM, without a password."
+            ) from error
+
+
+def cluster_headers() -> dict[str, str]:
+    token = os.environ.get(TOKEN_VARIABLE)
+    return {"authorization": f"Bearer {token}"} if token else {}
+
+
+class ClusterGuard:
+    """Admits holders of the cluster token or, where there is none, anyone but a browser."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._expected = cluster_headers().get("authorization", "").encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(Headers(scope=scope))
+        if refusal is None:
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await WebSocketClose()(scope, receive, send)
+        else:
+            await refusal(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> PlainTextResponse | None:
+        if self._expected:
+            given = headers.get("authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, self._expected):
+                return PlainTextResponse(f"{TOKEN_VARIABLE} is missing or wrong.", 401)
+        elif "origin" in headers:
+            return PlainTextResponse("Browsers may not call the cluster's own routes.", 403)
+        return None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """Leave signals to the command, which may run several servers."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIterator[None]:
+    """Serve `app` during the block; then give open requests `grace` seconds to end."""
+    config = uvicorn.Config(
+        app,
+        http=HttpConnection,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        # Longer than clients keep a connection, so none is closed under a request on its way.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=grace,
+        ssl_certfile=listener.settings.tls_cert,
+        ssl_keyfile=listener.settings.tls_key,
+        ws_max_size=2**30,
+        ws_per_message_deflate=False,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener.socket]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        while not (await asyncio.wait([task], timeout=1))[0]:
+            if not server.server_state.tasks:
+                # An idle TLS client would be waited for, to confirm the close.
+                for connection in list(server.server_state.connections):
+                    connection.transport.abort()
+        task.result()

@@ -1,0 +1,181 @@
+"""The settings of workers and gateways. Each field is a flag and an environment variable."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+from corral.errors import InvalidRequest
+
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
+
+Routing = Literal["prefix", "least-loaded", "round-robin"]
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    aliases: tuple[str, ...] = ()
+    minimum: int | None = None
+
+
+DrainSeconds = Annotated[
+    float, Flag("How long running answers may go on after SIGTERM.", minimum=0)
+]
+
+
+RedisUrl = Annotated[str | None, Flag("The URL of a Redis in which to share state.")]
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: Annotated[str, Flag("The address to listen on.")] = "127.0.0.1"
+    tls_cert: Annotated[str | None, Flag("A PEM certificate chain, to serve HTTPS.")] = None
+    tls_key: Annotated[str | None, Flag("Its private key, if that is in another file.")] = None
+    log_format: Annotated[Literal["text", "json"], Flag("json writes one object a line.")] = "text"
+
+
+@dataclass(frozen=True)
+class ControllerSettings:
+    redis: RedisUrl = None
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    """What changes a model's profile, and so its revision."""
+
+    chat_template: Annotated[
+        str | None, Flag("A built-in template's name, or a Jinja file, in place of the model's.")
+    ] = None
+    tool_format: Annotated[
+        Literal["hermes", "llama-3", "mistral"] | None,
+        Flag("How the model writes tool calls. Default: as its template does."),
+    ] = None
+    stop_id: Annotated[
+        list[int], Flag("One more token id that ends an answer. May repeat.", minimum=0)
+    ] = field(default_factory=list)
+    trust_remote_code: Annotated[bool, Flag("Run Python code that comes with the model.")] = False
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    engine: Annotated[
+        Literal["auto", "hf", "vllm", "synthetic"],
+        Flag("auto is vllm if it is installed and has a GPU, else hf."),
+    ] = "auto"
+    device: Annotated[str, Flag("auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        Flag("auto is float32 on a CPU and 16 bits on a GPU."),
+    ] = "auto"
+    quantize: Annotated[
+        Literal["int8"] | None,
+        Flag("For the hf engine on a CPU: quicker, but no longer exact."),
+    ] = None
+    threads: Annotated[int | None, Flag("CPU threads for the model.", minimum=1)] = None
+    max_context: Annotated[
+        int | None, Flag("Tokens of prompt and answer together. Default: the model's.", minimum=2)
+    ] = None
+    token_interval: Annotated[
+        float | None, Flag("Seconds between the synthetic engine's tokens.", minimum=0)
+    ] = None
+    engine_arg: Annotated[list[str], Flag("KEY=VALUE for the engine. May repeat.")] = field(
+        default_factory=list
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    name: Annotated[
+        list[str],
+        Flag("The name that clients ask for. May repeat. Default: MODEL.", ("--model-names",)),
+    ] = field(default_factory=list)
+    generation: Annotated[
+        int, Flag("A higher one takes a name over from another revision.", minimum=0)
+    ] = 0
+    max_waiting: Annotated[
+        int, Flag("Sequences that may queue at a worker before it answers busy.", minimum=1)
+    ] = 256
+    drain_seconds: DrainSeconds = 30
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: Annotated[int, Flag("Size of a request body.", minimum=1)] = 32 * 2**20
+    max_nesting: Annotated[int, Flag("Depth of a request's JSON.", minimum=1)] = 128
+    max_values: Annotated[int, Flag("Objects and lists in a request.", minimum=1)] = 200_000
+    max_inputs: Annotated[int, Flag("Messages or inputs in a request.", minimum=1)] = 10_000
+    max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
+    max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
+    max_stop_strings: Annotated[int, Flag("Stop strings, or ids, in a request.", minimum=0)] = 64
+    max_constraint_options: Annotated[int, Flag("Options in a choice.", minimum=1)] = 10_000
+    max_choose_options: Annotated[int, Flag("Options in /v1/choose.", minimum=1)] = 1000
+    max_grammar_bytes: Annotated[int, Flag("Size of a schema or grammar.", minimum=1)] = 2**20
+    max_grammar_seconds: Annotated[float, Flag("Time to compile one.", minimum=0)] = 5
+    max_template_seconds: Annotated[float, Flag("Time to render one prompt.", minimum=0)] = 5
+    max_template_chars: Annotated[int, Flag("Length of a rendered prompt.", minimum=1)] = 2**26
+
+    def check(self, limit: str, param: str, amount: int, unit: str = "") -> None:
+        """Refuse an `amount` above the field named `limit`."""
+        if amount > (allowed := getattr(self, limit)):
+            size = f"has {amount} {unit}" if unit else f"is {amount}"
+            raise InvalidRequest(
+                f"{param} {size}; the limit is {allowed} ({flag_name(limit)}).", param=param
+            )
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    api_key: Annotated[list[str], Flag("A key that clients must send. May repeat.")] = field(
+        default_factory=list, repr=False
+    )
+    keys: Annotated[str | None, Flag("A file of keys with their models and quotas.")] = None
+    redis: RedisUrl = None
+    routing: Annotated[Routing, Flag("prefix prefers the worker that has the prompt cached.")] = (
+        "prefix"
+    )
+    cors_origin: Annotated[
+        list[str], Flag("An origin whose pages may call the gateway, or *. May repeat.")
+    ] = field(default_factory=list)
+    worker_wait: Annotated[
+        float,
+        Flag("Seconds that an answer waits for a new worker after losing its own.", minimum=0),
+    ] = 30
+    max_resumes: Annotated[
+        int, Flag("Lost workers that one answer survives. It may be what kills them.", minimum=0)
+    ] = 2
+    store_bytes: Annotated[
+        int, Flag("Room for each key's stored responses. 0 stores none.", minimum=0)
+    ] = 64 * 2**20
+    store_seconds: Annotated[int, Flag("How long a response is stored.", minimum=1)] = 7 * 86400
+    drain_seconds: DrainSeconds = 30
+    limits: Limits = field(default_factory=Limits)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def flat_fields(kind: Any) -> Iterator[Field[Any]]:
+    for each in fields(kind):
+        yield from flat_fields(each.type) if is_dataclass(each.type) else [each]
+
+
+def flat_values(settings: Any) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    values: dict[str, Any] = {}
+    for each in fields(settings):
+        if is_dataclass(value := getattr(settings, each.name)):
+            values |= flat_values(value)
+        elif value != each.default:
+            values[each.name] = value
+    return values
+
+
+def as_flags(values: Mapping[str, Any]) -> Iterator[str]:
+    """For the commands that we start."""
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            if item is not False:
+                yield flag_name(name) if item is True else f"{flag_name(name)}={item}"

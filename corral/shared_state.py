@@ -1,0 +1,27 @@
+"""The connection to Redis, where controllers and gateways keep what they share."""
+
+from typing import TYPE_CHECKING
+
+from corral.errors import SetupError
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+KEY_PREFIX = "corral:v1"
+"""Every key starts with the version of the format of its value."""
+
+
+def connect(url: str) -> "Redis":
+    """Connects on first use. It gives up quickly: every caller can do without it for a while."""
+    try:
+        from redis.asyncio import BlockingConnectionPool, Redis
+    except ImportError as error:
+        raise SetupError.missing_extra("--redis", "redis") from error
+    try:
+        pool = BlockingConnectionPool.from_url(
+            url, socket_timeout=2, socket_connect_timeout=1, timeout=2
+        )
+    except ValueError as error:
+        # Not the URL itself, which may hold a password.
+        raise SetupError("--redis is not a URL such as redis://127.0.0.1:6379/0.") from error
+    return Redis.from_pool(pool)

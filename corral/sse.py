@@ -1,0 +1,18 @@
+"""Reads a stream of server-sent events in OpenAI's style."""
+
+import json
+from typing import Any
+
+
+class EventReader:
+    """It splits bytes, not text: `splitlines` also breaks at U+2028 and the like in an answer."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+        self.done = False
+
+    def feed(self, received: bytes) -> list[Any]:
+        *lines, self._pending = (self._pending + received).split(b"\n")
+        payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+        self.done |= b"[DONE]" in payloads
+        return [json.loads(payload) for payload in payloads if payload != b"[DONE]"]

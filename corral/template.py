@@ -1,0 +1,135 @@
+"""Chat templates: other people's code, run in Jinja's sandbox within bounds of time and size."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from corral.errors import InvalidRequest, SetupError, first_line
+from corral.settings import Limits
+from corral.tokenizer import unescape
+
+
+class TemplateRefusal(InvalidRequest):
+    """The template raised an error on these messages. It may take them in another shape."""
+
+
+class Budget:
+    """The time and size that rendering one prompt may take, over all attempts."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        # CPU time, so that a busy gateway does not refuse what an idle one accepts.
+        self._deadline = time.thread_time() + limits.max_template_seconds
+
+    def check(self, size: int = 0) -> None:
+        self._limits.check("max_template_chars", "The rendered prompt", size, "characters or more")
+        if time.thread_time() > self._deadline:
+            raise InvalidRequest(
+                "The chat template ran for more than "
+                f"{self._limits.max_template_seconds:g} seconds (--max-template-seconds).",
+                param="messages",
+            )
+
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+
+class Template:
+    """Renders as transformers' `apply_chat_template` does, without importing transformers."""
+
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        try:
+            tree = _SANDBOX.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._compiled = _SANDBOX.from_string(_with_checks(tree))
+            # Not Jinja's chain of mappings, which is slow to copy for each prompt.
+            self._compiled.globals = {**_SANDBOX.globals, **tokens}
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Pass a working one with --chat-template."
+            ) from error
+
+    def render(self, budget: Budget, variables: Mapping[str, Any]) -> str:
+        _budget.set(budget)
+        pieces, size = [], 0
+        try:
+            for piece in self._compiled.generate({"tools": None, "documents": None, **variables}):
+                pieces.append(piece)
+                budget.check(size := size + len(piece))
+        except InvalidRequest:
+            raise
+        except Exception as error:  # A template can raise whatever Python can.
+            raise TemplateRefusal(unescape(first_line(error))[:300]) from error
+        return "".join(pieces)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Refuse a huge result before it is built."""
+        for value, times in ((left, right), (right, left)):
+            if isinstance(times, int) and isinstance(value, str | list | tuple):
+                _budget.get().check(len(value) * times)
+        if operator == "**" and isinstance(left, int) and isinstance(right, int):
+            _budget.get().check(left.bit_length() * right * 64)
+        return super().call_binop(context, operator, left, right)
+
+
+def _with_checks(tree: nodes.Template) -> nodes.Template:
+    """Check the budget wherever work can repeat or a value can grow."""
+
+    def checked(value: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, "within_budget", [], [], None, None, lineno=value.lineno)
+
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = checked(assignment.node)  # type: ignore[arg-type]
+    blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for block in blocks:
+        block.body.insert(0, nodes.ExprStmt(checked(nodes.Const(0, lineno=1)), lineno=1))
+    tree.set_environment(_SANDBOX)
+    return tree
+
+
+@jinja2.pass_context  # Or Jinja would evaluate it once, when compiling.
+def _within_budget(context: Context, value: Any) -> Any:
+    _budget.get().check(len(value) if isinstance(value, str | list) else 0)
+    return value
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML, which models never saw in training."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_SANDBOX.filters.update(tojson=_to_json, within_budget=_within_budget)
+_SANDBOX.globals.update(
+    raise_exception=_raise_exception, strftime_now=lambda layout: datetime.now().strftime(layout)
+)

@@ -1,0 +1,242 @@
+"""Text to token ids and token ids to bytes, with control over what may become a control token."""
+
+import functools
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import tokenizers
+
+from corral.errors import SetupError
+from corral.tool_formats import TOOL_FORMATS
+from corral.word_cache import WordCache, encode_with, keeps_words_apart
+
+# Put inside a control token's spelling, this keeps the tokenizer from recognising the token. The
+# normalizer, which runs next, takes it out again, so the spelling is tokenized in its context like
+# any other text. It is random so that no input holds it, and plain so that no template alters it.
+_BREAK = f"brk{secrets.token_hex(12)}"
+
+_PIECE, _CONTEXT = 2**15, 128
+_WORD_GAP = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\w)")
+
+# Special in some tokenizers, but the gateway must read them to find calls and reasoning.
+_READABLE = {"<think>", "</think>"}.union(*((f.opener, f.closer) for f in TOOL_FORMATS.values()))
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """A model's tokenizer. Safe to share between threads."""
+
+    def __init__(self, definition: str) -> None:
+        spec = json.loads(definition)
+        added = spec["added_tokens"]
+        # Added tokens also hold ordinary text, such as runs of spaces; markers are bracketed.
+        markers = [t for t in added if t["special"] or _BRACKETED.fullmatch(t["content"])]
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._words = WordCache(self._backend) if keeps_words_apart(self._backend, spec) else None
+
+        self.marker_ids: dict[str, int] = {t["content"]: t["id"] for t in markers}
+        """Special tokens and other added markers, such as `<tool_call>`, by their spelling."""
+        self.special_ids = frozenset[int](t["id"] for t in added if t["special"])
+        hidden = [t for t in added if t["special"] and t["content"] not in _READABLE]
+        self.hidden_ids = frozenset[int](t["id"] for t in hidden)
+        """The special tokens that are no part of an answer's text."""
+        self.escape_hidden = _escaper(t["content"] for t in hidden)
+        self.escape_special = _escaper(t["content"] for t in added if t["special"])
+        """Make special tokens' spellings in a text encode as plain characters."""
+        self.escape_markers = _escaper(self.marker_ids)
+        """The same for all markers."""
+        self.token_bytes = _byte_table(self._backend, spec)
+        """What each id stands for in a text. Special tokens have their spelling."""
+        self.bos_ids, self.eos_ids = self._frame()
+        """What the tokenizer puts before and after a text. Only embeddings take the second."""
+        self.drops_leading_space = self._drops_leading_space()
+        """SentencePiece starts each text with a space that is not part of it."""
+
+    def __len__(self) -> int:
+        return len(self.token_bytes)
+
+    def encode(self, text: str) -> list[int]:
+        """The text as written: nothing is added, and unescaped markers are control tokens."""
+        ids: list[int] = []
+        start = 0
+        for end in (*self._cuts(text), len(text)):
+            ids += self._encode_whole(text[start:end])
+            start = end
+        return ids
+
+    def is_quick_with(self, text: str) -> bool:
+        """Whether encoding it is likely to take less time than handing it to a thread."""
+        return self._words is not None and len(text) < _PIECE // 2 and _BREAK not in text
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """In one piece, a text takes 100 times its size in memory, and more than linear time."""
+        starts = range(_PIECE, len(text), _PIECE)
+        return filter(None, (self._find_cut(text, start, start + _PIECE // 2) for start in starts))
+
+    def _find_cut(self, text: str, start: int, end: int) -> int:
+        """A place in the range where a cut changes no token, or 0."""
+        for gap in islice(_WORD_GAP.finditer(text, start, end), 3):
+            cut = gap.start()
+            before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
+            apart = self._encode_whole(before) + self._encode_whole(after)
+            if apart == self._encode_whole(before + after):
+                return cut
+        return 0
+
+    def _encode_whole(self, text: str) -> list[int]:
+        if _BREAK in text:
+            return encode_with(self._unbreaking_backend, text)
+        return self._words.encode(text) if self._words else encode_with(self._backend, text)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt, with a BOS if the tokenizer adds one and the text has none."""
+        ids = self.encode(text)
+        return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
+
+    def encode_prompts(self, stem: str, endings: list[str]) -> tuple[list[int], list[list[int]]]:
+        """`encode_prompt` of the stem with each ending: a head that all share, and their tails."""
+        start = max(len(stem) - 4 * _CONTEXT, _CONTEXT)
+        if cut := self._find_cut(stem, start, len(stem) - _CONTEXT):
+            return self.encode_prompt(stem[:cut]), [
+                self.encode(stem[cut:] + end) for end in endings
+            ]
+        return [], [self.encode_prompt(stem + ending) for ending in endings]
+
+    def bytes_of(self, token_id: int) -> bytes:
+        # Models pad their vocabulary, and can emit ids that the tokenizer does not have.
+        return self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
+
+    def pieces(self, token_ids: list[int]) -> list[str]:
+        """The vocabulary's own spellings, such as `Ġworld`."""
+        spelt = {token_id: self._backend.id_to_token(token_id) or "" for token_id in set(token_ids)}
+        return [spelt[token_id] for token_id in token_ids]
+
+    @functools.cached_property
+    def _unbreaking_backend(self) -> tokenizers.Tokenizer:
+        """A third slower, and few texts need it."""
+        spec = json.loads(self._backend.to_str())
+        for token in spec["added_tokens"]:
+            # Markers must be looked for before the normalizer runs, not after.
+            token["normalized"] &= token["content"] not in self.marker_ids
+        unbreak = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        normalizers = [unbreak, *_steps(spec["normalizer"], "normalizers")]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        inner = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
+        return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
+
+    def _drops_leading_space(self) -> bool:
+        for token_id, spelling in enumerate(self.token_bytes):
+            if spelling.startswith(b" ") and spelling[1:].isalpha():
+                return not self._backend.decode([token_id]).startswith(" ")
+        return False
+
+
+def unescape(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
+    words = [word for word in spellings if len(word) > 1]
+    if not words:
+        return str
+    starts = re.compile(
+        "|".join(
+            f"{re.escape(first)}(?={_any_of([word[1:] for word in words if word[0] == first])})"
+            for first in {word[0] for word in words}
+        )
+    )
+    beginnings = {word[:end] for word in words for end in range(1, len(word))}
+    longest = max(map(len, words))
+
+    def escape(text: str) -> str:
+        text = starts.sub(rf"\g<0>{_BREAK}", text)
+        # What a template writes next must not complete a marker that the text has begun.
+        end = len(text.rstrip())
+        for start in reversed(range(max(end - longest, 0), end)):
+            if text[start:end] in beginnings:
+                return f"{text[: start + 1]}{_BREAK}{text[start + 1 :]}"
+        return text
+
+    return escape
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern that matches where any word starts, as a trie: there can be thousands."""
+    if "" in words:
+        return ""
+    groups: dict[str, list[str]] = {}
+    for word in words:
+        groups.setdefault(word[0], []).append(word)
+    branches = []
+    for group in groups.values():
+        shared = os.path.commonprefix(group)  # noqa: RUF071 (these are not paths)
+        branches.append(re.escape(shared) + _any_of([word[len(shared) :] for word in group]))
+    return f"(?:{'|'.join(branches)})"
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    return [step for inner in stage[key] for step in _steps(inner, key)]
+
+
+def _byte_table(backend: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes]:
+    spell = _speller({step["type"]: step for step in _steps(spec["decoder"], "decoders")})
+    vocabulary: dict[str, int] = backend.get_vocab(with_added_tokens=True)
+    table = [b""] * (max(vocabulary.values()) + 1)
+    for piece, token_id in vocabulary.items():
+        table[token_id] = spell(piece)
+    for token in spec["added_tokens"]:
+        # Added tokens are stored as text, but SentencePiece's runs of spaces keep their `▁`.
+        if token["special"] or token["content"].strip("▁"):
+            table[token["id"]] = token["content"].encode()
+    return table
+
+
+def _speller(decoders: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
+    if "ByteLevel" in decoders:
+        # Bytes that print as themselves keep their code point; the rest count up from U+0100.
+        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        to_latin = {0x100 + index: byte for index, byte in enumerate(hidden)}
+
+        def spell_bytes(piece: str) -> bytes:
+            try:
+                return piece.translate(to_latin).encode("latin-1")
+            except UnicodeEncodeError:
+                return piece.encode()
+
+        return spell_bytes
+
+    if "Metaspace" in decoders or "Replace" in decoders:
+
+        def spell_sentencepiece(piece: str) -> bytes:
+            if "ByteFallback" in decoders and (byte := _BYTE_PIECE.fullmatch(piece)):
+                return bytes.fromhex(byte[1])
+            return piece.replace("▁", " ").encode()
+
+        return spell_sentencepiece
+
+    if "WordPiece" in decoders:
+        joiner = decoders["WordPiece"]["prefix"]
+        return lambda piece: (
+            piece.removeprefix(joiner) if piece.startswith(joiner) else f" {piece}"
+        ).encode()
+
+    raise SetupError(
+        f"Corral cannot decode this tokenizer ({', '.join(decoders) or 'no decoder'}). "
+        "It reads byte-level BPE, SentencePiece and WordPiece."
+    )

@@ -1,0 +1,94 @@
+"""What a gateway and a worker say to each other: token ids, never text."""
+
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+LINK_PATH = "/link/v1"
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+
+
+class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
+    """Start one sequence. It gets exactly one output with `finish` set."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    """Counts `resume_ids` too. With 0 the prompt is only scored, or embedded."""
+    id: int = 0
+    """Given by the link that sends it."""
+    stop_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    resume_ids: list[int] = []
+    """What a lost worker had generated. Penalties and seeds treat it as output, not as prompt."""
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own log-probability."""
+    score_from: int | None = None
+    """Report the log-probabilities of the prompt from this position (at least 1) to its end."""
+    score_next: list[int] = []
+    """With a `max_tokens` of 0: report these ids, each as the next token, after the prompt's."""
+    tenant: str = ""
+    """Waiting sequences of different tenants take turns."""
+    grammar: str | None = None
+    """In llguidance's JSON format, already checked."""
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """The model's own opinion at one position, before penalties, bias and temperature."""
+
+    value: float
+    alternatives: list[tuple[int, float]]
+
+
+# No worker sends the last two: a gateway says them when a link ends, or a client falls behind.
+Finish = Literal["stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused"]
+
+
+class Output(Struct, omit_defaults=True):
+    """News of one sequence. A stop id that ends it is the last of `token_ids`."""
+
+    id: int
+    token_ids: list[int] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
+    """All of them, on the first output."""
+    cached_tokens: int = 0
+    """On the first output."""
+    embedding: bytes = b""
+    """float32."""
+    finish: Finish | None = None
+    error: str = ""
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """One engine step's outputs for one gateway, and how the worker stands after it."""
+
+    outputs: list[Output]
+    load: Load
+    draining: bool = False
+
+
+encode = msgpack.Encoder().encode
+decode_command = msgpack.Decoder(Submit | Cancel).decode
+decode_step = msgpack.Decoder(Step).decode

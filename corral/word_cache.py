@@ -1,0 +1,87 @@
+"""Remembers the tokens of words. Most of a prompt's words, and all of earlier turns', are known."""
+
+import functools
+import itertools
+import operator
+import re
+import string
+from typing import Any
+
+from tokenizers import Tokenizer
+
+# A word starts at a space that follows something visible. In most texts every space does, and
+# `str.split` is four times as quick.
+_WORD_GAP, _SECOND_SPACE = re.compile(r" (?<=\S )"), re.compile(r" (?<!\S )")
+# About 6 MB.
+_MAX_WORDS, _MAX_LENGTH = 2**15, 48
+
+_ENDINGS = [
+    *string.punctuation,
+    "a",
+    "Ab",
+    "A",
+    "7",
+    "1234",
+    "'s",
+    "é",
+    "e\u0301",
+    "東",
+    "。",
+    "🦩",
+]
+_BEGINNINGS = [" ", " a", " A", " 7", " .", " 's", " 東", " \u0301", "  a", " \n", " \t\n a"]
+
+
+def encode_with(backend: Tokenizer, text: str) -> list[int]:
+    """A batch of one, which frees the GIL but wakes no pool of threads."""
+    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
+class WordCache:
+    """Safe to share between threads. Only for a tokenizer that `keeps_words_apart`."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._encode = functools.partial(encode_with, backend)
+        self._known: dict[str, tuple[int, ...]] = {}
+        """Each word's tokens after a space."""
+
+    def encode(self, text: str) -> list[int]:
+        first, *words = _WORD_GAP.split(text) if _SECOND_SPACE.search(text) else text.split(" ")
+        found = list(map(self._known.get, words))
+        if not all(found):
+            places = list(itertools.compress(itertools.count(), map(operator.not_, found)))
+            unknown = list({words[at] for at in places})
+            # Word by word is slower than all at once, so a strange text is learnt only in part.
+            new = self._learn(unknown[: max(len(words) // 16, 64)])
+            if len(new) < len(unknown):
+                return self._encode(text)
+            for at in places:
+                found[at] = new[words[at]]
+        return functools.reduce(operator.iadd, found, self._encode(first))
+
+    def _learn(self, words: list[str]) -> dict[str, tuple[int, ...]]:
+        new = {word: tuple(self._encode(f" {word}")) for word in words}
+        if len(self._known) > _MAX_WORDS:
+            self._known = {}  # Cheaper than keeping an order, and common words are soon back.
+        self._known.update({word: ids for word, ids in new.items() if len(word) <= _MAX_LENGTH})
+        return new
+
+
+def keeps_words_apart(backend: Tokenizer, spec: dict[str, Any]) -> bool:
+    """Whether a word's tokens never depend on the words beside it: true of byte-level BPE."""
+    if (
+        not backend.pre_tokenizer
+        or spec["model"].get("dropout")
+        or spec["normalizer"] not in (None, {"type": "NFC"})
+        or any(t["rstrip"] or re.search(r"\S ", t["content"]) for t in spec["added_tokens"])
+    ):
+        return False
+
+    def split(text: str) -> list[str]:
+        return [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+    return all(
+        split(f" {before}{after}") == split(f" {before}") + split(after)
+        for before, after in itertools.product(_ENDINGS, _BEGINNINGS)
+    )
