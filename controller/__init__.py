@@ -1,0 +1,1 @@
+"""The controller knows who serves what. It is off the request path."""

@@ -1,0 +1,109 @@
+"""The controller's routes. `corral.controller_client` is their other side."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from msgspec import DecodeError, json
+
+from corral.controller import registry
+from corral.controller.redis_store import RedisStore
+from corral.controller.store import MemoryStore, Store
+from corral.errors import CorralError, InvalidRequest
+from corral.membership import LEASE_SECONDS, WATCH_SECONDS, WorkerInfo
+from corral.profile import Profile
+from corral.server import ClusterGuard, Listener, serving
+from corral.settings import ControllerSettings
+
+log = logging.getLogger(__name__)
+
+# How often a watch looks for what nothing announces: an expired lease, or the server closing.
+_RECHECK_SECONDS = 0.25
+
+
+def create_app(store: Store) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(ClusterGuard)
+    app.state.closing = False
+
+    @app.exception_handler(CorralError)
+    @app.exception_handler(DecodeError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        return PlainTextResponse(str(error), getattr(error, "status", 400))
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.put("/v1/workers/{worker_id}")
+    async def heartbeat(worker_id: str, request: Request) -> Response:
+        worker = json.decode(await request.body(), type=WorkerInfo)
+        if worker.id != worker_id:
+            raise InvalidRequest(f"The body is about {worker.id}, not {worker_id}.")
+        if not await store.has_profile(worker.revision):
+            return PlainTextResponse("Publish the profile first.", 424)
+        if worker != await store.worker(worker_id):
+            await _register(store, worker)
+        await store.put_worker(worker, LEASE_SECONDS)
+        return Response(status_code=204)
+
+    @app.delete("/v1/workers/{worker_id}", status_code=204)
+    async def leave(worker_id: str) -> None:
+        await store.remove_worker(worker_id)
+
+    @app.put("/v1/profiles/{revision}", status_code=204)
+    async def publish_profile(revision: str, request: Request) -> None:
+        body = await request.body()
+        if json.decode(body, type=Profile).revision != revision:
+            raise InvalidRequest(f"The body is not the profile of revision {revision}.")
+        # The first stays: library versions may spell one tokenizer differently, and all
+        # gateways must use the same.
+        if not await store.has_profile(revision):
+            await store.put_profile(revision, body)
+
+    @app.get("/v1/profiles/{revision}")
+    async def profile(revision: str) -> Response:
+        if (body := await store.profile(revision)) is None:
+            return PlainTextResponse(f"No profile has the revision {revision}.", 404)
+        return Response(body, media_type="application/json")
+
+    @app.get("/v1/snapshot")
+    async def snapshot(after: str = "") -> Response:
+        deadline = time.monotonic() + WATCH_SECONDS
+        while True:
+            current = registry.take_snapshot(await store.models(), await store.workers())
+            if current.version != after or time.monotonic() > deadline or app.state.closing:
+                return Response(json.encode(current), media_type="application/json")
+            await store.wait_for_change(_RECHECK_SECONDS)
+
+    return app
+
+
+async def _register(store: Store, worker: WorkerInfo) -> None:
+    members = await store.workers()
+    # A worker restarted on its old address replaces its old entry without waiting for the lease.
+    others = [member for member in members if member.url != worker.url]
+    if all(member.id != worker.id for member in members):
+        registry.check_admission(worker, others)
+    for member in members:
+        if member.url == worker.url and member.id != worker.id:
+            await store.remove_worker(member.id)
+    for model in registry.names_to_claim(worker, others, await store.models(), int(time.time())):
+        await store.put_model(model)
+    log.debug("Worker %s for %s is %s", worker.id, ", ".join(worker.names), worker.state)
+
+
+@contextlib.asynccontextmanager
+async def running_controller(
+    listener: Listener, settings: ControllerSettings
+) -> AsyncIterator[None]:
+    store: Store = RedisStore(settings.redis) if settings.redis else MemoryStore()
+    app = create_app(store)
+    async with contextlib.aclosing(store), serving(app, listener):
+        try:
+            yield
+        finally:
+            app.state.closing = True

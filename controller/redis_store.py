@@ -1,0 +1,94 @@
+"""The store through which several controllers are one."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import json
+
+from corral.errors import Unavailable
+from corral.membership import ModelInfo, WorkerInfo
+from corral.shared_state import KEY_PREFIX, connect
+
+_WORKER_IDS = f"{KEY_PREFIX}:workers"
+_MODELS = f"{KEY_PREFIX}:models"
+
+
+class RedisStore:
+    def __init__(self, url: str) -> None:
+        self._redis: Any = connect(url)
+
+    async def workers(self) -> list[WorkerInfo]:
+        with _reachable():
+            ids = [worker_id.decode() for worker_id in await self._redis.smembers(_WORKER_IDS)]
+            records = await self._redis.mget(map(_worker_key, ids)) if ids else []
+            if expired := [
+                worker_id for worker_id, record in zip(ids, records, strict=True) if not record
+            ]:
+                await self._redis.srem(_WORKER_IDS, *expired)
+        return [json.decode(record, type=WorkerInfo) for record in records if record]
+
+    async def worker(self, worker_id: str) -> WorkerInfo | None:
+        with _reachable():
+            record = await self._redis.get(_worker_key(worker_id))
+        return json.decode(record, type=WorkerInfo) if record else None
+
+    async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
+        with _reachable():
+            both = self._redis.pipeline().set(
+                _worker_key(worker.id), json.encode(worker), px=int(lease * 1000)
+            )
+            await both.sadd(_WORKER_IDS, worker.id).execute()
+
+    async def remove_worker(self, worker_id: str) -> None:
+        with _reachable():
+            await self._redis.delete(_worker_key(worker_id))
+
+    async def models(self) -> list[ModelInfo]:
+        with _reachable():
+            return [
+                json.decode(record, type=ModelInfo) for record in await self._redis.hvals(_MODELS)
+            ]
+
+    async def put_model(self, model: ModelInfo) -> None:
+        with _reachable():
+            await self._redis.hset(_MODELS, model.name, json.encode(model))
+
+    async def has_profile(self, revision: str) -> bool:
+        with _reachable():
+            return bool(await self._redis.exists(_profile_key(revision)))
+
+    async def profile(self, revision: str) -> bytes | None:
+        with _reachable():
+            profile: bytes | None = await self._redis.get(_profile_key(revision))
+        return profile
+
+    async def put_profile(self, revision: str, profile: bytes) -> None:
+        with _reachable():
+            await self._redis.set(_profile_key(revision), profile)
+
+    async def wait_for_change(self, seconds: float) -> None:
+        """Watches ask again four times a second, which is soon enough."""
+        await asyncio.sleep(seconds)
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+
+@contextlib.contextmanager
+def _reachable() -> Iterator[None]:
+    from redis.exceptions import RedisError  # An extra, which `connect` has checked for.
+
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise Unavailable(f"Redis does not answer ({type(error).__name__})") from error
+
+
+def _worker_key(worker_id: str) -> str:
+    return f"{KEY_PREFIX}:worker:{worker_id}"
+
+
+def _profile_key(revision: str) -> str:
+    return f"{KEY_PREFIX}:profile:{revision}"

@@ -1,0 +1,88 @@
+"""Where the controller keeps what it knows."""
+
+import asyncio
+import contextlib
+import time
+from typing import Protocol
+
+from corral.membership import ModelInfo, WorkerInfo
+
+
+class Store(Protocol):
+    async def workers(self) -> list[WorkerInfo]:
+        """Those whose lease has not run out."""
+
+    async def worker(self, worker_id: str) -> WorkerInfo | None: ...
+
+    async def put_worker(self, worker: WorkerInfo, lease: float) -> None: ...
+
+    async def remove_worker(self, worker_id: str) -> None: ...
+
+    async def models(self) -> list[ModelInfo]: ...
+
+    async def put_model(self, model: ModelInfo) -> None: ...
+
+    async def has_profile(self, revision: str) -> bool: ...
+
+    async def profile(self, revision: str) -> bytes | None: ...
+
+    async def put_profile(self, revision: str, profile: bytes) -> None: ...
+
+    async def wait_for_change(self, seconds: float) -> None:
+        """Return when workers or models change, or after `seconds`. Expiry need not wake it."""
+
+    async def aclose(self) -> None: ...
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self._workers: dict[str, tuple[WorkerInfo, float]] = {}
+        self._models: dict[str, ModelInfo] = {}
+        self._profiles: dict[str, bytes] = {}
+        self._changed = asyncio.Event()
+
+    async def workers(self) -> list[WorkerInfo]:
+        now = time.monotonic()
+        self._workers = {key: entry for key, entry in self._workers.items() if entry[1] > now}
+        return [worker for worker, _ in self._workers.values()]
+
+    async def worker(self, worker_id: str) -> WorkerInfo | None:
+        worker, expiry = self._workers.get(worker_id, (None, 0))
+        return worker if expiry > time.monotonic() else None
+
+    async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
+        previous = self._workers.get(worker.id)
+        self._workers[worker.id] = worker, time.monotonic() + lease
+        if previous is None or previous[0] != worker:
+            self._announce()
+
+    async def remove_worker(self, worker_id: str) -> None:
+        if self._workers.pop(worker_id, None):
+            self._announce()
+
+    async def models(self) -> list[ModelInfo]:
+        return list(self._models.values())
+
+    async def put_model(self, model: ModelInfo) -> None:
+        self._models[model.name] = model
+        self._announce()
+
+    async def has_profile(self, revision: str) -> bool:
+        return revision in self._profiles
+
+    async def profile(self, revision: str) -> bytes | None:
+        return self._profiles.get(revision)
+
+    async def put_profile(self, revision: str, profile: bytes) -> None:
+        self._profiles[revision] = profile
+
+    async def wait_for_change(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
+
+    async def aclose(self) -> None:
+        """It holds nothing outside this process."""
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
