@@ -1,0 +1,1 @@
+"""Workers run models. They see token ids only."""

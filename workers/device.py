@@ -1,0 +1,60 @@
+"""Where a model runs, in which precision, and how much room there is."""
+
+import contextlib
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from corral.errors import SetupError
+
+
+def choose_device(asked: str) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(asked, asked)
+    if name not in present:
+        raise SetupError(f"--device {asked} is not here. This machine has: {', '.join(present)}.")
+    return torch.device(name)
+
+
+def choose_dtype(asked: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    if asked != "auto":
+        return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[
+            asked
+        ]
+    if device.type == "cpu":
+        # Most CPUs only emulate 16-bit arithmetic, many times slower.
+        return torch.float32
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    # A container sees the host's memory, but is killed at its own limit.
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and every layer would fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 256 * 2**20)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

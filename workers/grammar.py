@@ -1,0 +1,99 @@
+"""Holds a sequence to its grammar, with llguidance, on any engine."""
+
+import functools
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from corral.errors import InvalidRequest, first_line
+from corral.profile import Profile
+from corral.tokenizer import Tokenizer
+from corral.wire import Submit
+
+
+class Matcher:
+    """One sequence's place in its grammar. It is never shared, and never used again."""
+
+    def __init__(self, state: LLMatcher) -> None:
+        self._state = state
+
+    @property
+    def complete(self) -> bool:
+        """Only a stop id can follow."""
+        return self._state.is_stopped()
+
+    @property
+    def satisfied(self) -> bool:
+        return self._state.is_accepting()
+
+    def allowed(self) -> bytearray:
+        """A byte for each token id: zero if it may not come next."""
+        mask = bytearray(self._state.compute_logit_bias())
+        self._check()
+        return mask
+
+    def consume(self, token_ids: list[int]) -> None:
+        self._state.consume_tokens(token_ids)
+        self._check()
+
+    def take_forced(self, limit: int) -> list[int]:
+        """Consume and return the tokens that are the only way forward."""
+        forced = self._state.compute_ff_tokens()[:limit]
+        self.consume(forced)
+        return forced
+
+    def _check(self) -> None:
+        if self._state.is_error():
+            fault = first_line(self._state.get_error())[:300]
+            raise InvalidRequest(f"The constraint cannot be followed: {fault}")
+
+
+class Grammars:
+    """Compiles each grammar once. Compiling releases the GIL, so any thread may ask."""
+
+    def __init__(self, profile: Profile, vocab_size: int) -> None:
+        self._compiled = functools.lru_cache(maxsize=64)(self._compile)
+        vocabulary = _Vocabulary(Tokenizer(profile.tokenizer), sorted(profile.stop_ids), vocab_size)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.stop_ids)
+
+    def matcher(self, submit: Submit) -> Matcher:
+        """A new matcher, brought to where a lost worker had got to."""
+        matcher = Matcher(self._compiled(submit.grammar or "").deep_copy())
+        matcher.consume(submit.resume_ids)
+        return matcher
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(
+            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
+
+
+class _Vocabulary:
+    """The gateway's own table of bytes, so what a grammar accepts is what the client reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: list[int], size: int) -> None:
+        self._tokenizer = tokenizer
+        self.stop_ids = [stop for stop in stop_ids if stop < size] or [0]
+        self.eos_token_id = self.stop_ids[0]
+        silent = tokenizer.hidden_ids.union(stop_ids)
+        spellings = (b"" if token in silent else tokenizer.bytes_of(token) for token in range(size))
+        # llguidance keeps a token that starts with 0xFF out of all text.
+        self.tokens = [
+            spelling or b"\xff<[%d]>" % token for token, spelling in enumerate(spellings)
+        ]
+        self._byte_ids = {
+            spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1
+        }
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this, which stands in the middle of an answer."""
+        tokenizer = self._tokenizer
+        # After a character that merges with nothing, SentencePiece adds no space.
+        lead = "\x02" if tokenizer.drops_leading_space else ""
+        ids = tokenizer.encode(lead + tokenizer.escape_hidden(text.decode(errors="replace")))
+        ids = ids[len(tokenizer.encode(lead)) :] if lead else ids
+        if b"".join(self.tokens[token] for token in ids if token < len(self.tokens)) == text:
+            return ids
+        # The tokenizer has normalized the text.
+        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]

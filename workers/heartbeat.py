@@ -1,0 +1,56 @@
+"""Keeps a worker registered with its controllers, whichever of them are up."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from msgspec.structs import replace
+
+from corral.controller_client import ControllerAway, ControllerClient
+from corral.membership import HEARTBEAT_SECONDS, WorkerInfo
+from corral.profile import Profile
+
+log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(self, controllers: list[str], worker: WorkerInfo, profile: Profile) -> None:
+        self._worker = worker
+        self._profile = profile
+        self._wakers = {ControllerClient(url): asyncio.Event() for url in controllers}
+
+    def update(self, **changes: Any) -> None:
+        """Change the registration, and tell the controllers now."""
+        self._worker = replace(self._worker, **changes)
+        for waker in self._wakers.values():
+            waker.set()
+
+    async def run(self) -> None:
+        """Beat until cancelled or refused, then leave."""
+        async with asyncio.TaskGroup() as group:
+            for controller, waker in self._wakers.items():
+                group.create_task(self._beat(controller, waker))
+
+    async def _beat(self, controller: ControllerClient, waker: asyncio.Event) -> None:
+        away = False
+        try:
+            while True:
+                waker.clear()
+                try:
+                    await controller.heartbeat(self._worker, self._profile)
+                    if away:
+                        log.info("Registered with the controller at %s", controller.url)
+                    away = False
+                except ControllerAway as error:
+                    if not away:
+                        log.warning("%s; will keep trying", error)
+                    away = True
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(waker.wait(), HEARTBEAT_SECONDS)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ControllerAway):  # Then the lease runs out instead.
+                await controller.leave(self._worker.id)
+            raise
+        finally:
+            await controller.aclose()

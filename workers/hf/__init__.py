@@ -1,0 +1,1 @@
+"""Our own batching engine over stock transformers models."""

@@ -1,0 +1,100 @@
+"""Attention over a block cache, for one step's tokens packed into a single row."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from corral.workers.hf.groups import grouped
+from corral.workers.hf.sequence import Chunk
+
+IMPLEMENTATION = "corral_paged"
+
+
+class KVCache:
+    """Keys and values by slot: a block's number times the block size, plus the place in it."""
+
+    def __init__(self, blocks: int, block_size: int) -> None:
+        self.block_size = block_size
+        self._slots = blocks * block_size
+        self._layers: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(tensor[0].nbytes for layer in self._layers for tensor in layer)
+
+    def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer == len(self._layers):
+            # Shaped by what the model hands over, so no config has to be understood.
+            keys = key.new_empty(self._slots, *key.shape[1:])
+            self._layers.append((keys, value.new_empty(self._slots, *value.shape[1:])))
+        keys, values = self._layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+class Batch:
+    """Where each of a step's tokens stands: in the packed row, its sequence and the cache."""
+
+    def __init__(self, chunks: list[Chunk], cache: KVCache, device: torch.device) -> None:
+        self._cache = cache
+        self._groups = list(grouped(chunks, cache.block_size, device))
+        self.windows: list[int | None] = []
+        """The sliding window of each layer that has attended so far."""
+
+        token_ids: list[int] = []
+        shifts = {}
+        for chunk in (chunk for group in self._groups for chunk in group.chunks):
+            shifts[chunk.sequence] = len(token_ids) - chunk.start
+            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
+        self.logit_rows = [shifts[c.sequence] + at for c in chunks for at in c.logit_positions]
+        self.token_ids = torch.tensor([token_ids], device=device)
+        positions = np.concatenate([group.positions.ravel() for group in self._groups])
+        self.positions = torch.from_numpy(positions[None]).to(device)
+        new_slots = np.concatenate([group.new_slots.ravel() for group in self._groups])
+        self._new_slots = torch.from_numpy(new_slots).to(device)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+        softcap: float | None = None,
+    ) -> Tensor:
+        keys, values = self._cache.store(len(self.windows), self._new_slots, key, value)
+        self.windows.append(window)
+        if len(self._groups) == 1:
+            return self._groups[0].attend(query, keys, values, window, scale, softcap)
+        queries = query.split([group.tokens for group in self._groups])
+        return torch.cat(
+            [
+                group.attend(part, keys, values, window, scale, softcap)
+                for group, part in zip(self._groups, queries, strict=True)
+            ]
+        )
+
+
+def _paged_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    corral_batch: Batch,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """What transformers calls in each layer, with [1, heads, tokens, size]."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    scale = scaling or query.shape[-1] ** -0.5
+    output = corral_batch.attend(query, key, value, sliding_window, scale, softcap)
+    return output.contiguous()[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _paged_attention)

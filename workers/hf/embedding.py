@@ -1,0 +1,110 @@
+"""Embeddings by sentence-transformers, batched across requests."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from torch.nn.utils.rnn import pad_sequence
+
+from corral.checkpoint import Checkpoint
+from corral.profile import Profile
+from corral.profile_builder import explain_load_failure
+from corral.settings import WorkerSettings
+from corral.wire import Load, Output, Submit
+from corral.workers.device import choose_device, choose_dtype
+from corral.workers.engine import choose_context
+from corral.workers.hf.loading import Options
+from corral.workers.hf.thread import TensorThread
+
+log = logging.getLogger(__name__)
+
+
+class EmbeddingEngine:
+    name = "hf"
+
+    def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
+        self._checkpoint = checkpoint
+        self._settings = settings
+        self._options = Options.parse(
+            settings.engine.engine_arg,
+            only=("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
+        )
+        self.context_length = choose_context(profile, settings.engine.max_context)
+        self.vocab_size = self.cache_tokens = 0
+        self.load = Load()
+        self._thread = TensorThread(settings.engine.threads)
+        self._waiting: dict[int, Submit] = {}
+        self._cancelled: list[Output] = []
+        self._has_work = asyncio.Event()
+
+    async def start(self) -> None:
+        self._model = await self._thread.run(self._load)
+        self.vocab_size = self._model[0].auto_model.get_input_embeddings().num_embeddings
+
+    def close(self) -> None:
+        """It holds nothing outside this process."""
+
+    def submit(self, submit: Submit) -> None:
+        self._waiting[submit.id] = submit
+        self._has_work.set()
+
+    def cancel(self, submit_id: int) -> None:
+        if self._waiting.pop(submit_id, None):
+            self._cancelled.append(Output(submit_id, finish="cancelled"))
+
+    async def steps(self) -> AsyncIterator[list[Output]]:
+        while True:
+            if not (self._waiting or self._cancelled):
+                self._has_work.clear()
+                await self._has_work.wait()
+            batch = self._take_batch()
+            self.load = Load(len(batch), len(self._waiting))
+            outputs = await self._thread.run(self._embed, batch) if batch else []
+            self.load = Load(0, len(self._waiting))
+            outputs, self._cancelled = outputs + self._cancelled, []
+            yield outputs
+
+    def _take_batch(self) -> list[Submit]:
+        """The oldest input, and others that are about as long, so that little is padding."""
+        if not self._waiting:
+            return []
+        length = len(next(iter(self._waiting.values())).prompt_ids)
+        shortest, longest = length // 2 - 8, length * 3 // 2 + 8
+        room = max((self._options.max_num_batched_tokens or 4096) // longest, 1)
+        alike = (s for s in self._waiting.values() if shortest <= len(s.prompt_ids) <= longest)
+        batch = list(itertools.islice(alike, min(room, self._options.max_num_seqs)))
+        for submit in batch:
+            del self._waiting[submit.id]
+        return batch
+
+    def _load(self) -> Any:
+        checkpoint, engine = self._checkpoint, self._settings.engine
+        device = choose_device(engine.device)
+        checkpoint.fetch_weights()
+        log.info("Loading %s on %s", checkpoint.model, device)
+        try:
+            return SentenceTransformer(
+                str(checkpoint.folder),
+                device=str(device),
+                trust_remote_code=self._settings.profile.trust_remote_code,
+                model_kwargs={"dtype": choose_dtype(engine.dtype, device, stored=torch.float16)},
+            ).eval()
+        except Exception as error:  # As many ways as there are kinds of module.
+            raise explain_load_failure(checkpoint, "weights", error) from error
+
+    @torch.inference_mode()
+    def _embed(self, batch: list[Submit]) -> list[Output]:
+        rows = [torch.tensor(submit.prompt_ids, device=self._model.device) for submit in batch]
+        features = {
+            "input_ids": pad_sequence(rows, batch_first=True),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True),
+        }
+        vectors = self._model(features)["sentence_embedding"].float().cpu().numpy()
+        return [
+            Output(submit.id, finish="stop", embedding=vector.tobytes())
+            for submit, vector in zip(batch, vectors, strict=True)
+        ]

@@ -1,0 +1,113 @@
+"""Llama and its close kin in a third of the operations, from the stock model's own weights.
+
+On a CPU each matrix product sweeps the processor's caches, so the small operations between the
+products run cold, and in the stock layers they take longer than the products do.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+from corral.workers.hf.attention import Batch
+from corral.workers.hf.linear import Projection
+
+# By name, because a short trial would not show a difference that only some inputs bring out.
+_KIN = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
+_STOCK = ("torch.nn.", "transformers.")
+
+
+def can_fuse(model: Any) -> bool:
+    config = model.config
+    return (
+        config.model_type in _KIN
+        # Remote code and adapters have layers that do more than their weights say.
+        and all(type(each).__module__.startswith(_STOCK) for each in model.modules())
+        and config.hidden_act == "silu"
+        and not getattr(config, "num_local_experts", 0)
+        and not getattr(config, "quantization_config", None)
+        and model.model.rotary_emb is not None
+        and model.dtype == torch.float32
+    )
+
+
+class FusedDecoder:
+    """It holds no stock layer, so each weight is freed once its projection is packed."""
+
+    def __init__(self, model: Any, windows: list[int | None]) -> None:
+        config, body = model.config, model.model
+        self._embedding, self._rotary = body.embed_tokens.weight.detach(), body.rotary_emb
+        self._embedding_scale = getattr(config, "embedding_multiplier", 1)
+        self._logit_divisor = getattr(config, "logits_scaling", 1)
+        self._layers = [_Layer(*pair) for pair in zip(body.layers, windows, strict=True)]
+        self._norm, self._head = _Norm(body.norm), Projection(model.lm_head)
+        self.projections = [self._head, *(p for layer in self._layers for p in layer.projections)]
+
+    def __call__(self, batch: Batch, rows: Tensor) -> Tensor:
+        hidden = self._embedding[batch.token_ids[0]] * self._embedding_scale
+        cos, sin = (half[0].chunk(2, dim=-1)[0] for half in self._rotary(hidden, batch.positions))
+        turns = torch.complex(cos, sin)[:, None]
+        for layer in self._layers:
+            attended = layer.attend(hidden, turns, batch)
+            if layer is self._layers[-1]:
+                # The other rows have given their keys and values, and nothing more needs them.
+                hidden, attended = hidden[rows], attended[rows]
+            layer.finish(hidden, attended)
+        logits = self._head.forward(self._norm(hidden))
+        return logits if self._logit_divisor == 1 else logits.div_(self._logit_divisor)
+
+
+class _Norm:
+    def __init__(self, stock: Any, order: Tensor | slice = slice(None)) -> None:
+        self._weight, self._epsilon = stock.weight.detach()[order], stock.variance_epsilon
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return rms_norm(rows, self._weight.shape, self._weight, self._epsilon)
+
+
+class _Layer:
+    def __init__(self, stock: Any, window: int | None) -> None:
+        attention = stock.self_attn
+        size = self._head_size = attention.head_dim
+        parts = (attention.q_proj, attention.k_proj, attention.v_proj)
+        self._heads = [part.out_features // size for part in parts]
+        # The stock rotation pairs a head's halves. Side by side, a pair is a complex number and
+        # its rotation one product. Queries and keys are reordered alike, so no score changes.
+        paired = torch.arange(size).view(2, -1).T.flatten()
+        order = torch.arange(sum(self._heads) * size).view(-1, size)
+        self._rotated = self._heads[0] + self._heads[1]
+        order[: self._rotated] = order[: self._rotated, paired]
+        self._qkv = Projection(*parts, order=order.flatten())
+        self._out = Projection(attention.o_proj)
+        self._head_norms = [
+            _Norm(getattr(attention, name), paired)
+            for name in ("q_norm", "k_norm")
+            if hasattr(attention, name)
+        ]
+        self._window, self._scale = window, attention.scaling
+
+        if mlp := getattr(stock, "shared_mlp", None):
+            self._gate_up, self._down = Projection(mlp.input_linear), Projection(mlp.output_linear)
+        else:
+            mlp = stock.mlp
+            self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
+            self._down = Projection(mlp.down_proj)
+        self._first_norm = _Norm(stock.input_layernorm)
+        self._second_norm = _Norm(stock.post_attention_layernorm)
+        self._residual_scale = getattr(stock, "residual_multiplier", 1)
+        self.projections = [self._qkv, self._out, self._gate_up, self._down]
+
+    def attend(self, hidden: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+        heads = self._qkv.forward(self._first_norm(hidden)).view(len(hidden), -1, self._head_size)
+        query, key, value = heads.split_with_sizes(self._heads, dim=1)
+        for part, norm in zip((query, key), self._head_norms, strict=False):
+            part.copy_(norm(part))
+        heads.view(torch.complex64)[:, : self._rotated].mul_(turns)
+        return batch.attend(query, key, value, self._window, self._scale).flatten(1)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> None:
+        """Add the attention's output, and then the MLP's, to `hidden`."""
+        hidden.add_(self._out.forward(attended), alpha=self._residual_scale)
+        gate, up = self._gate_up.forward(self._second_norm(hidden)).chunk(2, dim=1)
+        hidden.add_(self._down.forward(silu(gate).mul_(up)), alpha=self._residual_scale)

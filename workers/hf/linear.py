@@ -1,0 +1,120 @@
+"""Linear layers with weights laid out ahead of time for the CPU's kernels."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+Kernel = Callable[[Tensor], Tensor]
+
+_TINY = 1e-20
+
+
+class Projection(nn.Module):
+    """Stands in for linear layers of one input, with their outputs side by side and in `order`.
+
+    It keeps them until `pack` is called, so that a trial which fails has cost nothing. It has no
+    `weight`, so the trial shows whether a model reaches around `forward`.
+    """
+
+    def __init__(self, *linears: nn.Linear, order: Tensor | slice = slice(None)) -> None:
+        super().__init__()
+        self.originals, self._order = linears, order
+        self.forward: Kernel = self._unpacked
+
+    def pack(self, make_kernel: Callable[[Tensor, Tensor | None], Kernel]) -> None:
+        weight = self._joined([each.weight for each in self.originals])
+        biases = [each.bias for each in self.originals if each.bias is not None]
+        self.forward = make_kernel(weight, self._joined(biases) if biases else None)
+        del self.originals
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        return (torch.cat(list(parts)) if len(parts) > 1 else parts[0])[self._order].detach()
+
+    def _unpacked(self, rows: Tensor) -> Tensor:
+        outputs = torch.cat([each(rows) for each in self.originals], dim=-1)
+        return outputs[..., self._order].contiguous()
+
+
+def stand_in_for_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[Projection]:
+    """The projections that the model now has, if it tolerates them."""
+    places = [
+        (parent, name, Projection(child))
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if type(child) is nn.Linear and child.weight.dtype == torch.float32
+    ]
+    for parent, name, projection in places:
+        setattr(parent, name, projection)
+    if still_exact():
+        return [projection for _, _, projection in places]
+    for parent, name, projection in places:
+        setattr(parent, name, *projection.originals)
+    return []
+
+
+def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
+    """Decoding is bound by reading weights, so 16 bits halve it. Arithmetic stays float32."""
+    if _has_fbgemm() and _fits_float16(weight):
+        with warnings.catch_warnings(action="ignore"):
+            packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda rows: multiply(rows, packed)
+    if _has_onednn():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return lambda rows: multiply(rows, packed, bias, "none", [], "")
+    return functools.partial(nn.functional.linear, weight=weight, bias=bias)
+
+
+def int8_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
+    """Weights in 8 bits with a scale for each output, and inputs with a scale for each token."""
+    if torch.backends.quantized.engine == "none":
+        torch.backends.quantized.engine = "qnnpack"  # On ARM it is there, but not chosen.
+    scales = weight.abs().amax(1).clamp(min=_TINY) / 127
+    with warnings.catch_warnings(action="ignore"):
+        zeros = torch.zeros(len(weight), dtype=torch.long)
+        rounded = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+        packed = torch.ops.quantized.linear_prepack(rounded, None)
+    multiply = torch.ops.quantized.linear_dynamic.default
+    # Without VNNI, x86 adds products in 16 bits, which inputs of 8 bits would overflow.
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    seven_bits = _has_fbgemm() and not features.get("avx512_vnni")
+
+    def kernel(rows: Tensor) -> Tensor:
+        if rows.numel() == rows.shape[-1]:
+            product: Tensor = multiply(rows, packed, seven_bits)
+        else:
+            # The kernel takes one scale for all rows, and some tokens are a thousand times larger.
+            sizes = rows.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
+            product = multiply(rows / sizes, packed, seven_bits).mul_(sizes)
+        if bias is not None:
+            product += bias
+        return product
+
+    return kernel
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """True of 16-bit checkpoints: the weights move less than float32's own rounding moves them."""
+    # In pieces that stay in the processor's cache.
+    errors = [(piece - piece.half()).norm() for piece in weight.flatten().split(2**17)]
+    return bool(torch.stack(errors).norm() <= weight.norm() * torch.finfo(torch.float32).eps / 2)
+
+
+def _is_x86_with_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _has_fbgemm() -> bool:
+    return (
+        _is_x86_with_vectors()
+        and torch.backends.quantized.engine in ("x86", "fbgemm")
+        and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+    )
+
+
+def _has_onednn() -> bool:
+    return _is_x86_with_vectors() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")

@@ -1,0 +1,221 @@
+"""From a checkpoint to a runner and a scheduler that fit the machine."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from corral.checkpoint import Checkpoint
+from corral.errors import SetupError
+from corral.profile_builder import explain_load_failure
+from corral.settings import WorkerSettings
+from corral.workers.device import (
+    choose_device,
+    choose_dtype,
+    free_bytes,
+    gigabytes,
+    keep_freed_memory,
+)
+from corral.workers.engine import parse_engine_args
+from corral.workers.hf.attention import KVCache
+from corral.workers.hf.blocks import BlockPool
+from corral.workers.hf.fused import FusedDecoder, can_fuse
+from corral.workers.hf.linear import Projection, exact_kernel, int8_kernel, stand_in_for_linears
+from corral.workers.hf.packing import PackingTrial
+from corral.workers.hf.runners import Decoder, PackedRunner, Runner, StockRunner, stock_decoder
+from corral.workers.hf.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Options(msgspec.Struct, frozen=True):
+    """The HF engine's --engine-arg keys. Those that vLLM has too have vLLM's names."""
+
+    max_num_seqs: Positive = 64
+    max_num_batched_tokens: Positive | None = None
+    block_size: Positive = 8
+    kv_cache_tokens: Positive | None = None
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+
+    @classmethod
+    def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":
+        arguments, known = parse_engine_args(pairs), only or cls.__struct_fields__
+        if unknown := [key for key in arguments if key not in known]:
+            raise SetupError(
+                f"The hf engine has no --engine-arg {unknown[0]} here. It takes {', '.join(known)}."
+            )
+        try:
+            return msgspec.convert(arguments, cls)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"--engine-arg: {error}.") from error
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    scheduler: Scheduler
+    context_length: int
+    vocab_size: int
+    cache_tokens: int
+
+
+@torch.no_grad()
+def load(
+    checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
+) -> Loaded:
+    device = choose_device(settings.engine.device)
+    if settings.engine.quantize and (
+        device.type != "cpu" or settings.engine.dtype not in ("auto", "float32")
+    ):
+        raise SetupError("--quantize needs --device cpu, and no --dtype of 16 bits.")
+    model = load_model(checkpoint, settings, device)
+
+    trial = PackingTrial(model, context)
+    if obstacle := trial.switch_model():
+        log.warning("%s runs on its stock cache, unbatched, because %s", checkpoint.model, obstacle)
+    config = model.config.get_text_config()
+    decoder, projections = stock_decoder(model), list[Projection]()
+    head = model.get_output_embeddings()
+    if not obstacle and device.type == "cpu":
+        decoder, projections = _prepare_for_cpu(model, trial)
+    _pack(projections, settings.engine.quantize, head)
+    del head
+    keep_freed_memory()
+
+    token_bytes = _stock_bytes_per_token(model) if obstacle else trial.cache.bytes_per_token
+    tokens = _cache_tokens(options, device, token_bytes, context, settings.engine.max_context)
+    pool = BlockPool(-(-tokens // options.block_size), options.block_size)
+    scheduler = Scheduler(
+        pool,
+        max_running=options.max_num_seqs,
+        # On a CPU a longer step gains no speed, and makes running streams wait.
+        step_tokens=options.max_num_batched_tokens or (512 if device.type == "cpu" else 2048),
+        reuse_prefixes=not obstacle,
+    )
+    runner = (
+        StockRunner(model)
+        if obstacle
+        else PackedRunner(decoder, KVCache(pool.count, pool.block_size), device)
+    )
+    return Loaded(
+        runner, scheduler, min(context, tokens), config.vocab_size, 0 if obstacle else tokens
+    )
+
+
+def _prepare_for_cpu(model: Any, trial: PackingTrial) -> tuple[Decoder, list[Projection]]:
+    """The quickest decoder that proves exact, and its projections, which are not packed yet."""
+    if can_fuse(model):
+        fused = FusedDecoder(model, trial.windows)
+        if not (obstacle := trial.obstacle_in_run(fused)):
+            del model.model.layers[:], model.lm_head  # Or the weights would be held twice.
+            return fused, fused.projections
+        log.warning("The model runs in its stock layers, because when fused %s", obstacle)
+    decoder = stock_decoder(model)
+    return decoder, stand_in_for_linears(model, lambda: not trial.obstacle_in_run(decoder))
+
+
+def _pack(projections: list[Projection], quantize: str | None, head: Any) -> None:
+    # Rounding costs most in the layer that gives the logits.
+    rounded = [each for each in projections if quantize and head not in each.originals]
+    if quantize and not rounded:
+        raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
+    for projection in projections:
+        projection.pack(int8_kernel if projection in rounded else exact_kernel)
+
+
+def load_model(
+    checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device
+) -> PreTrainedModel:
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    trust: dict[str, Any] = {"trust_remote_code": settings.profile.trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, **trust)
+        dtype = choose_dtype(settings.engine.dtype, device, config.dtype)
+        if not getattr(config, "quantization_config", None):
+            with torch.device("meta"):
+                outline = AutoModelForCausalLM.from_config(config, **trust)
+            _check_room(checkpoint, outline.num_parameters() * dtype.itemsize, device, dtype)
+        checkpoint.fetch_weights()
+        log.info("Loading %s on %s as %s", checkpoint.model, device, _name(dtype))
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=dtype, output_loading_info=True, **trust
+        )
+        model, report = loaded
+        model.to(device)
+    except SetupError:
+        raise
+    except Exception as error:  # Configs, weight files and devices each fail in ways of their own.
+        raise explain_load_failure(checkpoint, "weights", error) from error
+    if missing := sorted(report["missing_keys"]):
+        # transformers fills them with random numbers, and the model would talk nonsense.
+        raise SetupError(
+            f"{checkpoint.model} lacks {len(missing)} weights of a text generator, such as "
+            f"{missing[0]}. Check that it is a complete causal language model."
+        )
+    return model  # type: ignore[no-any-return]
+
+
+def _check_room(
+    checkpoint: Checkpoint, needed: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    if needed > (free := free_bytes(device)):
+        halve = " --dtype bfloat16 (without --quantize)," if dtype == torch.float32 else ""
+        raise SetupError(
+            f"Too little memory: {checkpoint.model} needs {gigabytes(needed)} as {_name(dtype)}, "
+            f"and {device} has {gigabytes(free)} free. "
+            f"Try a smaller model,{halve} or another --device."
+        )
+
+
+def _cache_tokens(
+    options: Options,
+    device: torch.device,
+    token_bytes: int,
+    context: int,
+    asked_context: int | None,
+) -> int:
+    free = free_bytes(device)
+    if options.kv_cache_tokens:
+        tokens = options.kv_cache_tokens
+    elif device.type == "cuda":
+        share = torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization
+        free = max(min(free, int(share) - torch.cuda.memory_reserved(device)), 0)
+        tokens = min(int(free * 0.8) // token_bytes, context * options.max_num_seqs)
+    else:
+        # Main memory is shared with everything else that the user runs.
+        wanted = min(max(context, 4 * 2**30 // token_bytes), context * options.max_num_seqs)
+        tokens = min(wanted, max(free // 3 // token_bytes, asked_context or 0))
+    needed = max(tokens, asked_context or min(context, 256)) * token_bytes
+    if needed > free:
+        raise SetupError(
+            f"Too little memory: the KV cache needs {gigabytes(needed)}, and {device} has "
+            f"{gigabytes(free)} free. Lower --max-context or --engine-arg kv_cache_tokens."
+        )
+    if asked_context and tokens < asked_context:
+        raise SetupError(
+            f"--max-context {asked_context} is more than the KV cache's {tokens} tokens. "
+            "Lower it, or raise --engine-arg kv_cache_tokens."
+        )
+    if tokens < context:
+        log.warning("The KV cache holds %d tokens, so that is the context, not %d", tokens, context)
+    return tokens
+
+
+def _stock_bytes_per_token(model: PreTrainedModel) -> int:
+    """An estimate, as if every layer had attention."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return int(2 * config.num_hidden_layers * width * model.dtype.itemsize)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,94 @@
+"""The two ways to compute a step's logits: packed over our cache, or through the model's own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from corral.workers.hf.attention import Batch, KVCache
+from corral.workers.hf.sequence import Chunk
+
+
+class Runner(Protocol):
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """A row of logits for each of each chunk's `logit_positions`, in order."""
+
+
+Decoder = Callable[[Batch, Tensor], Tensor]
+"""The logits of the given rows of a batch."""
+
+
+def stock_decoder(model: PreTrainedModel) -> Decoder:
+    """The model must be set to our attention."""
+    return lambda batch, rows: model(
+        input_ids=batch.token_ids,
+        position_ids=batch.positions,
+        use_cache=False,
+        logits_to_keep=rows,
+        corral_batch=batch,
+    ).logits[0]
+
+
+class PackedRunner:
+    """One forward pass for the whole step."""
+
+    def __init__(self, decoder: Decoder, cache: KVCache, device: torch.device) -> None:
+        self._decoder = decoder
+        self._cache = cache
+        self._device = device
+        self.windows: list[int | None] = []
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        batch = Batch(chunks, self._cache, self._device)
+        logits = self._decoder(batch, torch.tensor(batch.logit_rows or [0], device=self._device))
+        self.windows = batch.windows
+        return logits[: len(batch.logit_rows)]
+
+
+class StockRunner:
+    """One sequence at a time, fed as `generate` feeds it, so any architecture is exact."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        rows = [row for chunk in chunks for row in self._run_chunk(chunk)]
+        return torch.stack(rows) if rows else torch.empty(0, 0)
+
+    def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
+        """Recurrent layers take many tokens only from a blank state, and single ones after that.
+
+        So a prompt is put off until its logits are needed, and then runs whole.
+        """
+        sequence, wanted = chunk.sequence, chunk.logit_positions
+        if not wanted:
+            return []
+        fed, cache = sequence.stock_cache or (0, {})
+        rows: list[Tensor] = []
+        while fed < chunk.end:
+            end = fed + 1 if fed else chunk.end
+            keep = max(end - max(wanted[0], fed), 1)
+            logits, cache = self._forward(sequence.tokens[fed:end], cache, keep)
+            rows += [logits[at - end] for at in wanted if fed <= at < end]
+            fed = end
+        sequence.stock_cache = fed, cache
+        return rows
+
+    def _forward(
+        self, tokens: list[int], cache: dict[str, Any], keep: int
+    ) -> tuple[Tensor, dict[str, Any]]:
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=self._model.device),
+            use_cache=True,
+            **cache,
+            **({"logits_to_keep": keep} if self._trims_logits else {}),
+        )
+        # Its name differs between architectures and between versions of transformers.
+        for name in ("cache", "past_key_values", "cache_params", "state"):
+            if name in output:
+                return output.logits[0], {name: output[name]}
+        raise ValueError(f"{type(self._model).__name__} returns no cache")

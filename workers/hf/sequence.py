@@ -1,0 +1,88 @@
+"""One answer in the making, and the part of it that a step computes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from corral.wire import Logprob, Output, Submit
+from corral.workers.grammar import Matcher
+from corral.workers.history import History
+
+
+class Sequence(History):
+    def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
+        super().__init__(submit, matcher)
+        self.computed = 0
+        """How many of the tokens the KV cache holds, counting the step in progress."""
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []
+        self.stock_cache: Any = None
+        self.cached_tokens: int | None = None
+        self.prompt_logprobs: list[Logprob] = []
+        self._reported = False
+        self._known = len(self.tokens)
+        """How many of the tokens the gateway has."""
+        # Forced tokens are fed in one step, unless each needs a log-probability of its own.
+        self._skips_ahead = submit.logprobs is None
+        if matcher and self._skips_ahead and self._room:
+            # One is left to be chosen, so that every sequence goes through a step.
+            self.tokens += matcher.take_forced(self._room - 1)
+
+    @property
+    def _room(self) -> int:
+        return self.submit.max_tokens - self.generated
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits the prompt's log-probabilities still need."""
+        if self.submit.score_from is None:
+            return range(0)
+        first = self.submit.score_from - 1 + len(self.prompt_logprobs)
+        return range(first, len(self.submit.prompt_ids) - 1)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache, which holds no logits."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def advance(self, token_id: int, logprobs: list[Logprob]) -> Output:
+        """Append the token, and whatever the grammar then forces, and report them."""
+        submit = self.submit
+        if submit.max_tokens:
+            self.append(token_id)
+            if self.matcher and self._skips_ahead and token_id not in submit.stop_ids:
+                self.tokens += self.matcher.take_forced(self._room)
+        output = Output(submit.id, self.tokens[self._known :], logprobs)
+        self._known = len(self.tokens)
+        if output.token_ids and output.token_ids[-1] in submit.stop_ids:
+            output.finish = "stop"
+        elif not self._room:
+            output.finish = "length"
+        if not self._reported:
+            self._reported = True
+            output.prompt_logprobs = self.prompt_logprobs
+            output.cached_tokens = min(self.cached_tokens or 0, len(submit.prompt_ids))
+        return output
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    end: int
+    scored: range
+    """The positions in it whose logits score the prompt."""
+    completes: bool
+    """It reaches the sequence's last token, so the next one can be chosen."""
+
+    @classmethod
+    def of(cls, sequence: Sequence, start: int, end: int) -> "Chunk":
+        unscored = sequence.unscored
+        scored = range(max(start, unscored.start), min(end, unscored.stop))
+        return cls(sequence, start, end, scored, completes=end == len(sequence.tokens))
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def logit_positions(self) -> list[int]:
+        return [*self.scored, self.end - 1] if self.completes else [*self.scored]

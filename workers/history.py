@@ -1,0 +1,20 @@
+"""What the choice of a sequence's next token depends on."""
+
+from corral.wire import Submit
+from corral.workers.grammar import Matcher
+
+
+class History:
+    def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
+        self.submit = submit
+        self.matcher = matcher
+        self.tokens = submit.prompt_ids + submit.resume_ids
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.submit.prompt_ids)
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if self.matcher and token_id not in self.submit.stop_ids:
+            self.matcher.consume([token_id])

@@ -1,0 +1,136 @@
+"""The worker's end of its links: takes commands from gateways and hands each its outputs."""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+
+from msgspec.structs import asdict
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from corral import wire
+from corral.server import ClusterGuard
+from corral.wire import Cancel, Output, Step, Submit
+from corral.workers.engine import Engine
+
+Outbox = asyncio.Queue[list[Output]]
+
+
+class LinkServer:
+    def __init__(self, worker_id: str, engine: Engine, max_waiting: int) -> None:
+        self._engine = engine
+        self._max_waiting = max_waiting
+        self._outboxes: set[Outbox] = set()
+        self._owners: dict[int, tuple[Outbox, str]] = {}
+        """The link and the tenant of each sequence."""
+        self._shares = Counter[str]()
+        self.delivered = 0
+        self._draining = False
+        # The id in the path keeps a gateway from taking a successor on this port for us.
+        route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
+        self.app = Starlette(
+            routes=[route, Route("/health", self._health)], middleware=[Middleware(ClusterGuard)]
+        )
+
+    def has_work(self) -> bool:
+        return bool(self._owners)
+
+    async def pump(self) -> None:
+        """Deliver the engine's outputs for as long as it lives."""
+        reported = self._engine.load
+        async for outputs in self._engine.steps():
+            parcels: defaultdict[Outbox, list[Output]] = defaultdict(list)
+            for output in outputs:
+                outbox, tenant = self._owners[output.id]
+                parcels[outbox].append(output)
+                if output.finish:
+                    del self._owners[output.id]
+                    self._shares -= Counter([tenant])
+            self.delivered += len(outputs)
+            for outbox in self._outboxes:
+                if outbox in parcels or self._engine.load != reported:
+                    outbox.put_nowait(parcels[outbox])
+            reported = self._engine.load
+
+    async def drain(self, seconds: float) -> None:
+        """Take no new work, and wait for what is running. Gateways move what is left after that."""
+        self._draining = True
+        for outbox in self._outboxes:
+            outbox.put_nowait([])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.has_work() or not all(outbox.empty() for outbox in self._outboxes):
+                    await asyncio.sleep(0.05)
+
+    async def _health(self, request: Request) -> JSONResponse:
+        return JSONResponse(asdict(self._engine.load))
+
+    async def _serve(self, socket: WebSocket) -> None:
+        await socket.accept()
+        outbox = Outbox()
+        outbox.put_nowait([])
+        self._outboxes.add(outbox)
+        writer = asyncio.create_task(self._write(socket, outbox))
+        try:
+            async for message in socket.iter_bytes():
+                self._obey(wire.decode_command(message), outbox)
+        finally:
+            writer.cancel()
+            self._outboxes.remove(outbox)
+            for submit_id, (owner, _) in self._owners.items():
+                if owner is outbox:
+                    self._engine.cancel(submit_id)
+
+    async def _write(self, socket: WebSocket, outbox: Outbox) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # The reader sees it too.
+            while True:
+                outputs = await outbox.get()
+                await socket.send_bytes(
+                    wire.encode(Step(outputs, self._engine.load, self._draining))
+                )
+
+    def _obey(self, command: Submit | Cancel, outbox: Outbox) -> None:
+        if isinstance(command, Cancel):
+            if command.id in self._owners:
+                self._engine.cancel(command.id)
+        elif refusal := self._refusal(command):
+            outbox.put_nowait([refusal])
+        else:
+            self._owners[command.id] = outbox, command.tenant
+            self._shares[command.tenant] += 1
+            self._engine.submit(command)
+
+    def _has_room_for(self, tenant: str) -> bool:
+        """A full queue still takes a tenant up to its share, or one could lock the others out."""
+        waiting = len(self._owners) - self._engine.load.running
+        if waiting < self._max_waiting:
+            return True
+        share = self._max_waiting / (len(self._shares) + (tenant not in self._shares))
+        return waiting < 2 * self._max_waiting and self._shares[tenant] < share
+
+    def _refusal(self, submit: Submit) -> Output | None:
+        if self._draining or not self._has_room_for(submit.tenant):
+            return Output(submit.id, finish="busy")
+        size, context = len(submit.prompt_ids) + submit.max_tokens, self._engine.context_length
+        highest = max(
+            [
+                *submit.prompt_ids,
+                *submit.resume_ids,
+                *submit.score_next,
+                *submit.sampling.logit_bias,
+            ],
+            default=0,
+        )
+        if size > context:
+            problem = f"The prompt and max_tokens come to {size} tokens; the limit is {context}."
+        elif highest >= self._engine.vocab_size:
+            problem = (
+                f"Token id {highest} is beyond the model's last, {self._engine.vocab_size - 1}."
+            )
+        else:
+            return None
+        return Output(submit.id, finish="invalid", error=problem)

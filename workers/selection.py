@@ -1,0 +1,88 @@
+"""Which engine runs a model. Engines are imported only once chosen: each takes seconds."""
+
+import importlib.util
+import logging
+import os
+
+from corral.checkpoint import Checkpoint
+from corral.errors import SetupError
+from corral.profile import Profile
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_NEEDS = {"hf": ("torch", "sentence_transformers"), "vllm": ("vllm",), "synthetic": ()}
+
+
+def check_installed(settings: EngineSettings) -> None:
+    """Fail before anything is downloaded."""
+    if settings.engine != "auto" or not _is_installed("vllm"):
+        _require("hf" if settings.engine == "auto" else settings.engine)
+
+
+def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Engine:
+    name = _choose(settings.engine)
+    _require(name)
+    if settings.engine.quantize and (name != "hf" or profile.kind != "generation"):
+        raise SetupError(
+            "--quantize is for the hf engine and models that generate text. "
+            "vLLM has its own: --engine-arg quantization=METHOD."
+        )
+    if name == "synthetic":
+        from corral.workers.synthetic import SyntheticEngine
+
+        return SyntheticEngine(profile, settings)
+    if settings.engine.token_interval is not None:
+        raise SetupError("--token-interval is for --engine synthetic.")
+    if name == "vllm":
+        _prepare_for_vllm(settings.engine)
+        from corral.workers.vllm.engine import VllmEngine
+
+        return VllmEngine(checkpoint, profile, settings)
+    if profile.kind == "embedding":
+        from corral.workers.hf.embedding import EmbeddingEngine
+
+        return EmbeddingEngine(checkpoint, profile, settings)
+    from corral.workers.hf.engine import HfEngine
+
+    return HfEngine(checkpoint, profile, settings)
+
+
+def _choose(settings: EngineSettings) -> str:
+    if settings.engine != "auto":
+        return settings.engine
+    if not _is_installed("vllm"):
+        name, reason = "hf", "vLLM is not installed"
+    else:
+        from corral.workers.device import choose_device
+
+        on_gpu = choose_device(settings.device).type == "cuda"
+        name, reason = ("vllm", "it has a GPU") if on_gpu else ("hf", "vLLM would have no GPU")
+    log.info("Using the %s engine, because %s", name, reason)
+    return name
+
+
+def _is_installed(engine: str) -> bool:
+    return all(map(importlib.util.find_spec, _NEEDS[engine]))
+
+
+def _require(engine: str) -> None:
+    if not _is_installed(engine):
+        raise SetupError.missing_extra(f"The {engine} engine", engine)
+
+
+def _prepare_for_vllm(settings: EngineSettings) -> None:
+    """vLLM and its engine core read these from the environment."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    # Or it listens on, and looks for, an address that the network can reach.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    # A fork would copy our event loop, and keep our port open after we are gone.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if settings.threads:
+        os.environ["OMP_NUM_THREADS"] = str(settings.threads)
+    if settings.device.startswith("cuda:"):
+        raise SetupError(
+            f"vLLM takes no --device {settings.device}. Choose its GPUs with CUDA_VISIBLE_DEVICES."
+        )

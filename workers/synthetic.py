@@ -1,0 +1,96 @@
+"""An engine with no weights, for load tests: it recites one text at a set pace."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from corral.errors import SetupError
+from corral.profile import Profile
+from corral.settings import WorkerSettings
+from corral.tokenizer import Tokenizer
+from corral.wire import Load, Logprob, Output, Submit
+from corral.workers.engine import choose_context, parse_engine_args
+from corral.workers.queue import FairQueue
+
+# Each position can be told from its neighbours, and some characters take several tokens.
+TEXT = " one two three 🦩 four five six 鬱 seven eight nine."
+
+
+class SyntheticEngine:
+    """The answer depends only on the position, so a client can check every stream."""
+
+    name = "synthetic"
+
+    def __init__(self, profile: Profile, settings: WorkerSettings) -> None:
+        arguments = parse_engine_args(settings.engine.engine_arg)
+        self._max_running = arguments.pop("max_num_seqs", 2**31)
+        if arguments or not isinstance(self._max_running, int) or self._max_running < 1:
+            raise SetupError("The synthetic engine's only --engine-arg is max_num_seqs, from 1 up.")
+        if profile.kind != "generation":
+            raise SetupError("The synthetic engine stands in for models that generate text.")
+        tokenizer = Tokenizer(profile.tokenizer)
+        self._script = tokenizer.encode(TEXT)
+        self._interval = (
+            0.02 if settings.engine.token_interval is None else settings.engine.token_interval
+        )
+        self.context_length = choose_context(profile, settings.engine.max_context)
+        self.vocab_size = len(tokenizer)
+        self.cache_tokens = 0
+        self._waiting = FairQueue[Submit]()
+        self._running: dict[int, tuple[Submit, int]] = {}
+        self._cancelled: set[int] = set()
+        self._has_work = asyncio.Event()
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), len(self._waiting))
+
+    async def start(self) -> None:
+        """There is nothing to load."""
+
+    def close(self) -> None:
+        """It holds nothing outside this process."""
+
+    def submit(self, submit: Submit) -> None:
+        self._waiting.add(submit.id, submit.tenant, submit)
+        self._has_work.set()
+
+    def cancel(self, submit_id: int) -> None:
+        if self._waiting.remove(submit_id) or submit_id in self._running:
+            self._running.pop(submit_id, None)
+            self._cancelled.add(submit_id)
+
+    async def steps(self) -> AsyncIterator[list[Output]]:
+        loop = asyncio.get_running_loop()
+        due = loop.time()
+        while True:
+            if not (self._running or self._waiting or self._cancelled):
+                self._has_work.clear()
+                await self._has_work.wait()
+            due = max(due, loop.time() - self._interval / 2) + self._interval
+            await asyncio.sleep(due - loop.time())
+            while self._waiting and len(self._running) < self._max_running:
+                submit = self._waiting.pop()
+                self._running[submit.id] = submit, len(submit.resume_ids)
+            outputs = [Output(submit_id, finish="cancelled") for submit_id in self._cancelled]
+            self._cancelled.clear()
+            yield outputs + [self._advance(*entry) for entry in list(self._running.values())]
+
+    def _advance(self, submit: Submit, position: int) -> Output:
+        token = self._script[position % len(self._script)]
+        output = Output(submit.id, [token] if submit.max_tokens else [])
+        if submit.grammar or submit.score_from is not None:
+            output = Output(
+                submit.id,
+                finish="invalid",
+                error="The synthetic engine neither constrains nor scores.",
+            )
+        elif submit.logprobs is not None:
+            output.logprobs = [Logprob(0.0, [(token, 0.0)][: submit.logprobs])]
+        if not output.finish and token in submit.stop_ids:
+            output.finish = "stop"
+        elif not output.finish and position + 1 >= submit.max_tokens:
+            output.finish = "length"
+        self._running[submit.id] = submit, position + 1
+        if output.finish:
+            del self._running[submit.id]
+        return output

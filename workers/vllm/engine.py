@@ -1,0 +1,136 @@
+"""Turns vLLM's one stream for each request into one stream of steps."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from corral.checkpoint import Checkpoint
+from corral.errors import InvalidRequest, SetupError, first_line
+from corral.profile import Profile
+from corral.settings import WorkerSettings
+from corral.wire import Load, Output, Submit
+from corral.workers.engine import choose_context
+from corral.workers.grammar import Grammars
+from corral.workers.vllm import requests
+from corral.workers.vllm.loading import engine_arguments, start_vllm
+from corral.workers.vllm.steering import needs_steering
+
+log = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    name = "vllm"
+
+    def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
+        self._checkpoint = checkpoint
+        self._profile = profile
+        self._arguments = engine_arguments(checkpoint, profile, settings)
+        self.context_length = choose_context(profile, settings.engine.max_context)
+        self.vocab_size = self.cache_tokens = 0
+        self._llm: Any = None
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._answering: set[int] = set()
+        self._shares = Counter[str]()
+        """Each tenant's sequences. The more it has, the later its next one starts."""
+        self._outputs: list[Output] = []
+        self._has_news = asyncio.Event()
+
+    @property
+    def load(self) -> Load:
+        """A request counts as waiting until its first token."""
+        return Load(len(self._answering), len(self._tasks) - len(self._answering))
+
+    async def start(self) -> None:
+        llm = self._llm = await asyncio.to_thread(
+            start_vllm, self._checkpoint, self._profile, self._arguments
+        )
+        self.context_length = min(self.context_length, llm.model_config.max_model_len)
+        self.vocab_size = llm.model_config.get_vocab_size()
+        cache = llm.vllm_config.cache_config
+        self.cache_tokens = (cache.num_gpu_blocks or 0) * cache.block_size
+        if self._profile.kind == "generation":
+            self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
+
+    def close(self) -> None:
+        if self._llm:
+            self._llm.shutdown()
+
+    def submit(self, submit: Submit) -> None:
+        self._tasks[submit.id] = asyncio.create_task(self._serve(submit))
+        self._has_news.set()
+
+    def cancel(self, submit_id: int) -> None:
+        if task := self._tasks.get(submit_id):
+            task.cancel()  # vLLM aborts a request whose reader is cancelled.
+            self._emit(Output(submit_id, finish="cancelled"))
+
+    async def steps(self) -> AsyncIterator[list[Output]]:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.25):
+                    await self._has_news.wait()
+            if self._llm.errored:
+                # Ending the links is what makes gateways move the running requests.
+                raise SetupError("vLLM's engine core has died. Its log above has the cause.")
+            if self._has_news.is_set():
+                self._has_news.clear()
+                outputs, self._outputs = self._outputs, []
+                yield outputs
+
+    async def _serve(self, submit: Submit) -> None:
+        self._shares[submit.tenant] += 1
+        try:
+            async for output in self._outputs_of(submit):
+                self._emit(output)
+        except Exception as error:
+            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+            if self._llm.errored:
+                self._has_news.set()
+            elif isinstance(cause, InvalidRequest | VLLMValidationError | ValueError):
+                self._emit(Output(submit.id, finish="invalid", error=first_line(cause)))
+            else:
+                log.exception("vLLM failed on a request")
+                self._emit(Output(submit.id, finish="error", error="vLLM failed on this request."))
+        finally:
+            self._shares -= Counter([submit.tenant])
+
+    def _outputs_of(self, submit: Submit) -> AsyncIterator[Output]:
+        if self._profile.kind == "embedding":
+            return requests.embed(self._llm, submit)
+        if self._llm.vllm_config.speculative_config and (
+            needs_steering(submit) or not submit.max_tokens
+        ):
+            raise InvalidRequest(
+                "With speculative decoding, vLLM takes no constraint, seed, min_tokens or scoring."
+            )
+        if not submit.max_tokens:
+            return requests.score(self._llm, submit)
+        return (
+            self._constrained(submit)
+            if submit.grammar
+            else requests.generate(self._llm, submit, self._shares[submit.tenant])
+        )
+
+    async def _constrained(self, submit: Submit) -> AsyncIterator[Output]:
+        """The core cannot report a grammar that fails, so a matcher of ours follows along."""
+        matcher = await asyncio.to_thread(self._grammars.matcher, submit)
+        async for output in requests.generate(self._llm, submit, self._shares[submit.tenant]):
+            stopped = output.finish == "stop"
+            matcher.consume(output.token_ids[:-1] if stopped else output.token_ids)
+            if stopped and not matcher.satisfied:
+                raise InvalidRequest("The constraint proved too costly to follow to its end.")
+            yield output
+
+    def _emit(self, output: Output) -> None:
+        self._outputs.append(output)
+        self._has_news.set()
+        if output.finish:
+            del self._tasks[output.id]
+            self._answering.discard(output.id)
+        else:
+            self._answering.add(output.id)

@@ -1,0 +1,106 @@
+"""Starts vLLM for a checkpoint."""
+
+import difflib
+import json
+import os
+import tempfile
+from typing import Any
+
+import msgspec
+from vllm import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from corral.checkpoint import Checkpoint
+from corral.errors import SetupError, first_line
+from corral.profile import Profile
+from corral.settings import WorkerSettings
+from corral.workers.device import choose_device
+from corral.workers.engine import choose_context, parse_engine_args
+from corral.workers.vllm.steering import PROFILE_VARIABLE
+
+# These would make the worker's answers differ from its profile, or have a flag of Corral's.
+_OURS = {
+    "model",
+    "tokenizer",
+    "revision",
+    "runner",
+    "logits_processors",
+    "logprobs_mode",
+    "trust_remote_code",
+}
+
+
+def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Any:
+    """Read by vLLM's own parser, so that a value means what it means to `vllm serve`."""
+    engine, device = settings.engine, choose_device(settings.engine.device)
+    fixed_context = engine.max_context or profile.kind == "embedding"
+    chosen = {
+        "model": str(checkpoint.folder),
+        "runner": "pooling" if profile.kind == "embedding" else "generate",
+        "dtype": "float32" if engine.dtype == "auto" and device.type == "cpu" else engine.dtype,
+        # -1 is as much of the model's context as fits in memory.
+        "max_model_len": choose_context(profile, engine.max_context) if fixed_context else -1,
+        "scheduling_policy": "priority",
+        "max_logprobs": -1,
+        "generation_config": "vllm",
+        "trust_remote_code": settings.profile.trust_remote_code,
+        "disable_log_stats": True,
+    }
+    given = parse_engine_args(engine.engine_arg)
+    parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
+    defaults = vars(parser.parse_args([]))
+    for key in given:
+        if key in _OURS:
+            raise SetupError(f"--engine-arg {key} is set by Corral itself.")
+        if key.partition(".")[0] not in defaults:
+            similar = difflib.get_close_matches(key, defaults, n=1)
+            raise SetupError(
+                f"vLLM has no engine argument {key}."
+                + f" Did you mean {''.join(similar)}?" * bool(similar)
+            )
+    flags = [
+        flag
+        for key, value in (chosen | given).items()
+        for flag in _flags(key, value, defaults.get(key))
+    ]
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
+
+
+def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
+    checkpoint.fetch_weights()
+    try:
+        config = arguments.create_engine_config()
+        if profile.kind == "generation" and not config.speculative_config:
+            module = (
+                "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
+            )
+            config.model_config.logits_processors = [
+                f"corral.workers.vllm.{module}:SteeringProcessor"
+            ]
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            file.write(msgspec.json.encode(profile))
+            file.flush()
+            os.environ[PROFILE_VARIABLE] = file.name
+            return AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.disable_log_stats)
+    except Exception as error:  # vLLM has printed the core's own traceback, if there is one.
+        reason = " ".join(str(error).split())[:600] or first_line(error)
+        raise SetupError(f"vLLM cannot start {checkpoint.model}: {reason}") from error
+
+
+def _flags(key: str, value: Any, default: Any) -> list[str]:
+    name = key if "." in key else key.replace("_", "-")
+    if isinstance(value, bool) and "." not in key:
+        return [] if value == default else [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, list) and "." not in key:
+        return [f"--{name}", *map(str, value)]
+    return (
+        []
+        if value is None
+        else [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+    )
+
+
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> None:
+        raise SetupError(f"--engine-arg: {message}")

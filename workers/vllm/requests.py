@@ -1,0 +1,140 @@
+"""One submit as requests to vLLM, and their results as outputs."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm import PoolingParams, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from corral.wire import Logprob, Output, Submit
+from corral.workers.vllm.steering import needs_steering, steer_by_sampling, steer_through
+
+_request_ids = map(str, itertools.count())
+
+
+async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Output]:
+    sampling = submit.sampling
+    if needs_steering(submit):
+        choice = {"temperature": 0, "extra_args": steer_by_sampling(submit)}
+    else:
+        choice = {
+            "temperature": sampling.temperature,
+            # vLLM has no top_p of 0; both keep the likeliest token alone.
+            "top_k": sampling.top_k if sampling.top_p else 1,
+            "top_p": sampling.top_p or 1,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "logit_bias": sampling.logit_bias or None,
+        }
+    results = _request(
+        llm,
+        submit.prompt_ids + submit.resume_ids,
+        priority=priority if submit.tenant else 0,
+        max_tokens=submit.max_tokens - len(submit.resume_ids),
+        stop_token_ids=list(submit.stop_ids),
+        logprobs=submit.logprobs,
+        prompt_logprobs=None if submit.score_from is None else submit.logprobs or 0,
+        **choice,
+    )
+    first = True
+    async for result in results:
+        delta = result.outputs[0]
+        output = Output(
+            submit.id, list(delta.token_ids), _logprobs(delta.token_ids, delta.logprobs, submit)
+        )
+        if first:
+            output.cached_tokens = min(result.num_cached_tokens or 0, len(submit.prompt_ids))
+            if (start := submit.score_from) is not None:
+                output.prompt_logprobs = _logprobs(
+                    submit.prompt_ids[start:], result.prompt_logprobs[start:], submit
+                )
+        if delta.finish_reason in ("stop", "length"):
+            output.finish = delta.finish_reason
+        elif delta.finish_reason:
+            output.finish, output.error = "error", f"vLLM ended the request: {delta.finish_reason}."
+        first = False
+        yield output
+
+
+async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
+    """For a submit that generates nothing.
+
+    vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
+    prompt's end is not sent as prompt: vLLM is made to say it.
+    """
+    output, prompt = Output(submit.id, finish="length"), submit.prompt_ids
+    if submit.score_from is not None:
+        split = submit.score_from if submit.score_from > 1 else max(len(prompt) - 1, 1)
+        whole = submit.score_from < split
+        endings = [[*prompt[split:], token_id] for token_id in submit.score_next] or [
+            prompt[split:]
+        ]
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(
+                    _say(llm, submit, prompt[:split], ending, with_prompt=whole and index == 0)
+                )
+                for index, ending in enumerate(filter(None, endings))
+            ]
+        for index, (logprobs, cached) in enumerate(task.result() for task in tasks):
+            output.prompt_logprobs = [
+                *output.prompt_logprobs,
+                *(logprobs[-1:] if index else logprobs),
+            ]
+            output.cached_tokens = output.cached_tokens if index else cached
+    yield output
+
+
+async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
+    prompt = {"prompt_token_ids": submit.prompt_ids}
+    async for result in llm.encode(prompt, PoolingParams(task="embed"), next(_request_ids)):
+        if result.finished:
+            yield Output(
+                submit.id, finish="stop", embedding=result.outputs.data.float().numpy().tobytes()
+            )
+
+
+async def _say(
+    llm: Any, submit: Submit, prompt: list[int], tokens: list[int], *, with_prompt: bool
+) -> tuple[list[Logprob], int]:
+    alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
+    async for result in _request(
+        llm,
+        prompt,
+        max_tokens=len(tokens),
+        temperature=0,
+        logprobs=alternatives,
+        prompt_logprobs=alternatives if with_prompt else None,
+        extra_args=steer_through(tokens),
+    ):
+        if with_prompt and not logprobs:
+            logprobs = _logprobs(prompt[1:], result.prompt_logprobs[1:], submit)
+        logprobs += _logprobs(result.outputs[0].token_ids, result.outputs[0].logprobs, submit)
+        cached = result.num_cached_tokens or cached
+    return logprobs, cached
+
+
+def _request(llm: Any, prompt: list[int], priority: int = 0, **settings: Any) -> AsyncIterator[Any]:
+    # The submit's stop ids are all that there are, so vLLM's own EOS is ignored.
+    params = SamplingParams(
+        ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA, **settings
+    )
+    results: AsyncIterator[Any] = llm.generate(
+        {"prompt_token_ids": prompt}, params, next(_request_ids), priority=priority
+    )
+    return results
+
+
+def _logprobs(token_ids: list[int], positions: Any, submit: Submit) -> list[Logprob]:
+    """vLLM mixes the actual token in with the likeliest ones."""
+    logprobs = []
+    for token_id, position in zip(token_ids, positions or (), strict=bool(positions)):
+        ranked = sorted(
+            ((other, entry.logprob) for other, entry in position.items()), key=lambda pair: -pair[1]
+        )
+        logprobs.append(Logprob(position[token_id].logprob, ranked[: submit.logprobs or 0]))
+    return logprobs

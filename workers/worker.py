@@ -1,0 +1,67 @@
+"""A worker's life: register, load, serve, drain, leave."""
+
+import asyncio
+import logging
+import secrets
+
+from corral.membership import WorkerInfo
+from corral.profile import Profile
+from corral.server import Listener, Stop, serving
+from corral.settings import WorkerSettings
+from corral.workers.engine import Engine
+from corral.workers.heartbeat import Heartbeat
+from corral.workers.link import LinkServer
+from corral.workers.watchdog import watch
+
+log = logging.getLogger(__name__)
+
+
+async def run_worker(
+    engine: Engine,
+    profile: Profile,
+    settings: WorkerSettings,
+    *,
+    controllers: list[str],
+    listener: Listener,
+    url: str,
+    stop: Stop,
+) -> None:
+    """Serve until `stop` is set. Raises if the worker is refused or its engine dies."""
+    worker = WorkerInfo(
+        id=f"w-{secrets.token_hex(4)}",
+        url=url,
+        names=tuple(dict.fromkeys(settings.name)),
+        engine=engine.name,
+        state="loading",
+        revision=profile.revision,
+        sources=profile.sources,
+        generation=settings.generation,
+        context_length=engine.context_length,
+    )
+    heartbeat = Heartbeat(controllers, worker, profile)
+    links = LinkServer(worker.id, engine, settings.max_waiting)
+
+    async with asyncio.TaskGroup() as group:
+        beating = group.create_task(heartbeat.run())
+        stopping = group.create_task(stop.wait())
+        loading = group.create_task(engine.start())
+        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not stop.is_set():
+            loading.result()
+            async with serving(links.app, listener, grace=1):
+                chores = [group.create_task(links.pump())]
+                if engine.name != "synthetic":  # Its work is to sleep.
+                    chores.append(group.create_task(watch(lambda: links.delivered, links.has_work)))
+                heartbeat.update(
+                    state="ready",
+                    context_length=engine.context_length,
+                    cache_tokens=engine.cache_tokens,
+                )
+                log.info("Worker %s serves %s", worker.id, ", ".join(worker.names))
+                await stopping
+                heartbeat.update(state="draining")
+                await links.drain(stop.grace(settings.drain_seconds))
+                for chore in chores:
+                    chore.cancel()
+        loading.cancel()
+        beating.cancel()
