@@ -1,0 +1,150 @@
+"""Reading a request's JSON into its model, and saying what is wrong with it."""
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from corral.errors import InvalidRequest, quote
+from corral.settings import Limits
+
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Int = Annotated[int, BeforeValidator(_whole)]
+"""JSON does not tell 5 from 5.0, and neither do some clients."""
+
+
+Refused = Mapping[str, tuple[Any, ...]]
+
+
+class Body(BaseModel):
+    """A request or a part of one. Null means absent, and unknown fields are kept to be named."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    refused: ClassVar[Refused] = {}
+    """Fields of other servers that would change the answer, with their values that would not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.refused and value not in self.refused[name]:
+                raise InvalidRequest(
+                    f"{prefix}{name} is not supported, and would change the answer; "
+                    f"it was {quote(value)}.",
+                    param=prefix + name,
+                )
+            yield prefix + name
+        for name, value in self.__dict__.items():
+            if isinstance(value, Body):
+                yield from value.unknown_fields(f"{prefix}{name}.")
+            elif isinstance(value, list) and value and not isinstance(value[0], int):
+                for part in value:
+                    if isinstance(part, Body):
+                        yield from part.unknown_fields(f"{prefix}{name}.")
+
+
+B = TypeVar("B", bound=Body)
+
+
+def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
+    """The request, and the fields in it that mean nothing here."""
+    containers = raw.count(b"[") + raw.count(b"{")
+    if containers > limits.max_values:
+        # Before parsing: three bytes of JSON can take a hundred times that in memory.
+        limits.check("max_values", "The request body", _count_containers(raw), "objects and lists")
+    try:
+        data = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise InvalidRequest(
+            "The request body is nested too deeply; "
+            f"the limit is {limits.max_nesting} (--max-nesting)."
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"The request body is not valid UTF-8 JSON: {error}.") from error
+    if not isinstance(data, dict):
+        raise InvalidRequest(f"The request body must be a JSON object, not {quote(data)}.")
+    if containers > limits.max_nesting:
+        limits.check("max_nesting", "The request body", _depth(data), "levels of nesting")
+    for name in ("messages", "inputs", "prompts"):
+        # Before validation, which is slow on a million of them.
+        if isinstance(data.get(name), list):
+            limits.check("max_inputs", name, len(data[name]), "items")
+    try:
+        body = kind.model_validate(data)
+    except ValidationError as error:
+        raise _explain(data, error.errors(include_url=False)) from error
+    return body, list(body.unknown_fields())
+
+
+def _count_containers(raw: bytes) -> int:
+    """The brackets that are not inside strings."""
+    marks = (
+        raw.replace(b"\\\\", b"")
+        .replace(b'\\"', b"")
+        .translate(None, _NOT_MARKS)
+        .replace(b'""', b"")
+    )
+    return len(marks) - sum(len(string[0]) for string in re.finditer(rb'"[^"]*"', marks))
+
+
+def _depth(data: Any) -> int:
+    depth, level = 0, [data]
+    while level:
+        depth += 1
+        children = (
+            c for parent in level for c in (parent.values() if type(parent) is dict else parent)
+        )
+        level = [child for child in children if type(child) in (dict, list)]
+    return depth
+
+
+def _explain(data: Any, errors: list[ErrorDetails]) -> InvalidRequest:
+    """A union fails once for each of its members. The one that got furthest was the one meant."""
+    located = [(_path(data, error), error) for error in errors[:1000]]
+    located = [entry for entry in located if entry[0][:1] == located[0][0][:1]]
+    path, error = max(located, key=lambda entry: (len(entry[0]), _last_index(entry[0])))
+    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in path)[1:]
+    if error["type"] == "missing":
+        return InvalidRequest(f"{param} is required.", param=param)
+    demands = dict.fromkeys(
+        "be an object"
+        if e["type"] == "model_type"
+        else e["msg"].partition(" should ")[2] or e["msg"]
+        for p, e in located
+        if p == path
+    )
+    return InvalidRequest(
+        f"{param} should {' or '.join(demands)}; it was {quote(error['input'])}.", param=param
+    )
+
+
+def _last_index(path: list[str | int]) -> int:
+    return path[-1] if path and isinstance(path[-1], int) else 0
+
+
+def _path(data: Any, error: ErrorDetails) -> list[str | int]:
+    """The error's location without the names of union members, which pydantic mixes in."""
+    path = []
+    for key in error["loc"]:
+        if (isinstance(data, dict) and key in data) or (
+            isinstance(data, list) and isinstance(key, int)
+        ):
+            path.append(key)
+            data = data[key]  # type: ignore[index]
+    if error["type"] == "missing" and path[-1:] != [error["loc"][-1]]:
+        path.append(error["loc"][-1])
+    return path

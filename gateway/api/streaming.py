@@ -1,0 +1,76 @@
+"""A run as server-sent events."""
+
+from typing import Any, Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from corral.connection import HttpConnection
+from corral.errors import CorralError
+from corral.gateway.answer import Delta
+from corral.gateway.api.replies import encode
+from corral.gateway.dispatch import Relay
+from corral.gateway.run import Run
+from corral.wire import Output
+
+
+def event(data: Any) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def named_event(name: str, /, **data: Any) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), event({"type": name, **data}))
+
+
+class EventWriter(Protocol):
+    """A dialect's events. A stream ends in either `closing` or `failure`."""
+
+    def opening(self) -> bytes: ...
+
+    def events(self, delta: Delta) -> bytes: ...
+
+    async def closing(self) -> bytes: ...
+
+    def failure(self, error: CorralError) -> bytes: ...
+
+
+class EventStream(Response):
+    """The edge watches for the client leaving."""
+
+    def __init__(self, run: Run, writer: EventWriter) -> None:
+        self._run = run
+        self._writer = writer
+        self.status_code, self.background = 200, None
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        run, writer, connection = self._run, self._writer, HttpConnection.of(scope)
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        unsent = writer.opening()
+        try:
+            async for deltas in run.deltas(self._relay_to(connection) if connection else None):
+                unsent += b"".join(map(writer.events, deltas))
+                if unsent and run.unfinished:
+                    await send({"type": "http.response.body", "body": unsent, "more_body": True})
+                    unsent = b""
+            unsent += await writer.closing()
+        except CorralError as error:
+            scope["corral"].error = error
+            unsent += writer.failure(error)
+        await send({"type": "http.response.body", "body": unsent})
+
+    def _relay_to(self, connection: HttpConnection) -> Relay:
+        read, events = self._run.read, self._writer.events
+
+        def relay(index: int, output: Output) -> bool:
+            if not connection.keeps_up():
+                return False
+            if (delta := read(index, output)).text or delta:
+                connection.write_chunk(events(delta))
+            return True
+
+        return relay

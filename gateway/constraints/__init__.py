@@ -1,0 +1,1 @@
+"""From what a request demands of its answer to one grammar for llguidance."""

@@ -1,0 +1,69 @@
+"""A model as the gateway knows it: a profile made ready for use."""
+
+from collections.abc import Iterator
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.prompt.builder import PromptBuilder
+from corral.gateway.prompt.conversation import Conversation
+from corral.named_templates import FORMATS
+from corral.profile import UNSTATED_CONTEXT, Profile
+from corral.settings import Limits
+from corral.tokenizer import Tokenizer
+
+
+class Model:
+    """Slow to build, so that happens off the event loop."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.revision = profile.revision
+        self.kind, self._lowercase = profile.kind, profile.lowercase
+        self.own_context_length = profile.context_length or UNSTATED_CONTEXT
+        self.has_template = bool(profile.chat_template)
+        self.tokenizer = Tokenizer(profile.tokenizer)
+        self.stop_ids = frozenset(profile.stop_ids)
+        self.stop_strings = tuple(profile.stop_strings)
+        self.sampling = profile.sampling
+        self._chat, self._chat_with_tools = (
+            PromptBuilder(source, profile, self.tokenizer) if source else None
+            for source in (profile.chat_template, profile.tool_template)
+        )
+
+    def builder(self, *, with_tools: bool) -> PromptBuilder:
+        builder = (self._chat_with_tools if with_tools else None) or self._chat
+        if builder is None:
+            raise InvalidRequest(
+                "This model has no chat template. Use /v1/completions, or start it with "
+                f"--chat-template and a Jinja file or one of: {', '.join(FORMATS)}.",
+                param="model",
+            )
+        return builder
+
+    def raw_ids(self, text: str) -> list[int]:
+        """A text that no template shapes: a completion's prompt, or an embedding's input."""
+        tokenizer = self.tokenizer
+        if self.kind == "generation":
+            return tokenizer.encode_prompt(text)
+        return (
+            tokenizer.bos_ids
+            + tokenizer.encode(text.lower() if self._lowercase else text)
+            + tokenizer.eos_ids
+        )
+
+    def chat_ids(self, conversation: Conversation, limits: Limits) -> list[int]:
+        return self.tokenizer.encode(self.chat_text(conversation, limits))
+
+    def chat_text(self, conversation: Conversation, limits: Limits) -> str:
+        return self.builder(with_tools=bool(conversation.tools)).render(conversation, limits)
+
+    def unused(self, conversation: Conversation) -> Iterator[str]:
+        return self.builder(with_tools=bool(conversation.tools)).unused(conversation)
+
+    def check_ids(self, token_ids: list[int], param: str) -> list[int]:
+        size = len(self.tokenizer)
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
+            stray = next(token_id for token_id in token_ids if not 0 <= token_id < size)
+            raise InvalidRequest(
+                f"{param} holds the token id {quote(stray)}; ids go from 0 to {size - 1}.",
+                param=param,
+            )
+        return token_ids

@@ -1,0 +1,137 @@
+"""Builds chat prompts in which every message is sure to appear."""
+
+import re
+import secrets
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.prompt import repairs
+from corral.gateway.prompt.conversation import Conversation, Message
+from corral.gateway.prompt.probing import probe
+from corral.gateway.prompt.rendering import Renderer
+from corral.profile import Profile
+from corral.settings import Limits
+from corral.template import Budget, Template, TemplateRefusal
+from corral.tokenizer import Tokenizer
+from corral.tool_formats import HERMES, TOOL_FORMATS, recognise
+
+_TAG = re.compile(r"zq7x(\d+)x")
+_CUT = f"cut{secrets.token_hex(12)}"
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
+_MAX_PATTERNS = 256
+
+
+class PromptBuilder:
+    def __init__(self, source: str, profile: Profile, tokenizer: Tokenizer) -> None:
+        self._template = Template(source, profile.template_tokens)
+        self._reserved = _RESERVED | profile.template_tokens.keys()
+        self.traits = probe(Renderer(self._template, tokenizer))
+        self._renderer = Renderer(self._template, tokenizer, self.traits.style)
+        self._reads_reasoning = "reasoning_content" in source or "thinking" in source
+        self.knows_thinking = "</think>" in source
+        own = (
+            TOOL_FORMATS[profile.tool_format]
+            if profile.tool_format
+            else recognise(self.traits.sample_call or "")
+        )
+        self.tool_format = own or HERMES
+        self.uses_generic_tool_prompt = not (own and self.traits.shows_tools)
+        """The template knows no tools, or would ask for calls in a format that we cannot read."""
+        self._complete_patterns: set[Hashable] = set()
+
+    def render(self, conversation: Conversation, limits: Limits) -> str:
+        """The prompt as text for `Tokenizer.encode`."""
+        if clash := sorted(self._reserved & conversation.template_kwargs.keys()):
+            raise InvalidRequest(
+                f"chat_template_kwargs may not set {quote(clash[0])}.", param="chat_template_kwargs"
+            )
+        budget = Budget(limits)
+        refusals = []
+        for shape in self._shapes(conversation):
+            try:
+                if (pattern := _pattern(shape)) not in self._complete_patterns:
+                    self._check_complete(shape, budget)
+                    if pattern and len(self._complete_patterns) < _MAX_PATTERNS:
+                        self._complete_patterns.add(pattern)
+                return self._render(shape, budget)
+            except TemplateRefusal as refusal:
+                refusals.append(refusal)
+        raise InvalidRequest(
+            f"The model's chat template cannot express these messages: {refusals[-1]}",
+            param="messages",
+        )
+
+    def unused(self, conversation: Conversation) -> Iterator[str]:
+        """The request's fields that this template has no use for."""
+        for key in sorted(conversation.template_kwargs.keys() - self._template.variables):
+            yield f"chat_template_kwargs.{key}"
+        if not self.traits.shows_names and any(
+            m.name and m.role != "tool" for m in conversation.messages
+        ):
+            yield "messages.name"
+        if not self._reads_reasoning and any(m.reasoning for m in conversation.messages):
+            yield "messages.reasoning_content"
+
+    def _shapes(self, conversation: Conversation) -> Iterator[Conversation]:
+        """Ever plainer shapes of the conversation.
+
+        What a template takes often depends on the order of the turns, which no probe can cover.
+        """
+        conversation = repairs.results_in_call_order(conversation)
+        if not self.traits.has_developer_role:
+            conversation = repairs.developer_as_system(conversation)
+        if conversation.tools and self.uses_generic_tool_prompt:
+            conversation = repairs.tools_as_text(conversation, self.tool_format)
+        elif self.traits.sample_call is None:
+            conversation = repairs.calls_as_text(conversation, self.tool_format)
+        yield conversation
+        for repair in repairs.ladder(self.tool_format):
+            if (repaired := repair(conversation)) != conversation:
+                yield (conversation := repaired)
+
+    def _check_complete(self, conversation: Conversation, budget: Budget) -> None:
+        """Render it with a tag in place of each text: templates drop things without a word."""
+        labels: list[str] = []
+
+        def tag(label: str) -> str:
+            labels.append(label)
+            return f"zq7x{len(labels) - 1}x"
+
+        messages = tuple(
+            replace(
+                message,
+                content=message.content
+                and tag(f"the {message.role} message {quote(message.content)}"),
+                calls=tuple(
+                    replace(c, name=tag(f"the call of {quote(c.name)}")) for c in message.calls
+                ),
+            )
+            for message in conversation.messages
+        )
+        tools = tuple(replace(t, name=tag(f"the tool {quote(t.name)}")) for t in conversation.tools)
+        text = self._renderer.render(replace(conversation, messages=messages, tools=tools), budget)
+        if missing := set(range(len(labels))) - set(map(int, _TAG.findall(text))):
+            raise TemplateRefusal(f"it leaves out {labels[min(missing)]}.")
+
+    def _render(self, conversation: Conversation, budget: Budget) -> str:
+        if conversation.ending != "continued":
+            return self._renderer.render(conversation, budget)
+        *earlier, last = conversation.messages
+        marked = replace(last, content=f"{last.content}{_CUT} ")
+        text = self._renderer.render(replace(conversation, messages=(*earlier, marked)), budget)
+        prompt, found, rest = text.partition(_CUT)
+        if not found:
+            raise TemplateRefusal("it leaves out the message to continue.")
+        # If the template trimmed our space, the model has never seen a turn end in whitespace.
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _pattern(conversation: Conversation) -> Hashable:
+    """For a chat of plain texts, all that is left of it once tags stand in for them. Else None."""
+    messages = conversation.messages
+    if conversation.tools or conversation.template_kwargs or len(messages) > _MAX_PATTERNS:
+        return None
+    if all(each.content and each == Message(each.role, each.content) for each in messages):
+        return conversation.ending, *(each.role for each in messages)
+    return None

@@ -1,0 +1,54 @@
+"""What every dialect's request comes down to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    """The call that a tool message answers."""
+    name: str | None = None
+    reasoning: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def definition(self) -> dict[str, Any]:
+        """In OpenAI's shape, which templates expect."""
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.parameters,
+        }
+        return {
+            "type": "function",
+            "function": {k: v for k, v in function.items() if v is not None},
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    ending: Literal["new_turn", "continued", "closed"] = "new_turn"
+    """Whether the prompt opens an assistant turn, stops inside the last message, or just ends."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)

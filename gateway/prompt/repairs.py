@@ -1,0 +1,164 @@
+"""Ways to say the same conversation in a shape that a stricter template takes. None loses text."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from corral.gateway.prompt.conversation import Conversation, Message
+from corral.gateway.prompt.rendering import parse_arguments
+from corral.tool_formats import ToolFormat
+
+TOOL_PROMPT = """\
+You can call these functions:
+{definitions}
+
+To call one, write this:
+{example}
+Each result will come back between <tool_response> tags."""
+
+
+def developer_as_system(conversation: Conversation) -> Conversation:
+    messages = conversation.messages
+    return _with(
+        conversation, (replace(m, role="system") if m.role == "developer" else m for m in messages)
+    )
+
+
+def results_in_call_order(conversation: Conversation) -> Conversation:
+    """Most templates show no ids, so only its place says which call a result answers."""
+    messages: list[Message] = []
+    for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
+        if are_results:
+            turn = [*itertools.takewhile(lambda m: m.role == "assistant", reversed(messages))]
+            ids = [call.id for message in reversed(turn) for call in message.calls]
+            places: dict[str | None, int] = {call_id: at for at, call_id in enumerate(ids)}
+            messages += sorted(run, key=lambda result: places.get(result.call_id, len(places)))
+        else:
+            messages += run
+    return _with(conversation, messages)
+
+
+def describe_tools(conversation: Conversation) -> Conversation:
+    tools = (
+        replace(
+            tool,
+            description=tool.description or "",
+            parameters=tool.parameters or {"type": "object", "properties": {}},
+        )
+        for tool in conversation.tools
+    )
+    return replace(conversation, tools=tuple(tools))
+
+
+def merge_neighbours(conversation: Conversation) -> Conversation:
+    def kind(message: Message) -> object:
+        return object() if message.calls or message.role == "tool" else message.role
+
+    merged = []
+    for _, group in itertools.groupby(conversation.messages, kind):
+        run = list(group)
+        content = "\n\n".join(message.content for message in run if message.content)
+        reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
+        merged.append(replace(run[0], content=content, reasoning=reasoning or None))
+    return _with(conversation, merged)
+
+
+def later_system_as_user(conversation: Conversation) -> Conversation:
+    first, *rest = merge_neighbours(developer_as_system(conversation)).messages
+    return merge_neighbours(_with(conversation, [first, *map(_system_as_user, rest)]))
+
+
+def one_call_per_turn(conversation: Conversation) -> Conversation:
+    """Each call is followed by its own result."""
+    messages: list[Message] = []
+    pending: list[Message] = []
+    for message in conversation.messages:
+        if message.role != "tool":
+            messages += pending
+            pending = [Message("assistant", "", (call,)) for call in message.calls[1:]]
+            messages.append(replace(message, calls=message.calls[:1]))
+            continue
+        ids = [turn.calls[0].id for turn in pending]
+        due = ids.index(message.call_id) + 1 if message.call_id in ids else 0
+        messages += [*pending[:due], message]
+        del pending[:due]
+    return _with(conversation, messages + pending)
+
+
+def text_apart_from_calls(conversation: Conversation) -> Conversation:
+    messages = []
+    for message in conversation.messages:
+        if message.calls and message.content:
+            messages += [replace(message, calls=()), Message("assistant", "", message.calls)]
+        else:
+            messages.append(message)
+    return _with(conversation, messages)
+
+
+def system_as_user(conversation: Conversation) -> Conversation:
+    return merge_neighbours(_with(conversation, map(_system_as_user, conversation.messages)))
+
+
+def user_first(conversation: Conversation) -> Conversation:
+    """An empty user turn goes before an assistant who speaks first."""
+    messages = list(conversation.messages)
+    first = int(messages[0].role == "system")
+    if first == len(messages) or messages[first].role != "user":
+        messages.insert(first, Message("user", ""))
+    return _with(conversation, messages)
+
+
+def calls_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
+    messages: list[Message] = []
+    for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
+            messages.append(Message("user", "\n".join(results)))
+        else:
+            messages += (_spell_calls(message, form) for message in run)
+    return _with(conversation, messages)
+
+
+def tools_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
+    """The generic tool prompt, for a template that knows no tools."""
+    definitions = (
+        json.dumps(t.definition()["function"], ensure_ascii=False) for t in conversation.tools
+    )
+    example = form.spell([("the function's name", {"a parameter": "its value"})])
+    prompt = TOOL_PROMPT.format(definitions="\n".join(definitions), example=example)
+    first, *rest = calls_as_text(conversation, form).messages
+    if first.role in ("system", "developer"):
+        opening = [replace(first, content=f"{first.content}\n\n{prompt}")]
+    else:
+        opening = [Message("system", prompt), first]
+    return replace(conversation, messages=(*opening, *rest), tools=())
+
+
+def ladder(form: ToolFormat) -> list[Callable[[Conversation], Conversation]]:
+    """To apply one on top of the other until the template takes the result: the mildest first."""
+    return [
+        describe_tools,
+        merge_neighbours,
+        later_system_as_user,
+        one_call_per_turn,
+        text_apart_from_calls,
+        system_as_user,
+        user_first,
+        lambda conversation: user_first(merge_neighbours(calls_as_text(conversation, form))),
+    ]
+
+
+def _with(conversation: Conversation, messages: Iterable[Message]) -> Conversation:
+    return replace(conversation, messages=tuple(messages))
+
+
+def _system_as_user(message: Message) -> Message:
+    return replace(message, role="user") if message.role == "system" else message
+
+
+def _spell_calls(message: Message, form: ToolFormat) -> Message:
+    if not message.calls:
+        return message
+    calls = form.spell([(call.name, parse_arguments(call)) for call in message.calls])
+    return replace(message, content="\n".join(filter(None, [message.content, calls])), calls=())

@@ -1,0 +1,82 @@
+"""Which worker gets a sequence."""
+
+import itertools
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from corral.settings import Routing
+
+_CHUNK = 32
+# Bounds a gateway's memory at about 3 MB for each worker.
+_MAX_CHUNKS = 2**15
+
+
+class Trail:
+    """What this gateway has sent to one worker, as a guess at what that worker's cache holds."""
+
+    def __init__(self) -> None:
+        self.last_turn = -1
+        self._chunks: OrderedDict[int, None] = OrderedDict()
+
+    def held(self, keys: list[int]) -> int:
+        """How many tokens. Ends are forgotten before their starts, so what is held is a prefix."""
+        return _CHUNK * bisect_left(keys, True, key=lambda key: key not in self._chunks)
+
+    def add(self, keys: list[int], cache_tokens: int) -> None:
+        for key in reversed(keys):
+            self._chunks[key] = None
+            self._chunks.move_to_end(key)
+        while len(self._chunks) > min(cache_tokens // _CHUNK, _MAX_CHUNKS):
+            self._chunks.popitem(last=False)
+
+
+class Candidate(Protocol):
+    trail: Trail
+
+    @property
+    def burden(self) -> int: ...
+
+    @property
+    def cache_tokens(self) -> int: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Router:
+    def __init__(self, policy: Routing) -> None:
+        self._policy = policy
+        self._turns = itertools.count()
+
+    def choose(self, candidates: Sequence[C], prompt_ids: list[int]) -> C:
+        keys = _keys(prompt_ids) if self._policy == "prefix" else []
+        if self._policy == "round-robin":
+            chosen = min(candidates, key=lambda candidate: candidate.trail.last_turn)
+        else:
+            if keys and len(candidates) > 1:
+                candidates = _warmest(candidates, keys)
+            chosen = min(
+                candidates, key=lambda candidate: (candidate.burden, candidate.trail.last_turn)
+            )
+        chosen.trail.last_turn = next(self._turns)
+        chosen.trail.add(keys, chosen.cache_tokens)
+        return chosen
+
+
+def _warmest(candidates: Sequence[C], keys: list[int]) -> list[C]:
+    """Those that hold the longest prefix, among those that are not much busier than the rest."""
+    tolerable = min(candidate.burden for candidate in candidates) * 3 // 2 + 8
+    held = [(c.trail.held(keys), c) for c in candidates if c.burden <= tolerable]
+    # A short system prompt in common is no reason to send every new chat to one worker.
+    enough = max(tokens for tokens, _ in held) - max(_CHUNK, len(keys) * _CHUNK // 8)
+    return [candidate for tokens, candidate in held if tokens >= enough]
+
+
+def _keys(ids: list[int]) -> list[int]:
+    """A key for each whole chunk, which stands for all tokens up to its end."""
+    chunks = zip(*[iter(ids)] * _CHUNK, strict=False)
+    return list(
+        itertools.accumulate(map(hash, chunks), lambda before, chunk: hash((before, chunk)))
+    )
