@@ -1,0 +1,67 @@
+"""The Fleet tab, and the model lists and the banner, which follow the same report."""
+
+from typing import Any
+
+import gradio as gr
+
+from corral.webui import markup
+from corral.webui.client import NO_MODEL, Trouble
+from corral.webui.page import QUIETLY, Page
+
+
+def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
+    tables, listed = markup.panel(elem_id="fleet"), gr.State(None)
+    pickers = [page.model, *page.model_pickers]
+
+    async def refresh(key: str, before: list[str] | None, *picked: str | None) -> dict[Any, Any]:
+        try:
+            status = await page.gateway.call("/status", key)
+        except Trouble as trouble:
+            asking = (
+                {page.key: gr.update(visible=True)} if trouble.code == "invalid_api_key" else {}
+            )
+            return {banner: markup.notice(trouble), tables: "", **asking}
+        names = [
+            model["id"]
+            for model in status["models"]
+            if model["workers"] and model["kind"] == "generation"
+        ]
+        update: dict[Any, Any] = {tables: _draw(status), listed: names, banner: ""}
+        if not names:
+            update[banner] = markup.notice(NO_MODEL)
+        elif picked[0] and picked[0] not in names:
+            update[banner] = markup.notice(
+                f"{picked[0]} has no ready worker. Wait, or pick another model."
+            )
+        if names != before:  # Or an open list would close under the visitor's hand.
+            defaults = [*names[:1] * 2, *names[-1:]] or [None] * len(pickers)
+            for picker, value, default in zip(pickers, picked, defaults, strict=True):
+                update[picker] = gr.update(choices=names, value=value or default)
+        return update
+
+    triggers = [page.blocks.load, timer.tick, page.key.submit]
+    gr.on(
+        triggers,
+        refresh,
+        [page.key, listed, *pickers],
+        [banner, tables, listed, page.key, *pickers],
+        **QUIETLY,
+    )
+
+
+def _draw(status: dict[str, Any]) -> str:
+    models = [
+        (m["id"], m["kind"], f"{m['context_length']:,}", m["workers"]) for m in status["models"]
+    ]
+    workers = [
+        (
+            *(worker[name] for name in ("id", "model", "engine", "state", "running", "waiting")),
+            f"{worker['cached_tokens'] / worker['prompt_tokens']:.0%}"
+            if worker["prompt_tokens"]
+            else "–",
+        )
+        for worker in status["workers"]
+    ]
+    return markup.table(["Model", "Kind", "Context", "Ready workers"], models) + markup.table(
+        ["Worker", "Model", "Engine", "State", "Running", "Waiting", "Cache hits"], workers
+    )
