@@ -1,0 +1,91 @@
+"""What replicas must know of each other, and their secrets, in Ray's own key-value store.
+
+Secrets go this way so that they stand in no config, which Ray's dashboard shows.
+"""
+
+import hmac
+import json
+import os
+import secrets
+from typing import Any
+
+from ray.experimental import internal_kv as kv
+
+from corral.deploy.cluster_file import SECRET
+from corral.errors import SetupError
+from corral.server import TOKEN_VARIABLE
+
+_NAMESPACE = b"corral-v1"
+# Taken along if they are set, without being named in the cluster file.
+_CUSTOMARY = {"worker": ["HF_TOKEN"], "gateway": ["CORRAL_API_KEY"]}
+
+
+def post(key: str, value: str, *, overwrite: bool = True) -> None:
+    kv._internal_kv_put(key, value, overwrite=overwrite, namespace=_NAMESPACE)
+
+
+def read(key: str) -> str | None:
+    value = kv._internal_kv_get(key, namespace=_NAMESPACE)
+    return value.decode() if value else None
+
+
+def clear() -> None:
+    kv._internal_kv_del("", del_by_prefix=True, namespace=_NAMESPACE)
+
+
+def share_secrets(parts: list[dict[str, Any]]) -> list[str]:
+    """Store this shell's secrets, and return those for which an earlier value stays.
+
+    Each part's arguments get a stamp that changes when its secrets do, so that Serve restarts it.
+    """
+    kept = []
+    for name in dict.fromkeys(name for args in parts for name in _secrets_of(args)):
+        if name in os.environ and (os.environ[name] or name != TOKEN_VARIABLE):
+            post(f"secret/{name}", os.environ[name])
+        elif name != TOKEN_VARIABLE and read(f"secret/{name}"):
+            kept.append(name)
+    for args in parts:
+        values = json.dumps(environment(args), sort_keys=True).encode()
+        args["secrets"] = hmac.new(_made_once("salt").encode(), values, "sha256").hexdigest()[:12]
+    return kept
+
+
+def secrets_now() -> dict[str, str]:
+    keys = (key.decode() for key in kv._internal_kv_list("secret/", namespace=_NAMESPACE))
+    return {key: read(key) or "" for key in keys}
+
+
+def restore_secrets(earlier: dict[str, str]) -> None:
+    for key in secrets_now() if earlier else ():
+        post(key, earlier.get(key, ""))
+
+
+def environment(args: dict[str, Any]) -> dict[str, str]:
+    """A part's variables. What `corral up` stored comes before the node's own environment."""
+    found = {
+        name: value
+        for name in _secrets_of(args)
+        if (value := read(f"secret/{name}") or os.environ.get(name))
+    }
+    found.setdefault(
+        TOKEN_VARIABLE, _made_once(f"secret/{TOKEN_VARIABLE}", os.environ.get(TOKEN_VARIABLE))
+    )
+    for variable, value in args.get("env", {}).items():
+        if (secret := SECRET.fullmatch(value)) and secret[1] not in found:
+            raise SetupError(
+                f"The cluster file refers to the variable {secret[1]}, which is not set."
+            )
+        found[variable] = found[secret[1]] if secret else value
+    return found
+
+
+def _secrets_of(args: dict[str, Any]) -> list[str]:
+    named = [
+        secret[1] for value in args.get("env", {}).values() if (secret := SECRET.fullmatch(value))
+    ]
+    return [TOKEN_VARIABLE, *_CUSTOMARY.get(args["role"], ()), *named]
+
+
+def _made_once(key: str, value: str | None = None) -> str:
+    post(key, value or secrets.token_urlsafe(32), overwrite=False)
+    return read(key) or ""

@@ -1,0 +1,268 @@
+"""The file that describes a fleet. It is checked whole before anything is started."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
+from urllib.parse import urlsplit
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from corral.errors import CorralError, SetupError, quote
+from corral.named_templates import FORMATS
+from corral.records.decoding import decode
+from corral.settings import GatewaySettings, ServerSettings, WorkerSettings, flat_fields
+
+SECRET = re.compile(r"env:([A-Za-z_]\w*)")
+
+
+def _secret(value: str) -> str:
+    if not SECRET.fullmatch(value):
+        raise ValueError("is a secret, so name the variable that holds it, as env:NAME")
+    return value
+
+
+def _redis_url(value: str) -> str:
+    return (
+        _secret(value)
+        if "@" in value
+        or "password=" in value
+        or not urlsplit(value).scheme.startswith(("redis", "unix"))
+        else value
+    )
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_values(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    def flags(self) -> dict[str, Any]:
+        """The values that are flags of the role's command."""
+        own = type(self).__annotations__
+        return {
+            name: getattr(self, name) for name in sorted(self.model_fields_set) if name not in own
+        }
+
+
+def _with_flags(*settings: type, without: tuple[str, ...]) -> Any:
+    """A section that takes every flag of a role, under the flag's name."""
+    fields: dict[str, Any] = {}
+    for field in (
+        field for kind in settings for field in flat_fields(kind) if field.name not in without
+    ):
+        kind, flag = get_args(field.type)
+        fields[field.name] = kind, Field(None, ge=None if field.name == "stop_id" else flag.minimum)
+    return create_model("Flags", __base__=_Section, **fields)
+
+
+Count = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Autoscaling(_Section):
+    min: Count = 1
+    max: Count
+    target_requests: Annotated[float, Field(gt=0)] = 16
+    upscale_seconds: Annotated[float, Field(ge=0)] = 10
+    downscale_seconds: Annotated[float, Field(ge=0)] = 120
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"has a min of {self.min}, above its max of {self.max}")
+        return self
+
+
+class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "engine_arg"))):  # type: ignore[misc]
+    model: Annotated[str, Field(min_length=1)]
+    name: str = ""
+    engine_args: dict[str, Any] = {}
+    replicas: Count | Autoscaling = 1
+    cpus: Annotated[float, Field(ge=0)] = 1
+    gpus: Annotated[float, Field(ge=0)] = 0
+    accelerator_type: str | None = None
+
+    @property
+    def other_ranks(self) -> int:
+        """By what tensor parallelism is multiplied, or 0 if that is no whole number."""
+        sizes = [self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data")]
+        return int(sizes[0] * sizes[1]) if all(isinstance(size, int) for size in sizes) else 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.name = self.name or self.model
+        if "," in self.name:
+            raise ValueError(f"has a comma in the name {quote(self.name)}")
+        if self.gpus > 1 and (self.engine == "hf" or not self.gpus.is_integer()):
+            raise ValueError(
+                f"has {self.gpus:g} gpus; above 1, that must be a whole number, and the engine vllm"
+            )
+        if self.gpus > 1 and (self.other_ranks < 1 or self.gpus % self.other_ranks):
+            raise ValueError("has pipeline and data parallel sizes that do not divide its gpus")
+        if any(SECRET.fullmatch(str(value)) for value in self.engine_args.values()):
+            raise ValueError(
+                "has env: in engine_args, where no secret can go; HF_TOKEN is taken along"
+            )
+        if self.accelerator_type and not self.gpus:
+            raise ValueError("has an accelerator_type but no gpus")
+        return self
+
+
+class GatewaySection(_with_flags(GatewaySettings, ServerSettings, without=("redis", "api_key"))):  # type: ignore[misc]
+    port: Port = 8000
+    replicas: Count = 1
+    api_key: Annotated[str, AfterValidator(_secret)] | None = None
+
+
+class ControllerSection(_Section):
+    replicas: Count = 1
+
+
+class UiSection(_Section):
+    host: str = "127.0.0.1"
+    port: Port = 7860
+
+
+class ClusterFile(_Section):
+    version: Annotated[int, Field(ge=1, le=1)] = 1
+    controller: ControllerSection = ControllerSection()
+    gateway: GatewaySection = GatewaySection()
+    ui: bool | UiSection = False
+    redis: Annotated[str, AfterValidator(_redis_url)] | None = None
+    models: Annotated[list[ModelSection], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [model.name for model in self.models]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"has two models named {twice[0]}")
+        if self.controller.replicas > 1 and not self.redis:
+            raise ValueError("needs redis for its several controllers")
+        return self
+
+
+def read_cluster_file(path: Path) -> ClusterFile:
+    try:
+        text = decode(path.read_bytes(), None)
+        root, data = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        lines = dict(_lines(root, ())) if root else {}
+        cluster = ClusterFile.model_validate(data or {})
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise SetupError(
+            f"{path}, line {line}: not valid YAML: "
+            f"{getattr(error, 'problem', 'a stray character')}."
+        ) from error
+    except RecursionError as error:
+        raise SetupError(f"{path} refers to itself.") from error
+    except CorralError as error:
+        raise SetupError(f"{path}, {error}") from error
+    except ValidationError as error:
+        raise SetupError(f"{path}, {_explain(error.errors(), lines)}") from None
+    _anchor_paths(cluster, path.parent)
+    return cluster
+
+
+Place = tuple[str | int, ...]
+
+
+def _lines(node: yaml.Node, place: Place) -> Iterator[tuple[Place, int]]:
+    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(index, item, item) for index, item in enumerate(node.value)]
+    seen = set()
+    for key, start, value in children:
+        if key in seen:
+            raise CorralError(f"line {start.start_mark.line + 1}: {key} is given twice.")
+        seen.add(key)
+        yield (*place, key), start.start_mark.line + 1
+        yield from _lines(value, (*place, key))
+
+
+def _explain(errors: list[ErrorDetails], lines: dict[Place, int]) -> str:
+    def place_of(error: ErrorDetails) -> Place:
+        place: Place = ()
+        for key in error["loc"]:  # It also holds the names of a union's members.
+            place += (key,) * ((*place, key) in lines)
+        return place
+
+    # A misspelt key also makes the right one missing, and is the better thing to be told.
+    error = max(
+        errors,
+        key=lambda e: (
+            e["type"] == "extra_forbidden",
+            e["type"] in ("value_error", "missing"),
+            len(place_of(e)),
+        ),
+    )
+    place = place_of(error)
+    where = f"line {lines.get(place, 1)}"
+    key = next((k for k in reversed(place) if isinstance(k, str)), "the file")
+    match error["type"]:
+        case "extra_forbidden":
+            owner = next((k for k in reversed(place[:-1]) if isinstance(k, str)), "")
+            known = list(_SECTIONS.get(owner, ClusterFile).model_fields)
+            similar = difflib.get_close_matches(key.lower(), known, n=1)
+            advice = (
+                f"Did you mean {similar[0]}?" if similar else f"Known here: {', '.join(known)}."
+            )
+            return f"{where}: {quote(key)} is not a known key. {advice}"
+        case "missing":
+            return f"{where}: {key} needs {error['loc'][-1]}."
+        case "value_error":
+            return f"{where}: {key} {error['msg'].removeprefix('Value error, ')}."
+    demand = (
+        "be a mapping"
+        if error["type"] == "model_type"
+        else error["msg"].partition(" should ")[2] or error["msg"]
+    )
+    return (
+        f"{where}: {key} should {demand}"
+        + f"; it is {quote(error['input'])}" * (key not in ("api_key", "redis"))
+        + "."
+    )
+
+
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "models": ModelSection,
+    "replicas": Autoscaling,
+    "gateway": GatewaySection,
+    "controller": ControllerSection,
+    "ui": UiSection,
+}
+
+
+def _anchor_paths(cluster: ClusterFile, folder: Path) -> None:
+    """Paths are relative to the file. Replicas open them on their own nodes."""
+
+    def anchored(value: str) -> str:
+        return str((folder / Path(value).expanduser()).absolute())
+
+    for name in {"keys", "tls_cert", "tls_key"} & cluster.gateway.model_fields_set:
+        setattr(cluster.gateway, name, anchored(getattr(cluster.gateway, name)))
+    for model in cluster.models:
+        if model.chat_template and model.chat_template not in FORMATS:
+            model.chat_template = anchored(model.chat_template)
+        if model.model.startswith((".", "~")) or (folder / model.model).is_dir():
+            model.model = anchored(model.model)

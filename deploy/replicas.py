@@ -1,0 +1,154 @@
+"""What Ray Serve runs: each replica is the thin parent of an ordinary Corral process."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import httpx
+import ray
+from ray import serve
+
+from corral.child import Child
+from corral.deploy import board
+from corral.deploy.local_ray import HOME_VARIABLE
+from corral.server import TOKEN_VARIABLE, listen
+
+
+def build(args: dict[str, Any]) -> Any:
+    """Serve calls this once for each version of a part, so the time orders the versions."""
+    return Replica.bind(args, generation=int(time.time()))  # type: ignore[attr-defined]
+
+
+def by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
+    """The autoscaling policy. Serve's own counts its requests, and none pass through it."""
+    sequences = (context.aggregated_metrics or {}).get("sequences")
+    if not sequences:
+        return context.target_num_replicas, {}
+    return max(sum(sequences.values()) / context.config.get_target_ongoing_requests(), 1), {}
+
+
+@serve.deployment(max_constructor_retry_count=2)
+class Replica:
+    async def __init__(self, args: dict[str, Any], generation: int) -> None:  # type: ignore[misc]
+        self._role, self._gateway = args["role"], ""
+        self._folder = tempfile.TemporaryDirectory(prefix="corral-")
+        self._controller_file = Path(self._folder.name) / "controller"
+        self._last_lines = deque[str](maxlen=20)
+        flags, env = await self._command(args, generation)
+        self._http = httpx.AsyncClient(
+            base_url=self._url,
+            headers={"authorization": f"Bearer {self._secret}"},
+            timeout=2,
+            trust_env=False,
+            verify=False,  # Our own child on our own node, under a name that its certificate lacks.
+        )
+        self._child = await Child.start([self._role, *flags], env, stderr=asyncio.subprocess.PIPE)
+        self._relaying = asyncio.create_task(self._relay_log())
+        self._syncing = asyncio.create_task(self._keep_in_touch())
+        while not await self._get("/" if self._role == "ui" else "/health"):
+            await self.check_health()
+            await asyncio.sleep(0.2)
+        if self._role == "worker":
+            # For gateways to link to it, before Serve stops its predecessor.
+            await asyncio.sleep(1)
+
+    async def check_health(self) -> None:
+        has_moved = self._gateway and self._gateway != board.read("gateway")
+        if has_moved and not await self._get(f"{self._gateway}/health"):
+            raise RuntimeError("The UI's gateway has moved, so the UI must start again.")
+        if self._child.process.returncode is not None:
+            await self._child.stop(grace=0)
+            await self._relaying
+            reasons = [
+                line.removeprefix("Error: ")
+                for line in self._last_lines
+                if line.startswith("Error: ")
+            ]
+            reason = (reasons or self._last_lines or [""])[-1]
+            raise RuntimeError(f"The {self._role} {self._child.fate}. {reason}")
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        response = await self._get("/health")
+        load = response.json() if response else {}
+        return {"sequences": load.get("running", 0) + load.get("waiting", 0)}
+
+    async def report(self) -> dict[str, Any] | None:
+        """Its address and, of a gateway, its `/status`."""
+        if self._role != "gateway":
+            return {"url": self._url}
+        response = await self._get("/status")
+        return {"url": self._url, **response.json()} if response else None
+
+    async def __del__(self) -> None:
+        if child := getattr(self, "_child", None):
+            self._syncing.cancel()
+            await child.stop(grace=3600)  # It drains by its own clock, and Serve's is the limit.
+        self._folder.cleanup()
+
+    async def _command(
+        self, args: dict[str, Any], generation: int
+    ) -> tuple[list[str], dict[str, str]]:
+        env, flags = board.environment(args), args.get("flags", [])
+        node = ray.util.get_node_ip_address()
+        if home := os.environ.get(HOME_VARIABLE):
+            env["HOME"] = home
+        if not ray.get_gpu_ids():
+            env["CUDA_VISIBLE_DEVICES"] = ""  # Ray sets it only for a replica that has some.
+        self._secret = env[TOKEN_VARIABLE]
+        given = dict(flag.partition("=")[::2] for flag in flags)
+        host = given.get("--host", "127.0.0.1") if "port" in args else node
+        port = args.get("port") or _free_port()
+        reachable = node if host in ("0.0.0.0", "::") else host
+        reachable = f"[{reachable}]" if ":" in reachable else reachable
+        self._url = f"{'https' if '--tls-cert' in given else 'http'}://{reachable}:{port}"
+
+        ours = [f"--host={host}", f"--port={port}"]
+        if self._role == "ui":
+            while not (gateway := board.read("gateway")):
+                await asyncio.sleep(0.5)
+            self._gateway = gateway
+            ours.append(f"--url={gateway}")
+        elif self._role != "controller":
+            ours.append(f"--controller=@{self._controller_file}")
+        if self._role == "worker":
+            ours.append(f"--generation={generation}")
+        if self._role == "gateway" and ("CORRAL_API_KEY" in env or "--keys" in given):
+            self._secret = secrets.token_urlsafe(32)
+            env["CORRAL_API_KEY"] = f"{env.get('CORRAL_API_KEY', '')} {self._secret}".strip()
+        return [*ours, *flags], env
+
+    async def _keep_in_touch(self) -> None:
+        """Say where this replica is, and tell its child where a controller is now."""
+        while True:
+            with contextlib.suppress(Exception):  # With Ray's store away, the last word stands.
+                if self._role in ("controller", "gateway"):
+                    await asyncio.to_thread(board.post, self._role, self._url)
+                if controller := await asyncio.to_thread(board.read, "controller"):
+                    draft = self._controller_file.with_suffix(".new")
+                    draft.write_text(controller)
+                    draft.replace(self._controller_file)
+            await asyncio.sleep(1)
+
+    async def _relay_log(self) -> None:
+        assert self._child.process.stderr
+        while output := await self._child.process.stderr.read(2**16):
+            text = output.decode(errors="replace")
+            sys.stderr.write(text)
+            self._last_lines += filter(None, text.splitlines())
+
+    async def _get(self, path: str) -> httpx.Response | None:
+        with contextlib.suppress(httpx.HTTPError):
+            return (await self._http.get(path)).raise_for_status()
+        return None
+
+
+def _free_port() -> int:
+    with listen().socket as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,139 @@
+"""A cluster file as Ray Serve's own config: an application for each part, to update alone."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from corral.deploy.cluster_file import Autoscaling, ClusterFile, ModelSection, UiSection
+from corral.settings import WorkerSettings, as_flags
+
+PREFIX = "corral-"
+GATEWAY = f"{PREFIX}gateway"
+App = dict[str, Any]
+
+_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+
+
+def serve_config(applications: list[App]) -> dict[str, Any]:
+    return {"proxy_location": "Disabled", "applications": applications}
+
+
+def applications(cluster: ClusterFile) -> list[App]:
+    gateway, redis = cluster.gateway, {"CORRAL_REDIS": cluster.redis} if cluster.redis else {}
+    gateway_env = redis | ({"CORRAL_API_KEY": gateway.api_key} if gateway.api_key else {})
+    # A response that only one of several gateways had would be found by chance.
+    unshared = {"store_bytes": 0} if gateway.replicas > 1 and not cluster.redis else {}
+    apps = [
+        _app(
+            "controller", {"role": "controller", "env": redis}, _spread(cluster.controller.replicas)
+        ),
+        _app(
+            "gateway",
+            {
+                "role": "gateway",
+                "port": gateway.port,
+                "flags": list(as_flags(gateway.flags() | unshared)),
+                "env": gateway_env,
+            },
+            _spread(gateway.replicas),
+            gateway.drain_seconds,
+        ),
+    ]
+    if cluster.ui:
+        ui = UiSection() if cluster.ui is True else cluster.ui
+        apps.append(
+            _app("ui", {"role": "ui", "port": ui.port, "flags": [f"--host={ui.host}"]}, _spread(1))
+        )
+    return [*apps, *map(_model_app, cluster.models)]
+
+
+def model_of(app: App) -> str | None:
+    return app["args"].get("name") if app["name"].startswith(PREFIX) else None
+
+
+def label_of(app: App) -> str:
+    return model_of(app) or str(app["name"]).removeprefix(PREFIX)
+
+
+def replicas_of(app: App) -> int:
+    """The fewest that it must have."""
+    (deployment,) = app["deployments"]
+    return int(deployment.get("num_replicas") or deployment["autoscaling_config"]["min_replicas"])
+
+
+def _model_app(model: ModelSection) -> App:
+    engine_args, flags = dict(model.engine_args), model.flags()
+    flags.setdefault("threads", max(int(model.cpus), 1))
+    if model.engine != "synthetic" and model.gpus > 1:
+        flags["engine"] = "vllm"
+        engine_args.setdefault("tensor_parallel_size", int(model.gpus) // model.other_ranks)
+    elif model.engine != "synthetic" and 0 < model.gpus < 1:
+        engine_args.setdefault("gpu_memory_utilization", round(model.gpus * 0.9, 3))
+    flags["engine_arg"] = [
+        f"{key}={v if isinstance(v, str) else json.dumps(v)}"
+        for key, v in sorted(engine_args.items())
+    ]
+
+    resources: dict[str, Any] = {"num_cpus": model.cpus, "num_gpus": model.gpus}
+    if model.accelerator_type:
+        resources["accelerator_type"] = model.accelerator_type
+    # Serve's names may not hold slashes, and two models must not come to the same one.
+    slug = re.sub(r"[^\w-]", "-", model.name)
+    slug += f"-{hashlib.sha256(model.name.encode()).hexdigest()[:6]}" * (slug != model.name)
+    return _app(
+        f"model-{slug}",
+        {
+            "role": "worker",
+            "name": model.name,
+            "flags": [*as_flags(flags), f"--name={model.name}", "--", model.model],
+        },
+        {"ray_actor_options": resources, "max_surge_percent": 100, **_scaling(model.replicas)},
+        model.drain_seconds,
+    )
+
+
+def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
+    if isinstance(replicas, int):
+        return {"num_replicas": replicas}
+    return {
+        "autoscaling_config": {
+            "min_replicas": replicas.min,
+            "max_replicas": replicas.max,
+            "target_ongoing_requests": replicas.target_requests,
+            "upscale_delay_s": replicas.upscale_seconds,
+            "downscale_delay_s": replicas.downscale_seconds,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 4,
+            "policy": {"policy_function": "corral.deploy.replicas:by_sequences"},
+        }
+    }
+
+
+def _spread(replicas: int) -> dict[str, Any]:
+    """One alone stays on the head, whose address lasts. Several take a node each."""
+    if replicas == 1:
+        return {"num_replicas": 1, "ray_actor_options": _ON_HEAD}
+    return {
+        "num_replicas": replicas,
+        "max_replicas_per_node": 1,
+        "ray_actor_options": {"num_cpus": 0},
+    }
+
+
+def _app(
+    name: str, args: dict[str, Any], deployment: dict[str, Any], drain: float | None = None
+) -> App:
+    timing = {
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": (WorkerSettings.drain_seconds if drain is None else drain)
+        + 15,
+        "health_check_period_s": 2,
+    }
+    return {
+        "name": PREFIX + name,
+        "route_prefix": None,
+        "import_path": "corral.deploy.replicas:build",
+        "args": args,
+        "deployments": [{"name": "Replica", **timing, **json.loads(json.dumps(deployment))}],
+    }
