@@ -1,0 +1,65 @@
+"""The `corral` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import contextlib
+import gc
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from corral.child import follow_parent
+from corral.cli import bench, chat, choose, cluster, count, inspect, key, roles, serve, status, ui
+from corral.cli.flags import register
+from corral.cli.terminal import set_up_output
+from corral.errors import CorralError
+
+app = typer.Typer(
+    help="Serve language models behind one OpenAI-compatible address.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+register(
+    app,
+    serve.serve,
+    roles.controller,
+    roles.worker,
+    roles.gateway,
+    status.status,
+    chat.chat,
+    choose.choose,
+    count.count,
+    inspect.inspect,
+    bench.bench,
+    key.key,
+    ui.ui,
+    cluster.up,
+    cluster.scale,
+    cluster.down,
+)
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # At Python's 700, collecting takes a tenth of the time that importing torch does.
+    gc.set_threshold(20_000)
+    set_up_output()
+    follow_parent()
+    code = 0
+    try:
+        app(prog_name="corral")
+    except* CorralError as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        print(f"Error: {error}", file=sys.stderr)
+        code = 2
+    except* SystemExit as exits:
+        code = exits.exceptions[0].code  # type: ignore[union-attr, assignment]
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.flush()
+    sys.stderr.flush()
+    # Python would wait for threads, and one may be hours into a download that nobody wants now.
+    os._exit(code or 0)

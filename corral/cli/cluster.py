@@ -1,0 +1,132 @@
+"""`corral up`, `scale` and `down`: a fleet on Ray."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from corral.errors import SetupError
+
+Address = Annotated[
+    str | None,
+    typer.Option(help="A Ray cluster's address. Default: RAY_ADDRESS, or a Ray on this machine."),
+]
+WaitForNodes = Annotated[
+    bool,
+    typer.Option(
+        "--wait-for-nodes", help="The cluster adds nodes by itself, so wait for what it lacks."
+    ),
+]
+
+
+def up(
+    file: Annotated[Path, typer.Argument(help="The cluster file.")],
+    address: Address = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the config for `serve deploy`, and exit.")
+    ] = False,
+    wait_for_nodes: WaitForNodes = False,
+    allow_downtime: Annotated[
+        bool,
+        typer.Option(
+            "--allow-downtime", help="Stop old replicas first, if new ones do not fit beside them."
+        ),
+    ] = False,
+) -> None:
+    """Deploy a fleet on Ray, or change it, and return when its models answer."""
+    import yaml
+
+    from corral.deploy.cluster_file import read_cluster_file
+    from corral.deploy.serve_config import PREFIX, applications, serve_config
+
+    apps = applications(read_cluster_file(file))
+    if dry_run:
+        print(yaml.safe_dump(serve_config(apps), sort_keys=False), end="")
+        return
+    started_here = connect(address, may_start=True)
+    from corral.deploy import local_ray, rollout
+
+    try:
+        status = rollout.roll_out(apps, rollout.Leeway(wait_for_nodes, allow_downtime), _say)
+    except SetupError:
+        if started_here and not rollout.deployed():
+            local_ray.stop()
+        raise
+    names = [model["id"] for model in status["models"] if model["workers"]]
+    print(f"\nCorral is ready at {status['url']}/v1 with {', '.join(names)}")
+    if page := rollout.report(f"{PREFIX}ui"):
+        print(f"In a browser: {page['url']}/")
+
+
+def scale(
+    name: Annotated[str, typer.Argument(help="A model's name.")],
+    replicas: Annotated[int, typer.Argument(min=1)],
+    address: Address = None,
+    wait_for_nodes: WaitForNodes = False,
+) -> None:
+    """Give a model this many replicas, until the next `corral up`."""
+    connect(address)
+    from corral.deploy import rollout
+    from corral.deploy.serve_config import model_of
+
+    apps = rollout.deployed()
+    models = {model: app for app in apps if (model := model_of(app))}
+    if name not in models:
+        raise SetupError(f"No model {name} is deployed. Deployed: {', '.join(models) or 'none'}.")
+    (deployment,) = models[name]["deployments"]
+    deployment.pop("autoscaling_config", None)
+    deployment["num_replicas"] = replicas
+    rollout.roll_out(apps, rollout.Leeway(wait_for_nodes), _say, keep_secrets=True)
+    print(f"{name} has {replicas} replica{'s' * (replicas > 1)}.")
+
+
+def down(address: Address = None) -> None:
+    """Drain and remove the fleet, and stop the local Ray if `corral up` started it."""
+    from corral.deploy import local_ray
+
+    given = _resolve(address)
+    is_local = given in (None, local_ray.running_address())
+    try:
+        if given:
+            connect(address)
+            from corral.deploy import rollout
+
+            rollout.take_down()
+    finally:
+        if is_local:
+            local_ray.stop()
+    print("Corral is down.")
+
+
+def connect(address: str | None, *, may_start: bool = False) -> bool:
+    """Return whether a local Ray had to be started."""
+    from corral.deploy import local_ray
+
+    if not importlib.util.find_spec("ray"):
+        raise SetupError.missing_extra("Deploying", "ray")
+    address, started = _resolve(address), False
+    if not address:
+        if not may_start:
+            raise SetupError(
+                "No Ray that `corral up` started is running. For another, pass --address."
+            )
+        _say("Starting Ray on this machine")
+        address, started = local_ray.start(), True
+    os.environ.update(local_ray.client_environment(address))
+    from corral.deploy import rollout
+
+    rollout.connect(address)
+    return started
+
+
+def _resolve(address: str | None) -> str | None:
+    from corral.deploy.local_ray import running_address
+
+    given = address or os.environ.get("RAY_ADDRESS") or None
+    return (running_address() or given) if given in (None, "auto") else given
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

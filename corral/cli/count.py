@@ -1,0 +1,157 @@
+"""`corral count`: whether each record of a file fits a model's context."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from corral.cli.flags import ApiKey
+from corral.errors import CorralError, SetupError
+from corral.records import Record, RecordError, read_records
+from corral.settings import DEFAULT_MODEL, ProfileSettings
+
+if TYPE_CHECKING:
+    from corral.cli.counters import Counter
+
+_BATCH_RECORDS = 200
+_BATCH_CHARS = 1_000_000
+
+
+def count(
+    profile: ProfileSettings,
+    files: Annotated[
+        list[str],
+        typer.Argument(help="Text, JSON, JSON Lines, CSV, TSV or qna.yaml; - is standard input."),
+    ],
+    url: Annotated[
+        str | None, typer.Option(help="Ask this gateway. Default: load the tokenizer here.")
+    ] = None,
+    api_key: ApiKey = None,
+    model: Annotated[
+        str | None, typer.Option(help=f"Default: the gateway's only one, or {DEFAULT_MODEL}.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Tokens that fit. Default: the model's context.")
+    ] = None,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Count questions and answers without the chat template.")
+    ] = False,
+    format: Annotated[
+        Literal["text", "json", "yaml", "csv"] | None,
+        typer.Option(help="Default: by the file's ending."),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="For files that are not Unicode, such as cp1252.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Count each record's tokens. Exits 1 if one is over the limit, and 2 on an error."""
+    from corral.cli.client import GatewayClient
+    from corral.cli.counters import LocalCounter, RemoteCounter
+
+    if url and profile != ProfileSettings():
+        raise SetupError(
+            "With --url, the gateway's own template is used. Leave out the flags that change it."
+        )
+    if "-" in files and not format:
+        raise SetupError(
+            "Standard input has no file ending to go by. Say what it holds with --format."
+        )
+    contents = [(name, read_records(name, _read(name), format, encoding)) for name in files]
+    counter: Counter = (
+        RemoteCounter(GatewayClient(url, api_key), model)
+        if url
+        else LocalCounter(model or DEFAULT_MODEL, profile)
+    )
+    limit = limit or counter.context_length
+    rows: list[dict[str, Any]] = []
+    for name, records in contents:
+        if uncounted := dict.fromkeys(field for record in records for field in record.uncounted):
+            print(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
+        counts = _counts(counter, name, records, plain or not counter.has_template)
+        if sys.stderr.isatty():
+            counts = iter(
+                track(
+                    counts, "Counting", len(records), console=Console(stderr=True), transient=True
+                )
+            )
+        rows += (
+            {
+                "file": name,
+                "record": number,
+                "count": size,
+                "limit": limit,
+                "fits": size <= limit,
+                "opening": record.opening(),
+            }
+            for number, (record, size) in enumerate(zip(records, counts, strict=True), 1)
+        )
+    over = sum(not row["fits"] for row in rows)
+    with contextlib.suppress(BrokenPipeError):  # `| head` must not change the verdict.
+        if json:
+            print(
+                dumps(
+                    {"model": counter.model, "limit": limit, "over": over, "records": rows},
+                    indent=2,
+                    ensure_ascii=False,
+                )
+            )
+        else:
+            print(*_table(rows), sep="\n")
+            print(f"\n{len(rows) - over} of {len(rows)} fit in {limit} tokens of {counter.model}.")
+    raise typer.Exit(1 if over else 0)
+
+
+def _read(name: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    except OSError as error:
+        raise SetupError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -> Iterator[int]:
+    for batch in _batches(records):
+        inputs = [record.as_input(plain=plain) for record in batch]
+        try:
+            yield from counter.count(inputs)
+        except SetupError:
+            raise
+        except CorralError:
+            # One by one, to find the record that is to blame.
+            for record, given in zip(batch, inputs, strict=True):
+                try:
+                    yield from counter.count([given])
+                except CorralError as error:
+                    problem = re.sub(r"^inputs\[0\](: |\.)", "", str(error))
+                    raise RecordError(f"{name}, line {record.line}: {problem}") from error
+
+
+def _batches(records: list[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        size += len(record.text or str(record.messages))
+        if len(batch) == _BATCH_RECORDS or size > _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    """By hand, because rich takes a minute over 100,000 rows."""
+    width = max(len("file"), *(len(row["file"]) for row in rows))
+    layout = (
+        f"{{file:<{width}}}  {{record:>6}}  {{count:>8}}  {{limit:>7}}  {{fits:<4}}  {{opening}}"
+    )
+    yield layout.format_map({key: key for key in rows[0]})
+    for row in rows:
+        yield layout.format_map(row | {"fits": "yes" if row["fits"] else "NO"}).rstrip()

@@ -1,0 +1,97 @@
+"""Settings classes as command-line flags."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, get_args, get_origin
+from urllib.parse import urlsplit
+
+import typer
+
+from corral.cli.terminal import set_up_logging
+from corral.errors import SetupError
+from corral.settings import flag_name
+
+Port = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")
+]
+GatewayUrl = Annotated[str, typer.Option(help="The gateway's root.")]
+ApiKey = Annotated[str | None, typer.Option(help="The key, if the gateway asks for one.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def register(app: typer.Typer, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        app.command(context_settings={"auto_envvar_prefix": "CORRAL"})(_flattened(command))
+
+
+def parse_url(text: str, flag: str) -> str:
+    url = (text if "://" in text else f"http://{text}").strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise SetupError(f"{flag} {text} is not an address such as http://127.0.0.1:8000.")
+    return url
+
+
+def check_key(key: str | None) -> str | None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise SetupError("--api-key holds characters that no key has. Copy it again.")
+    return key
+
+
+def _flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with a flag for each field of each parameter that is a settings class."""
+    kinds = {name: p.annotation for name, p in inspect.signature(command).parameters.items()}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            parameters += _flags(parameter.annotation)
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        set_up_logging(as_json=values.get("log_format") == "json")
+        command(**{name: _gather(kind, name, values) for name, kind in kinds.items()})
+
+    unique = {parameter.name: parameter for parameter in parameters}  # Roles share some flags.
+    run.__signature__ = inspect.Signature(list(unique.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _flags(settings: Any) -> Iterator[inspect.Parameter]:
+    for field in dataclasses.fields(settings):
+        if dataclasses.is_dataclass(field.type):
+            yield from _flags(field.type)
+            continue
+        kind, flag = get_args(field.type)
+        option = typer.Option(
+            flag_name(field.name),
+            *flag.aliases,
+            help=flag.help,
+            min=flag.minimum,
+            rich_help_panel=settings.__name__.removesuffix("Settings"),
+        )
+        yield inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=[] if get_origin(kind) is list else field.default,
+            annotation=Annotated[kind, option],
+        )
+
+
+def _gather(kind: Any, name: str, values: dict[str, Any]) -> Any:
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return values[name]
+    return kind(
+        **{
+            field.name: _gather(field.type, field.name, values)
+            for field in dataclasses.fields(kind)
+        }
+    )

@@ -1,0 +1,153 @@
+"""One command for each role."""
+
+import contextlib
+import logging
+from dataclasses import replace
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+import uvloop
+
+from corral.cli.flags import Port, parse_url
+from corral.cli.terminal import stop_on_signal
+from corral.errors import SetupError
+from corral.settings import (
+    ControllerSettings,
+    GatewaySettings,
+    ProfileSettings,
+    ServerSettings,
+    WorkerSettings,
+)
+
+log = logging.getLogger(__name__)
+
+_CONTROLLER = "http://127.0.0.1:21001"
+Controllers = Annotated[
+    str | None,
+    typer.Option(
+        "--controller",
+        "--controller-address",
+        help=f"URLs with commas, or @FILE that holds one. Default: {_CONTROLLER}.",
+    ),
+]
+
+
+def controller(settings: ControllerSettings, server: ServerSettings, port: Port = 21001) -> None:
+    """Keep track of workers and models."""
+    from corral.controller.app import running_controller
+    from corral.server import listen_for_cluster
+
+    async def run() -> None:
+        stop, listener = stop_on_signal(), listen_for_cluster(port, server)
+        async with running_controller(listener, settings):
+            log.info("The controller listens at %s", listener.url)
+            await stop.wait()
+
+    uvloop.run(run())
+
+
+def gateway(
+    settings: GatewaySettings,
+    profile: ProfileSettings,
+    server: ServerSettings,
+    controller: Controllers = None,
+    tokenizer: Annotated[
+        list[str] | None, typer.Option(help="A model to offer for counting alone. May repeat.")
+    ] = None,
+    port: Port = 8000,
+    processes: Annotated[int, typer.Option(min=1, help="Processes that share the port.")] = 1,
+) -> None:
+    """Offer the APIs for the models that a controller knows."""
+    from corral.cli.processes import run_copies
+    from corral.gateway.model import Model
+    from corral.profile_builder import read_profile
+    from corral.server import Stop, listen
+
+    if profile != ProfileSettings() and not tokenizer:
+        raise SetupError("The profile's flags go to the worker, or here beside --tokenizer.")
+    if processes > 1 and settings.keys and not settings.redis:
+        raise SetupError(
+            "With --processes, --keys needs --redis, or each process would allow a whole quota."
+        )
+    if processes > 1 and not settings.redis:
+        log.info("Responses are not stored: only with --redis could the processes share them")
+        settings = replace(settings, store_bytes=0)
+    controllers = [] if tokenizer and not controller else _urls(controller)
+    listener = listen(port, server)
+    offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
+
+    async def run(stop: Stop) -> None:
+        from corral.gateway.app import running_gateway
+
+        async with running_gateway(listener, controllers, settings, stop) as fleet:
+            for name, model in offered.items():
+                fleet.offer(name, model)
+            log.info("The gateway listens at %s/v1", listener.url)
+            await stop.wait()
+
+    run_copies(run, processes)
+
+
+def worker(
+    settings: WorkerSettings,
+    server: ServerSettings,
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
+    model_path: Annotated[str | None, typer.Option(help="FastChat's spelling of MODEL.")] = None,
+    controller: Controllers = None,
+    port: Port = 0,
+    advertise: Annotated[
+        str | None,
+        typer.Option(
+            "--advertise", "--worker-address", help="The URL at which gateways reach this worker."
+        ),
+    ] = None,
+) -> None:
+    """Run one model for a controller's gateways."""
+    from corral.checkpoint import Checkpoint
+    from corral.profile_builder import build_profile
+    from corral.server import listen_for_cluster
+    from corral.workers.selection import check_installed, create_engine
+    from corral.workers.worker import run_worker
+
+    if bool(model) == bool(model_path):
+        raise SetupError("Name one model, as in: corral worker HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = model or model_path or ""
+    settings = replace(settings, name=model_names(model, settings))
+    controllers = _urls(controller)
+    check_installed(settings.engine)
+    url = parse_url(advertise, "--advertise") if advertise else ""
+    # A free port of our choosing would not be the one that gateways are sent to.
+    listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
+    log.info("Reading %s", model)
+    checkpoint = Checkpoint.open(model, with_code=settings.profile.trust_remote_code)
+    profile = build_profile(checkpoint, settings.profile)
+    engine = create_engine(checkpoint, profile, settings)
+
+    async def run() -> None:
+        await run_worker(
+            engine,
+            profile,
+            settings,
+            controllers=controllers,
+            listener=listener,
+            url=url or listener.url,
+            stop=stop_on_signal(),
+        )
+
+    with contextlib.closing(engine):
+        uvloop.run(run())
+
+
+def model_names(model: str, settings: WorkerSettings) -> list[str]:
+    """FastChat's --model-names takes a list with commas."""
+    return [
+        name.strip() for names in settings.name for name in names.split(",") if name.strip()
+    ] or [model]
+
+
+def _urls(controllers: str | None) -> list[str]:
+    return [
+        url if url.startswith("@") else parse_url(url, "--controller")
+        for url in (controllers or _CONTROLLER).split(",")
+    ]

@@ -1,0 +1,65 @@
+"""How commands write to the terminal, and how they hear that they should stop."""
+
+import asyncio
+import io
+import json
+import logging
+import signal
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from corral.server import Stop
+
+
+def set_up_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Answers hold emoji whatever the locale says.
+            stream.reconfigure(encoding="utf-8", errors="replace")
+
+
+def set_up_logging(*, as_json: bool) -> None:
+    """A record's `fields` become keys of its JSON, or `key=value` after its text."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _JsonFormatter()
+        if as_json
+        else _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    )
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("corral").setLevel(logging.INFO)
+
+
+def stop_on_signal() -> "Stop":
+    """An event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once."""
+    from corral.server import Stop
+
+    stop, loop = Stop(), asyncio.get_running_loop()
+
+    def interrupt() -> None:
+        stop.hurry = True
+        stop.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    return stop
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = (f"{key}={value}" for key, value in getattr(record, "fields", {}).items())
+        return " ".join([super().formatMessage(record), *fields])
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": round(record.created, 3),
+            "level": record.levelname,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry | getattr(record, "fields", {}))

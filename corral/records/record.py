@@ -1,0 +1,192 @@
+"""A record, and how the fields of a row or an object make one."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from corral.errors import CorralError, quote
+
+_MEANINGS = {
+    **dict.fromkeys(("question", "questions", "instruction", "prompt", "query", "q"), "question"),
+    **dict.fromkeys(("answer", "answers", "response", "completion", "output", "a"), "answer"),
+    **dict.fromkeys(("messages", "conversations"), "messages"),
+    **{
+        name: name
+        for name in ("system", "context", "input", "text", "tools", "questions_and_answers")
+    },
+}
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "from", "value"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+EXPECTED = "messages, question and answer, prompt, or text"
+
+
+class RecordError(CorralError):
+    @classmethod
+    def at(cls, line: int, problem: str) -> "RecordError":
+        return cls(f"line {line}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A raw prompt in `text`, a conversation in `messages`, or questions and answers in both."""
+
+    line: int
+    text: str | None = None
+    messages: list[Any] | None = None
+    tools: Any = None
+    uncounted: tuple[str, ...] = ()
+    """Fields that mean nothing to a model, such as an id."""
+
+    def as_input(self, *, plain: bool) -> Any:
+        """As `/tokenlen` takes it. A finished conversation is counted as it would be trained on."""
+        if self.messages is None or (plain and self.text is not None):
+            return self.text
+        finished = self.messages[-1].get("role") == "assistant"
+        return {
+            "messages": self.messages,
+            "tools": self.tools,
+            "add_generation_prompt": not finished,
+        }
+
+    def opening(self, width: int = 40) -> str:
+        """Its first words, by which a person can find it."""
+        asked = (m.get("content") for m in self.messages or () if m.get("role") == "user")
+        text = self.text if self.text is not None else next(asked, "")
+        words = " ".join(text[:1000].split()) if isinstance(text, str) else ""
+        words = "".join(filter(str.isprintable, words))
+        return words if len(words) <= width else f"{words[: width - 1]}…"
+
+
+def meaning_of(name: str) -> str | None:
+    return _MEANINGS.get(
+        "_".join(name.casefold().strip(" \t\xa0\ufeff#*:").replace("-", " ").split())
+    )
+
+
+def is_conversation(value: Any) -> bool:
+    return (
+        bool(value)
+        and isinstance(value, list)
+        and all(isinstance(m, dict) and "role" in m for m in value)
+    )
+
+
+def make_record(value: Any, line: int) -> Record:
+    if isinstance(value, str):
+        return Record(line, text=value)
+    if is_conversation(value):
+        value = {"messages": value}
+    if not isinstance(value, dict):
+        raise RecordError.at(line, f"{quote(value)} is not a record. One has {EXPECTED}.")
+    fields = _Fields(value.items(), line)
+    if "messages" in fields:
+        content = {"messages": _messages(fields), "tools": fields.take_json("tools")}
+    elif fields.name_of("question") == "prompt" and not fields.has_any(
+        "answer", "system", "context", "input"
+    ):
+        content = {"text": fields.take_text("question")}
+    elif fields.has_any("question", "questions_and_answers") or (
+        "input" in fields and "answer" in fields
+    ):
+        content = _questions_and_answers(fields)
+    elif "text" in fields and "answer" not in fields:
+        content = {"text": fields.take_text("text")}
+    else:
+        raise RecordError.at(line, f"a record has {EXPECTED}; this one has {quote(list(value))}.")
+    return Record(line, **content, uncounted=fields.untaken())
+
+
+class _Fields:
+    """A record's values by what they mean, whatever they are called."""
+
+    def __init__(self, items: Iterable[tuple[str, Any]], line: int) -> None:
+        self.line = line
+        self._unknown: list[str] = []
+        self._known: dict[str, tuple[str, Any]] = {}
+        for name, value in items:
+            if (meaning := meaning_of(name)) is None:
+                self._unknown.append(name)
+            elif meaning in self._known:
+                both = f"{quote(self._known[meaning][0])} and {quote(name)}"
+                raise RecordError.at(line, f"{both} could each be the {meaning}. Rename one.")
+            elif value is not None:
+                self._known[meaning] = name, value
+
+    def __contains__(self, meaning: str) -> bool:
+        return meaning in self._known
+
+    def has_any(self, *meanings: str) -> bool:
+        return any(meaning in self for meaning in meanings)
+
+    def name_of(self, meaning: str) -> str:
+        return self._known.get(meaning, ("", None))[0].strip().casefold()
+
+    def take(self, meaning: str) -> Any:
+        return self._known.pop(meaning, ("", None))[1]
+
+    def take_text(self, meaning: str) -> str:
+        name, value = self._known.pop(meaning, ("", ""))
+        if isinstance(value, list | dict):
+            raise RecordError.at(self.line, f"{quote(name)} should be text; it is {quote(value)}.")
+        return value if isinstance(value, str) else json.dumps(value)
+
+    def take_json(self, meaning: str) -> Any:
+        """In a table, a list is JSON inside a cell."""
+        value = self.take(meaning)
+        try:
+            return json.loads(value or "null") if isinstance(value, str) else value
+        except ValueError as error:
+            raise RecordError.at(self.line, f"{meaning} is not valid JSON: {error}.") from error
+
+    def leave(self, names: Iterable[str]) -> None:
+        """Note fields of nested objects that are not counted either."""
+        self._unknown += names
+
+    def untaken(self) -> tuple[str, ...]:
+        return (*self._unknown, *(name for name, _ in self._known.values()))
+
+
+def _messages(fields: _Fields) -> list[Any]:
+    messages = fields.take_json("messages")
+    if not (messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+        raise RecordError.at(
+            fields.line, f"messages should be a list of messages; it is {quote(messages)}."
+        )
+    fields.leave(
+        f"messages.{key}" for message in messages for key in message if key not in _MESSAGE_KEYS
+    )
+    system = fields.take_text("system")
+    return [{"role": "system", "content": system}] * bool(system) + [
+        {"role": _SHAREGPT_ROLES.get(str(m["from"]), m["from"]), "content": m.get("value")}
+        if "from" in m
+        else m
+        for m in messages
+    ]
+
+
+def _questions_and_answers(fields: _Fields) -> dict[str, Any]:
+    """The context goes before the first question, in the same turn."""
+    pairs = [fields]
+    if "questions_and_answers" in fields:
+        given = fields.take_json("questions_and_answers")
+        if not (
+            given and isinstance(given, list) and all(isinstance(pair, dict) for pair in given)
+        ):
+            raise RecordError.at(fields.line, "questions_and_answers should be a list of pairs.")
+        pairs = [_Fields(pair.items(), getattr(pair, "line", fields.line)) for pair in given]
+    turns, context = [("system", fields.take_text("system"))], fields.take_text("context")
+    for pair in pairs:
+        if not pair.has_any("question", "input") or (pair is not fields and "answer" not in pair):
+            raise RecordError.at(pair.line, "a pair needs both a question and an answer.")
+        asked = filter(None, (context, pair.take_text("question"), pair.take_text("input")))
+        turns += [("user", "\n\n".join(asked)), ("assistant", pair.take_text("answer"))]
+        context = ""
+        if pair is not fields:
+            fields.leave(f"questions_and_answers.{name}" for name in pair.untaken())
+    return {
+        "text": "\n\n".join(text for _, text in turns if text),
+        "messages": [
+            {"role": role, "content": text} for role, text in turns if text or role == "user"
+        ],
+    }

@@ -1,0 +1,124 @@
+"""Records in JSON, JSON Lines and YAML."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from corral.errors import quote
+from corral.records.record import Record, RecordError, is_conversation, make_record, meaning_of
+
+# Joining files that each begin with a byte-order mark leaves marks between the values.
+_GAP = re.compile(r"[\s\ufeff]*")
+_ARRAY_GAP = re.compile(r"[\s,]*")
+
+
+def read_json(text: str) -> list[Record]:
+    """Any number of values in a row, so JSON and JSON Lines are one format."""
+    records: list[Record] = []
+    for value, start, end, line in _json_values(text, 0, len(text), 1, _GAP):
+        if isinstance(value, list) and not is_conversation(value):
+            items = _json_values(text, start + 1, end - 1, line, _ARRAY_GAP)
+            records += (make_record(item, item_line) for item, _, _, item_line in items)
+        else:
+            records += _records_in(value, line)
+    return records
+
+
+def read_yaml(text: str) -> list[Record]:
+    try:
+        documents = list(yaml.load_all(text, _TextLoader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise RecordError.at(line, f"not valid YAML: {error.problem}.") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise RecordError.at(line, f"not valid YAML: {error.reason}.") from error
+    return [record for document in documents if document for record in _records_in(document, 1)]
+
+
+def _records_in(value: Any, line: int) -> Iterator[Record]:
+    key = _key_of_records(value) if isinstance(value, dict) else None
+    items = value[key] if key else value
+    if not isinstance(items, list) or is_conversation(items):
+        items = [items]
+    # InstructLab's other keys are known to be about the file.
+    beside = tuple(name for name in value if name != key) if key and key != "seed_examples" else ()
+    for number, item in enumerate(items, 1):
+        try:
+            record = make_record(item, getattr(item, "line", line))
+        except RecordError as error:
+            raise (
+                RecordError(f"{error} (Item {number} of {quote(key)}.)") if key else error
+            ) from None
+        yield replace(record, uncounted=record.uncounted + beside)
+
+
+def _key_of_records(value: dict[str, Any]) -> str | None:
+    """Records often stand in a list under one key, such as InstructLab's `seed_examples`."""
+    lists = [
+        key
+        for key, item in value.items()
+        if isinstance(item, list)
+        and (len(value) == 1 or any(isinstance(part, dict) for part in item))
+    ]
+    if examples := [key for key in lists if key.casefold() == "seed_examples"]:
+        return examples[0]
+    is_record = any(
+        meaning_of(key) and (key not in lists or meaning_of(key) != "question") for key in value
+    )
+    return lists[0] if len(lists) == 1 and not is_record else None
+
+
+def _json_values(
+    text: str, at: int, stop: int, line: int, gap: re.Pattern[str]
+) -> Iterator[tuple[Any, int, int, int]]:
+    """Each value between two offsets, with its start, its end and its line."""
+    decoder, counted = json.JSONDecoder(object_pairs_hook=lambda pairs: _unique(pairs, line)), at
+    while (at := gap.match(text, at).end()) < stop:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            begun = f", in the value that starts on line {line}" if error.lineno != line else ""
+            problem = error.msg.removesuffix(" at")
+            raise RecordError.at(
+                error.lineno, f"not valid JSON: {problem} (column {error.colno}){begun}."
+            ) from error
+        except ValueError as error:
+            raise RecordError.at(line, "a number is too long to read.") from error
+        yield value, at, end, line
+        at = end
+
+
+def _unique(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
+    """Parsers keep the last of two equal keys, and the first one's text would go uncounted."""
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in unique:
+            raise RecordError.at(
+                line, f"the value that starts here has the key {quote(key)} twice."
+            )
+        unique[key] = value
+    return unique
+
+
+class _Mapping(dict[str, Any]):
+    line: int
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Every scalar stays text: an answer of `no` or `1.10` is not a boolean or a number."""
+
+    def construct_scalar(self, node: Any) -> str:
+        return str(node.value).strip()
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        line = node.start_mark.line + 1
+        pairs = [(str(key), value) for key, value in self.construct_pairs(node, deep)]
+        mapping = _Mapping(_unique(pairs, line))
+        mapping.line = line
+        return mapping
