@@ -1,0 +1,110 @@
+import os
+import signal
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import installs, models
+from tests.processes import served
+from tests.scripted import Stack
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server run in one process, so that it starts once."""
+    for item in items:
+        engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+        server = "granite" if "granite" in item.fixturenames else engine
+        item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The default model, with an embedding model beside it."""
+    with served(models.GRANITE, models.MINILM) as api:
+        api.model = models.GRANITE
+        yield api
+
+
+@pytest.fixture(scope="session")
+def llama3(tmp_path_factory):
+    return models.make_llama3(tmp_path_factory.mktemp("llama3"))
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    return models.make_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return models.make_tiny(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="module")
+def _scripted():
+    with Stack() as stack:
+        stack.add("smol", models.profile(models.SMOL))
+        yield stack
+
+
+@pytest.fixture
+def scripted(_scripted):
+    """A gateway for SmolLM2's tokenizer and template, whose engine says what it is told."""
+    _scripted.engine.reset()
+    return _scripted
+
+
+@pytest.fixture
+def stack():
+    """A controller and a gateway with no workers yet."""
+    with Stack() as stack:
+        yield stack
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    return installs.copy_of_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def wheel(project, tmp_path_factory):
+    """Built from the sdist, so that one is tested too."""
+    folder = tmp_path_factory.mktemp("dist")
+    installs.call(
+        sys.executable,
+        "-m",
+        "uv",
+        "build",
+        "--python",
+        sys.executable,
+        "--out-dir",
+        folder,
+        project,
+    )
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def base_install(wheel, tmp_path_factory):
+    """The `corral` program with no extras, and so without torch."""
+    return installs.install(tmp_path_factory.mktemp("base") / "env", wheel)

@@ -1,0 +1,193 @@
+"""The models and tokenizers that tests use, and transformers as the reference."""
+
+import functools
+import json
+import os
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from corral.checkpoint import Checkpoint
+from corral.profile_builder import build_profile
+from corral.settings import ProfileSettings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+HF_HOME = constants.HF_HOME
+GPT2 = "distilbert/distilgpt2"
+
+_SMALL = {
+    "vocab_size": 49152,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    # Large enough that the context, and not only the last token, decides the next one.
+    "initializer_range": 0.4,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+_WINDOWED = {
+    "head_dim": 8,
+    "sliding_window": 10,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+TINY = {
+    "llama": _SMALL,
+    "qwen2": _SMALL,
+    "granite": _SMALL
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "qwen3": _SMALL | {"head_dim": 16},
+    "mistral": _SMALL | {"sliding_window": 10},
+    "gemma2": _SMALL | _WINDOWED | {"attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
+    "gemma3_text": _SMALL | _WINDOWED | {"tie_word_embeddings": False},
+    "gpt2": _SMALL | {"tie_word_embeddings": False},
+    "lfm2": _SMALL | {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": False},
+    "granitemoehybrid": _SMALL
+    | {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 2,
+        "shared_intermediate_size": 32,
+    },
+    "bloom": _SMALL | {"tie_word_embeddings": False},
+}
+
+
+def test_data(path):
+    found = Path(os.environ.get("CORRAL_TEST_DATA", "../shared")) / path
+    if not found.exists():
+        pytest.skip(f"{path} is not in the folder that CORRAL_TEST_DATA names")
+    return found
+
+
+test_data.__test__ = False
+
+
+def template_source(name):
+    source = test_data(f"templates/{name}.jinja").read_text()
+    # This one is laid out for reading, and its author says to remove the layout.
+    return source.replace("    ", "").replace("\n", "") if name == "llama2_community" else source
+
+
+@functools.cache
+def checkpoint(model):
+    return Checkpoint.open(str(model))
+
+
+@functools.cache
+def profile(model, chat_template=None):
+    return build_profile(checkpoint(model), ProfileSettings(chat_template=chat_template))
+
+
+@functools.cache
+def reference_tokenizer(model):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(checkpoint(model).folder)
+
+
+@functools.cache
+def reference_model(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    checkpoint(model).fetch_weights()
+    return AutoModelForCausalLM.from_pretrained(checkpoint(model).folder, dtype=torch.float32)
+
+
+def reference_ids(model, prompt_ids, max_tokens, **options):
+    import torch
+
+    ids = torch.tensor([prompt_ids])
+    output = reference_model(model).generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        **options,
+    )
+    return output[0, len(prompt_ids) :].tolist()
+
+
+def reference_logprobs(model, ids):
+    """A row of log-probabilities after each of the ids."""
+    import torch
+
+    with torch.no_grad():
+        return reference_model(model)(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def chat_ids(model, messages, **options):
+    return reference_tokenizer(model).apply_chat_template(
+        messages, return_dict=False, **{"add_generation_prompt": True} | options
+    )
+
+
+def make_tiny(folder, architecture, seed=0):
+    """A random model with SmolLM2's tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(architecture, **TINY[architecture])
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    reference_tokenizer(SMOL).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.unlink(missing_ok=True)
+    path.write_text(json.dumps(content | changes))
+
+
+def make_llama3(folder):
+    """Meta's tokenizer, with the configs of the first release: only 128001 is an end."""
+    from llama_models.llama3.tokenizer import Tokenizer
+    from tokenizers.processors import TemplateProcessing
+    from transformers import TokenizersBackend
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    meta = Tokenizer.get_instance()
+    converted = TikTokenConverter(
+        str(files("llama_models") / "llama3/tokenizer.model"),
+        pattern=meta.pat_str,
+        extra_special_tokens=list(meta.special_tokens),
+    ).converted()
+    bos = "<|begin_of_text|>"
+    converted.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 128000)])
+    TokenizersBackend(
+        tokenizer_object=converted, bos_token=bos, eos_token="<|end_of_text|>"
+    ).save_pretrained(folder)
+    edit_json(
+        folder / "config.json",
+        model_type="llama",
+        eos_token_id=128001,
+        max_position_embeddings=8192,
+    )
+    return folder
+
+
+def make_sentencepiece(folder):
+    """Mistral's first tokenizer: byte fallback, a leading space and a BOS."""
+    shutil.copy(files("mistral_common") / "data/tokenizer.model.v1", folder / "tokenizer.model")
+    edit_json(
+        folder / "tokenizer_config.json",
+        tokenizer_class="LlamaTokenizer",
+        add_bos_token=True,
+        legacy=False,
+    )
+    edit_json(
+        folder / "config.json", model_type="llama", eos_token_id=2, max_position_embeddings=4096
+    )
+    return folder

@@ -1,0 +1,95 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from corral.wire import Sampling, Submit
+from corral.workers.hf.sequence import Sequence
+from corral.workers.sampler import _least_kept, sample
+
+
+def sequence(prompt=(0,), generated=(), stop_ids=(), **sampling):
+    return Sequence(
+        Submit(
+            list(prompt),
+            99,
+            stop_ids=frozenset(stop_ids),
+            sampling=Sampling(**sampling),
+            resume_ids=list(generated),
+        )
+    )
+
+
+def greedy(logits, **settings):
+    return sample(torch.tensor([logits]), [sequence(temperature=0, **settings)])[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 0.5}, []),
+        ({"top_k": 3}, [TopKLogitsWarper(3)]),
+        ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.3}, [MinPLogitsWarper(0.3)]),
+        (
+            {"temperature": 2, "top_k": 4, "top_p": 0.7},
+            [TopKLogitsWarper(4), TopPLogitsWarper(0.7)],
+        ),
+    ],
+)
+@pytest.mark.parametrize("seeded", [False, True])
+def test_draws_follow_the_distribution_that_transformers_would_draw_from(settings, warpers, seeded):
+    torch.manual_seed(0)
+    logits, draws = torch.tensor([[1.0, 2.0, 0.0, 1.5, -1.0, 0.5]]), 6000
+    scores = logits / settings.get("temperature", 1)
+    for warper in warpers:
+        scores = warper(None, scores)
+    sequences = [sequence(seed=seed if seeded else None, **settings) for seed in range(draws)]
+    counts = Counter(sample(logits.repeat(draws, 1), sequences))
+    for token, probability in enumerate(scores.softmax(-1)[0].tolist()):
+        assert counts[token] / draws == pytest.approx(probability, abs=0.025 if probability else 0)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 50, 300, 9999]), st.sampled_from([0, 0.3, 0.9, 1])),
+        min_size=1,
+        max_size=5,
+    )
+)
+def test_each_row_of_a_batch_keeps_the_tokens_that_transformers_keeps(rows):
+    logits = torch.randn(len(rows), 5000, dtype=torch.float64, generator=torch.manual_seed(0))
+    probabilities = logits.softmax(-1)
+    least = _least_kept(probabilities, [Sampling(top_k=k, top_p=p) for k, p in rows])
+    for row, (top_k, top_p) in enumerate(rows):
+        scores = TopPLogitsWarper(top_p)(
+            None, TopKLogitsWarper(top_k or 5000)(None, logits[row : row + 1])
+        )
+        assert torch.equal(probabilities[row] >= least[row], scores[0].isfinite())
+
+
+def test_repetition_penalty_counts_the_prompt_and_the_other_two_do_not():
+    assert greedy([2.0, 1.5], repetition_penalty=1.5) == 1
+    assert greedy([-1.0, -1.2], repetition_penalty=1.5) == 1
+    assert greedy([2.0, 1.5], presence_penalty=2, frequency_penalty=2) == 0
+
+
+def test_frequency_penalty_grows_with_the_count_and_presence_penalty_does_not():
+    assert greedy([2.0, 1.5], generated=[0, 0], presence_penalty=0.3) == 0
+    assert greedy([2.0, 1.5], generated=[0, 0], presence_penalty=0.6) == 1
+    assert greedy([2.0, 1.5], generated=[0, 0], frequency_penalty=0.3) == 1
+
+
+def test_min_tokens_holds_off_every_stop_id_even_against_a_bias():
+    settings = {"stop_ids": [0, 1], "min_tokens": 2, "logit_bias": {1: 100}}
+    assert greedy([3.0, 2.0, 1.0], generated=[2], **settings) == 2
+    assert greedy([3.0, 2.0, 1.0], generated=[2, 2], **settings) == 1
+
+
+def test_a_row_that_is_not_a_number_fails_alone():
+    logits = torch.tensor([[torch.nan, 1.0], [0.0, 50.0]])
+    assert sample(logits, [sequence(top_p=0.5), sequence()]) == [None, 1]

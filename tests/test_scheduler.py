@@ -1,0 +1,152 @@
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corral.wire import Load, Logprob, Submit
+from corral.workers.hf.blocks import BlockPool
+from corral.workers.hf.scheduler import Scheduler
+from corral.workers.hf.sequence import Sequence
+
+
+class Simulation:
+    """Stands in for the model: a slot holds the whole prefix that was computed into it."""
+
+    def __init__(self, blocks=8, block_size=2, max_running=8, step_tokens=100, reuse_prefixes=True):
+        self.pool = BlockPool(blocks, block_size)
+        self.scheduler = Scheduler(
+            self.pool,
+            max_running=max_running,
+            step_tokens=step_tokens,
+            reuse_prefixes=reuse_prefixes,
+        )
+        self.limits = max_running, step_tokens
+        self.slots, self.live, self.endings = {}, [], Counter()
+        self.added = self.computed = 0
+
+    def add(self, prompt, max_tokens, score_from=None, **fields):
+        self.added += 1
+        self.live.append(
+            Sequence(Submit(prompt, max_tokens, self.added, score_from=score_from, **fields))
+        )
+        self.scheduler.add(self.live[-1])
+        return self.live[-1]
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        self.live.remove(sequence)
+        self.endings[sequence.submit.id] += 1
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert bool(chunks) == bool(self.live)
+        assert len(chunks) <= self.limits[0] and sum(map(len, chunks)) <= self.limits[1]
+        self.computed += sum(map(len, chunks))
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.end):
+                self.slots[self._slot(chunk.sequence, position)] = chunk.sequence.tokens[
+                    : position + 1
+                ]
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for position in range(chunk.end):
+                assert self.slots[self._slot(sequence, position)] == sequence.tokens[: position + 1]
+            sequence.prompt_logprobs += [Logprob(position, []) for position in chunk.scored]
+        for sequence in [chunk.sequence for chunk in chunks if chunk.completes]:
+            if sequence.advance(sum(sequence.tokens) % 2, []).finish:
+                submit = sequence.submit
+                scored = (
+                    range(submit.score_from - 1, len(submit.prompt_ids) - 1)
+                    if submit.score_from
+                    else []
+                )
+                assert [logprob.value for logprob in sequence.prompt_logprobs] == list(scored)
+                assert sequence.generated == submit.max_tokens
+                self.end(sequence)
+
+    def finish(self):
+        for _ in range(5000):
+            if not self.live:
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def _slot(self, sequence, position):
+        block, place = divmod(position, self.pool.block_size)
+        return sequence.blocks[block], place
+
+
+ADD = st.tuples(
+    st.just("add"),
+    st.lists(st.integers(0, 1), min_size=1, max_size=9),
+    st.integers(0, 7),
+    st.none() | st.integers(1, 9),
+)
+ACTIONS = st.lists(
+    ADD | st.tuples(st.just("step")) | st.tuples(st.just("cancel"), st.integers(0, 9)),
+    min_size=10,
+    max_size=60,
+)
+
+
+@settings(max_examples=500)
+@given(
+    ACTIONS,
+    st.sampled_from([1, 2, 4]),
+    st.integers(0, 6),
+    st.integers(1, 6),
+    st.integers(1, 20),
+    st.booleans(),
+)
+def test_no_block_leaks_or_is_misread_and_each_request_ends_once(
+    actions, size, spare, running, budget, reuse
+):
+    simulation = Simulation(16 // size + spare, size, running, budget, reuse)
+    for action, *arguments in actions:
+        if action == "add":
+            simulation.add(*arguments)
+        elif action == "step":
+            simulation.step()
+        elif simulation.live:
+            simulation.end(simulation.live[arguments[0] % len(simulation.live)])
+    simulation.finish()
+    assert simulation.endings == Counter(range(1, simulation.added + 1))
+    assert simulation.pool.available == simulation.pool.count
+    assert simulation.scheduler.load.running == simulation.scheduler.load.waiting == 0
+
+
+def test_sequences_that_arrive_together_compute_their_common_prefix_once():
+    simulation = Simulation(blocks=20)
+    for last in range(4):
+        simulation.add([1, 2, 3, 4, 5, 6, last], 1)
+    simulation.step()
+    assert simulation.computed == 6 + 4
+
+
+def test_a_long_prompt_is_chunked_while_a_running_sequence_goes_on():
+    simulation = Simulation(blocks=40, step_tokens=8)
+    running = simulation.add([1], 10)
+    simulation.step()
+    long = simulation.add([0] * 30, 1)
+    simulation.step()
+    simulation.step()
+    assert (running.generated, long.computed) == (3, 14)
+
+
+def test_the_youngest_is_preempted_when_blocks_run_out():
+    simulation = Simulation(blocks=4)
+    old, young = simulation.add([1, 1, 1, 1], 4), simulation.add([0, 0, 0, 0], 4)
+    simulation.step()
+    simulation.step()
+    assert (old.generated, young.generated) == (2, 1)
+    assert simulation.scheduler.load == Load(running=1, waiting=1, preemptions=1)
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    simulation = Simulation(blocks=5)
+    cached = []
+    for first in (1, 2, 1, 3, 1, 2):
+        sequence = simulation.add([first, 0, 0, 0, 0], 1)
+        simulation.finish()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 0, 4, 0, 4, 0]

@@ -1,0 +1,101 @@
+"""Tokens that go straight from the link to the client, and the ways back to the request's task."""
+
+import json
+import socket
+
+import httpx
+import openai
+import pytest
+
+from corral.gateway.answer import Answer
+from corral.gateway.api.streaming import EventStream
+from tests import models
+from tests.processes import wait_until
+
+WORDS = [f" {word}" for word in ("one", "two", "three", "four", "five", "six")]
+
+
+@pytest.fixture
+def paced(scripted):
+    scripted.engine.will_say(*WORDS)
+    scripted.engine.interval = 0.02
+    return scripted
+
+
+def test_tokens_in_the_middle_wake_no_task(paced, monkeypatch):
+    relayed, relay_to = [], EventStream._relay_to
+
+    def spy(stream, connection):
+        relay = relay_to(stream, connection)
+        return lambda index, output: relayed.append(output) or relay(index, output)
+
+    monkeypatch.setattr(EventStream, "_relay_to", spy)
+    assert paced.say(stream=True) == ("".join(WORDS), "stop")
+    assert relayed and not any(output.finish for output in relayed)
+
+
+def test_a_stop_string_ends_the_request_and_frees_the_worker(paced, stream):
+    paced.engine.stall_after = 4
+    assert paced.say(stream=stream, stop=" four") == (" one two three", "stop")
+    assert wait_until(lambda: paced.load() == (0, 0))
+
+
+def test_several_answers_keep_their_own_order(paced):
+    texts = ["", "", ""]
+    for chunk in paced.chat(stream=True, n=3, stop="five"):
+        texts[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+    assert texts == [" one two three four "] * 3
+
+
+def test_a_bug_in_one_answer_fails_that_request_and_not_the_link(paced, monkeypatch):
+    feed, (worker,) = Answer.feed, paced.workers()
+
+    def broken(answer, output):
+        assert answer.token_count < 3
+        return feed(answer, output)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Answer, "feed", broken)
+        with pytest.raises(openai.InternalServerError, match="Its log has the cause"):
+            paced.say()
+    assert "corral_resumes_total 0.0" in paced.http.get("/metrics").text
+    assert paced.say()[0] == "".join(WORDS)
+    assert [each["id"] for each in paced.workers()] == [worker["id"]]
+
+
+def test_every_gap_between_events_is_counted(stack):
+    stack.add("smol", models.profile(models.SMOL)).will_say(*WORDS * 30)
+    stack.engine.interval = 0.002
+    events = len(list(stack.complete("Hi", stream=True, max_tokens=180)))
+    name = "corral_time_between_tokens_seconds"
+    counted = f'{name}_count{{model="smol"}} {events - 1}.0'
+    assert wait_until(lambda: counted in stack.http.get("/metrics").text, 10)
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_reader_that_stalls_is_paused_and_loses_nothing(stack, version):
+    engine = stack.add("smol", models.profile(models.SMOL), context_length=10**6)
+    engine.script = engine.tokenizer.encode(" internationalization") * 40_000
+    body = json.dumps({"prompt": "Hi", "stream": True, "logprobs": 1})
+    head = (
+        f"POST /v1/completions HTTP/{version}\r\nconnection: close\r\ncontent-length: {len(body)}"
+    )
+    with socket.socket() as reader:
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        reader.connect(("127.0.0.1", httpx.URL(stack.url).port))
+        reader.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: engine.cancelled)
+        assert stack.complete("Hi", max_tokens=3).usage.completion_tokens == 3
+        lines = [line for line in reader.makefile("rb") if line.startswith(b"data: {")]
+    text = "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines)
+    assert text == " internationalization" * 40_000
+
+
+def test_a_client_that_leaves_is_noticed_with_another_request_waiting_behind(stack):
+    engine = stack.add("smol", models.profile(models.SMOL))
+    engine.stall_after, body = 1, json.dumps({"prompt": "Hi"})
+    first = f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(stack.url).port)) as client:
+        client.sendall(f"{first}GET /health HTTP/1.1\r\n\r\n".encode())
+        wait_until(lambda: engine.submits)
+    assert wait_until(lambda: engine.cancelled) == {engine.submits[0].id}
