@@ -1,0 +1,25 @@
+"""`corral bench` as a function."""
+
+import time
+
+import uvloop
+
+from corral.bench.driver import Server, drive
+from corral.bench.report import summarize
+from corral.bench.workload import Workload
+
+
+def measure(api, fields=None, **workload):
+    """Unless `fields` are given, every answer is exactly `max_tokens` long."""
+    work = Workload(api.model, fields=fields or {"ignore_eos": True}, **workload)
+    samples, start = [], time.perf_counter()
+    uvloop.run(drive(Server(api.url), work, samples.append))
+    report = summarize(samples, time.perf_counter() - start)
+    assert not report["failures"], report["failures"]
+    return report
+
+
+def tokens_per_second(api, clients, rounds, **options):
+    """By default, about 80 prompt tokens that differ for each request, and 64 greedy tokens."""
+    report = measure(api, clients=clients, chats=clients * rounds, **options)
+    return report["output_tokens_per_second"]
