@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,12 @@ _SOURCE_FILES = (
 )
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def do_without_torch(settings: ProfileSettings) -> None:
+    """For a process that runs no model: transformers takes seconds to import torch if it can."""
+    if not settings.trust_remote_code:  # A checkpoint's own code may need it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def read_profile(model: str, settings: ProfileSettings) -> Profile:

@@ -6,7 +6,7 @@ import pytest
 
 from tests import models
 from tests.installs import call, install
-from tests.processes import served
+from tests.processes import Process, served
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +43,21 @@ def test_the_gateway_and_the_cli_import_neither_torch_nor_transformers():
         "import sys, corral.cli, corral.gateway.app, corral.controller.app; print(*sys.modules)"
     )
     assert not {"torch", "transformers"} & set(call(sys.executable, "-c", imports).split())
+
+
+@pytest.mark.parametrize(
+    ("command", "sign"),
+    [
+        (["inspect"], "A sample prompt"),
+        (["count", "notes.txt", "--model"], "notes.txt"),
+        (["gateway", "--port=0", "--tokenizer"], "listens at"),
+        (["worker", "--engine=synthetic", "--controller=@nowhere"], "will keep trying"),
+    ],
+    ids=["inspect", "count", "gateway", "worker"],
+)
+def test_a_command_that_runs_no_model_leaves_an_installed_torch_alone(command, sign, tmp_path):
+    (tmp_path / "notes.txt").write_text("Flamingos are pink.")
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    with Process(*command, models.SMOL, env=env, cwd=tmp_path) as process:
+        process.wait_for(sign)
+        assert " transformers.utils\n" in process.output and " torch._C\n" not in process.output

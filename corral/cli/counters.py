@@ -39,8 +39,9 @@ class RemoteCounter:
 class LocalCounter:
     def __init__(self, model: str, settings: ProfileSettings) -> None:
         from corral.gateway.model import Model
-        from corral.profile_builder import read_profile
+        from corral.profile_builder import do_without_torch, read_profile
 
+        do_without_torch(settings)
         self.model = model
         self._model = Model(read_profile(model, settings))
         self.context_length = self._model.own_context_length

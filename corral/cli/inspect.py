@@ -45,8 +45,9 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
     from corral.gateway.model import Model
     from corral.gateway.prompt.conversation import Conversation, Message
     from corral.gateway.text import Decoder
-    from corral.profile_builder import read_profile
+    from corral.profile_builder import do_without_torch, read_profile
 
+    do_without_torch(settings)
     profile = read_profile(name, settings)
     model = Model(profile)
     tokenizer, sample, tools = model.tokenizer, None, None

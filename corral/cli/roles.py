@@ -61,7 +61,7 @@ def gateway(
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
     from corral.gateway.model import Model
-    from corral.profile_builder import read_profile
+    from corral.profile_builder import do_without_torch, read_profile
     from corral.server import Stop, listen
 
     if profile != ProfileSettings() and not tokenizer:
@@ -75,6 +75,7 @@ def gateway(
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else _urls(controller)
     listener = listen(port, server)
+    do_without_torch(profile)
     offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
 
     async def run(stop: Stop) -> None:
@@ -105,7 +106,7 @@ def worker(
 ) -> None:
     """Run one model for a controller's gateways."""
     from corral.checkpoint import Checkpoint
-    from corral.profile_builder import build_profile
+    from corral.profile_builder import build_profile, do_without_torch
     from corral.server import listen_for_cluster
     from corral.workers.selection import check_installed, create_engine
     from corral.workers.worker import run_worker
@@ -116,6 +117,8 @@ def worker(
     settings = replace(settings, name=model_names(model, settings))
     controllers = _urls(controller)
     check_installed(settings.engine)
+    if settings.engine.engine == "synthetic":
+        do_without_torch(settings.profile)
     url = parse_url(advertise, "--advertise") if advertise else ""
     # A free port of our choosing would not be the one that gateways are sent to.
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
