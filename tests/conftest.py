@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
         server = "granite" if "granite" in item.fixturenames else engine
-        item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
 
 
 @pytest.fixture(scope="session")

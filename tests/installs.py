@@ -12,6 +12,8 @@ from tests.processes import Process
 
 ROOT = Path(__file__).parent.parent
 VLLM_CPU_ENV = {
+    # As on one GPU, the engine core runs the model itself, and not in a third process.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "GLOO_SOCKET_IFNAME": "lo",

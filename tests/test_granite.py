@@ -22,7 +22,14 @@ def test_greedy_equals_generate_alone_after_a_cache_hit_and_among_sixteen(granit
     assert answer_all(granite) == [expected(GRANITE, topic) for topic in TOPICS]
 
 
-@pytest.mark.parametrize("model", [SMOL, GRANITE])
+# Each in the process that already has transformers' answers for that model.
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(SMOL, marks=pytest.mark.xdist_group("hf")),
+        pytest.param(GRANITE, marks=pytest.mark.xdist_group("granite")),
+    ],
+)
 def test_greedy_equals_generate_after_preemption(model):
     with served(
         model, "--engine-arg=kv_cache_tokens=256", "--engine-arg=max_num_batched_tokens=48"
