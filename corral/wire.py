@@ -1,5 +1,6 @@
 """What a gateway and a worker say to each other: token ids, never text."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, msgpack
@@ -59,13 +60,14 @@ class Logprob(Struct, frozen=True, array_like=True):
 Finish = Literal["stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused"]
 
 
-class Output(Struct, omit_defaults=True):
+class Output(Struct, omit_defaults=True, gc=False):
     """News of one sequence. A stop id that ends it is the last of `token_ids`."""
 
     id: int
     token_ids: list[int] = []
-    logprobs: list[Logprob] = []
-    prompt_logprobs: list[Logprob] = []
+    # An empty list would be made anew for every token.
+    logprobs: Sequence[Logprob] = ()
+    prompt_logprobs: Sequence[Logprob] = ()
     """All of them, on the first output."""
     cached_tokens: int = 0
     """On the first output."""

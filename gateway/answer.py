@@ -1,6 +1,7 @@
 """One answer's token ids, turned into the deltas that every dialect is written from."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
@@ -24,7 +25,7 @@ class ScoredToken:
     is_stop: bool = False
 
 
-class Delta(Struct):
+class Delta(Struct, gc=False):
     index: int
     text: str = ""
     tokens: list[ScoredToken] = []
@@ -71,28 +72,31 @@ class Answer:
         """Tokens wait with their text, so that those of a stop string are never sent."""
         self._decoded = self._sent = 0
         self._begun = False
-        self._is_plain = False
-        """From here on, nothing has to look at the text."""
+        self.is_plain = False
+        """Its text has begun, and from here to its last output nothing has to look at it."""
         self.token_count = 0
         self.reasoning_tokens = 0
         """Up to and with the token that closes the reasoning."""
 
     def feed(self, output: Output) -> Delta:
-        if self._is_plain and not output.finish:
-            text = ""
-            for token_id in output.token_ids:
-                self.token_count += 1
-                if token_id not in self._tokenizer.hidden_ids:
-                    text += self._decoder.feed(token_id)
-            return Delta(self._index, text)
+        if self.is_plain and not output.finish:
+            return Delta(self._index, self.feed_plain(output.token_ids))
         delta = self._interpret(output)
-        self._is_plain = not (
+        self.is_plain = bool(delta.text) and not (
             self._thoughts
             or self._calls
             or self._generation.stop_strings
             or self._generation.logprobs is not None
         )
         return delta
+
+    def feed_plain(self, token_ids: list[int]) -> str:
+        self.token_count += len(token_ids)
+        text = ""
+        for token_id in token_ids:
+            if token_id not in self._tokenizer.hidden_ids:
+                text += self._decoder.feed(token_id)
+        return text
 
     def _interpret(self, output: Output) -> Delta:
         delta = Delta(self._index)
@@ -158,7 +162,7 @@ class Answer:
             for token_id in reversed(list(islice(visible, 4))):
                 self._decoder.feed(token_id)
 
-    def _echo(self, logprobs: list[Logprob], delta: Delta) -> None:
+    def _echo(self, logprobs: Sequence[Logprob], delta: Delta) -> None:
         prompt, bos = self._prompt, self._tokenizer.bos_ids
         spelt_bos = "".join(self._tokenizer.pieces(bos))
         added = len(bos) if prompt.text is not None and not prompt.text.startswith(spelt_bos) else 0

@@ -62,6 +62,13 @@ class Run:
                 answers[delta.index].absorb(delta)
         return answers
 
+    def read_plain(self, index: int, output: Output) -> str | None:
+        """A quicker `read` of an output that ends nothing. None if it takes the real one."""
+        if (answer := self._answers.get(index)) and answer.is_plain:
+            self.usage.completion_tokens += len(output.token_ids)
+            return answer.feed_plain(output.token_ids)
+        return None
+
     def read(self, index: int, output: Output) -> Delta:
         if (answer := self._answers.get(index)) is None:
             prompt, choice = divmod(index, self.generation.n)

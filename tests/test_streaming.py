@@ -99,3 +99,18 @@ def test_a_client_that_leaves_is_noticed_with_another_request_waiting_behind(sta
         client.sendall(f"{first}GET /health HTTP/1.1\r\n\r\n".encode())
         wait_until(lambda: engine.submits)
     assert wait_until(lambda: engine.cancelled) == {engine.submits[0].id}
+
+
+def test_relayed_text_follows_the_role_whatever_it_and_the_models_name_hold(stack):
+    text = '🦩 100%s "%d"\n鬱 %b done'
+    stack.add("50%s", models.profile(models.SMOL)).will_say(text)
+    stack.engine.interval, stack.model = 0.02, "50%s"
+    *chunks, last = stack.chat(stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    assert {chunk.model for chunk in chunks} == {"50%s"}
+    assert last.usage.completion_tokens == stack.chat().usage.completion_tokens
+    assert (
+        "".join(chunk.choices[0].text for chunk in stack.complete("Hi", stream=True, max_tokens=50))
+        == text
+    )

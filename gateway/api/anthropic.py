@@ -17,7 +17,7 @@ from corral.gateway.api.generation_fields import Budget, GenerationFields, budge
 from corral.gateway.api.inputs import Many
 from corral.gateway.api.replies import anthropic_error, json_reply
 from corral.gateway.api.route import Current, new_router
-from corral.gateway.api.streaming import EventStream, named_event
+from corral.gateway.api.streaming import EventStream, EventWriter, named_event
 from corral.gateway.constraints.parts import Part
 from corral.gateway.run import Run
 from corral.gateway.sections import Change, Section, Sections
@@ -90,7 +90,7 @@ async def count_tokens(body: MessagesInput, exchange: Current) -> MessageTokens:
     return MessageTokens(input_tokens=len(ids))
 
 
-class _Writer:
+class _Writer(EventWriter):
     def __init__(self, run: Run, stop_sequences: list[str]) -> None:
         self._run = run
         self._stop_sequences = stop_sequences

@@ -17,8 +17,7 @@ from corral.gateway.turn import ToolChoice, plan_turn
 
 router = new_router("OpenAI")
 
-# Nearly every chunk is this one.
-_TEXT_CHUNK = b'{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
+_TEXT_CHOICE = b'{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
 
 
 class FunctionName(Body):
@@ -67,7 +66,12 @@ async def chat_completions(body: ChatRequest, exchange: Current) -> Response:
     )
     writer = _Writer(generation)
     shape = Shape(
-        "chatcmpl", "chat.completion", "chat.completion.chunk", writer.whole, writer.chunks
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+        writer.whole,
+        writer.chunks,
+        _TEXT_CHOICE,
     )
     return await reply(body, await exchange.start(generation), shape)
 
@@ -102,7 +106,7 @@ class _Writer:
         if delta.tokens:
             chunks.append(_chunk(index, {"content": delta.text}, self._logprobs(delta.tokens)))
         elif delta.text:
-            chunks.append(_TEXT_CHUNK % (index, encode(delta.text)))
+            chunks.append(_TEXT_CHOICE % (index, encode(delta.text)))
         for call in delta.calls:
             chunks.append(
                 _chunk(index, {"tool_calls": [{"index": self._calls_sent[index], **_call(call)}]})

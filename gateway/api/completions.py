@@ -16,6 +16,8 @@ from corral.gateway.model import Model
 
 router = new_router("OpenAI")
 
+_TEXT_CHOICE = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
+
 
 class CompletionRequest(GenerationRequest):
     refused = {**GenerationRequest.refused, "suffix": ("",), "tools": ([],)}
@@ -44,7 +46,9 @@ async def completions(body: CompletionRequest, exchange: Current) -> Response:
     )
     generation = Generation(prompts=prompts, logprobs=body.logprobs, echo=body.echo, **settings)
     writer = _Writer(generation)
-    shape = Shape("cmpl", "text_completion", "text_completion", writer.choice, writer.chunks)
+    shape = Shape(
+        "cmpl", "text_completion", "text_completion", writer.choice, writer.chunks, _TEXT_CHOICE
+    )
     return await reply(body, await exchange.start(generation), shape)
 
 

@@ -46,6 +46,8 @@ class Shape:
     whole_choice: Callable[[Delta], Any]
     chunk_choices: Callable[[Delta], list[bytes]]
     """As JSON."""
+    text_choice: bytes
+    """A chunk's choice that holds only text, with places for its index and its text as JSON."""
 
 
 async def reply(request: GenerationRequest, run: Run, shape: Shape) -> Response:
@@ -79,6 +81,7 @@ class _Chunks:
         self._head = head
         self._before = b'data: %b,"choices":[' % encode(head)[:-1]
         self._after = b'],"usage":null}\n\n' if with_usage else b"]}\n\n"
+        self._text_event = self._before.replace(b"%", b"%%") + shape.text_choice + self._after
 
     def opening(self) -> bytes:
         return b""
@@ -88,6 +91,9 @@ class _Chunks:
         for choice in self._choices(delta):
             events += self._before + choice + self._after
         return events
+
+    def more_text(self, index: int, text: str) -> bytes:
+        return self._text_event % (index, encode(text))
 
     async def closing(self) -> bytes:
         usage = self._usage and event(

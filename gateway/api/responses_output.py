@@ -9,7 +9,7 @@ from typing import Any
 from corral.errors import CorralError
 from corral.gateway.answer import Delta
 from corral.gateway.api.logprobs import entries
-from corral.gateway.api.streaming import named_event
+from corral.gateway.api.streaming import EventWriter, named_event
 from corral.gateway.response_store import item_id
 from corral.gateway.run import Run
 from corral.gateway.sections import Change, Section, Sections
@@ -22,7 +22,7 @@ Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 """Stores a finished response, and says whether there was room."""
 
 
-class ResponseWriter:
+class ResponseWriter(EventWriter):
     def __init__(self, run: Run, echo: dict[str, Any], keep: Keep | None) -> None:
         self._run = run
         self._keep = keep

@@ -29,6 +29,10 @@ class EventWriter(Protocol):
 
     def events(self, delta: Delta) -> bytes: ...
 
+    def more_text(self, index: int, text: str) -> bytes:
+        """For an answer whose text has begun. Nearly every token comes this way."""
+        return self.events(Delta(index, text))
+
     async def closing(self) -> bytes: ...
 
     def failure(self, error: CorralError) -> bytes: ...
@@ -64,13 +68,15 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": unsent})
 
     def _relay_to(self, connection: HttpConnection) -> Relay:
-        read, events = self._run.read, self._writer.events
+        run, writer = self._run, self._writer
 
         def relay(index: int, output: Output) -> bool:
             if not connection.keeps_up():
                 return False
-            if (delta := read(index, output)).text or delta:
-                connection.write_chunk(events(delta))
+            if text := run.read_plain(index, output):
+                connection.write_chunk(writer.more_text(index, text))
+            elif text is None and (delta := run.read(index, output)):
+                connection.write_chunk(writer.events(delta))
             return True
 
         return relay

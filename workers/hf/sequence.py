@@ -51,7 +51,7 @@ class Sequence(History):
             self.append(token_id)
             if self.matcher and self._skips_ahead and token_id not in submit.stop_ids:
                 self.tokens += self.matcher.take_forced(self._room)
-        output = Output(submit.id, self.tokens[self._known :], logprobs)
+        output = Output(submit.id, self.tokens[self._known :], logprobs or ())
         self._known = len(self.tokens)
         if output.token_ids and output.token_ids[-1] in submit.stop_ids:
             output.finish = "stop"
