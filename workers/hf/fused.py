@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.linalg import vector_norm
+from torch.nn.functional import silu
 
 from corral.workers.hf.attention import Batch
 from corral.workers.hf.linear import Projection
@@ -59,11 +60,16 @@ class FusedDecoder:
 
 
 class _Norm:
+    """RMS norm in four operations: sqrt(mean(x²) + ε) is hypot(|x|, sqrt(nε)) / sqrt(n)."""
+
     def __init__(self, stock: Any, order: Tensor | slice = slice(None)) -> None:
-        self._weight, self._epsilon = stock.weight.detach()[order], stock.variance_epsilon
+        size = len(stock.weight)
+        self._weight = stock.weight.detach()[order] * size**0.5
+        self._least_length = torch.tensor((size * stock.variance_epsilon) ** 0.5)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows, self._weight.shape, self._weight, self._epsilon)
+        lengths = vector_norm(rows, dim=-1, keepdim=True).hypot_(self._least_length)
+        return rows.div(lengths).mul_(self._weight)
 
 
 class _Layer:
