@@ -8,7 +8,7 @@ VLLM_ROUTER := 0.1.17
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
 
 # One thread each: two processes that both spin on every core are slower than one.
-IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # A network namespace with only loopback in it, where this user may make one.
 OFF_THE_NETWORK = $(shell unshare -n ip link set lo up 2>/dev/null && \
     echo "unshare -n sh -c 'ip link set lo up && exec \"\$$@\"' --")

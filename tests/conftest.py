@@ -31,6 +31,9 @@ def pytest_collection_modifyitems(items):
         server = "granite" if "granite" in item.fixturenames else engine
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
+    # Quick files go last, so that neither process waits at the end for the other's slow one.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 @pytest.fixture(scope="session")
