@@ -9,7 +9,7 @@ from corral.tokenizer import Tokenizer
 from corral.workers.synthetic import TEXT
 from tests import models
 from tests.installs import program
-from tests.processes import Api, Process, free_port, wait_until
+from tests.processes import CORRAL, Api, Process, free_port, wait_until
 
 MODEL = models.SMOL
 
@@ -33,9 +33,9 @@ def redis_server(port):
 class Cluster(contextlib.ExitStack):
     """Every part can be killed and started again on its old port."""
 
-    def __init__(self, controllers=1, redis=False, env=None):
+    def __init__(self, controllers=1, redis=False, env=None, program=CORRAL):
         super().__init__()
-        self.env = env
+        self.env, self.program = env, program
         self._redis_port = free_port() if redis else None
         self.redis_flags = [f"--redis=redis://127.0.0.1:{self._redis_port}"] if redis else []
         self._ports = [free_port() for _ in range(controllers)]
@@ -49,8 +49,9 @@ class Cluster(contextlib.ExitStack):
             self.start_controller(index)
         return self
 
-    def start(self, *arguments, **options):
-        return self.enter_context(Process(*arguments, env=self.env, **options))
+    def start(self, *arguments, program=None):
+        process = Process(*arguments, env=self.env, program=program or self.program)
+        return self.enter_context(process)
 
     def start_redis(self):
         self.redis = self.enter_context(redis_server(self._redis_port))
@@ -60,15 +61,14 @@ class Cluster(contextlib.ExitStack):
             "controller", f"--port={self._ports[index]}", *self.redis_flags
         )
 
-    def gateway(self, *flags, controller=None, key="unused"):
-        process = self.start(
-            "gateway", "--port=0", self._controller_flag(controller), *self.redis_flags, *flags
-        )
+    def gateway(self, *flags, controller=None, key="unused", program=None):
+        flags = [self._controller_flag(controller), *self.redis_flags, *flags]
+        process = self.start("gateway", "--port=0", *flags, program=program)
         api = Api(process.wait_for(r"listens at (\S+)/v1")[1], "m", key)
         api.process = process
         return api
 
-    def worker(self, *flags, controller=None, model=MODEL, engine="synthetic"):
+    def worker(self, *flags, controller=None, model=MODEL, engine="synthetic", program=None):
         return self.start(
             "worker",
             model,
@@ -76,6 +76,7 @@ class Cluster(contextlib.ExitStack):
             "--name=m",
             self._controller_flag(controller),
             *flags,
+            program=program,
         )
 
     def _controller_flag(self, index):

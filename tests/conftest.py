@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import installs, models
 from tests.processes import served
+from tests.released import install_released
 from tests.scripted import Stack
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -112,3 +113,9 @@ def wheel(project, tmp_path_factory):
 def base_install(wheel, tmp_path_factory):
     """The `corral` program with no extras, and so without torch."""
     return installs.install(tmp_path_factory.mktemp("base") / "env", wheel)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The command that runs the released `corral`."""
+    return install_released(tmp_path_factory.mktemp("released"))

@@ -33,9 +33,9 @@ def wait_until(condition, seconds=60):
         time.sleep(0.03)
 
 
-def run(*arguments, env=None, **options):
+def run(*arguments, env=None, program=CORRAL, **options):
     return subprocess.run(
-        [*CORRAL, *map(str, arguments)],
+        [*program, *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
         env=os.environ | (env or {}),

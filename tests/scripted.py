@@ -34,6 +34,7 @@ class ScriptedEngine:
         self.die_after = self.stall_after = self.drop_after = self.length_cap = None
         self.reports_running = True
         self.interval = 0
+        self.all_at_once = False
 
     def will_say(self, *pieces):
         """Each piece is tokenized by itself, so tokens end where pieces do."""
@@ -80,6 +81,8 @@ class ScriptedEngine:
             raise RuntimeError("the engine died, as scripted")
         if done == self.stall_after:
             return None
+        if self.all_at_once:
+            return self._whole_answer(submit)
         token = self.script[done] if done < len(self.script) else min(submit.stop_ids)
         self._active[submit.id] = submit, done + 1
         finish = (
@@ -98,6 +101,12 @@ class ScriptedEngine:
             else []
         )
         return Output(submit.id, [token], logprobs, scores, finish=finish)
+
+    def _whole_answer(self, submit):
+        tokens = [*self.script, min(submit.stop_ids)]
+        logprobs = [Logprob(-1.0, [])] * len(tokens) * (submit.logprobs is not None)
+        scored = len(submit.prompt_ids[submit.score_from :]) if submit.score_from else 0
+        return Output(submit.id, tokens, logprobs, [Logprob(-1.0, [])] * scored, finish="stop")
 
 
 class Stack(Api):

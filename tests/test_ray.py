@@ -270,3 +270,15 @@ def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fl
     )
     assert len(fleet.worker_ids()) == 2
     fleet.corral("down")
+
+
+def test_the_serve_config_that_the_release_printed_deploys(cluster, fleet, released, tmp_path):
+    # With autoscaling, the config names a policy function too.
+    model = SYNTHETIC | {"replicas": {"min": 1, "max": 2}}
+    fleet.file.write_text(yaml.safe_dump({"gateway": {"port": fleet.port}, "models": [model]}))
+    (tmp_path / "serve.yaml").write_text(call(*released, "up", fleet.file, "--dry-run"))
+    dashboard = f"--address=http://127.0.0.1:{cluster.dashboard}"
+    call(Path(sys.executable).parent / "serve", "deploy", tmp_path / "serve.yaml", dashboard)
+    wait_until(fleet.workers, seconds=180)
+    assert fleet.say(max_tokens=5)[0] == recited(5)
+    fleet.corral("down")

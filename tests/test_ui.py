@@ -244,6 +244,31 @@ def test_no_second_tab_reload_edit_or_retry_loses_text(standalone, visit):
     wait_until(lambda: not standalone.workers())
 
 
+def test_a_conversation_that_the_released_ui_stored_opens_and_goes_on(standalone, visit, released):
+    engine = standalone.add("smol", models.profile(models.SMOL))
+    engine.will_say("<think>Private.</think>Pink 🦩")
+    with Process("ui", "--port=0", "--url", standalone.url, program=released) as old_ui:
+        page = visit(old_ui.wait_for(r"UI is at (\S+)")[1], "smol")
+        send(page, "Which colour?")
+        stored = wait_until(
+            lambda: page.evaluate(
+                "Object.entries(localStorage).filter(([key]) => key.startsWith('corral'))"
+            )
+        )
+        page.goto(standalone.page)
+    page.evaluate("(entries) => entries.forEach((entry) => localStorage.setItem(...entry))", stored)
+    page.reload()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("smol")
+    expect(page.locator("#log")).to_contain_text(
+        re.compile(r"Which colour\?.*Private\..*Pink 🦩.*tokens/s", re.DOTALL)
+    )
+    send(page, "Why?")
+    history = [user("Which colour?"), assistant("Pink 🦩"), user("Why?")]
+    assert engine.submits[-1].prompt_ids == models.chat_ids(models.SMOL, history)
+    engine.stop()
+    wait_until(lambda: not standalone.workers())
+
+
 def test_text_stays_text_and_the_history_sent_back_is_the_original(standalone, visit):
     hostile = "<img src=x onerror='window.ran=1'> {{7}} ${8} ![p](http://127.0.0.1:9/p.png)"
     reply = f"Use List<Item> here <think>hm</think> {hostile}\n\n```html\n<b>bold</b> &amp;\n```"
