@@ -10,7 +10,7 @@ import uvloop
 
 from benchmarks.gateway import corral_gateway, cpu_seconds, megabytes, per_request, per_token
 from corral.cli.terminal import stop_on_signal
-from corral.server import listen
+from corral.runtime.server import listen
 from corral.settings import WorkerSettings
 from corral.workers.synthetic import SyntheticEngine
 from corral.workers.worker import run_worker

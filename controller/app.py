@@ -1,4 +1,4 @@
-"""The controller's routes. `corral.controller_client` is their other side."""
+"""The controller's routes. `corral.protocol.controller_client` is their other side."""
 
 import contextlib
 import logging
@@ -13,9 +13,9 @@ from corral.controller import registry
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore, Store
 from corral.errors import CorralError, InvalidRequest
-from corral.membership import LEASE_SECONDS, WATCH_SECONDS, WorkerInfo
-from corral.profile import Profile
-from corral.server import ClusterGuard, Listener, serving
+from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, WorkerInfo
+from corral.protocol.profile import Profile
+from corral.runtime.server import ClusterGuard, Listener, serving
 from corral.settings import ControllerSettings
 
 log = logging.getLogger(__name__)

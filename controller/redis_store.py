@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import json
 
 from corral.errors import Unavailable
-from corral.membership import ModelInfo, WorkerInfo
-from corral.shared_state import KEY_PREFIX, connect
+from corral.protocol.membership import ModelInfo, WorkerInfo
+from corral.runtime.redis import KEY_PREFIX, connect
 
 _WORKER_IDS = f"{KEY_PREFIX}:workers"
 _MODELS = f"{KEY_PREFIX}:models"

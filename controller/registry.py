@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import json
 
 from corral.errors import RevisionConflict
-from corral.membership import ModelInfo, Snapshot, WorkerInfo
+from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
 
 
 def check_admission(newcomer: WorkerInfo, members: Iterable[WorkerInfo]) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import time
 from typing import Protocol
 
-from corral.membership import ModelInfo, WorkerInfo
+from corral.protocol.membership import ModelInfo, WorkerInfo
 
 
 class Store(Protocol):

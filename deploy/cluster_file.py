@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from corral.errors import CorralError, SetupError, quote
-from corral.named_templates import FORMATS
+from corral.model.named_templates import FORMATS
 from corral.records.decoding import decode
 from corral.settings import GatewaySettings, ServerSettings, WorkerSettings, flat_fields
 

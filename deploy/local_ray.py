@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from corral.errors import SetupError
-from corral.server import listen
+from corral.runtime.server import listen
 
 HOME_VARIABLE = "CORRAL_USER_HOME"
 _QUIET = {

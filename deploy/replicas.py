@@ -15,10 +15,10 @@ import httpx
 import ray
 from ray import serve
 
-from corral.child import Child
 from corral.deploy import board
 from corral.deploy.local_ray import HOME_VARIABLE
-from corral.server import TOKEN_VARIABLE, listen
+from corral.runtime.child import Child
+from corral.runtime.server import TOKEN_VARIABLE, listen
 
 
 def build(args: dict[str, Any]) -> Any:

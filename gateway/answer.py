@@ -12,7 +12,7 @@ from corral.gateway.generation import Generation, Prompt
 from corral.gateway.parsing import CallParser, ReasoningParser
 from corral.gateway.prompt.conversation import ToolCall
 from corral.gateway.text import Decoder, StopScanner
-from corral.wire import Logprob, Output
+from corral.protocol.wire import Logprob, Output
 
 
 @dataclass(frozen=True, slots=True)

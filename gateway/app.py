@@ -28,7 +28,7 @@ from corral.gateway.api.edge import Edge
 from corral.gateway.api.route import Shortcut
 from corral.gateway.fleet import Fleet
 from corral.gateway.services import Services
-from corral.server import Listener, Stop, serving
+from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
 
 

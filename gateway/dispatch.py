@@ -13,7 +13,7 @@ from corral.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed
 from corral.gateway.fleet import Pool
 from corral.gateway.link import Link
 from corral.gateway.services import Services
-from corral.wire import Output, Submit
+from corral.protocol.wire import Output, Submit
 
 # A batch of thousands of prompts goes out a part at a time, so that it cannot fill every queue.
 _MAX_IN_FLIGHT = 128

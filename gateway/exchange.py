@@ -16,15 +16,15 @@ from corral.errors import (
     Unavailable,
     quote,
 )
+from corral.gateway.accounts.keys import Key
 from corral.gateway.dispatch import Dispatch
 from corral.gateway.fleet import Pool
 from corral.gateway.generation import Generation
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.run import Run, Usage
 from corral.gateway.services import Services
-from corral.keys import Key
-from corral.profile import Kind
-from corral.wire import Submit
+from corral.protocol.profile import Kind
+from corral.protocol.wire import Submit
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from corral.controller_client import ControllerAway, ControllerClient
 from corral.errors import SetupError, Unavailable
 from corral.gateway.link import Link
 from corral.gateway.model import Model
-from corral.membership import ModelInfo, Snapshot, WorkerInfo
+from corral.protocol.controller_client import ControllerAway, ControllerClient
+from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
 
 log = logging.getLogger(__name__)
 

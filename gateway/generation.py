@@ -10,7 +10,7 @@ from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.constraints.outline import Thinking, ToolUse
 from corral.gateway.constraints.parts import Choice, Part
 from corral.gateway.fleet import Pool
-from corral.wire import Sampling, Submit
+from corral.protocol.wire import Sampling, Submit
 
 
 @dataclass(frozen=True)

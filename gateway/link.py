@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from corral import wire
 from corral.errors import first_line
 from corral.gateway.routing import Trail
-from corral.membership import WorkerInfo
-from corral.server import cluster_headers
-from corral.wire import Cancel, Load, Output, Submit
+from corral.protocol import wire
+from corral.protocol.membership import WorkerInfo
+from corral.protocol.wire import Cancel, Load, Output, Submit
+from corral.runtime.server import cluster_headers
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.builder import PromptBuilder
 from corral.gateway.prompt.conversation import Conversation
-from corral.named_templates import FORMATS
-from corral.profile import UNSTATED_CONTEXT, Profile
+from corral.model.named_templates import FORMATS
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.profile import UNSTATED_CONTEXT, Profile
 from corral.settings import Limits
-from corral.tokenizer import Tokenizer
 
 
 class Model:

@@ -8,7 +8,7 @@ import msgspec
 
 from corral.gateway.prompt.conversation import ToolCall
 from corral.gateway.text import StopScanner
-from corral.tool_formats import ToolFormat
+from corral.model.tool_formats import ToolFormat
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -13,8 +13,8 @@ from limits.aio.storage import MemoryStorage, RedisStorage
 from limits.aio.strategies import FixedWindowRateLimiter
 
 from corral.errors import QuotaSpent
-from corral.keys import Key
-from corral.shared_state import KEY_PREFIX
+from corral.gateway.accounts.keys import Key
+from corral.runtime.redis import KEY_PREFIX
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

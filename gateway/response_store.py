@@ -10,7 +10,7 @@ from cachetools import TTLCache
 from msgspec import DecodeError, Struct, json
 
 from corral.errors import NotFound, StoreUnavailable, quote
-from corral.shared_state import KEY_PREFIX
+from corral.runtime.redis import KEY_PREFIX
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

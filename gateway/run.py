@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from corral.gateway.answer import Answer, Delta
 from corral.gateway.dispatch import Dispatch, Relay
 from corral.gateway.generation import Generation
-from corral.wire import Output
+from corral.protocol.wire import Output
 
 
 @dataclass(slots=True)

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from corral.gateway.accounts.keys import Keyring
 from corral.gateway.constraints.checker import Checker
 from corral.gateway.fleet import Fleet
 from corral.gateway.metrics import Metrics
 from corral.gateway.quotas import Quotas
 from corral.gateway.response_store import ResponseStore
 from corral.gateway.routing import Router
-from corral.keys import Keyring
+from corral.runtime.redis import connect
 from corral.settings import GatewaySettings
-from corral.shared_state import connect
 
 
 class Services:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
-from corral.tokenizer import Tokenizer
+from corral.model.tokenizer import Tokenizer
 
 
 class Decoder:

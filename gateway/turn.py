@@ -13,7 +13,7 @@ from corral.gateway.parsing import END_THINK, THINK
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.run import Usage
 from corral.gateway.text import Decoder
-from corral.wire import Sampling, Submit
+from corral.protocol.wire import Sampling, Submit
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import itertools
 import signal
 
 from corral.gateway.text import Decoder
-from corral.tokenizer import Tokenizer
+from corral.model.tokenizer import Tokenizer
 from corral.workers.synthetic import TEXT
 from tests import models
 from tests.installs import program

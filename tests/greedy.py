@@ -3,7 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from corral.tokenizer import Tokenizer
+from corral.model.tokenizer import Tokenizer
 from tests import models
 
 TOPICS = [

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from corral.checkpoint import Checkpoint
-from corral.profile_builder import build_profile
+from corral.model.checkpoint import Checkpoint
+from corral.model.profile_builder import build_profile
 from corral.settings import ProfileSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

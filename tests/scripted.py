@@ -6,10 +6,10 @@ import threading
 
 from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
-from corral.server import Stop, listen
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.wire import Load, Logprob, Output
+from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
-from corral.tokenizer import Tokenizer
-from corral.wire import Load, Logprob, Output
 from corral.workers.worker import run_worker
 from tests.processes import Api, wait_until
 

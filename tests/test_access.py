@@ -20,8 +20,8 @@ from corral.controller.app import create_app as create_controller
 from corral.controller.store import MemoryStore
 from corral.gateway.app import create_app
 from corral.gateway.services import Services
+from corral.protocol.wire import LINK_PATH
 from corral.settings import GatewaySettings
-from corral.wire import LINK_PATH
 from tests import models
 from tests.cluster import Cluster, metric, ready, recited
 from tests.dialogues import user

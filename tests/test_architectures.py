@@ -10,8 +10,8 @@ from corral.errors import SetupError
 from corral.gateway.constraints.compiler import compile_recipe
 from corral.gateway.constraints.outline import outline
 from corral.gateway.constraints.parts import Regex
+from corral.protocol.wire import Sampling, Submit
 from corral.settings import EngineSettings, WorkerSettings
-from corral.wire import Sampling, Submit
 from corral.workers.hf.engine import HfEngine
 from corral.workers.hf.fused import can_fuse
 from corral.workers.hf.linear import exact_kernel, int8_kernel

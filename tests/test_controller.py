@@ -8,8 +8,8 @@ from websockets.sync.client import connect
 
 from corral.controller import registry
 from corral.errors import RevisionConflict
-from corral.membership import WorkerInfo
-from corral.wire import LINK_PATH
+from corral.protocol.membership import WorkerInfo
+from corral.protocol.wire import LINK_PATH
 from tests import models
 from tests.processes import Api, Process, free_port, run, wait_until
 

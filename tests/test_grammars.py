@@ -16,10 +16,10 @@ from corral.gateway.constraints.outline import ToolUse, outline
 from corral.gateway.constraints.parts import Choice, Grammar, Regex, Schema
 from corral.gateway.prompt.conversation import Tool
 from corral.gateway.text import Decoder
+from corral.model.tokenizer import Tokenizer
+from corral.model.tool_formats import HERMES, TOOL_FORMATS
+from corral.protocol.wire import Submit
 from corral.settings import GatewaySettings, Limits
-from corral.tokenizer import Tokenizer
-from corral.tool_formats import HERMES, TOOL_FORMATS
-from corral.wire import Submit
 from corral.workers.grammar import Grammars
 from tests import models
 from tests.dialogues import TOOL, object_of, tool, user

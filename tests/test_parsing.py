@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.gateway.parsing import CallParser, ReasoningParser
-from corral.tool_formats import HERMES, TOOL_FORMATS
+from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from tests import models
 from tests.dialogues import TOOL, user
 

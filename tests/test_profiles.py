@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.checkpoint import Checkpoint
-from corral.profile_builder import read_profile
+from corral.model.checkpoint import Checkpoint
+from corral.model.profile_builder import read_profile
+from corral.model.tokenizer import Tokenizer
 from corral.settings import ProfileSettings
-from corral.tokenizer import Tokenizer
 from tests import models
 from tests.dialogues import HISTORY, result, user
 from tests.processes import run
@@ -101,7 +101,7 @@ def test_escaped_text_is_tokenized_as_if_there_were_no_special_tokens(model, req
 @pytest.mark.parametrize("model", [models.SMOL, models.GRANITE, "sentencepiece"])
 def test_a_long_text_has_the_same_tokens_in_pieces_as_whole(model, request, monkeypatch):
     model = model if "/" in model else request.getfixturevalue(model)
-    monkeypatch.setattr("corral.tokenizer._PIECE", 300)
+    monkeypatch.setattr("corral.model.tokenizer._PIECE", 300)
     words = [
         "tea",
         "It's",

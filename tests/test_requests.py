@@ -5,8 +5,8 @@ import json
 import pytest
 
 from corral.gateway.api.chat import ChatRequest
+from corral.protocol.wire import Sampling
 from corral.settings import GatewaySettings, Limits
-from corral.wire import Sampling
 from tests import models
 from tests.processes import wait_until
 from tests.scripted import Stack

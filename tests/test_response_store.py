@@ -6,7 +6,7 @@ import pytest
 
 from corral.errors import NotFound, StoreUnavailable
 from corral.gateway.response_store import Record, ResponseStore
-from corral.shared_state import connect
+from corral.runtime.redis import connect
 from tests.cluster import Cluster, ready, redis_server
 from tests.processes import free_port
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from corral.wire import Sampling, Submit
+from corral.protocol.wire import Sampling, Submit
 from corral.workers.hf.sequence import Sequence
 from corral.workers.sampler import _least_kept, sample
 

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.wire import Load, Logprob, Submit
+from corral.protocol.wire import Load, Logprob, Submit
 from corral.workers.hf.blocks import BlockPool
 from corral.workers.hf.scheduler import Scheduler
 from corral.workers.hf.sequence import Sequence

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore
-from corral.membership import ModelInfo, WorkerInfo
+from corral.protocol.membership import ModelInfo, WorkerInfo
 from tests.cluster import redis_server
 from tests.processes import free_port
 

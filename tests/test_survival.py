@@ -12,8 +12,8 @@ import openai
 import pytest
 
 from corral.errors import SetupError
+from corral.model.tool_formats import HERMES
 from corral.settings import GatewaySettings
-from corral.tool_formats import HERMES
 from corral.workers import watchdog
 from tests import models
 from tests.chaos import run_chaos

@@ -15,7 +15,7 @@ from corral.errors import InvalidRequest
 from corral.gateway.api.counting import Chat
 from corral.gateway.model import Model
 from corral.gateway.text import Decoder
-from corral.named_templates import FORMATS
+from corral.model.named_templates import FORMATS
 from corral.settings import Limits
 from tests import models
 from tests.dialogues import HISTORY, TOOL, assistant, call, calling, result, system, user

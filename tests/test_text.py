@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.gateway.text import Decoder, StopScanner
-from corral.tokenizer import Tokenizer
-from corral.word_cache import keeps_words_apart
+from corral.model.tokenizer import Tokenizer
+from corral.model.word_cache import keeps_words_apart
 from tests import models
 
 

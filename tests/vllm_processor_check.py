@@ -10,10 +10,10 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
-from corral.profile_builder import read_profile
+from corral.model.profile_builder import read_profile
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.wire import Submit
 from corral.settings import ProfileSettings
-from corral.tokenizer import Tokenizer
-from corral.wire import Submit
 from corral.workers.vllm import steering
 from corral.workers.vllm.processor import SteeringProcessor
 

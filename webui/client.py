@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from corral.sse import EventReader
+from corral.client.sse import EventReader
 
 
 class Trouble(Exception):

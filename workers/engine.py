@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 from corral.errors import SetupError
-from corral.profile import UNSTATED_CONTEXT, Profile
-from corral.wire import Load, Output, Submit
+from corral.protocol.profile import UNSTATED_CONTEXT, Profile
+from corral.protocol.wire import Load, Output, Submit
 
 
 class Engine(Protocol):

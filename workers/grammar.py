@@ -5,9 +5,9 @@ import functools
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from corral.errors import InvalidRequest, first_line
-from corral.profile import Profile
-from corral.tokenizer import Tokenizer
-from corral.wire import Submit
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Submit
 
 
 class Matcher:

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corral.controller_client import ControllerAway, ControllerClient
-from corral.membership import HEARTBEAT_SECONDS, WorkerInfo
-from corral.profile import Profile
+from corral.protocol.controller_client import ControllerAway, ControllerClient
+from corral.protocol.membership import HEARTBEAT_SECONDS, WorkerInfo
+from corral.protocol.profile import Profile
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """What the choice of a sequence's next token depends on."""
 
-from corral.wire import Submit
+from corral.protocol.wire import Submit
 from corral.workers.grammar import Matcher
 
 

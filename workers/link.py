@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from corral import wire
-from corral.server import ClusterGuard
-from corral.wire import Cancel, Output, Step, Submit
+from corral.protocol import wire
+from corral.protocol.wire import Cancel, Output, Step, Submit
+from corral.runtime.server import ClusterGuard
 from corral.workers.engine import Engine
 
 Outbox = asyncio.Queue[list[Output]]

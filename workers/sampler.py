@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.wire import Logprob, Sampling
+from corral.protocol.wire import Logprob, Sampling
 from corral.workers.history import History
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.

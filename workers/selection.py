@@ -4,9 +4,9 @@ import importlib.util
 import logging
 import os
 
-from corral.checkpoint import Checkpoint
 from corral.errors import SetupError
-from corral.profile import Profile
+from corral.model.checkpoint import Checkpoint
+from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engine import Engine
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from corral.errors import SetupError
-from corral.profile import Profile
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Load, Logprob, Output, Submit
 from corral.settings import WorkerSettings
-from corral.tokenizer import Tokenizer
-from corral.wire import Load, Logprob, Output, Submit
 from corral.workers.engine import choose_context, parse_engine_args
 from corral.workers.queue import FairQueue
 

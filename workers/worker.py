@@ -4,9 +4,9 @@ import asyncio
 import logging
 import secrets
 
-from corral.membership import WorkerInfo
-from corral.profile import Profile
-from corral.server import Listener, Stop, serving
+from corral.protocol.membership import WorkerInfo
+from corral.protocol.profile import Profile
+from corral.runtime.server import Listener, Stop, serving
 from corral.settings import WorkerSettings
 from corral.workers.engine import Engine
 from corral.workers.heartbeat import Heartbeat

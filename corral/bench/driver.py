@@ -11,8 +11,8 @@ import aiohttp
 
 from corral.bench.report import Sample
 from corral.bench.workload import Workload
+from corral.client.sse import EventReader
 from corral.errors import CorralError, SetupError, first_line
-from corral.sse import EventReader
 
 
 @dataclass(frozen=True)

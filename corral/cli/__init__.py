@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import typer
 
-from corral.child import follow_parent
 from corral.cli import bench, chat, choose, cluster, count, inspect, key, roles, serve, status, ui
 from corral.cli.flags import register
 from corral.cli.terminal import set_up_output
 from corral.errors import CorralError
+from corral.runtime.child import follow_parent
 
 app = typer.Typer(
     help="Serve language models behind one OpenAI-compatible address.",

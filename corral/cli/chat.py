@@ -11,7 +11,7 @@ from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
 from corral.errors import CorralError
 
 if TYPE_CHECKING:
-    from corral.cli.client import GatewayClient
+    from corral.client.gateway import GatewayClient
 
 
 def chat(
@@ -29,7 +29,7 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a served model."""
-    from corral.cli.client import GatewayClient
+    from corral.client.gateway import GatewayClient
 
     client = GatewayClient(url, api_key)
     request = {

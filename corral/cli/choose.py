@@ -26,7 +26,7 @@ def choose(
     json: Annotated[bool, typer.Option("--json", help="Print the gateway's reply.")] = False,
 ) -> None:
     """Score whole options, and show how much of the model's probability they cover."""
-    from corral.cli.client import GatewayClient
+    from corral.client.gateway import GatewayClient
 
     client = GatewayClient(url, api_key)
     if chat:

@@ -53,8 +53,8 @@ def count(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Count each record's tokens. Exits 1 if one is over the limit, and 2 on an error."""
-    from corral.cli.client import GatewayClient
     from corral.cli.counters import LocalCounter, RemoteCounter
+    from corral.client.gateway import GatewayClient
 
     if url and profile != ProfileSettings():
         raise SetupError(

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Protocol
 
-from corral.cli.client import GatewayClient
+from corral.client.gateway import GatewayClient
 from corral.errors import SetupError
 from corral.settings import Limits, ProfileSettings
 
@@ -39,7 +39,7 @@ class RemoteCounter:
 class LocalCounter:
     def __init__(self, model: str, settings: ProfileSettings) -> None:
         from corral.gateway.model import Model
-        from corral.profile_builder import do_without_torch, read_profile
+        from corral.model.profile_builder import do_without_torch, read_profile
 
         do_without_torch(settings)
         self.model = model

@@ -45,7 +45,7 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
     from corral.gateway.model import Model
     from corral.gateway.prompt.conversation import Conversation, Message
     from corral.gateway.text import Decoder
-    from corral.profile_builder import do_without_torch, read_profile
+    from corral.model.profile_builder import do_without_torch, read_profile
 
     do_without_torch(settings)
     profile = read_profile(name, settings)

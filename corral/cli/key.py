@@ -22,7 +22,7 @@ def key(
     """Print a new API key, and add its hash to a key file."""
     import msgspec
 
-    from corral.keys import KeyFile, digest
+    from corral.gateway.accounts.keys import KeyFile, digest
 
     secret = f"corral-{secrets.token_urlsafe(32)}"
     listed = msgspec.to_builtins(KeyFile.read(keys).keys or []) if keys.exists() else []

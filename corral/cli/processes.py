@@ -13,7 +13,7 @@ from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 
 if TYPE_CHECKING:
-    from corral.server import Stop
+    from corral.runtime.server import Stop
 
 Serve = Callable[["Stop"], Coroutine[Any, Any, None]]
 

@@ -36,7 +36,7 @@ Controllers = Annotated[
 def controller(settings: ControllerSettings, server: ServerSettings, port: Port = 21001) -> None:
     """Keep track of workers and models."""
     from corral.controller.app import running_controller
-    from corral.server import listen_for_cluster
+    from corral.runtime.server import listen_for_cluster
 
     async def run() -> None:
         stop, listener = stop_on_signal(), listen_for_cluster(port, server)
@@ -61,8 +61,8 @@ def gateway(
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
     from corral.gateway.model import Model
-    from corral.profile_builder import do_without_torch, read_profile
-    from corral.server import Stop, listen
+    from corral.model.profile_builder import do_without_torch, read_profile
+    from corral.runtime.server import Stop, listen
 
     if profile != ProfileSettings() and not tokenizer:
         raise SetupError("The profile's flags go to the worker, or here beside --tokenizer.")
@@ -105,9 +105,9 @@ def worker(
     ] = None,
 ) -> None:
     """Run one model for a controller's gateways."""
-    from corral.checkpoint import Checkpoint
-    from corral.profile_builder import build_profile, do_without_torch
-    from corral.server import listen_for_cluster
+    from corral.model.checkpoint import Checkpoint
+    from corral.model.profile_builder import build_profile, do_without_torch
+    from corral.runtime.server import listen_for_cluster
     from corral.workers.selection import check_installed, create_engine
     from corral.workers.worker import run_worker
 

@@ -45,7 +45,7 @@ def serve(
     """Run a controller, workers and a gateway on this machine."""
     from corral.controller.app import running_controller
     from corral.gateway.app import running_gateway
-    from corral.server import listen
+    from corral.runtime.server import listen
     from corral.workers.selection import check_installed
 
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]

@@ -29,7 +29,7 @@ def status(
     ] = False,
 ) -> None:
     """Show the models and workers, live until Ctrl-C."""
-    from corral.cli.client import GatewayClient
+    from corral.client.gateway import GatewayClient
 
     client, console = GatewayClient(url, api_key), Console()
     fetch = _from_ray(address) if address else lambda: client.call("/status")

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Callable
 
-from corral.child import Child
 from corral.errors import SetupError
+from corral.runtime.child import Child
 
 log = logging.getLogger(__name__)
 

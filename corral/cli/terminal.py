@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from corral.server import Stop
+    from corral.runtime.server import Stop
 
 
 def set_up_output() -> None:
@@ -33,7 +33,7 @@ def set_up_logging(*, as_json: bool) -> None:
 
 def stop_on_signal() -> "Stop":
     """An event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once."""
-    from corral.server import Stop
+    from corral.runtime.server import Stop
 
     stop, loop = Stop(), asyncio.get_running_loop()
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def ui(server: ServerSettings, url: GatewayUrl = DEFAULT_URL, port: Port = 7860) -> None:
     """Chat, compare and count in the browser."""
-    from corral.server import listen, serving
+    from corral.runtime.server import listen, serving
 
     if not is_installed():
         raise SetupError.missing_extra("The UI", "ui")

@@ -20,8 +20,8 @@ from corral.gateway.exchange import Exchange
 from corral.gateway.fleet import Pool
 from corral.gateway.generation import check_room
 from corral.gateway.run import Usage
-from corral.tokenizer import Tokenizer
-from corral.wire import Submit
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.wire import Submit
 
 router = new_router("Choosing")
 

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.errors import BodyTooLarge, CorralError, Unauthorized
+from corral.gateway.accounts.keys import Key
 from corral.gateway.api.replies import error_reply
 from corral.gateway.exchange import Exchange
 from corral.gateway.services import Services
-from corral.keys import Key
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from corral.gateway.api.inputs import Inputs, each_input
 from corral.gateway.api.route import Current, new_router
 from corral.gateway.fleet import Pool
 from corral.gateway.run import Usage
-from corral.wire import Submit
+from corral.protocol.wire import Submit
 
 router = new_router("OpenAI")
 

@@ -10,8 +10,8 @@ from corral.gateway.api.bodies import Int
 from corral.gateway.api.constraint_fields import ConstraintFields
 from corral.gateway.api.inputs import Many
 from corral.gateway.fleet import Pool
+from corral.protocol.wire import Sampling
 from corral.settings import Limits
-from corral.wire import Sampling
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]

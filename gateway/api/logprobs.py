@@ -7,8 +7,8 @@ from pydantic import Field
 from corral.errors import InvalidRequest
 from corral.gateway.answer import ScoredToken
 from corral.gateway.api.bodies import Int
+from corral.model.tokenizer import Tokenizer
 from corral.settings import Limits
-from corral.tokenizer import Tokenizer
 
 Alternatives = Annotated[Int, Field(ge=0)]
 

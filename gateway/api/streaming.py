@@ -5,13 +5,13 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from corral.connection import HttpConnection
 from corral.errors import CorralError
 from corral.gateway.answer import Delta
 from corral.gateway.api.replies import encode
 from corral.gateway.dispatch import Relay
 from corral.gateway.run import Run
-from corral.wire import Output
+from corral.protocol.wire import Output
+from corral.runtime.connection import HttpConnection
 
 
 def event(data: Any) -> bytes:

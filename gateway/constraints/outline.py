@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from corral.gateway.constraints.parts import Grammar, Part, Recipe, Schema
 from corral.gateway.prompt.conversation import Tool
-from corral.tool_formats import ToolFormat
+from corral.model.tool_formats import ToolFormat
 
 Thinking = Literal["never", "optional", "opened"]
 

@@ -10,11 +10,11 @@ from corral.gateway.prompt import repairs
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.probing import probe
 from corral.gateway.prompt.rendering import Renderer
-from corral.profile import Profile
+from corral.model.template import Budget, Template, TemplateRefusal
+from corral.model.tokenizer import Tokenizer
+from corral.model.tool_formats import HERMES, TOOL_FORMATS, recognise
+from corral.protocol.profile import Profile
 from corral.settings import Limits
-from corral.template import Budget, Template, TemplateRefusal
-from corral.tokenizer import Tokenizer
-from corral.tool_formats import HERMES, TOOL_FORMATS, recognise
 
 _TAG = re.compile(r"zq7x(\d+)x")
 _CUT = f"cut{secrets.token_hex(12)}"

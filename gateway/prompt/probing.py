@@ -8,8 +8,8 @@ from typing import cast
 from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
 from corral.gateway.prompt.rendering import Renderer, Style
+from corral.model.template import Budget
 from corral.settings import Limits
-from corral.template import Budget
 
 _QUESTION = Message("user", "Zq7question")
 _CALL = ToolCall("call_with_a_long_id", "zq7function", '{"zq7key": "zq7value"}')

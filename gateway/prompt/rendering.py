@@ -9,8 +9,8 @@ from typing import Any
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
-from corral.template import Budget, Template
-from corral.tokenizer import Tokenizer
+from corral.model.template import Budget, Template
+from corral.model.tokenizer import Tokenizer
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.rendering import parse_arguments
-from corral.tool_formats import ToolFormat
+from corral.model.tool_formats import ToolFormat
 
 TOOL_PROMPT = """\
 You can call these functions:

@@ -10,11 +10,11 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch.nn.utils.rnn import pad_sequence
 
-from corral.checkpoint import Checkpoint
-from corral.profile import Profile
-from corral.profile_builder import explain_load_failure
+from corral.model.checkpoint import Checkpoint
+from corral.model.profile_builder import explain_load_failure
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.wire import Load, Output, Submit
 from corral.workers.device import choose_device, choose_dtype
 from corral.workers.engine import choose_context
 from corral.workers.hf.loading import Options

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from corral.checkpoint import Checkpoint
 from corral.errors import InvalidRequest
-from corral.profile import Profile
+from corral.model.checkpoint import Checkpoint
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.wire import Load, Output, Submit
 from corral.workers.engine import choose_context
 from corral.workers.grammar import Grammars
 from corral.workers.hf.loading import Options, load

@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from corral.checkpoint import Checkpoint
 from corral.errors import SetupError
-from corral.profile_builder import explain_load_failure
+from corral.model.checkpoint import Checkpoint
+from corral.model.profile_builder import explain_load_failure
 from corral.settings import WorkerSettings
 from corral.workers.device import (
     choose_device,

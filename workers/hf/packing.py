@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from corral.errors import first_line
-from corral.wire import Submit
+from corral.protocol.wire import Submit
 from corral.workers.hf.attention import IMPLEMENTATION, KVCache
 from corral.workers.hf.runners import Decoder, PackedRunner, stock_decoder
 from corral.workers.hf.sequence import Chunk, Sequence

@@ -1,6 +1,6 @@
 """Decides what each step computes: continuous batching, chunked prefill and preemption."""
 
-from corral.wire import Load
+from corral.protocol.wire import Load
 from corral.workers.hf.blocks import BlockPool
 from corral.workers.hf.sequence import Chunk, Sequence
 from corral.workers.queue import FairQueue

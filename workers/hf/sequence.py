@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from corral.wire import Logprob, Output, Submit
+from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.grammar import Matcher
 from corral.workers.history import History
 

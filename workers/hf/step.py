@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from corral.errors import InvalidRequest
-from corral.wire import Output
+from corral.protocol.wire import Output
 from corral.workers.hf.runners import Runner
 from corral.workers.hf.sequence import Chunk, Sequence
 from corral.workers.sampler import constrain, sample, score

@@ -9,11 +9,11 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from corral.checkpoint import Checkpoint
 from corral.errors import InvalidRequest, SetupError, first_line
-from corral.profile import Profile
+from corral.model.checkpoint import Checkpoint
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.wire import Load, Output, Submit
 from corral.workers.engine import choose_context
 from corral.workers.grammar import Grammars
 from corral.workers.vllm import requests

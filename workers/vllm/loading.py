@@ -11,9 +11,9 @@ from vllm import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from corral.checkpoint import Checkpoint
 from corral.errors import SetupError, first_line
-from corral.profile import Profile
+from corral.model.checkpoint import Checkpoint
+from corral.protocol.profile import Profile
 from corral.settings import WorkerSettings
 from corral.workers.device import choose_device
 from corral.workers.engine import choose_context, parse_engine_args

@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from corral.errors import InvalidRequest
-from corral.profile import Profile
-from corral.wire import Submit
+from corral.protocol.profile import Profile
+from corral.protocol.wire import Submit
 from corral.workers.grammar import Grammars
 from corral.workers.history import History
 from corral.workers.sampler import constrain, sample

@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from corral.cli.flags import check_key, parse_url
+from corral.client.sse import EventReader
 from corral.errors import CorralError, SetupError, first_line
-from corral.sse import EventReader
 
 
 class GatewayClient:

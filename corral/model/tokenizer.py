@@ -12,8 +12,8 @@ from typing import Any
 import tokenizers
 
 from corral.errors import SetupError
-from corral.tool_formats import TOOL_FORMATS
-from corral.word_cache import WordCache, encode_with, keeps_words_apart
+from corral.model.tool_formats import TOOL_FORMATS
+from corral.model.word_cache import WordCache, encode_with, keeps_words_apart
 
 # Put inside a control token's spelling, this keeps the tokenizer from recognising the token. The
 # normalizer, which runs next, takes it out again, so the spelling is tokenized in its context like

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from corral.wire import Sampling
+from corral.protocol.wire import Sampling
 
 Kind = Literal["generation", "embedding"]
 

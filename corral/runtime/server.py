@@ -17,8 +17,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from corral.connection import HttpConnection
 from corral.errors import SetupError
+from corral.runtime.connection import HttpConnection
 from corral.settings import ServerSettings
 
 TOKEN_VARIABLE = "CORRAL_CLUSTER_TOKEN"

@@ -15,8 +15,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from corral.errors import InvalidRequest, SetupError, first_line
+from corral.model.tokenizer import unescape
 from corral.settings import Limits
-from corral.tokenizer import unescape
 
 
 class TemplateRefusal(InvalidRequest):

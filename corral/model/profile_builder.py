@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from corral.checkpoint import Checkpoint
 from corral.errors import InvalidRequest, SetupError, first_line
-from corral.named_templates import ChosenTemplate, choose_template
-from corral.profile import Kind, Profile
+from corral.model.checkpoint import Checkpoint
+from corral.model.named_templates import ChosenTemplate, choose_template
+from corral.model.template import Budget, Template
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.profile import Kind, Profile
+from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
-from corral.template import Budget, Template
-from corral.tokenizer import Tokenizer
-from corral.wire import Sampling
 
 _SOURCE_FILES = (
     "added_tokens.json",

@@ -27,7 +27,7 @@ class ChosenTemplate:
 
 def choose_template(name_or_file: str) -> ChosenTemplate:
     if name_or_file in FORMATS:
-        source = (files("corral") / "templates" / f"{name_or_file}.jinja").read_text("utf-8")
+        source = (files("corral.model") / "templates" / f"{name_or_file}.jinja").read_text("utf-8")
         return ChosenTemplate(source, f"built-in {name_or_file}", FORMATS[name_or_file])
     path = Path(name_or_file).expanduser()
     try:

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-_EXTENSION = "corral.connection"
+_EXTENSION = "corral.runtime.connection"
 
 
 class HttpConnection(HttpToolsProtocol):

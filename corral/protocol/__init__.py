@@ -1,0 +1,1 @@
+"""What the roles say to each other: link messages, registrations and profiles."""

@@ -1,0 +1,1 @@
+"""Who sends a request: keys, permissions, quotas and billing."""
