@@ -12,7 +12,7 @@ from benchmarks.gateway import corral_gateway, cpu_seconds, megabytes, per_reque
 from corral.cli.terminal import stop_on_signal
 from corral.runtime.server import listen
 from corral.settings import WorkerSettings
-from corral.workers.synthetic import SyntheticEngine
+from corral.workers.engines.synthetic import SyntheticEngine
 from corral.workers.worker import run_worker
 from tests import models
 from tests.cluster import MODEL, Cluster

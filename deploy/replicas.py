@@ -15,7 +15,7 @@ import httpx
 import ray
 from ray import serve
 
-from corral.deploy import board
+from corral.deploy import kv_store
 from corral.deploy.local_ray import HOME_VARIABLE
 from corral.runtime.child import Child
 from corral.runtime.server import TOKEN_VARIABLE, listen
@@ -60,7 +60,7 @@ class Replica:
             await asyncio.sleep(1)
 
     async def check_health(self) -> None:
-        has_moved = self._gateway and self._gateway != board.read("gateway")
+        has_moved = self._gateway and self._gateway != kv_store.read("gateway")
         if has_moved and not await self._get(f"{self._gateway}/health"):
             raise RuntimeError("The UI's gateway has moved, so the UI must start again.")
         if self._child.process.returncode is not None:
@@ -95,7 +95,7 @@ class Replica:
     async def _command(
         self, args: dict[str, Any], generation: int
     ) -> tuple[list[str], dict[str, str]]:
-        env, flags = board.environment(args), args.get("flags", [])
+        env, flags = kv_store.environment(args), args.get("flags", [])
         node = ray.util.get_node_ip_address()
         if home := os.environ.get(HOME_VARIABLE):
             env["HOME"] = home
@@ -111,7 +111,7 @@ class Replica:
 
         ours = [f"--host={host}", f"--port={port}"]
         if self._role == "ui":
-            while not (gateway := board.read("gateway")):
+            while not (gateway := kv_store.read("gateway")):
                 await asyncio.sleep(0.5)
             self._gateway = gateway
             ours.append(f"--url={gateway}")
@@ -129,8 +129,8 @@ class Replica:
         while True:
             with contextlib.suppress(Exception):  # With Ray's store away, the last word stands.
                 if self._role in ("controller", "gateway"):
-                    await asyncio.to_thread(board.post, self._role, self._url)
-                if controller := await asyncio.to_thread(board.read, "controller"):
+                    await asyncio.to_thread(kv_store.post, self._role, self._url)
+                if controller := await asyncio.to_thread(kv_store.read, "controller"):
                     draft = self._controller_file.with_suffix(".new")
                     draft.write_text(controller)
                     draft.replace(self._controller_file)

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from corral.deploy import board
+from corral.deploy import kv_store
 from corral.deploy.capacity import shortfall
 from corral.deploy.serve_config import GATEWAY, PREFIX, App, label_of, model_of, serve_config
 from corral.errors import SetupError, first_line
@@ -56,14 +56,14 @@ def roll_out(
     before = {app["name"]: app for app in deployed()}
     removed = [app for name, app in before.items() if all(new["name"] != name for new in apps)]
     _check_capacity(apps, before, leeway)
-    old_secrets = board.secrets_now()
+    old_secrets = kv_store.secrets_now()
     if not keep_secrets:
-        for name in board.share_secrets([app["args"] for app in apps]):
+        for name in kv_store.share_secrets([app["args"] for app in apps]):
             say(f"{name} is not set here, so its earlier value stays. Set it empty to remove it.")
     # A renamed model goes on serving until its successor does, if there is room for both.
     lingering = [] if shortfall([*apps, *removed], _nodes()) else removed
     if failures := _watch(apps, _apply([*apps, *lingering]), leeway, say):
-        board.restore_secrets(old_secrets)
+        kv_store.restore_secrets(old_secrets)
         _apply(
             list(before.values())
             if before
@@ -98,7 +98,7 @@ def take_down() -> None:
                     f"Ray Serve has not removed {', '.join(left)}. See `serve status`."
                 )
             time.sleep(0.3)
-    board.clear()
+    kv_store.clear()
 
 
 def report(part: str = GATEWAY) -> dict[str, Any] | None:

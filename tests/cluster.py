@@ -6,7 +6,7 @@ import signal
 
 from corral.gateway.text import Decoder
 from corral.model.tokenizer import Tokenizer
-from corral.workers.synthetic import TEXT
+from corral.workers.engines.synthetic import TEXT
 from tests import models
 from tests.installs import program
 from tests.processes import CORRAL, Api, Process, free_port, wait_until

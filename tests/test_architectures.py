@@ -12,9 +12,9 @@ from corral.gateway.constraints.outline import outline
 from corral.gateway.constraints.parts import Regex
 from corral.protocol.wire import Sampling, Submit
 from corral.settings import EngineSettings, WorkerSettings
-from corral.workers.hf.engine import HfEngine
-from corral.workers.hf.fused import can_fuse
-from corral.workers.hf.linear import exact_kernel, int8_kernel
+from corral.workers.engines.hf.cpu.fused import can_fuse
+from corral.workers.engines.hf.cpu.linear import exact_kernel, int8_kernel
+from corral.workers.engines.hf.engine import HfEngine
 from tests import models
 
 STOCK_CACHE = {"lfm2", "granitemoehybrid", "bloom"}

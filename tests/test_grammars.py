@@ -20,7 +20,7 @@ from corral.model.tokenizer import Tokenizer
 from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from corral.protocol.wire import Submit
 from corral.settings import GatewaySettings, Limits
-from corral.workers.grammar import Grammars
+from corral.workers.sampling.grammar import Grammars
 from tests import models
 from tests.dialogues import TOOL, object_of, tool, user
 from tests.scripted import Stack

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.hf.sequence import Sequence
-from corral.workers.sampler import _least_kept, sample
+from corral.workers.engines.hf.sequence import Sequence
+from corral.workers.sampling.sampler import _least_kept, sample
 
 
 def sequence(prompt=(0,), generated=(), stop_ids=(), **sampling):

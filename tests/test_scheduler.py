@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.protocol.wire import Load, Logprob, Submit
-from corral.workers.hf.blocks import BlockPool
-from corral.workers.hf.scheduler import Scheduler
-from corral.workers.hf.sequence import Sequence
+from corral.workers.engines.hf.blocks import BlockPool
+from corral.workers.engines.hf.scheduler import Scheduler
+from corral.workers.engines.hf.sequence import Sequence
 
 
 class Simulation:

@@ -139,7 +139,9 @@ def test_every_vllm_name_that_we_use_is_in_the_official_source():
 
     # The legacy processor is loaded only by releases that still have the legacy runner.
     ours = [
-        path for path in (ROOT / "workers/vllm").glob("*.py") if path.stem != "legacy_processor"
+        path
+        for path in (ROOT / "workers/engines/vllm").glob("*.py")
+        if path.stem != "legacy_processor"
     ]
     nodes = [node for path in ours for node in ast.walk(ast.parse(path.read_text()))]
     imports = [

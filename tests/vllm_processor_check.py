@@ -14,8 +14,8 @@ from corral.model.profile_builder import read_profile
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Submit
 from corral.settings import ProfileSettings
-from corral.workers.vllm import steering
-from corral.workers.vllm.processor import SteeringProcessor
+from corral.workers.engines.vllm import steering
+from corral.workers.engines.vllm.processor import SteeringProcessor
 
 profile = read_profile("HuggingFaceTB/SmolLM2-135M-Instruct", ProfileSettings())
 tokenizer = Tokenizer(profile.tokenizer)

@@ -8,7 +8,7 @@ from corral.protocol.membership import WorkerInfo
 from corral.protocol.profile import Profile
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import WorkerSettings
-from corral.workers.engine import Engine
+from corral.workers.engines.base import Engine
 from corral.workers.heartbeat import Heartbeat
 from corral.workers.link import LinkServer
 from corral.workers.watchdog import watch

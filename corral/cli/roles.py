@@ -108,7 +108,7 @@ def worker(
     from corral.model.checkpoint import Checkpoint
     from corral.model.profile_builder import build_profile, do_without_torch
     from corral.runtime.server import listen_for_cluster
-    from corral.workers.selection import check_installed, create_engine
+    from corral.workers.engines.selection import check_installed, create_engine
     from corral.workers.worker import run_worker
 
     if bool(model) == bool(model_path):

@@ -46,7 +46,7 @@ def serve(
     from corral.controller.app import running_controller
     from corral.gateway.app import running_gateway
     from corral.runtime.server import listen
-    from corral.workers.selection import check_installed
+    from corral.workers.engines.selection import check_installed
 
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]
     if worker.name and len(models) > 1:

@@ -15,9 +15,9 @@ from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.settings import WorkerSettings
-from corral.workers.device import choose_device
-from corral.workers.engine import choose_context, parse_engine_args
-from corral.workers.vllm.steering import PROFILE_VARIABLE
+from corral.workers.engines.base import choose_context, parse_engine_args
+from corral.workers.engines.device import choose_device
+from corral.workers.engines.vllm.steering import PROFILE_VARIABLE
 
 # These would make the worker's answers differ from its profile, or have a flag of Corral's.
 _OURS = {
@@ -76,7 +76,7 @@ def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
                 "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
             )
             config.model_config.logits_processors = [
-                f"corral.workers.vllm.{module}:SteeringProcessor"
+                f"corral.workers.engines.vllm.{module}:SteeringProcessor"
             ]
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
             file.write(msgspec.json.encode(profile))

@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
     LogitsProcRequestState,
 )
 
-from corral.workers.vllm.steering import Helm, Steer
+from corral.workers.engines.vllm.steering import Helm, Steer
 
 
 class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from corral.errors import InvalidRequest
 from corral.protocol.wire import Output
-from corral.workers.hf.runners import Runner
-from corral.workers.hf.sequence import Chunk, Sequence
-from corral.workers.sampler import constrain, sample, score
+from corral.workers.engines.hf.runners import Runner
+from corral.workers.engines.hf.sequence import Chunk, Sequence
+from corral.workers.sampling.sampler import constrain, sample, score
 
 
 @torch.inference_mode()

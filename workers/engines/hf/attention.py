@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from corral.workers.hf.groups import grouped
-from corral.workers.hf.sequence import Chunk
+from corral.workers.engines.hf.groups import grouped
+from corral.workers.engines.hf.sequence import Chunk
 
 IMPLEMENTATION = "corral_paged"
 

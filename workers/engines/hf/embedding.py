@@ -15,10 +15,10 @@ from corral.model.profile_builder import explain_load_failure
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.workers.device import choose_device, choose_dtype
-from corral.workers.engine import choose_context
-from corral.workers.hf.loading import Options
-from corral.workers.hf.thread import TensorThread
+from corral.workers.engines.base import choose_context
+from corral.workers.engines.device import choose_device, choose_dtype
+from corral.workers.engines.hf.loading import Options
+from corral.workers.engines.hf.thread import TensorThread
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.workers.engine import choose_context
-from corral.workers.grammar import Grammars
-from corral.workers.hf.loading import Options, load
-from corral.workers.hf.sequence import Sequence
-from corral.workers.hf.step import compute_step
-from corral.workers.hf.thread import TensorThread
+from corral.workers.engines.base import choose_context
+from corral.workers.engines.hf.loading import Options, load
+from corral.workers.engines.hf.sequence import Sequence
+from corral.workers.engines.hf.step import compute_step
+from corral.workers.engines.hf.thread import TensorThread
+from corral.workers.sampling.grammar import Grammars
 
 
 class HfEngine:

@@ -1,8 +1,8 @@
 """Decides what each step computes: continuous batching, chunked prefill and preemption."""
 
 from corral.protocol.wire import Load
-from corral.workers.hf.blocks import BlockPool
-from corral.workers.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.blocks import BlockPool
+from corral.workers.engines.hf.sequence import Chunk, Sequence
 from corral.workers.queue import FairQueue
 
 

@@ -8,7 +8,7 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
-from corral.workers.engine import Engine
+from corral.workers.engines.base import Engine
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,21 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
             "vLLM has its own: --engine-arg quantization=METHOD."
         )
     if name == "synthetic":
-        from corral.workers.synthetic import SyntheticEngine
+        from corral.workers.engines.synthetic import SyntheticEngine
 
         return SyntheticEngine(profile, settings)
     if settings.engine.token_interval is not None:
         raise SetupError("--token-interval is for --engine synthetic.")
     if name == "vllm":
         _prepare_for_vllm(settings.engine)
-        from corral.workers.vllm.engine import VllmEngine
+        from corral.workers.engines.vllm.engine import VllmEngine
 
         return VllmEngine(checkpoint, profile, settings)
     if profile.kind == "embedding":
-        from corral.workers.hf.embedding import EmbeddingEngine
+        from corral.workers.engines.hf.embedding import EmbeddingEngine
 
         return EmbeddingEngine(checkpoint, profile, settings)
-    from corral.workers.hf.engine import HfEngine
+    from corral.workers.engines.hf.engine import HfEngine
 
     return HfEngine(checkpoint, profile, settings)
 
@@ -55,7 +55,7 @@ def _choose(settings: EngineSettings) -> str:
     if not _is_installed("vllm"):
         name, reason = "hf", "vLLM is not installed"
     else:
-        from corral.workers.device import choose_device
+        from corral.workers.engines.device import choose_device
 
         on_gpu = choose_device(settings.device).type == "cuda"
         name, reason = ("vllm", "it has a GPU") if on_gpu else ("hf", "vLLM would have no GPU")

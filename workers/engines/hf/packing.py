@@ -7,9 +7,9 @@ from transformers import PreTrainedModel
 
 from corral.errors import first_line
 from corral.protocol.wire import Submit
-from corral.workers.hf.attention import IMPLEMENTATION, KVCache
-from corral.workers.hf.runners import Decoder, PackedRunner, stock_decoder
-from corral.workers.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.attention import IMPLEMENTATION, KVCache
+from corral.workers.engines.hf.runners import Decoder, PackedRunner, stock_decoder
+from corral.workers.engines.hf.sequence import Chunk, Sequence
 
 _LENGTHS = (12, 7)
 _PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention"}

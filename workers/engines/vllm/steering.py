@@ -20,9 +20,9 @@ from torch import Tensor
 from corral.errors import InvalidRequest
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Submit
-from corral.workers.grammar import Grammars
-from corral.workers.history import History
-from corral.workers.sampler import constrain, sample
+from corral.workers.sampling.grammar import Grammars
+from corral.workers.sampling.history import History
+from corral.workers.sampling.sampler import constrain, sample
 
 PROFILE_VARIABLE = "CORRAL_VLLM_PROFILE"
 

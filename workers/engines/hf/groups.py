@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from corral.workers.hf.sequence import Chunk
+from corral.workers.engines.hf.sequence import Chunk
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 

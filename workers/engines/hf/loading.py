@@ -14,21 +14,32 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.profile_builder import explain_load_failure
 from corral.settings import WorkerSettings
-from corral.workers.device import (
+from corral.workers.engines.base import parse_engine_args
+from corral.workers.engines.device import (
     choose_device,
     choose_dtype,
     free_bytes,
     gigabytes,
     keep_freed_memory,
 )
-from corral.workers.engine import parse_engine_args
-from corral.workers.hf.attention import KVCache
-from corral.workers.hf.blocks import BlockPool
-from corral.workers.hf.fused import FusedDecoder, can_fuse
-from corral.workers.hf.linear import Projection, exact_kernel, int8_kernel, stand_in_for_linears
-from corral.workers.hf.packing import PackingTrial
-from corral.workers.hf.runners import Decoder, PackedRunner, Runner, StockRunner, stock_decoder
-from corral.workers.hf.scheduler import Scheduler
+from corral.workers.engines.hf.attention import KVCache
+from corral.workers.engines.hf.blocks import BlockPool
+from corral.workers.engines.hf.cpu.fused import FusedDecoder, can_fuse
+from corral.workers.engines.hf.cpu.linear import (
+    Projection,
+    exact_kernel,
+    int8_kernel,
+    stand_in_for_linears,
+)
+from corral.workers.engines.hf.packing import PackingTrial
+from corral.workers.engines.hf.runners import (
+    Decoder,
+    PackedRunner,
+    Runner,
+    StockRunner,
+    stock_decoder,
+)
+from corral.workers.engines.hf.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from vllm import PoolingParams, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from corral.protocol.wire import Logprob, Output, Submit
-from corral.workers.vllm.steering import needs_steering, steer_by_sampling, steer_through
+from corral.workers.engines.vllm.steering import needs_steering, steer_by_sampling, steer_through
 
 _request_ids = map(str, itertools.count())
 

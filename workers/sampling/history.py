@@ -1,7 +1,7 @@
 """What the choice of a sequence's next token depends on."""
 
 from corral.protocol.wire import Submit
-from corral.workers.grammar import Matcher
+from corral.workers.sampling.grammar import Matcher
 
 
 class History:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
-from corral.workers.hf.attention import Batch
-from corral.workers.hf.linear import Projection
+from corral.workers.engines.hf.attention import Batch
+from corral.workers.engines.hf.cpu.linear import Projection
 
 # By name, because a short trial would not show a difference that only some inputs bring out.
 _KIN = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from corral.workers.hf.attention import Batch, KVCache
-from corral.workers.hf.sequence import Chunk
+from corral.workers.engines.hf.attention import Batch, KVCache
+from corral.workers.engines.hf.sequence import Chunk
 
 
 class Runner(Protocol):

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
-from corral.workers.vllm.steering import Helm, Steer
+from corral.workers.engines.vllm.steering import Helm, Steer
 
 
 class SteeringProcessor(AdapterLogitsProcessor):  # type: ignore[misc]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.protocol.wire import Logprob, Output, Submit
-from corral.workers.grammar import Matcher
-from corral.workers.history import History
+from corral.workers.sampling.grammar import Matcher
+from corral.workers.sampling.history import History
 
 
 class Sequence(History):

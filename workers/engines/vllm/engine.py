@@ -14,11 +14,11 @@ from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.workers.engine import choose_context
-from corral.workers.grammar import Grammars
-from corral.workers.vllm import requests
-from corral.workers.vllm.loading import engine_arguments, start_vllm
-from corral.workers.vllm.steering import needs_steering
+from corral.workers.engines.base import choose_context
+from corral.workers.engines.vllm import requests
+from corral.workers.engines.vllm.loading import engine_arguments, start_vllm
+from corral.workers.engines.vllm.steering import needs_steering
+from corral.workers.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)
 

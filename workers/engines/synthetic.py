@@ -8,7 +8,7 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Logprob, Output, Submit
 from corral.settings import WorkerSettings
-from corral.workers.engine import choose_context, parse_engine_args
+from corral.workers.engines.base import choose_context, parse_engine_args
 from corral.workers.queue import FairQueue
 
 # Each position can be told from its neighbours, and some characters take several tokens.

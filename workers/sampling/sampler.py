@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from corral.protocol.wire import Logprob, Sampling
-from corral.workers.history import History
+from corral.workers.sampling.history import History
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5

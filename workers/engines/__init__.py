@@ -1,0 +1,1 @@
+"""The engines, which run a model for a worker behind one interface."""

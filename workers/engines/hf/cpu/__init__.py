@@ -1,0 +1,1 @@
+"""Kernels and layers that make the HF engine quick on a CPU."""
