@@ -13,21 +13,15 @@ from starlette.types import ASGIApp
 
 from corral import __version__
 from corral.errors import CorralError, quote
-from corral.gateway.api import (
-    anthropic,
-    chat,
-    choose,
-    completions,
-    counting,
-    embeddings,
-    overview,
-    responses,
-    tokens,
-)
-from corral.gateway.api.edge import Edge
-from corral.gateway.api.route import Shortcut
-from corral.gateway.fleet import Fleet
-from corral.gateway.services import Services
+from corral.gateway.api.anthropic import routes as anthropic
+from corral.gateway.api.native import choose, counting, tokens
+from corral.gateway.api.native import status as overview
+from corral.gateway.api.openai import chat, completions, embeddings
+from corral.gateway.api.responses import routes as responses
+from corral.gateway.fleet.fleet import Fleet
+from corral.gateway.generation.services import Services
+from corral.gateway.http.middleware import Edge
+from corral.gateway.http.routing import Shortcut
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import signal
 
-from corral.gateway.text import Decoder
+from corral.gateway.output.text import Decoder
 from corral.model.tokenizer import Tokenizer
 from corral.workers.engines.synthetic import TEXT
 from tests import models

@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from corral.controller.app import create_app as create_controller
 from corral.controller.store import MemoryStore
 from corral.gateway.app import create_app
-from corral.gateway.services import Services
+from corral.gateway.generation.services import Services
 from corral.protocol.wire import LINK_PATH
 from corral.settings import GatewaySettings
 from tests import models

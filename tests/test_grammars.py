@@ -14,8 +14,8 @@ from corral.errors import InvalidRequest
 from corral.gateway.constraints.compiler import compile_recipe
 from corral.gateway.constraints.outline import ToolUse, outline
 from corral.gateway.constraints.parts import Choice, Grammar, Regex, Schema
+from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Tool
-from corral.gateway.text import Decoder
 from corral.model.tokenizer import Tokenizer
 from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from corral.protocol.wire import Submit

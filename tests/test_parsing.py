@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.gateway.parsing import CallParser, ReasoningParser
+from corral.gateway.output.parsing import CallParser, ReasoningParser
 from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from tests import models
 from tests.dialogues import TOOL, user

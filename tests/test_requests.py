@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from corral.gateway.api.chat import ChatRequest
+from corral.gateway.api.openai.chat import ChatRequest
 from corral.protocol.wire import Sampling
 from corral.settings import GatewaySettings, Limits
 from tests import models

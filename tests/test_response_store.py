@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from corral.errors import NotFound, StoreUnavailable
-from corral.gateway.response_store import Record, ResponseStore
+from corral.gateway.api.responses.store import Record, ResponseStore
 from corral.runtime.redis import connect
 from tests.cluster import Cluster, ready, redis_server
 from tests.processes import free_port

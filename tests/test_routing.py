@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from corral.gateway.routing import Router, Trail
+from corral.gateway.fleet.routing import Router, Trail
 from corral.settings import GatewaySettings
 from corral.workers.queue import FairQueue
 from tests import models

@@ -7,8 +7,8 @@ import httpx
 import openai
 import pytest
 
-from corral.gateway.answer import Answer
-from corral.gateway.api.streaming import EventStream
+from corral.gateway.http.sse import EventStream
+from corral.gateway.output.answer import Answer
 from tests import models
 from tests.processes import wait_until
 

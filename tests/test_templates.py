@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from corral.errors import InvalidRequest
-from corral.gateway.api.counting import Chat
-from corral.gateway.model import Model
-from corral.gateway.text import Decoder
+from corral.gateway.api.native.counting import Chat
+from corral.gateway.output.text import Decoder
+from corral.gateway.prompt.model import Model
 from corral.model.named_templates import FORMATS
 from corral.settings import Limits
 from tests import models

@@ -6,7 +6,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.gateway.text import Decoder, StopScanner
+from corral.gateway.output.text import Decoder, StopScanner
 from corral.model.tokenizer import Tokenizer
 from corral.model.word_cache import keeps_words_apart
 from tests import models

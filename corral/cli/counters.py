@@ -38,7 +38,7 @@ class RemoteCounter:
 
 class LocalCounter:
     def __init__(self, model: str, settings: ProfileSettings) -> None:
-        from corral.gateway.model import Model
+        from corral.gateway.prompt.model import Model
         from corral.model.profile_builder import do_without_torch, read_profile
 
         do_without_torch(settings)
@@ -48,8 +48,8 @@ class LocalCounter:
         self.has_template = self._model.has_template
 
     def count(self, inputs: list[Any]) -> list[int]:
-        from corral.gateway.api.bodies import read_body
-        from corral.gateway.api.counting import TokenlenRequest
+        from corral.gateway.api.native.counting import TokenlenRequest
+        from corral.gateway.http.bodies import read_body
 
         request, _ = read_body(json.dumps({"inputs": inputs}).encode(), TokenlenRequest, Limits())
         return request.counts(self._model, Limits())[0]

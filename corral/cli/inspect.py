@@ -42,9 +42,9 @@ def inspect(
 def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
     from msgspec import to_builtins
 
-    from corral.gateway.model import Model
+    from corral.gateway.output.text import Decoder
     from corral.gateway.prompt.conversation import Conversation, Message
-    from corral.gateway.text import Decoder
+    from corral.gateway.prompt.model import Model
     from corral.model.profile_builder import do_without_torch, read_profile
 
     do_without_torch(settings)

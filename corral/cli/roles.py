@@ -60,7 +60,7 @@ def gateway(
 ) -> None:
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
-    from corral.gateway.model import Model
+    from corral.gateway.prompt.model import Model
     from corral.model.profile_builder import do_without_torch, read_profile
     from corral.runtime.server import Stop, listen
 

@@ -27,7 +27,7 @@ from corral.settings import (
 )
 
 if TYPE_CHECKING:
-    from corral.gateway.fleet import Fleet
+    from corral.gateway.fleet.fleet import Fleet
 
 
 def serve(

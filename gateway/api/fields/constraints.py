@@ -1,0 +1,153 @@
+"""Every spelling of a constraint in a request."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import Field
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.api.fields.inputs import Many
+from corral.gateway.constraints.parts import Choice, Grammar, Part, Regex, Schema
+from corral.gateway.http.bodies import Body
+from corral.settings import Limits
+
+Options = Annotated[Many[str], Field(min_length=1)]
+SchemaOrText = dict[str, Any] | str
+
+
+class ClosedBody(Body):
+    """Here a field that we do not know may be a constraint, and none is ever ignored."""
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        for name in self.model_extra or ():
+            known = ", ".join(field.alias or key for key, field in type(self).model_fields.items())
+            raise InvalidRequest(
+                f"{prefix}{name} is not a known field. Known: {known}.", param=prefix + name
+            )
+        return super().unknown_fields(prefix)
+
+
+class NamedSchema(ClosedBody):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool = Field(default=True, description="A schema is always enforced.")
+
+    def schema_part(self, param: str) -> Schema:
+        if self.definition is None:
+            raise InvalidRequest(f"{param}.schema is required.", param=f"{param}.schema")
+        return Schema(f"{param}.schema", self.definition)
+
+
+class ResponseFormat(ClosedBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def parts(self) -> Iterator[Part]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise InvalidRequest(
+                'response_format.json_schema and the type "json_schema" go together; '
+                f"the type was {quote(self.type)}.",
+                param="response_format",
+            )
+        if self.json_schema:
+            yield self.json_schema.schema_part("response_format.json_schema")
+        elif self.type == "json_object":
+            yield Schema("response_format", {"type": "object"})
+
+
+class FlatFormat(NamedSchema):
+    """The same, as the Responses and Anthropic APIs spell it."""
+
+    type: Literal["text", "json_object", "json_schema"]
+
+    def parts(self, param: str) -> Iterator[Part]:
+        if self.type == "json_schema":
+            yield self.schema_part(param)
+        elif self.definition is not None:
+            raise InvalidRequest(
+                f'{param}.schema needs the type "json_schema"; it was {quote(self.type)}.',
+                param=param,
+            )
+        elif self.type == "json_object":
+            yield Schema(param, {"type": "object"})
+
+
+class StructuredOutputs(ClosedBody):
+    choice: Options | None = None
+    case_sensitive: bool = True
+    regex: str | None = None
+    json_schema: SchemaOrText | None = Field(None, alias="json")
+    json_object: bool = False
+    grammar: str | None = None
+
+    def parts(self, prefix: str) -> Iterator[Part]:
+        if self.choice:
+            yield Choice(f"{prefix}choice", self.choice, self.case_sensitive)
+        elif not self.case_sensitive:
+            raise InvalidRequest(
+                f"{prefix}case_sensitive goes only with choice.", param=f"{prefix}case_sensitive"
+            )
+        if self.regex is not None:
+            yield Regex(f"{prefix}regex", self.regex)
+        if self.json_schema is not None:
+            yield Schema(f"{prefix}json", _as_object(self.json_schema, f"{prefix}json"))
+        if self.json_object:
+            yield Schema(f"{prefix}json_object", {"type": "object"})
+        if self.grammar is not None:
+            yield Grammar(f"{prefix}grammar", self.grammar)
+
+
+class ConstraintFields(Body):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_choice: Options | None = None
+    guided_regex: str | None = None
+    guided_json: SchemaOrText | None = None
+    guided_grammar: str | None = None
+
+    def constraint(self, limits: Limits, *own: Part) -> Part | None:
+        """`own` holds what the dialect's own fields demand."""
+        for name in self.model_extra or ():
+            if (
+                name.startswith(("guided_", "structured_", "structural_"))
+                and name != "guided_decoding_backend"
+            ):
+                raise InvalidRequest(
+                    f"{name} is not a known constraint. See structured_outputs.", param=name
+                )
+        older = StructuredOutputs.model_construct(
+            choice=self.guided_choice,
+            regex=self.guided_regex,
+            json_schema=self.guided_json,
+            grammar=self.guided_grammar,
+        )
+        parts = [
+            *own,
+            *(self.response_format.parts() if self.response_format else ()),
+            *(
+                self.structured_outputs.parts("structured_outputs.")
+                if self.structured_outputs
+                else ()
+            ),
+            *older.parts("guided_"),
+        ]
+        if len(parts) > 1:
+            raise InvalidRequest(
+                f"{parts[0].param} and {parts[1].param} are both set; keep one.",
+                param=parts[1].param,
+            )
+        if parts and isinstance(parts[0], Choice):
+            limits.check("max_constraint_options", parts[0].param, len(parts[0].options), "options")
+        return parts[0] if parts else None
+
+
+def _as_object(schema: SchemaOrText, param: str) -> dict[str, Any]:
+    try:
+        parsed = (
+            msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
+        )
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{param} is not a JSON object: {error}.", param=param) from error
+    return parsed

@@ -1,0 +1,142 @@
+"""OpenAI's chat messages and tools, which generating and counting both take."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
+
+CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
+"""For other dialects to refuse."""
+
+
+class ContentPart(Body):
+    type: str = Field(description="Only `text` and `refusal` are supported.")
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Body):
+    name: Annotated[str, Field(min_length=1)]
+    arguments: str | dict[str, Any] = ""
+
+
+class MessageToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    refused = {"function_call": (), "audio": (), "images": ([],)}
+
+    role: Role
+    content: str | list[ContentPart] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    tool_calls: list[MessageToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    def to_message(self, param: str) -> Message:
+        if self.role != "assistant" and self.content is None:
+            raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+        if self.role != "assistant" and self.tool_calls:
+            raise InvalidRequest(f"{param} has tool_calls, but the role {self.role}.", param=param)
+        texts = [join_parts(self.content or "", f"{param}.content"), self.refusal]
+        calls = (
+            ToolCall(call.id, call.function.name, arguments_text(call.function.arguments))
+            for call in self.tool_calls
+        )
+        content = "\n".join(filter(None, texts))
+        return Message(
+            self.role, content, tuple(calls), self.tool_call_id, self.name, self.reasoning_content
+        )
+
+
+class FunctionDefinition(Body):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class ToolDefinition(Body):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+class PromptOptions(Body):
+    """The fields besides `messages` that shape a chat prompt."""
+
+    refused: ClassVar[Refused] = {"chat_template": (), "documents": ([],), "functions": ([],)}
+
+    tools: list[ToolDefinition] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, description="Given to templates that use it.")
+
+    def prompt_options_set(self) -> list[str]:
+        """To name as ignored beside a raw prompt."""
+        return sorted(self.model_fields_set & PromptOptions.model_fields.keys())
+
+    def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
+        turns = to_messages(messages, "messages")
+        kwargs = self.chat_template_kwargs
+        if self.reasoning_effort:
+            kwargs = {"reasoning_effort": self.reasoning_effort, **kwargs}
+        tools = tuple(tool.function.to_tool() for tool in self.tools)
+        if not self.continue_final_message:
+            return Conversation(
+                turns,
+                tools,
+                "closed" if self.add_generation_prompt is False else "new_turn",
+                kwargs,
+            )
+        if self.add_generation_prompt or turns[-1].calls:
+            obstacle = (
+                "add_generation_prompt"
+                if self.add_generation_prompt
+                else "tool_calls in that message"
+            )
+            raise InvalidRequest(
+                f"continue_final_message does not go with {obstacle}.",
+                param="continue_final_message",
+            )
+        return Conversation(turns, tools, "continued", kwargs)
+
+
+def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, ...]:
+    if not messages:
+        raise InvalidRequest(f"{param} is empty; it needs at least one message.", param=param)
+    return tuple(message.to_message(f"{param}[{index}]") for index, message in enumerate(messages))
+
+
+def join_parts(content: str | list[ContentPart], param: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for index, part in enumerate(content):
+        if part.type not in ("text", "input_text", "output_text", "refusal"):
+            raise InvalidRequest(
+                f"{param}[{index}].type is {quote(part.type)}; only text is supported.",
+                param=f"{param}[{index}].type",
+            )
+        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+            raise InvalidRequest(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def arguments_text(arguments: str | dict[str, Any]) -> str:
+    if isinstance(arguments, dict):
+        return json.dumps(arguments, ensure_ascii=False)
+    return arguments.strip() or "{}"

@@ -1,0 +1,111 @@
+"""The fields that say how to generate. Every dialect takes them, beside its own."""
+
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+from pydantic import Field
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.api.fields.constraints import ConstraintFields
+from corral.gateway.api.fields.inputs import Many
+from corral.gateway.fleet.fleet import Pool
+from corral.gateway.http.bodies import Int
+from corral.protocol.wire import Sampling
+from corral.settings import Limits
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Budget = Annotated[
+    Int, Field(ge=-1, description="Absent, -1 or beyond the context means the rest of the context.")
+]
+
+
+class GenerationFields(ConstraintFields):
+    # A dialect's own spellings are fields of its request, and so are not refused there.
+    refused = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "grammar": ("",),
+        "include_stop_str_in_output": (False,),
+        "ebnf": (),
+        "json_schema": (),
+        "regex": (),
+        "logits_processors": ([],),
+        "max_new_tokens": (),
+        "max_output_tokens": (),
+        "max_completion_tokens": (),
+        "max_tokens": (),
+        "n": (1,),
+        "stop_sequences": ([],),
+        "n_predict": (-1,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "repeat_penalty": (1,),
+        "skip_special_tokens": (True,),
+        "truncate_prompt_tokens": (),
+        "typical_p": (1,),
+        "use_beam_search": (False,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stop: str | Many[str] = []
+    stop_token_ids: Many[int] = []
+    ignore_eos: bool = False
+    min_tokens: Annotated[Int, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[Int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Share | None = None
+    seed: Int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def settings(
+        self, pool: Pool, limits: Limits, format_stops: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        """The fields of a `Generation` that do not depend on the kind of prompt."""
+        stops = self.stop_strings()
+        limits.check("max_stop_strings", "stop", len(stops), "strings")
+        stop_ids = frozenset(pool.model.check_ids(self.stop_token_ids, "stop_token_ids"))
+        limits.check("max_stop_strings", "stop_token_ids", len(stop_ids), "ids")
+        if not self.ignore_eos:
+            stop_ids, stops = stop_ids | pool.model.stop_ids, [*stops, *format_stops]
+        return {
+            "pool": pool,
+            "sampling": self._sampling(pool),
+            "stop_ids": stop_ids,
+            "stop_strings": tuple(filter(None, stops)),
+        }
+
+    def _sampling(self, pool: Pool) -> Sampling:
+        given = {k: v for k in Sampling.__struct_fields__ if (v := getattr(self, k)) is not None}
+        given["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
+        pool.model.check_ids(list(given["logit_bias"]), "logit_bias")
+        if self.top_k == -1:
+            given["top_k"] = 0
+        return replace(pool.model.sampling, **given)
+
+
+def budget(max_tokens: int | None, param: str, *, echo: bool = False) -> int | None:
+    if max_tokens == 0 and not echo:
+        raise InvalidRequest(
+            f"{param} is 0, which is only for echo; use at least 1, or -1 for no limit.",
+            param=param,
+        )
+    return None if max_tokens == -1 else max_tokens
+
+
+def _token_id(key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise InvalidRequest(
+            f"logit_bias has the key {quote(key)}; its keys are token ids.", param="logit_bias"
+        ) from None

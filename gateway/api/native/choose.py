@@ -1,0 +1,156 @@
+"""`/v1/choose`: how likely the model finds each whole option."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from corral.errors import InvalidRequest
+from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.api.fields.generation import Share
+from corral.gateway.api.fields.inputs import Many
+from corral.gateway.api.fields.logprobs import finite
+from corral.gateway.api.openai.choices import usage_body
+from corral.gateway.fleet.fleet import Pool
+from corral.gateway.generation.context import Exchange
+from corral.gateway.generation.request import check_room
+from corral.gateway.generation.run import Usage
+from corral.gateway.http.routing import Current, new_router
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.wire import Submit
+
+router = new_router("Choosing")
+
+
+class ChooseRequest(PromptOptions):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+    options: Annotated[Many[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+    min_coverage: Share = 0
+
+
+class ScoredOption(TypedDict):
+    text: str
+    logprob: float
+    probability: float
+
+
+class Chosen(TypedDict):
+    choice: str | None
+    coverage: float
+    options: list[ScoredOption]
+    usage: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Question:
+    shared: list[int]
+    endings: list[tuple[int, ...]]
+    """For each option, the tokens that are scored."""
+    stop_ids: frozenset[int] = frozenset()
+    """If there are any, one of them must follow the option."""
+
+
+@router.post("/v1/choose")
+async def choose(body: ChooseRequest, exchange: Current) -> Chosen:
+    """`coverage` is the share of the model's probability that the options hold together."""
+    pool = exchange.pool(body.model, kind="generation")
+    exchange.limits.check("max_choose_options", "options", len(body.options), "items")
+    question = await _tokenize(body, exchange, pool)
+    check_room(pool, len(question.shared) + max(map(len, question.endings)), needed=1)
+    scores, usage = await _score(exchange, pool, question)
+
+    logprobs = [scores[ending] for ending in question.endings]
+    total = _log_sum(logprobs)
+    disjoint = scores if question.stop_ids else _without_extensions(scores)
+    coverage = min(sum(math.exp(scores[ending]) for ending in disjoint), 1.0)
+    return Chosen(
+        choice=body.options[logprobs.index(max(logprobs))]
+        if coverage >= body.min_coverage
+        else None,
+        coverage=coverage,
+        options=[
+            ScoredOption(text=text, logprob=logprob, probability=math.exp(logprob - total))
+            for text, logprob in zip(body.options, logprobs, strict=True)
+        ],
+        usage=usage_body(usage),
+    )
+
+
+async def _tokenize(body: ChooseRequest, exchange: Exchange, pool: Pool) -> _Question:
+    tokenizer, prompt = pool.model.tokenizer, body.prompt
+    if (prompt is None) == (body.messages is None):
+        raise InvalidRequest("Give exactly one of prompt and messages.", param="prompt")
+    if prompt is not None:
+        exchange.ignore(body.prompt_options_set())
+        return await exchange.off_loop(lambda: _after_prompt(tokenizer, prompt, body.options))
+    conversation = body.conversation(body.messages or [])
+    if conversation.ending != "new_turn":
+        raise InvalidRequest(
+            "After messages, an option is a whole turn. To continue a text, use prompt.",
+            param="messages",
+        )
+    endings = await exchange.off_loop(
+        lambda: [
+            tuple(tokenizer.encode(tokenizer.escape_special(option))) for option in body.options
+        ]
+    )
+    return _Question(await exchange.chat_ids(pool, conversation), endings, pool.model.stop_ids)
+
+
+def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Question:
+    """Scoring starts at the first token that any option changes, so all are comparable."""
+    stem = prompt.rstrip() or prompt
+    endings = [prompt[len(stem) :] + tokenizer.escape_special(option) for option in options]
+    head, tails = tokenizer.encode_prompts(stem, ["", *endings])
+    common = len(commonprefix(tails))  # noqa: RUF071 (these are not paths)
+    if not (shared := head + tails[0][:common]):
+        raise InvalidRequest(
+            "prompt needs at least one whole token before the options.", param="prompt"
+        )
+    return _Question(shared, [tuple(tail[common:]) for tail in tails[1:]])
+
+
+async def _score(
+    exchange: Exchange, pool: Pool, question: _Question
+) -> tuple[dict[tuple[int, ...], float], Usage]:
+    """One sequence for each option. The worker's prefix cache computes what they share once."""
+    endings = list(dict.fromkeys(question.endings))
+    submits = (
+        Submit(
+            [*question.shared, *ending],
+            max_tokens=0,
+            score_from=len(question.shared),
+            score_next=sorted(question.stop_ids),
+        )
+        for ending in endings
+    )
+    usage = Usage(len(question.shared), completion_tokens=sum(map(len, endings)))
+    dispatch, scores = await exchange.dispatch(pool, submits, usage), {}
+    while news := await dispatch.receive():
+        for index, output in news:
+            values = [logprob.value for logprob in output.prompt_logprobs]
+            length = len(endings[index])
+            scores[endings[index]] = finite(sum(values[:length]) + _log_sum(values[length:] or [0]))
+            if index == 0:
+                usage.cached_tokens = output.cached_tokens
+    return scores, usage
+
+
+def _without_extensions(endings: Iterable[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+    """The probability of "New" already holds that of "New York"."""
+    kept = None
+    for ending in sorted(endings):
+        if kept is None or ending[: len(kept)] != kept:
+            yield (kept := ending)
+
+
+def _log_sum(logprobs: Iterable[float]) -> float:
+    values = list(map(finite, logprobs))
+    highest = max(values)
+    return highest + math.log(sum(math.exp(value - highest) for value in values))

@@ -1,0 +1,114 @@
+"""Token counts for many inputs at once. They come from the code that builds prompts."""
+
+from typing import Annotated
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from corral.errors import InvalidRequest
+from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.api.fields.inputs import Many
+from corral.gateway.http.bodies import Body, Int
+from corral.gateway.http.routing import Current, new_router
+from corral.gateway.prompt.model import Model
+from corral.settings import Limits
+
+router = new_router("Counting")
+
+Reserve = Annotated[Int, Field(ge=-1, description="Room to leave for the answer.")]
+
+
+class Chat(PromptOptions):
+    """Messages with options that take the place of the request's."""
+
+    messages: list[ChatMessage]
+
+
+class TokenlenRequest(PromptOptions):
+    model: str | None = None
+    inputs: Many[str | Many[ChatMessage] | Chat]
+    max_tokens: Reserve = 0
+
+    def counts(self, model: Model, limits: Limits) -> tuple[list[int], set[str]]:
+        """Each input's count, and the fields that the template has no use for."""
+        counts, unused = [], set[str]()
+        for index, given in enumerate(self.inputs):
+            if isinstance(given, str):
+                counts.append(len(model.raw_ids(given)))
+                continue
+            options, messages = self, given if isinstance(given, list) else given.messages
+            if isinstance(given, Chat):
+                own = {name: getattr(given, name) for name in given.prompt_options_set()}
+                options = self.model_copy(update=own)
+            try:
+                limits.check("max_inputs", "messages", len(messages), "items")
+                conversation = options.conversation(messages)
+                counts.append(len(model.chat_ids(conversation, limits)))
+            except InvalidRequest as error:
+                raise InvalidRequest(
+                    f"inputs[{index}]: {error}", param=f"inputs[{index}]"
+                ) from error
+            unused.update(model.unused(conversation))
+        return counts, unused
+
+
+class Fit(TypedDict):
+    count: int
+    remaining: int
+    fits: bool
+
+
+class TokenlenReply(TypedDict):
+    context_length: int
+    results: list[Fit]
+
+
+class CheckedPrompt(Body):
+    model: str | None = None
+    prompt: str
+    max_tokens: Reserve = 0
+
+
+class TokenCheckRequest(Body):
+    prompts: list[CheckedPrompt]
+
+
+class TokenCheck(TypedDict):
+    fits: bool
+    tokenCount: int
+    contextLength: int
+
+
+class TokenCheckReply(TypedDict):
+    prompts: list[TokenCheck]
+
+
+@router.post("/tokenlen")
+async def tokenlen(body: TokenlenRequest, exchange: Current) -> TokenlenReply:
+    """Each input is a raw prompt or a conversation. `remaining` is negative beyond the context."""
+    pool = exchange.pool(body.model)
+    counts, unused = await exchange.off_loop(lambda: body.counts(pool.model, exchange.limits))
+    exchange.ignore(sorted(unused))
+    results = [_fit(count, pool.context_length, body.max_tokens) for count in counts]
+    return TokenlenReply(context_length=pool.context_length, results=results)
+
+
+@router.post("/api/v1/token_check")
+async def token_check(body: TokenCheckRequest, exchange: Current) -> TokenCheckReply:
+    """FastChat's route."""
+    pools = [exchange.pool(item.model) for item in body.prompts]
+
+    def check() -> list[TokenCheck]:
+        checks = []
+        for item, pool in zip(body.prompts, pools, strict=True):
+            count, context = len(pool.model.raw_ids(item.prompt)), pool.context_length
+            fits = _fit(count, context, item.max_tokens)["fits"]
+            checks.append(TokenCheck(fits=fits, tokenCount=count, contextLength=context))
+        return checks
+
+    return TokenCheckReply(prompts=await exchange.off_loop(check))
+
+
+def _fit(count: int, context: int, reserve: int) -> Fit:
+    # -1 is the rest of the context, of which there must be some.
+    return Fit(count=count, remaining=context - count, fits=count + abs(reserve) <= context)

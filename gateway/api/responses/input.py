@@ -1,0 +1,172 @@
+"""The input of OpenAI's Responses API."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import Field
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.api.fields.conversation import (
+    CHAT_ENDINGS,
+    ContentPart,
+    FunctionDefinition,
+    arguments_text,
+    join_parts,
+)
+from corral.gateway.generation.context import Exchange
+from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.http.replies import encode
+from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
+
+T = TypeVar("T")
+
+
+class ReasoningPart(Body):
+    type: str = ""
+    text: str
+
+
+class InputItem(Body):
+    """A message, a call, its output, reasoning or a reference. `type` says which fields apply."""
+
+    refused = {"tool_calls": ([],)}
+
+    type: Literal[
+        "message", "function_call", "function_call_output", "reasoning", "item_reference"
+    ] = "message"
+    id: str | None = None
+    status: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+    output: str | list[ContentPart] | None = None
+    summary: list[ReasoningPart] = []
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
+
+    def to_message(self, param: str) -> Message:
+        def need(value: T | None, field: str) -> T:
+            if value is None:
+                raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+            return value
+
+        match self.type:
+            case "message":
+                content = join_parts(need(self.content, "content"), f"{param}.content")
+                return Message(need(self.role, "role"), content)
+            case "function_call":
+                call = ToolCall(
+                    need(self.call_id, "call_id"),
+                    need(self.name, "name"),
+                    arguments_text(self.arguments),
+                )
+                return Message("assistant", "", (call,))
+            case "function_call_output":
+                output = join_parts(need(self.output, "output"), f"{param}.output")
+                return Message("tool", output, call_id=need(self.call_id, "call_id"))
+            case _:
+                thoughts = join_parts(self.content or "", f"{param}.content")
+                return Message(
+                    "assistant", "", reasoning=thoughts or "\n".join(p.text for p in self.summary)
+                )
+
+
+class ResponsesTool(FunctionDefinition):
+    type: str = Field("function", description="Only `function`: Corral hosts no tools.")
+    name: Annotated[str, Field(min_length=1)] = ""
+
+    def check(self, param: str) -> None:
+        if self.type != "function":
+            raise InvalidRequest(
+                f'{param}.type is {quote(self.type)}, but only "function" is supported: Corral '
+                "hosts no tools, and takes no custom tools or namespaces.",
+                param=f"{param}.type",
+            )
+        if not self.name:
+            raise InvalidRequest(
+                f"{param}.name is required. In this API it stands beside type.",
+                param=f"{param}.name",
+            )
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+
+
+class ResponsesInput(Body):
+    refused: ClassVar[Refused] = {
+        **CHAT_ENDINGS,
+        "system": ("",),
+        "context_management": ([],),
+        "conversation": (),
+        "prompt": (),
+        "truncation": ("disabled",),
+    }
+
+    model: str | None = None
+    input: str | list[InputItem] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[ResponsesTool] = []
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = {}
+
+    async def items(self, exchange: Exchange) -> dict[str, InputItem]:
+        """The whole conversation, with what it takes from the store, by where each item stands."""
+        store, owner, earlier = exchange.services.responses, exchange.owner, {}
+        if self.previous_response_id is not None:
+            record = await store.get(owner, self.previous_response_id, "previous_response_id")
+            for index, stored in enumerate(record.input + record.response["output"]):
+                earlier[f"previous_response_id[{index}]"] = stored
+        if isinstance(self.input, str):
+            given = {"input": InputItem(role="user", content=self.input)}
+        else:
+            given = {f"input[{index}]": item for index, item in enumerate(self.input)}
+        exchange.limits.check("max_inputs", "input", len(earlier) + len(given), "items")
+        references = {param: item.id or "" for param, item in given.items() if item.is_reference}
+        recalled = earlier | await store.get_items(owner, references)
+        for stored in recalled.values():
+            exchange.recalled_bytes += len(encode(stored))
+            exchange.limits.check("max_body_bytes", "input", exchange.size, "bytes or more")
+        read = await exchange.off_loop_if_big(
+            lambda: {param: InputItem.model_validate(item) for param, item in recalled.items()}
+        )
+        return {param: read.get(param) or given[param] for param in (*earlier, *given)}
+
+    def conversation(self, items: dict[str, InputItem]) -> Conversation:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages += _turns(items)
+        if not messages:
+            raise InvalidRequest(
+                "input is empty; it needs text or at least one item.", param="input"
+            )
+        for index, tool in enumerate(self.tools):
+            tool.check(f"tools[{index}]")
+        effort = {"reasoning_effort": self.reasoning.effort} if self.reasoning.effort else {}
+        tools = tuple(tool.to_tool() for tool in self.tools)
+        return Conversation(
+            tuple(messages), tools, template_kwargs=effort | self.chat_template_kwargs
+        )
+
+
+def _turns(items: dict[str, InputItem]) -> list[Message]:
+    """One assistant turn comes as several items: its reasoning, its text and each call."""
+    turns: list[Message] = []
+    for param, item in items.items():
+        message = item.to_message(param)
+        if item.type == "reasoning" and not message.reasoning:
+            continue  # Another server's, of which there is only encrypted_content.
+        last = turns[-1] if turns and turns[-1].role == message.role == "assistant" else None
+        if last and (message.calls or last.calls or not last.content):
+            turns[-1] = Message(
+                "assistant",
+                "\n".join(filter(None, (last.content, message.content))),
+                last.calls + message.calls,
+                reasoning="\n".join(filter(None, (last.reasoning, message.reasoning))) or None,
+            )
+        else:
+            turns.append(message)
+    return turns

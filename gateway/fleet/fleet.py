@@ -1,0 +1,155 @@
+"""What the gateway knows of models and workers, kept current from the controllers."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from corral.errors import SetupError, Unavailable
+from corral.gateway.fleet.link import Link
+from corral.gateway.prompt.model import Model
+from corral.protocol.controller_client import ControllerAway, ControllerClient
+from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What a name stands for at the start of a request, and so for all of that request."""
+
+    name: str
+    model: Model
+    context_length: int
+    created: int
+
+    def unavailable(self) -> Unavailable:
+        return Unavailable(f"{self.name} has no ready worker. `corral status` shows the fleet.")
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.links: dict[str, Link] = {}
+        self.closed = False
+        self._links_by_name: dict[str, list[Link]] = {}
+        self._listed: dict[str, dict[str, WorkerInfo]] = {}
+        """Each controller's latest word."""
+        self._away: set[str] = set()
+        self._known: dict[str, ModelInfo] = {}
+        self._models: dict[str, Model] = {}
+        self._controllers: list[str] = []
+
+    def offer(self, name: str, model: Model) -> None:
+        """Know a model for counting, whether or not a worker ever serves it."""
+        self._models[model.revision] = model
+        self._known[name] = ModelInfo(
+            name, model.revision, model.own_context_length, int(time.time())
+        )
+
+    @property
+    def is_informed(self) -> bool:
+        """False until a controller has been heard, when no name can be called unknown yet."""
+        return bool(self._known or self._listed or not self._controllers)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._known.keys()
+
+    def pool(self, name: str) -> Pool:
+        """A model of `names`, with or without workers."""
+        known = self._known[name]
+        workers = [link.worker for link in self._links_by_name.get(name, ()) if link.ready]
+        if not workers:
+            return Pool(name, self._models[known.revision], known.context_length, known.created)
+        revision = max(workers, key=lambda worker: worker.generation).revision
+        context = min(worker.context_length for worker in workers if worker.revision == revision)
+        return Pool(name, self._models[revision], context, known.created)
+
+    def pools(self) -> list[Pool]:
+        return [self.pool(name) for name in sorted(self._known)]
+
+    def ready_links(self, pool: Pool) -> list[Link]:
+        links = self._links_by_name.get(pool.name, ())
+        return [
+            link for link in links if link.ready and link.worker.revision == pool.model.revision
+        ]
+
+    async def watch(self, controllers: list[str]) -> None:
+        """Follow the controllers, and keep a link to every worker, until cancelled."""
+        self._controllers = controllers
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                for url in controllers:
+                    self._tasks.create_task(self._follow(ControllerClient(url)))
+        finally:
+            self.closed = bool(controllers)
+
+    async def _follow(self, controller: ControllerClient) -> None:
+        version = ""
+        try:
+            while True:
+                try:
+                    snapshot = await controller.snapshot(after=version)
+                    await self._fetch_models(controller, snapshot)
+                except (ControllerAway, SetupError) as error:
+                    if isinstance(error, SetupError) and not self._listed:
+                        raise  # A wrong token. Once we are serving, nothing is worth stopping for.
+                    if controller.address not in self._away:
+                        log.warning("%s; will keep trying", error)
+                    version = ""
+                    self._away.add(controller.address)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                else:
+                    version = snapshot.version
+                    self._away.discard(controller.address)
+                    self._adopt(controller.address, snapshot)
+        finally:
+            await controller.aclose()
+
+    async def _fetch_models(self, controller: ControllerClient, snapshot: Snapshot) -> None:
+        revisions = {m.revision for m in snapshot.models} | {w.revision for w in snapshot.workers}
+        fetched = {revision: self._models.get(revision) for revision in revisions}
+        for revision, model in fetched.items():
+            if model is None:
+                fetched[revision] = await asyncio.to_thread(
+                    Model, await controller.profile(revision)
+                )
+        self._models |= {revision: model for revision, model in fetched.items() if model}
+
+    def _adopt(self, controller: str, snapshot: Snapshot) -> None:
+        self._listed[controller] = {worker.id: worker for worker in snapshot.workers}
+        self._known |= {model.name: model for model in snapshot.models}
+        for worker in snapshot.workers:
+            if link := self.links.get(worker.id):
+                link.worker = worker
+            else:
+                link = self.links[worker.id] = Link(worker)
+                self._tasks.create_task(self._keep(link))
+        self._reindex()
+
+    async def _keep(self, link: Link) -> None:
+        """A live link outweighs a controller that has forgotten the worker."""
+        while self._is_listed(link.worker.id):
+            if link.worker.state == "ready":
+                await link.run()
+            await asyncio.sleep(_RETRY_SECONDS if link.worker.state == "ready" else 0.05)
+        del self.links[link.worker.id]
+        self._reindex()
+
+    def _is_listed(self, worker_id: str) -> bool:
+        """A controller that is away has the last word only while all are."""
+        heard = (self._listed.keys() - self._away) or self._listed.keys()
+        return any(worker_id in self._listed[controller] for controller in heard)
+
+    def _reindex(self) -> None:
+        self._links_by_name = defaultdict(list)
+        for link in self.links.values():
+            for name in link.worker.names:
+                self._links_by_name[name].append(link)
+        in_use = {model.revision for model in self._known.values()}
+        in_use |= {link.worker.revision for link in self.links.values()}
+        self._models = {revision: self._models[revision] for revision in in_use}

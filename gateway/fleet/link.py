@@ -1,0 +1,128 @@
+"""The gateway's end of the link to one worker."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+from collections.abc import Callable
+
+from msgspec import DecodeError
+from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from corral.errors import first_line
+from corral.gateway.fleet.routing import Trail
+from corral.protocol import wire
+from corral.protocol.membership import WorkerInfo
+from corral.protocol.wire import Cancel, Load, Output, Submit
+from corral.runtime.server import cluster_headers
+
+log = logging.getLogger(__name__)
+
+Receiver = Callable[[Output], None]
+
+# From a random start, so that ids from different gateways do not meet at a worker.
+_submit_ids = itertools.count(secrets.randbits(62))
+
+
+class Link:
+    def __init__(self, worker: WorkerInfo) -> None:
+        self.worker = worker
+        self.load = Load()
+        self.prompt_tokens = self.cached_tokens = 0
+        """Of what this gateway has sent."""
+        self.trail = Trail()
+        self.connected = False
+        self.draining = False
+        self.is_behind = False
+        """The step being delivered was already waiting when the last one was done."""
+        self._receivers: dict[int, Receiver] = {}
+        self._outbox = asyncio.Queue[Submit | Cancel]()
+        self._complained = False
+
+    @property
+    def ready(self) -> bool:
+        return self.connected and not self.draining
+
+    @property
+    def state(self) -> str:
+        if self.connected:
+            return "draining" if self.draining else "ready"
+        return "unreachable" if self.worker.state == "ready" else self.worker.state
+
+    @property
+    def burden(self) -> int:
+        """The worker's last report covers all gateways; our own count is never late."""
+        return max(self.load.running + self.load.waiting, len(self._receivers))
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.worker.cache_tokens
+
+    def submit(self, submit: Submit, tenant: str, receiver: Receiver) -> int:
+        """Start a sequence, and return its id. `receiver` must not block: it holds up the link."""
+        submit = replace(submit, id=next(_submit_ids), tenant=tenant)
+        self.prompt_tokens += len(submit.prompt_ids)
+        self._receivers[submit.id] = receiver
+        self._outbox.put_nowait(submit)
+        return submit.id
+
+    def cancel(self, submit_id: int) -> None:
+        """Stop a sequence. Its receiver hears no more."""
+        if self._receivers.pop(submit_id, None):
+            self._outbox.put_nowait(Cancel(submit_id))
+
+    async def run(self) -> None:
+        """Connect and deliver until the connection ends."""
+        address = f"ws{self.worker.url.removeprefix('http')}{wire.LINK_PATH}/{self.worker.id}"
+        try:
+            async with connect(
+                address,
+                additional_headers=cluster_headers(),
+                proxy=None,
+                compression=None,
+                max_size=None,
+                open_timeout=5,
+                ping_interval=1,
+                ping_timeout=6,
+                close_timeout=0.2,
+            ) as connection:
+                await self._exchange(connection)
+        except (OSError, WebSocketException, DecodeError) as error:
+            if not (self._complained or self.draining):
+                worker = self.worker
+                log.warning(
+                    "No link to worker %s at %s: %s", worker.id, worker.url, first_line(error)
+                )
+            self._complained = True
+
+    async def _exchange(self, connection: ClientConnection) -> None:
+        writer = asyncio.create_task(self._write(connection))
+        try:
+            while True:
+                step = wire.decode_step(await connection.recv(decode=False))
+                self.load, self.draining = step.load, step.draining
+                self.connected, self._complained = True, False
+                for output in step.outputs:
+                    self.cached_tokens += output.cached_tokens
+                    if receiver := self._receivers.get(output.id):
+                        if output.finish:
+                            del self._receivers[output.id]
+                        receiver(output)
+                if not self.is_behind:
+                    self.is_behind = True
+                    # This runs only once `recv` has to wait.
+                    asyncio.get_running_loop().call_soon(setattr, self, "is_behind", False)
+        finally:
+            writer.cancel()
+            self.connected, self.load, self._outbox = False, Load(), asyncio.Queue()
+            orphans, self._receivers = self._receivers, {}
+            for submit_id, receiver in orphans.items():
+                receiver(Output(submit_id, finish="lost"))
+
+    async def _write(self, connection: ClientConnection) -> None:
+        with contextlib.suppress(WebSocketException):  # The reader sees it too.
+            while True:
+                await connection.send(wire.encode(await self._outbox.get()))

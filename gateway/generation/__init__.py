@@ -1,0 +1,1 @@
+"""The typed request, and running it. Nothing here knows HTTP."""

@@ -1,0 +1,1 @@
+"""HTTP itself, whatever the dialect: middleware, routing, bodies, replies and streams."""

@@ -1,0 +1,1 @@
+"""From token ids to events: text, stops, reasoning and tool calls."""

@@ -1,0 +1,69 @@
+"""An answer as a row of sections, for the dialects that reply in items or blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from corral.gateway.output.answer import Delta
+from corral.gateway.prompt.conversation import ToolCall
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass(slots=True)
+class Section:
+    index: int
+    kind: Kind
+    call: ToolCall | None = None
+    pieces: list[str] = field(default_factory=list)
+    state: Literal["open", "whole", "cut"] = "open"
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
+
+
+class Change(NamedTuple):
+    what: Literal["opened", "grew", "closed"]
+    section: Section
+
+
+class Sections:
+    """Reasoning, then text, then calls, however the answer was split into deltas.
+
+    Text may follow a call, so calls wait for the end, before which no client would run them.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[Section] = []
+        self.end = Delta(0)
+        """The last delta, which says why the answer ended."""
+        self._calls: list[ToolCall] = []
+
+    def feed(self, delta: Delta) -> Iterator[Change]:
+        """A section is as its change says only until the next change is taken."""
+        self.end = delta
+        self._calls += delta.calls
+        if delta.reasoning:
+            yield from self._add("reasoning", delta.reasoning)
+        if delta.text or (delta.finish and not (self.all or self._calls)):
+            yield from self._add("text", delta.text)
+        if delta.finish:
+            yield from self._close(cut=delta.finish == "length")
+            for call in self._calls:
+                yield from self._add("call", call.arguments, call)
+                yield from self._close()
+
+    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
+        if call or not self.all or self.all[-1].kind != kind:
+            yield from self._close()
+            self.all.append(Section(len(self.all), kind, call))
+            yield Change("opened", self.all[-1])
+        self.all[-1].pieces.append(text)
+        yield Change("grew", self.all[-1])
+
+    def _close(self, *, cut: bool = False) -> Iterator[Change]:
+        if self.all and self.all[-1].state == "open":
+            self.all[-1].state = "cut" if cut else "whole"
+            yield Change("closed", self.all[-1])
