@@ -35,12 +35,14 @@ pytestmark = pytest.mark.slow
 HI = [user("Hi")]
 PRINT_FLAGS = """
 import json, typer
+from typing import Literal, get_args, get_origin
 from corral.cli import app
 
 def describe(param):
+    kind = param.type_descriptor.annotation
+    literals = [it for it in (kind, *get_args(kind)) if get_origin(it) is Literal]
     return {
-        "takes": param.type.name,
-        "choices": dict.fromkeys(getattr(param.type, "choices", ())),
+        "takes": dict.fromkeys(get_args(literals[0])) if literals else str(kind),
         "default": repr(param.default),
         "is_flag": getattr(param, "is_flag", False),
         "repeats": param.multiple or param.nargs,
