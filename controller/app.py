@@ -15,7 +15,8 @@ from corral.controller.store import MemoryStore, Store
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, WorkerInfo
 from corral.protocol.profile import Profile
-from corral.runtime.server import ClusterGuard, Listener, serving
+from corral.runtime.cluster_guard import ClusterGuard
+from corral.runtime.server import Listener, serving
 from corral.settings import ControllerSettings
 
 log = logging.getLogger(__name__)

@@ -17,12 +17,12 @@ from pydantic import (
     create_model,
     model_validator,
 )
-from pydantic_core import ErrorDetails
 
 from corral.errors import CorralError, SetupError, quote
 from corral.model.named_templates import FORMATS
 from corral.records.decoding import decode
 from corral.settings import GatewaySettings, ServerSettings, WorkerSettings, flat_fields
+from corral.validation import Fault, Location, main_fault
 
 SECRET = re.compile(r"env:([A-Za-z_]\w*)")
 
@@ -160,7 +160,7 @@ class ClusterFile(_Section):
 
 def read_cluster_file(path: Path) -> ClusterFile:
     try:
-        text = decode(path.read_bytes(), None)
+        text = decode(path.read_bytes())
         root, data = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
         lines = dict(_lines(root, ())) if root else {}
         cluster = ClusterFile.model_validate(data or {})
@@ -177,15 +177,14 @@ def read_cluster_file(path: Path) -> ClusterFile:
     except CorralError as error:
         raise SetupError(f"{path}, {error}") from error
     except ValidationError as error:
-        raise SetupError(f"{path}, {_explain(error.errors(), lines)}") from None
+        fault = main_fault(data, error.errors(), mapping="a mapping")
+        raise SetupError(f"{path}, {_explain(fault, lines)}") from None
     _anchor_paths(cluster, path.parent)
     return cluster
 
 
-Place = tuple[str | int, ...]
-
-
-def _lines(node: yaml.Node, place: Place) -> Iterator[tuple[Place, int]]:
+def _lines(node: yaml.Node, place: Location) -> Iterator[tuple[Location, int]]:
+    """Yield the line of every key and item, and refuse a key that is given twice."""
     children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
     if isinstance(node, yaml.MappingNode):
         children = [(str(key.value), key, value) for key, value in node.value]
@@ -200,28 +199,14 @@ def _lines(node: yaml.Node, place: Place) -> Iterator[tuple[Place, int]]:
         yield from _lines(value, (*place, key))
 
 
-def _explain(errors: list[ErrorDetails], lines: dict[Place, int]) -> str:
-    def place_of(error: ErrorDetails) -> Place:
-        place: Place = ()
-        for key in error["loc"]:  # It also holds the names of a union's members.
-            place += (key,) * ((*place, key) in lines)
-        return place
-
-    # A misspelt key also makes the right one missing, and is the better thing to be told.
-    error = max(
-        errors,
-        key=lambda e: (
-            e["type"] == "extra_forbidden",
-            e["type"] in ("value_error", "missing"),
-            len(place_of(e)),
-        ),
-    )
-    place = place_of(error)
-    where = f"line {lines.get(place, 1)}"
-    key = next((k for k in reversed(place) if isinstance(k, str)), "the file")
-    match error["type"]:
-        case "extra_forbidden":
-            owner = next((k for k in reversed(place[:-1]) if isinstance(k, str)), "")
+def _explain(fault: Fault, lines: dict[Location, int]) -> str:
+    """Return the fault as a sentence that starts with its line."""
+    location = fault.location[:-1] if fault.kind == "missing" else fault.location
+    where = f"line {lines.get(location, 1)}"
+    key = next((k for k in reversed(location) if isinstance(k, str)), "the file")
+    match fault.kind:
+        case "unknown":
+            owner = next((k for k in reversed(location[:-1]) if isinstance(k, str)), "")
             known = list(_SECTIONS.get(owner, ClusterFile).model_fields)
             similar = difflib.get_close_matches(key.lower(), known, n=1)
             advice = (
@@ -229,19 +214,11 @@ def _explain(errors: list[ErrorDetails], lines: dict[Place, int]) -> str:
             )
             return f"{where}: {quote(key)} is not a known key. {advice}"
         case "missing":
-            return f"{where}: {key} needs {error['loc'][-1]}."
-        case "value_error":
-            return f"{where}: {key} {error['msg'].removeprefix('Value error, ')}."
-    demand = (
-        "be a mapping"
-        if error["type"] == "model_type"
-        else error["msg"].partition(" should ")[2] or error["msg"]
-    )
-    return (
-        f"{where}: {key} should {demand}"
-        + f"; it is {quote(error['input'])}" * (key not in ("api_key", "redis"))
-        + "."
-    )
+            return f"{where}: {key} needs {fault.location[-1]}."
+        case "inconsistent":
+            return f"{where}: {key} {fault.problems[0]}."
+    value = "" if key in ("api_key", "redis") else f"; it is {quote(fault.value)}"
+    return f"{where}: {key} should {fault.problems[0]}{value}."
 
 
 _SECTIONS: dict[str, type[BaseModel]] = {

@@ -13,7 +13,7 @@ from ray.experimental import internal_kv as kv
 
 from corral.deploy.cluster_file import SECRET
 from corral.errors import SetupError
-from corral.runtime.server import TOKEN_VARIABLE
+from corral.protocol.cluster_token import TOKEN_VARIABLE
 
 _NAMESPACE = b"corral-v1"
 # Taken along if they are set, without being named in the cluster file.

@@ -17,8 +17,9 @@ from ray import serve
 
 from corral.deploy import kv_store
 from corral.deploy.local_ray import HOME_VARIABLE
+from corral.protocol.cluster_token import TOKEN_VARIABLE
 from corral.runtime.child import Child
-from corral.runtime.server import TOKEN_VARIABLE, listen
+from corral.runtime.server import listen
 
 
 def build(args: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ _ANSI = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
-class Leeway:
+class RolloutOptions:
     wait_for_nodes: bool = False
     allow_downtime: bool = False
 
@@ -50,19 +50,23 @@ def deployed() -> list[App]:
 
 
 def roll_out(
-    apps: list[App], leeway: Leeway, say: Callable[[str], None], *, keep_secrets: bool = False
+    apps: list[App],
+    options: RolloutOptions,
+    say: Callable[[str], None],
+    *,
+    keep_secrets: bool = False,
 ) -> dict[str, Any]:
     """Return the gateway's report. If a part fails, all go back to what they were."""
     before = {app["name"]: app for app in deployed()}
     removed = [app for name, app in before.items() if all(new["name"] != name for new in apps)]
-    _check_capacity(apps, before, leeway)
+    _check_capacity(apps, before, options)
     old_secrets = kv_store.secrets_now()
     if not keep_secrets:
         for name in kv_store.share_secrets([app["args"] for app in apps]):
             say(f"{name} is not set here, so its earlier value stays. Set it empty to remove it.")
     # A renamed model goes on serving until its successor does, if there is room for both.
     lingering = [] if shortfall([*apps, *removed], _nodes()) else removed
-    if failures := _watch(apps, _apply([*apps, *lingering]), leeway, say):
+    if failures := _watch(apps, _apply([*apps, *lingering]), options, say):
         kv_store.restore_secrets(old_secrets)
         _apply(
             list(before.values())
@@ -75,7 +79,7 @@ def roll_out(
     for app in removed:
         say(f"{label_of(app)}: removing")
     if lingering:
-        _watch(apps, _apply(apps), leeway, say)
+        _watch(apps, _apply(apps), options, say)
     names, deadline = set(filter(None, map(model_of, apps))), time.monotonic() + 60
     while time.monotonic() < deadline:
         if (status := report()) and names <= {
@@ -126,8 +130,8 @@ def replicas() -> list[dict[str, Any]]:
     ]
 
 
-def _check_capacity(apps: list[App], before: dict[str, App], leeway: Leeway) -> None:
-    if leeway.wait_for_nodes:
+def _check_capacity(apps: list[App], before: dict[str, App], options: RolloutOptions) -> None:
+    if options.wait_for_nodes:
         return
     nodes = _nodes()
     if missing := shortfall(apps, nodes):
@@ -143,7 +147,7 @@ def _check_capacity(apps: list[App], before: dict[str, App], leeway: Leeway) -> 
             and _restarts(old, app)
             and (missing := shortfall(apps, nodes, extra=old))
         ):
-            if not leeway.allow_downtime:
+            if not options.allow_downtime:
                 raise SetupError(
                     f"There is no room to start the new {label_of(app)} beside the old: {missing} "
                     "Free some, or pass --allow-downtime to stop old replicas first."
@@ -171,7 +175,7 @@ def _apply(apps: list[App]) -> float:
 
 
 def _watch(
-    apps: list[App], since: float, leeway: Leeway, say: Callable[[str], None]
+    apps: list[App], since: float, options: RolloutOptions, say: Callable[[str], None]
 ) -> dict[str, str]:
     """Why each part that failed did."""
     labels = {app["name"]: label_of(app) for app in apps}
@@ -190,7 +194,7 @@ def _watch(
             if replica["state"] == "waiting for a node":
                 waiting.add(replica["part"])
         details = {name: app for name, app in _details().items() if name.startswith(PREFIX)}
-        stuck = now - since > _PATIENCE_SECONDS and not leeway.wait_for_nodes
+        stuck = now - since > _PATIENCE_SECONDS and not options.wait_for_nodes
         for name in labels.keys() - failures.keys():
             if details[name]["status"] == "DEPLOY_FAILED":
                 failures[name] = f"{labels[name]} failed. {_reason(details[name])}"

@@ -4,46 +4,54 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator, Callable
-from typing import NoReturn
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from corral import __version__
-from corral.errors import CorralError, quote
+from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.api.anthropic import routes as anthropic
-from corral.gateway.api.native import choose, counting, tokens
-from corral.gateway.api.native import status as overview
-from corral.gateway.api.openai import chat, completions, embeddings
+from corral.gateway.api.native import choose, counting, status, tokens
+from corral.gateway.api.openai import chat, completions, embeddings, models
 from corral.gateway.api.responses import routes as responses
+from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.generation.services import Services
-from corral.gateway.http.middleware import Edge
-from corral.gateway.http.routing import Shortcut
+from corral.gateway.http.errors import refuse_parameter, refuse_route
+from corral.gateway.http.middleware import RequestMiddleware
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
 
+# Routes are tried in this order, so the busiest come first.
+_APIS = (
+    chat,
+    completions,
+    responses,
+    anthropic,
+    embeddings,
+    choose,
+    tokens,
+    counting,
+    models,
+    status,
+)
+
 
 def create_app(services: Services) -> FastAPI:
+    """Return the gateway's routes behind its middleware."""
     settings = services.settings
     app = FastAPI(title="Corral", version=__version__, redoc_url=None)
-    for dialect in (
-        chat,
-        choose,
-        completions,
-        tokens,
-        counting,
-        embeddings,
-        responses,
-        anthropic,
-        overview,
-    ):
-        app.include_router(dialect.router)
-    app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Shortcut, app.routes)
-    app.add_middleware(Edge, services)
+    app.state.responses = ResponseStore(
+        services.redis, settings.store_bytes, settings.store_seconds
+    )
+    for api in _APIS:
+        app.include_router(api.router)
+    app.add_exception_handler(HTTPException, refuse_route)
+    app.add_exception_handler(RequestValidationError, refuse_parameter)
+    app.add_middleware(RequestMiddleware, services, Keyring(settings.api_key, settings.keys))
     if settings.cors_origin:
         # Outermost, so that a page can read errors too.
         app.add_middleware(
@@ -64,7 +72,7 @@ async def running_gateway(
     stop: Stop,
     wrap: Callable[[ASGIApp], ASGIApp] | None = None,
 ) -> AsyncIterator[Fleet]:
-    """On leaving, running answers get the time that `stop` allows, and then a clear error."""
+    """Serve during the block. Then answers get the time that `stop` allows, and a clear error."""
     async with (
         contextlib.aclosing(Services(settings)) as services,
         asyncio.TaskGroup() as group,
@@ -78,14 +86,3 @@ async def running_gateway(
                 stop.grace(settings.drain_seconds), watching.cancel
             )
         watching.cancel()
-
-
-async def _no_such_route(request: Request, cause: Exception) -> NoReturn:
-    assert isinstance(cause, HTTPException)
-    allowed = (cause.headers or {}).get("Allow")
-    error = CorralError(
-        f"There is no route {request.method} {quote(request.scope['path'])}. "
-        + (f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1.")
-    )
-    error.status, error.code = cause.status_code, "unknown_route"
-    raise error

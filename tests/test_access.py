@@ -18,6 +18,8 @@ from websockets.sync.client import connect
 
 from corral.controller.app import create_app as create_controller
 from corral.controller.store import MemoryStore
+from corral.gateway.accounts.key_file import KeyFile, add_key
+from corral.gateway.accounts.keys import digest
 from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
 from corral.protocol.wire import LINK_PATH
@@ -140,6 +142,31 @@ def test_adding_a_key_keeps_the_files_comments(tmp_path):
     new_key(path, "bob")
     assert path.read_text().startswith("# Ours") and "bob" in path.read_text()
     assert "same name" in run("key", "bob", "--keys", path).stderr
+
+
+ANN = f"name: ann, sha256: '{'1' * 64}'"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "version: 1  # Ours\nkeys: []\n",
+        "version: 1\nkeys:  # Ours\n",
+        "# Ours\nversion: 1",
+        f"version: 1\nkeys:\n      - {{{ANN}}}  # Ours\n",
+        f"keys:\n  - {{{ANN}}}\n# Ours\nversion: 1\n",
+        f"version: 1\r\nkeys: [{{{ANN}}}]  # Ours\r\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_is_added_to_any_layout_and_its_name_stays_text(tmp_path, text, encoding):
+    path, names = tmp_path / "keys.yaml", ["no", "010", "1e3"]
+    path.write_bytes(text.encode(encoding))
+    for name in names:
+        add_key(path, {"name": name, "sha256": digest(name), "models": ["on"]})
+    keys = KeyFile.read(path).keys
+    assert [key.name for key in keys] == ["ann"] * ("ann" in text) + names
+    assert keys[-1].models == ["on"] and "# Ours" in path.read_text()
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import typer
 
 from corral.cli import app
 from corral.deploy.cluster_file import read_cluster_file
-from corral.gateway.accounts.keys import Keyring
+from corral.gateway.accounts.keyring import Keyring
 from tests.installs import ROOT, call
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

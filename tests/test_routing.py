@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from corral.gateway.fleet.routing import Router, Trail
+from corral.gateway.fleet.routing import PrefixIndex, Router
 from corral.settings import GatewaySettings
 from corral.workers.queue import FairQueue
 from tests import models
@@ -12,9 +12,9 @@ from tests.scripted import Stack
 
 @dataclass(eq=False)
 class Worker:
-    burden: int = 0
+    queue_depth: int = 0
     cache_tokens: int = 10_000
-    trail: Trail = field(default_factory=Trail)
+    prefixes: PrefixIndex = field(default_factory=PrefixIndex)
 
 
 def chat(number, tokens):
@@ -25,9 +25,9 @@ def chat(number, tokens):
 def test_a_prefix_keeps_its_worker_until_that_is_much_busier():
     router, workers = Router("prefix"), [Worker(), Worker()]
     home = router.choose(workers, chat(1, 200))
-    home.burden = 8
+    home.queue_depth = 8
     assert router.choose(workers, chat(1, 400)) is home
-    home.burden = 9
+    home.queue_depth = 9
     assert router.choose(workers, chat(1, 600)) is not home
 
 
@@ -40,16 +40,16 @@ def test_what_a_cache_cannot_hold_is_forgotten():
     router, small, other = Router("prefix"), Worker(cache_tokens=300), Worker()
     router.choose([small], chat(1, 250))
     router.choose([small], chat(2, 250))
-    small.burden = 1
+    small.queue_depth = 1
     assert router.choose([small, other], chat(1, 260)) is other
     assert router.choose([small, other], chat(2, 260)) is small
 
 
 def test_the_other_policies_ignore_prefixes():
-    workers = [Worker(burden=5), Worker()]
+    workers = [Worker(queue_depth=5), Worker()]
     least, turns = Router("least-loaded"), Router("round-robin")
     assert {least.choose(workers, chat(1, 200)) for _ in range(4)} == {workers[1]}
-    workers = [Worker(burden=5), Worker()]
+    workers = [Worker(queue_depth=5), Worker()]
     assert [turns.choose(workers, chat(1, 200)) for _ in range(4)] == workers * 2
 
 

@@ -6,10 +6,11 @@ import socket
 import httpx
 import openai
 import pytest
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from corral.gateway.http.sse import EventStream
-from corral.gateway.output.answer import Answer
+from corral.gateway.output.answer import AnswerReader
 from tests import models
+from tests.dialogues import user
 from tests.processes import wait_until
 
 WORDS = [f" {word}" for word in ("one", "two", "three", "four", "five", "six")]
@@ -22,16 +23,40 @@ def paced(scripted):
     return scripted
 
 
-def test_tokens_in_the_middle_wake_no_task(paced, monkeypatch):
-    relayed, relay_to = [], EventStream._relay_to
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/chat/completions", {"messages": [user("Hi")]}),
+        ("/v1/chat/completions", {"messages": [user("Hi")], "stop": "zzz", "logprobs": True}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": [user("Hi")]}),
+    ],
+)
+def test_tokens_in_the_middle_go_to_the_socket_without_the_requests_task(
+    scripted, monkeypatch, path, fields
+):
+    through_asgi, send = [], RequestResponseCycle.send
 
-    def spy(stream, connection):
-        relay = relay_to(stream, connection)
-        return lambda index, output: relayed.append(output) or relay(index, output)
+    async def spy(cycle, message):
+        if cycle.scope["path"] == path:
+            through_asgi.append(message.get("body", b""))
+        await send(cycle, message)
 
-    monkeypatch.setattr(EventStream, "_relay_to", spy)
-    assert paced.say(stream=True) == ("".join(WORDS), "stop")
-    assert relayed and not any(output.finish for output in relayed)
+    monkeypatch.setattr(RequestResponseCycle, "send", spy)
+    engine, received = scripted.engine, b""
+    engine.will_say(*WORDS)
+    engine.stall_after = 1
+    with scripted.http.stream("POST", path, json={"stream": True, **fields}) as response:
+        chunks = response.iter_bytes()
+        # Each token is made only when the last has arrived, so the gateway is never behind.
+        for word in WORDS:
+            while word.encode() not in received:
+                received += next(chunks)
+            engine.stall_after += 1
+        list(chunks)
+    sent = [word for word in WORDS if any(b'"%b"' % word.encode() in body for body in through_asgi)]
+    assert sent == WORDS[:1]
 
 
 def test_a_stop_string_ends_the_request_and_frees_the_worker(paced, stream):
@@ -48,14 +73,14 @@ def test_several_answers_keep_their_own_order(paced):
 
 
 def test_a_bug_in_one_answer_fails_that_request_and_not_the_link(paced, monkeypatch):
-    feed, (worker,) = Answer.feed, paced.workers()
+    feed, (worker,) = AnswerReader.feed, paced.workers()
 
     def broken(answer, output):
         assert answer.token_count < 3
         return feed(answer, output)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Answer, "feed", broken)
+        patch.setattr(AnswerReader, "feed", broken)
         with pytest.raises(openai.InternalServerError, match="Its log has the cause"):
             paced.say()
     assert "corral_resumes_total 0.0" in paced.http.get("/metrics").text

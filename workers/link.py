@@ -14,7 +14,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from corral.protocol import wire
 from corral.protocol.wire import Cancel, Output, Step, Submit
-from corral.runtime.server import ClusterGuard
+from corral.runtime.cluster_guard import ClusterGuard
 from corral.workers.engines.base import Engine
 
 Outbox = asyncio.Queue[list[Output]]

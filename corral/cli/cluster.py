@@ -49,7 +49,9 @@ def up(
     from corral.deploy import local_ray, rollout
 
     try:
-        status = rollout.roll_out(apps, rollout.Leeway(wait_for_nodes, allow_downtime), _say)
+        status = rollout.roll_out(
+            apps, rollout.RolloutOptions(wait_for_nodes, allow_downtime), _say
+        )
     except SetupError:
         if started_here and not rollout.deployed():
             local_ray.stop()
@@ -78,7 +80,7 @@ def scale(
     (deployment,) = models[name]["deployments"]
     deployment.pop("autoscaling_config", None)
     deployment["num_replicas"] = replicas
-    rollout.roll_out(apps, rollout.Leeway(wait_for_nodes), _say, keep_secrets=True)
+    rollout.roll_out(apps, rollout.RolloutOptions(wait_for_nodes), _say, keep_secrets=True)
     print(f"{name} has {replicas} replica{'s' * (replicas > 1)}.")
 
 

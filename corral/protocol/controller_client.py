@@ -8,9 +8,9 @@ import httpx
 from msgspec import DecodeError, json
 
 from corral.errors import CorralError, RevisionConflict, SetupError, first_line
+from corral.protocol.cluster_token import cluster_headers
 from corral.protocol.membership import WATCH_SECONDS, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
-from corral.runtime.server import cluster_headers
 
 T = TypeVar("T")
 

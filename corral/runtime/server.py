@@ -3,25 +3,20 @@
 import asyncio
 import contextlib
 import errno
-import hmac
 import ipaddress
-import os
 import socket
 import ssl
 from collections.abc import AsyncIterator, Generator
 from dataclasses import dataclass
 
 import uvicorn
-from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocketClose
+from starlette.types import ASGIApp
 
 from corral.errors import SetupError
+from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_headers
 from corral.runtime.connection import HttpConnection
 from corral.settings import ServerSettings
 
-TOKEN_VARIABLE = "CORRAL_CLUSTER_TOKEN"
 _LOOPBACK = ServerSettings()
 
 
@@ -90,37 +85,6 @@ def _check_tls(settings: ServerSettings) -> None:
                 f"Cannot load --tls-cert and its key: {error.strerror}. "
                 "Both must be PEM, without a password."
             ) from error
-
-
-def cluster_headers() -> dict[str, str]:
-    token = os.environ.get(TOKEN_VARIABLE)
-    return {"authorization": f"Bearer {token}"} if token else {}
-
-
-class ClusterGuard:
-    """Admits holders of the cluster token or, where there is none, anyone but a browser."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._expected = cluster_headers().get("authorization", "").encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope))
-        if refusal is None:
-            await self._app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await WebSocketClose()(scope, receive, send)
-        else:
-            await refusal(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> PlainTextResponse | None:
-        if self._expected:
-            given = headers.get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, self._expected):
-                return PlainTextResponse(f"{TOKEN_VARIABLE} is missing or wrong.", 401)
-        elif "origin" in headers:
-            return PlainTextResponse("Browsers may not call the cluster's own routes.", 403)
-        return None
 
 
 class _Server(uvicorn.Server):

@@ -1,1 +1,1 @@
-"""The HTTP routes, one module for each dialect."""
+"""The routes, in one folder for each dialect. Each turns its own JSON into a typed request."""

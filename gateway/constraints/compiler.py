@@ -1,4 +1,4 @@
-"""Turns recipes into checked grammars. It runs as a process of its own; see `checker`."""
+"""Turns recipes into checked grammars. It runs as a process of its own; see `pool`."""
 
 import contextlib
 import json

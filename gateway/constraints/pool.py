@@ -21,7 +21,9 @@ _HELPERS = 2
 _CACHE_BYTES = 2**25
 
 
-class Checker:
+class CompilerPool:
+    """A few compiler processes, and a cache of the grammars that they have made."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._turns = asyncio.Semaphore(_HELPERS)
@@ -30,7 +32,8 @@ class Checker:
             _CACHE_BYTES, getsizeof=lambda grammar: 2 * len(grammar)
         )
 
-    async def grammar(self, recipe: Recipe) -> str:
+    async def compile(self, recipe: Recipe) -> str:
+        """Return the recipe as a grammar for llguidance, or raise `InvalidRequest`."""
         for part in recipe.parts.values():
             self._limits.check(
                 "max_grammar_bytes", part.param, len(msgspec.json.encode(part)), "bytes"
@@ -39,7 +42,7 @@ class Checker:
         if key in self._grammars:
             return self._grammars[key]
         async with self._turns:
-            grammar = self._grammars.get(key) or await self._compile(key, recipe)
+            grammar = self._grammars.get(key) or await self._ask_helper(key, recipe)
         with contextlib.suppress(ValueError):  # Larger than the whole cache.
             self._grammars[key] = grammar
         return grammar
@@ -48,7 +51,7 @@ class Checker:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _compile(self, line: bytes, recipe: Recipe) -> str:
+    async def _ask_helper(self, line: bytes, recipe: Recipe) -> str:
         self._idle = [helper for helper in self._idle if helper.returncode is None]
         helper = self._idle.pop() if self._idle else await _start_helper()
         assert helper.stdin and helper.stdout

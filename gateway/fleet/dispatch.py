@@ -1,8 +1,8 @@
-"""Gets a request's sequences generated, by whichever workers are there to do it."""
+"""Places a request's sequences on workers, and resumes them elsewhere when a worker is lost."""
 
 import asyncio
 import contextlib
-import operator
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,24 +10,28 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from corral.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed
-from corral.gateway.fleet.fleet import Pool
+from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
-from corral.gateway.generation.services import Services
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.metrics import Metrics
 from corral.protocol.wire import Output, Submit
+from corral.settings import GatewaySettings
 
 # A batch of thousands of prompts goes out a part at a time, so that it cannot fill every queue.
 _MAX_IN_FLIGHT = 128
 # Past this, the client is not reading. Its sequences leave the worker, and go on when it does.
 _MAX_UNREAD = 4096
 _RETRY_SECONDS = 0.1
-_GAPS_AT_ONCE = 128
 
-Relay = Callable[[int, Output], bool]
-"""Takes a sequence's output straight from the link, or returns False to leave it in the inbox."""
+Feed = Callable[[int, Output], bool]
+"""Takes a sequence's number and its next output. Returns True to end that sequence."""
+
+Flush = Callable[[], bool]
+"""Passes on what has been fed, if it can without waiting. Returns whether it did."""
 
 
 @dataclass(eq=False, slots=True)
-class _Lane:
+class _Sequence:
     """One sequence, across all the workers that it runs on."""
 
     index: int
@@ -35,190 +39,219 @@ class _Lane:
     generated: list[int] = field(default_factory=list)
     link: Link | None = None
     submit_id: int = 0
-    losses: int = 0
-    is_moving: bool = False
+    lost_workers: int = 0
+    is_resuming: bool = False
     found_busy: set[Link] = field(default_factory=set)
 
     def remainder(self) -> Submit:
+        """Return the submit that generates what is still missing."""
         if not self.generated:
             return self.submit
         return replace(self.submit, resume_ids=list(self.generated), score_from=None)
 
 
-class Dispatch:
+class Dispatcher:
+    """Runs one request's sequences, and gives each of their outputs to `feed` exactly once."""
+
     def __init__(
-        self, services: Services, pool: Pool, submits: Iterator[Submit], tenant: str
+        self,
+        pool: Pool,
+        submits: Iterator[Submit],
+        feed: Feed,
+        *,
+        tenant: str,
+        fleet: Fleet,
+        settings: GatewaySettings,
+        metrics: Metrics,
     ) -> None:
-        self._services = services
-        self._fleet = services.fleet
-        self._settings = services.settings
         self._pool = pool
-        self._tenant = tenant
         self._upcoming = enumerate(submits)
-        self._lanes: dict[int, _Lane] = {}
-        self._unplaced: list[_Lane] = []
-        self._inbox: list[tuple[_Lane, Output]] = []
-        self._arrived = asyncio.Event()
-        self._relay: Relay | None = None
-        self._relay_fault: Exception | None = None
+        self._feed = feed
+        self._tenant = tenant
+        self._fleet = fleet
+        self._settings = settings
+        self._resumes = metrics.resumes
+        self._gaps = metrics.between_tokens.labels(pool.name)
+
+        self._sequences: dict[int, _Sequence] = {}
+        self._unplaced: list[_Sequence] = []
         self._next_retry = 0.0
         self._deadline: float | None = None
         self._admitted = False
         """Work has begun. From then on it waits for a worker rather than being refused."""
-        self._news_times: list[float] = []
         self.worker_id = ""
         """The first worker that answered."""
 
-    async def receive(self, relay: Relay | None = None) -> list[tuple[int, Output]]:
-        """All outputs since the last call, by sequence number. Empty when all are done.
+        self._inbox: list[tuple[_Sequence, Output]] = []
+        self._wake = asyncio.Event()
+        self._flush: Flush | None = None
+        """Set only while the request's task sleeps in `deliver`."""
+        self._unflushed = False
+        self._fault: Exception | None = None
+        self._last_delivery = 0.0
 
-        While it waits, `relay` is offered those that end no sequence, and so need no decision.
+    async def deliver(self, flush: Flush | None = None) -> bool:
+        """Feed outputs until the caller has some to pass on. Return False if none are left.
+
+        Waking a task costs more than decoding a token. So while this waits, an output that needs
+        no decision is fed as it arrives, and if `flush` passes it on, the caller sleeps on.
         """
         while self._top_up():
             if self._unplaced:
                 self._place()
             if not self._inbox:
-                self._relay = relay
-                try:
-                    await self._wait()
-                finally:
-                    self._relay = None
-            if self._relay_fault:
-                raise self._relay_fault
-            if news := self._read():
-                self._note_time()
-                return news
-            if self._unplaced and len(self._unplaced) == len(self._lanes):
-                self._check_patience()
-        return []
-
-    def cancel(self, index: int) -> None:
-        if lane := self._lanes.pop(index, None):
-            self._arrived.set()
-            if lane.link:
-                lane.link.cancel(lane.submit_id)
-            else:
-                self._unplaced.remove(lane)
+                await self._sleep(flush)
+            if self._fault:
+                raise self._fault
+            self._read_inbox()
+            if self._unflushed:
+                self._note_delivery()
+                return True
+            if self._unplaced and len(self._unplaced) == len(self._sequences):
+                self._check_deadline()
+        return False
 
     def close(self) -> None:
-        for index in list(self._lanes):
-            self.cancel(index)
-        self._report_gaps()
-
-    def _note_time(self) -> None:
-        self._deadline = None
-        self._news_times.append(time.monotonic())
-        if len(self._news_times) > _GAPS_AT_ONCE:
-            self._report_gaps()
-
-    def _report_gaps(self) -> None:
-        times, self._news_times = self._news_times, self._news_times[-1:]
-        if len(times) > 1:
-            gaps = self._services.metrics.between_tokens.labels(self._pool.name)
-            gaps.observe_all(map(operator.sub, times[1:], times))
-
-    def _check_patience(self) -> None:
-        if self._deadline is None:
-            self._deadline = time.monotonic() + self._settings.worker_wait
-        elif time.monotonic() > self._deadline:
-            raise Unavailable(
-                f"No worker took over {self._pool.name} within "
-                f"{self._settings.worker_wait:g} seconds (--worker-wait)."
-            )
+        """Cancel the sequences that still run."""
+        for sequence in list(self._sequences.values()):
+            self._end(sequence)
 
     def _top_up(self) -> bool:
-        while len(self._lanes) < _MAX_IN_FLIGHT and (entry := next(self._upcoming, None)):
-            lane = self._lanes[entry[0]] = _Lane(*entry)
-            self._unplaced.append(lane)
-        return bool(self._lanes)
+        """Take on further submits while there is room. Return whether any sequence is left."""
+        while len(self._sequences) < _MAX_IN_FLIGHT and (entry := next(self._upcoming, None)):
+            sequence = self._sequences[entry[0]] = _Sequence(*entry)
+            self._unplaced.append(sequence)
+        return bool(self._sequences)
 
     def _place(self) -> None:
+        """Send each sequence that has no worker to one. Refuse a new request that none takes."""
         if self._fleet.closed:
             raise Unavailable("The gateway is shutting down. Send the request again.")
         ready = self._fleet.ready_links(self._pool)
-        for lane in list(self._unplaced):
-            size = len(lane.submit.prompt_ids) + lane.submit.max_tokens
+        for sequence in list(self._unplaced):
+            prompt_ids = sequence.submit.prompt_ids
+            size = len(prompt_ids) + sequence.submit.max_tokens
             able = [link for link in ready if link.worker.context_length >= size]
-            if candidates := [link for link in able if link not in lane.found_busy]:
-                self._unplaced.remove(lane)
-                if lane.is_moving:
-                    lane.is_moving = False
-                    self._services.metrics.resumes.inc()
-                self._send(lane, self._services.router.choose(candidates, lane.submit.prompt_ids))
-            elif not self._admitted and lane.index == 0:
+            if candidates := [link for link in able if link not in sequence.found_busy]:
+                self._send(sequence, self._fleet.router.choose(candidates, prompt_ids))
+            elif not self._admitted and sequence.index == 0:
                 if able:
                     raise Overloaded(
                         f"The queue of every worker for {self._pool.name} is full (--max-waiting)."
                     )
                 raise self._pool.unavailable()
 
-    def _send(self, lane: _Lane, link: Link) -> None:
-        def receiver(output: Output) -> None:
-            # When the gateway is behind, outputs gather in the inbox and go out as one event.
-            if self._relay and not (output.finish or self._inbox or link.is_behind):
-                try:
-                    if self._relay(lane.index, output):
-                        lane.generated += output.token_ids
-                        self._note_time()
-                        return
-                except Exception as error:  # It must fail this request, and not the link.
-                    self._relay_fault = error
-            self._inbox.append((lane, output))
-            self._arrived.set()
-            if len(self._inbox) > _MAX_UNREAD and not output.finish:
-                link.cancel(output.id)
-                self._inbox.append((lane, Output(output.id, finish="paused")))
+    def _send(self, sequence: _Sequence, link: Link) -> None:
+        self._unplaced.remove(sequence)
+        if sequence.is_resuming:
+            sequence.is_resuming = False
+            self._resumes.inc()
+        receiver = functools.partial(self._receive, sequence, link)
+        sequence.link = link
+        sequence.submit_id = link.submit(sequence.remainder(), self._tenant, receiver)
 
-        lane.link, lane.submit_id = link, link.submit(lane.remainder(), self._tenant, receiver)
-
-    async def _wait(self) -> None:
-        self._arrived.clear()
-        if not self._unplaced:
-            await self._arrived.wait()
-            return
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), _RETRY_SECONDS)
+    async def _sleep(self, flush: Flush | None) -> None:
+        """Wait for an output or, if a sequence has no worker, until it is time to try again."""
+        self._wake.clear()
+        self._flush = flush
+        try:
+            if not self._unplaced:
+                await self._wake.wait()
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS)
+        finally:
+            self._flush = None
         if (now := time.monotonic()) > self._next_retry:
             self._next_retry = now + _RETRY_SECONDS
-            for lane in self._unplaced:
-                lane.found_busy.clear()
+            for sequence in self._unplaced:
+                sequence.found_busy.clear()
 
-    def _read(self) -> list[tuple[int, Output]]:
-        inbox, self._inbox, news = self._inbox, [], []
-        for lane, output in inbox:
-            if lane.index not in self._lanes or lane.link is None:
+    def _receive(self, sequence: _Sequence, link: Link, output: Output) -> None:
+        """Take an output from a link's reader, which must neither wait nor fail."""
+        # When the gateway is behind, outputs gather in the inbox and go out as one event.
+        if self._flush and not (output.finish or self._inbox or link.is_behind):
+            try:
+                if self._accept(sequence, link, output) and self._flush():
+                    self._note_delivery()
+                    return
+            except Exception as error:
+                self._fault = error
+            self._flush = None
+        else:
+            self._inbox.append((sequence, output))
+            if len(self._inbox) > _MAX_UNREAD and not output.finish:
+                link.cancel(output.id)
+                self._inbox.append((sequence, Output(output.id, finish="paused")))
+        self._wake.set()
+
+    def _read_inbox(self) -> None:
+        inbox, self._inbox = self._inbox, []
+        for sequence, output in inbox:
+            if (link := sequence.link) is None:
                 continue
             match output.finish:
                 case None | "stop" | "length":
-                    self._admitted = True
-                    self.worker_id = self.worker_id or lane.link.worker.id
-                    lane.generated += output.token_ids
-                    news.append((lane.index, output))
-                    if output.finish:
-                        del self._lanes[lane.index]
-                    continue
-                case "busy":
-                    lane.found_busy.add(lane.link)
-                case "lost" | "cancelled":
-                    self._note_loss(lane, lane.link)
-                case "invalid" | "error" if news:
-                    self._inbox.append((lane, output))  # What came before it goes out first.
-                    continue
+                    self._accept(sequence, link, output)
+                case "invalid" | "error" if self._unflushed:
+                    self._inbox.append((sequence, output))  # What came before it goes out first.
                 case "invalid":
                     raise InvalidRequest(output.error)
                 case "error":
                     raise WorkerFailed(output.error)
-            lane.link = None
-            self._unplaced.append(lane)
-        return news
+                case "busy":
+                    sequence.found_busy.add(link)
+                    self._unplace(sequence)
+                case "lost" | "cancelled":
+                    self._note_loss(sequence, link)
+                    self._unplace(sequence)
+                case "paused":
+                    self._unplace(sequence)
 
-    def _note_loss(self, lane: _Lane, link: Link) -> None:
-        self._admitted = lane.is_moving = True
+    def _accept(self, sequence: _Sequence, link: Link, output: Output) -> bool:
+        """Keep an output's ids for a resume, and feed it. Return whether the sequence goes on."""
+        if not self.worker_id:
+            self._admitted, self.worker_id = True, link.worker.id
+        sequence.generated += output.token_ids
+        self._unflushed = True
+        if self._feed(sequence.index, output) or output.finish:
+            self._end(sequence)
+            return False
+        return True
+
+    def _end(self, sequence: _Sequence) -> None:
+        del self._sequences[sequence.index]
+        if sequence.link:
+            sequence.link.cancel(sequence.submit_id)
+            sequence.link = None
+
+    def _unplace(self, sequence: _Sequence) -> None:
+        sequence.link = None
+        self._unplaced.append(sequence)
+
+    def _note_delivery(self) -> None:
+        now = time.monotonic()
+        if self._last_delivery:
+            self._gaps.observe(now - self._last_delivery)
+        self._last_delivery, self._deadline, self._unflushed = now, None, False
+
+    def _note_loss(self, sequence: _Sequence, link: Link) -> None:
+        self._admitted = sequence.is_resuming = True
         self._deadline = None  # It had a worker until now.
         # A worker that said goodbye was not killed by this request.
-        lane.losses += not link.draining
-        if lane.losses > self._settings.max_resumes:
+        sequence.lost_workers += not link.draining
+        if sequence.lost_workers > self._settings.max_resumes:
             raise WorkerFailed(
-                f"{lane.losses} workers were lost while generating this answer; "
+                f"{sequence.lost_workers} workers were lost while generating this answer; "
                 f"the limit is {self._settings.max_resumes} (--max-resumes)."
+            )
+
+    def _check_deadline(self) -> None:
+        """Give up once no sequence has had a worker for --worker-wait seconds."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._settings.worker_wait
+        elif time.monotonic() > self._deadline:
+            raise Unavailable(
+                f"No worker took over {self._pool.name} within "
+                f"{self._settings.worker_wait:g} seconds (--worker-wait)."
             )

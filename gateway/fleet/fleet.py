@@ -5,34 +5,26 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 
-from corral.errors import SetupError, Unavailable
+from corral.errors import SetupError
 from corral.gateway.fleet.link import Link
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.fleet.routing import Router
 from corral.gateway.prompt.model import Model
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
+from corral.settings import Routing
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Pool:
-    """What a name stands for at the start of a request, and so for all of that request."""
-
-    name: str
-    model: Model
-    context_length: int
-    created: int
-
-    def unavailable(self) -> Unavailable:
-        return Unavailable(f"{self.name} has no ready worker. `corral status` shows the fleet.")
-
-
 class Fleet:
-    def __init__(self) -> None:
+    """The known models, and a link to each of their workers."""
+
+    def __init__(self, routing: Routing) -> None:
+        self.router = Router(routing)
         self.links: dict[str, Link] = {}
         self.closed = False
         self._links_by_name: dict[str, list[Link]] = {}

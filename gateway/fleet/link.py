@@ -13,11 +13,11 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from corral.errors import first_line
-from corral.gateway.fleet.routing import Trail
+from corral.gateway.fleet.routing import PrefixIndex
 from corral.protocol import wire
+from corral.protocol.cluster_token import cluster_headers
 from corral.protocol.membership import WorkerInfo
 from corral.protocol.wire import Cancel, Load, Output, Submit
-from corral.runtime.server import cluster_headers
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Link:
         self.load = Load()
         self.prompt_tokens = self.cached_tokens = 0
         """Of what this gateway has sent."""
-        self.trail = Trail()
+        self.prefixes = PrefixIndex()
         self.connected = False
         self.draining = False
         self.is_behind = False
@@ -53,7 +53,7 @@ class Link:
         return "unreachable" if self.worker.state == "ready" else self.worker.state
 
     @property
-    def burden(self) -> int:
+    def queue_depth(self) -> int:
         """The worker's last report covers all gateways; our own count is never late."""
         return max(self.load.running + self.load.waiting, len(self._receivers))
 

@@ -13,7 +13,7 @@ _CHUNK = 32
 _MAX_CHUNKS = 2**15
 
 
-class Trail:
+class PrefixIndex:
     """What this gateway has sent to one worker, as a guess at what that worker's cache holds."""
 
     def __init__(self) -> None:
@@ -33,10 +33,10 @@ class Trail:
 
 
 class Candidate(Protocol):
-    trail: Trail
+    prefixes: PrefixIndex
 
     @property
-    def burden(self) -> int: ...
+    def queue_depth(self) -> int: ...
 
     @property
     def cache_tokens(self) -> int: ...
@@ -53,22 +53,23 @@ class Router:
     def choose(self, candidates: Sequence[C], prompt_ids: list[int]) -> C:
         keys = _keys(prompt_ids) if self._policy == "prefix" else []
         if self._policy == "round-robin":
-            chosen = min(candidates, key=lambda candidate: candidate.trail.last_turn)
+            chosen = min(candidates, key=lambda candidate: candidate.prefixes.last_turn)
         else:
             if keys and len(candidates) > 1:
                 candidates = _warmest(candidates, keys)
             chosen = min(
-                candidates, key=lambda candidate: (candidate.burden, candidate.trail.last_turn)
+                candidates,
+                key=lambda candidate: (candidate.queue_depth, candidate.prefixes.last_turn),
             )
-        chosen.trail.last_turn = next(self._turns)
-        chosen.trail.add(keys, chosen.cache_tokens)
+        chosen.prefixes.last_turn = next(self._turns)
+        chosen.prefixes.add(keys, chosen.cache_tokens)
         return chosen
 
 
 def _warmest(candidates: Sequence[C], keys: list[int]) -> list[C]:
     """Those that hold the longest prefix, among those that are not much busier than the rest."""
-    tolerable = min(candidate.burden for candidate in candidates) * 3 // 2 + 8
-    held = [(c.trail.held(keys), c) for c in candidates if c.burden <= tolerable]
+    tolerable = min(candidate.queue_depth for candidate in candidates) * 3 // 2 + 8
+    held = [(c.prefixes.held(keys), c) for c in candidates if c.queue_depth <= tolerable]
     # A short system prompt in common is no reason to send every new chat to one worker.
     enough = max(tokens for tokens, _ in held) - max(_CHUNK, len(keys) * _CHUNK // 8)
     return [candidate for tokens, candidate in held if tokens >= enough]

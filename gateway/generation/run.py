@@ -1,88 +1,99 @@
-"""A generation in progress: the one stream of events behind streamed and unstreamed replies."""
+"""Runs requests on the fleet. All work reaches a worker through this module."""
 
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from corral.gateway.fleet.dispatch import Dispatch, Relay
-from corral.gateway.generation.request import Generation
-from corral.gateway.output.answer import Answer, Delta
-from corral.protocol.wire import Output
+from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.output.delta import Delta
+from corral.gateway.output.stream import OutputStream, Usage
+from corral.protocol.wire import Output, Submit
 
-
-@dataclass(slots=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    """Of the answers that have ended."""
+T = TypeVar("T")
 
 
-class Run:
+class Generation:
+    """A request that is running. `take` its deltas and `wait` for more, or get them `whole`."""
+
     def __init__(
-        self,
-        generation: Generation,
-        dispatch: Dispatch,
-        usage: Usage,
-        first: list[tuple[int, Output]],
+        self, request: GenerationRequest, output: OutputStream, dispatcher: Dispatcher
     ) -> None:
-        self.generation = generation
-        self.usage = usage
-        self._dispatch = dispatch
-        self._first = first
-        self._answers: dict[int, Answer] = {}
-        self.unfinished = len(generation.prompts) * generation.n
+        self.request = request
+        self.usage = output.usage
+        self._output = output
+        self._dispatcher = dispatcher
 
-    async def deltas(self, relay: Relay | None = None) -> AsyncIterator[list[Delta]]:
-        """What is new, with at most one delta for each answer: the cost is per event.
+    @property
+    def is_finished(self) -> bool:
+        return not self._output.unfinished
 
-        A `relay` must `read` the outputs that it takes.
-        """
-        news = self._first
-        while news:
-            merged: dict[int, Delta] = {}
-            for index, output in news:
-                if index not in merged:
-                    merged[index] = self.read(index, output)
-                elif not merged[index].finish:
-                    merged[index].absorb(self.read(index, output))
-            yield [delta for delta in merged.values() if delta]
-            news = await self._dispatch.receive(relay)
+    def take(self) -> list[Delta]:
+        """Return what is new since the last call, as at most one delta for each answer."""
+        return self._output.take()
+
+    async def wait(self, flush: Flush | None = None) -> None:
+        """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
+        await self._dispatcher.deliver(flush)
 
     async def whole(self) -> list[Delta]:
-        """Each answer's deltas, folded into one."""
-        answers = [Delta(index) for index in range(self.unfinished)]
+        """Wait for the end, and return each answer as one delta."""
+        while not self.is_finished:
+            await self.wait(flush=lambda: True)  # Deltas that are not taken add up.
+        return sorted(self.take(), key=lambda delta: delta.index)
 
-        def fold(index: int, output: Output) -> bool:
-            answers[index].absorb(self.read(index, output))
-            return True
 
-        async for deltas in self.deltas(fold):
-            for delta in deltas:
-                answers[delta.index].absorb(delta)
-        return answers
+async def generate(context: RequestContext, request: GenerationRequest) -> Generation:
+    """Start a request, and return at its first token, by when any refusal has been raised."""
+    pool = request.pool
+    output = OutputStream(
+        request.input.prompts, request.n, pool.model.tokenizer, request.output_options()
+    )
+    dispatcher = await _dispatch(context, pool, request.submits(), output.usage, output.feed)
+    await dispatcher.deliver()
+    waited = time.monotonic() - context.arrived
+    context.services.metrics.first_token.labels(pool.name).observe(waited)
+    return Generation(request, output, dispatcher)
 
-    def read_plain(self, index: int, output: Output) -> str | None:
-        """A quicker `read` of an output that ends nothing. None if it takes the real one."""
-        if (answer := self._answers.get(index)) and answer.is_plain:
-            self.usage.completion_tokens += len(output.token_ids)
-            return answer.feed_plain(output.token_ids)
-        return None
 
-    def read(self, index: int, output: Output) -> Delta:
-        if (answer := self._answers.get(index)) is None:
-            prompt, choice = divmod(index, self.generation.n)
-            answer = self._answers[index] = Answer(
-                index, self.generation, self.generation.prompts[prompt]
-            )
-            if choice == 0:
-                self.usage.cached_tokens += output.cached_tokens
-        counted = answer.token_count
-        delta = answer.feed(output)
-        self.usage.completion_tokens += answer.token_count - counted
-        if delta.finish:
-            self.usage.reasoning_tokens += answer.reasoning_tokens
-            self.unfinished -= 1
-            del self._answers[index]
-            self._dispatch.cancel(index)
-        return delta
+async def evaluate(
+    context: RequestContext,
+    pool: Pool,
+    submits: Iterator[Submit],
+    usage: Usage,
+    read: Callable[[Output], T],
+) -> list[T]:
+    """Run sequences that have one output each, such as scores or embeddings.
+
+    Return what `read` makes of each output, in the order of the submits.
+    """
+    results: dict[int, T] = {}
+
+    def keep(index: int, output: Output) -> bool:
+        results[index] = read(output)
+        return True
+
+    dispatcher = await _dispatch(context, pool, submits, usage, keep)
+    while await dispatcher.deliver():
+        pass
+    return [results[index] for index in range(len(results))]
+
+
+async def _dispatch(
+    context: RequestContext, pool: Pool, submits: Iterator[Submit], usage: Usage, feed: Feed
+) -> Dispatcher:
+    services, key = context.services, context.key
+    await context.bill.open(key, pool.name, usage)
+    dispatcher = Dispatcher(
+        pool,
+        submits,
+        feed,
+        tenant=key.name if key else "",
+        fleet=services.fleet,
+        settings=services.settings,
+        metrics=services.metrics,
+    )
+    context.dispatchers.append(dispatcher)
+    return dispatcher

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from corral.errors import InvalidRequest, quote
 from corral.settings import Limits
+from corral.validation import main_fault
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
 
@@ -86,7 +87,7 @@ def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
     try:
         body = kind.model_validate(data)
     except ValidationError as error:
-        raise _explain(data, error.errors(include_url=False)) from error
+        raise explain(data, error.errors(include_url=False)) from error
     return body, list(body.unknown_fields())
 
 
@@ -112,39 +113,13 @@ def _depth(data: Any) -> int:
     return depth
 
 
-def _explain(data: Any, errors: list[ErrorDetails]) -> InvalidRequest:
-    """A union fails once for each of its members. The one that got furthest was the one meant."""
-    located = [(_path(data, error), error) for error in errors[:1000]]
-    located = [entry for entry in located if entry[0][:1] == located[0][0][:1]]
-    path, error = max(located, key=lambda entry: (len(entry[0]), _last_index(entry[0])))
-    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in path)[1:]
-    if error["type"] == "missing":
+def explain(data: Any, errors: list[ErrorDetails]) -> InvalidRequest:
+    """Return pydantic's errors as one, which names the field, the demand and the value."""
+    fault = main_fault(data, errors, mapping="an object")
+    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in fault.location)
+    param = "".join(steps)[1:]
+    if fault.kind == "missing":
         return InvalidRequest(f"{param} is required.", param=param)
-    demands = dict.fromkeys(
-        "be an object"
-        if e["type"] == "model_type"
-        else e["msg"].partition(" should ")[2] or e["msg"]
-        for p, e in located
-        if p == path
-    )
     return InvalidRequest(
-        f"{param} should {' or '.join(demands)}; it was {quote(error['input'])}.", param=param
+        f"{param} should {' or '.join(fault.problems)}; it was {quote(fault.value)}.", param=param
     )
-
-
-def _last_index(path: list[str | int]) -> int:
-    return path[-1] if path and isinstance(path[-1], int) else 0
-
-
-def _path(data: Any, error: ErrorDetails) -> list[str | int]:
-    """The error's location without the names of union members, which pydantic mixes in."""
-    path = []
-    for key in error["loc"]:
-        if (isinstance(data, dict) and key in data) or (
-            isinstance(data, list) and isinstance(key, int)
-        ):
-            path.append(key)
-            data = data[key]  # type: ignore[index]
-    if error["type"] == "missing" and path[-1:] != [error["loc"][-1]]:
-        path.append(error["loc"][-1])
-    return path

@@ -1,4 +1,4 @@
-"""What happens around every request: its id, key, size, errors, record, and client leaving."""
+"""Wraps every request: its id, key and body, its errors, its log line, and a client that leaves."""
 
 import asyncio
 import logging
@@ -12,10 +12,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.errors import BodyTooLarge, CorralError, Unauthorized
+from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.accounts.keys import Key
-from corral.gateway.generation.context import Exchange
+from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
-from corral.gateway.http.replies import error_reply
+from corral.gateway.http.errors import error_reply
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +24,24 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
 _OPEN_PATHS = ("/health", "/ready")
 _CLIENT_LEFT = 499
+_CONTEXT = "corral.context"
 
 
-class Edge:
-    """Pure ASGI: Starlette's HTTP middleware is slow per event, and hides disconnects."""
+def context_of(scope: Scope) -> RequestContext:
+    """Return the context that `RequestMiddleware` has made for this request."""
+    context: RequestContext = scope[_CONTEXT]
+    return context
 
-    def __init__(self, app: ASGIApp, services: Services) -> None:
+
+class RequestMiddleware:
+    """Makes each request's context, and closes it however the request ends.
+
+    It is pure ASGI, because Starlette's HTTP middleware is slow per event and hides disconnects.
+    """
+
+    def __init__(self, app: ASGIApp, services: Services, keyring: Keyring) -> None:
         self._app = app
+        self._keyring = keyring
         self._services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,12 +52,13 @@ class Edge:
         request_id = headers.get("x-request-id", "")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = secrets.token_hex(12)
-        exchange = scope["corral"] = Exchange(self._services, request_id)
-        reply = _Reply(send, exchange)
+        context = scope[_CONTEXT] = RequestContext(self._services, request_id)
+        reply = _Reply(send, context)
         try:
-            exchange.key = self._authenticate(scope["path"], headers)
-            exchange.body = await _read_body(headers, receive, exchange.limits.max_body_bytes)
-            await self._serve_while_wanted(scope, receive, reply)
+            context.key = self._authenticate(scope["path"], headers)
+            body = await _read_body(headers, receive, context.limits.max_body_bytes)
+            context.size = len(body)
+            await self._serve_until_disconnect(scope, body, receive, reply)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -54,15 +67,15 @@ class Edge:
                 error = CorralError(
                     f"The gateway failed. Its log has the cause, under {request_id}."
                 )
-            exchange.error = error
+            context.error = error
             if not reply.status:
                 await error_reply(error, scope["path"])(scope, receive, reply.send)
         finally:
-            exchange.close()
-        self._record(scope, exchange, reply)
+            context.close()
+        self._record(scope, context, reply)
 
     def _authenticate(self, path: str, headers: Headers) -> Key | None:
-        keyring = self._services.keyring
+        keyring = self._keyring
         if not keyring.is_locked or path in _OPEN_PATHS:
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -75,34 +88,40 @@ class Edge:
             else "An API key is needed, as Authorization: Bearer KEY."
         )
 
-    def _record(self, scope: Scope, exchange: Exchange, reply: "_Reply") -> None:
-        """Nothing that a client wrote goes into a label or the log, not even an error's message."""
+    def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
+        """Count and log the request. Nothing that a client wrote goes into a label or the log."""
         route = getattr(scope.get("route"), "path", "other")
         status = reply.status if reply.complete else _CLIENT_LEFT
-        metrics, usage, error = self._services.metrics, exchange.usage, exchange.error
+        metrics, usage, error = self._services.metrics, context.bill.usage, context.error
         metrics.requests.labels(route, status).inc()
         if error:
             metrics.errors.labels(error.code).inc()
         if scope["method"] == "POST" or (error and route != "/ready"):
             fields = {
-                "request_id": exchange.request_id,
+                "request_id": context.request_id,
                 "route": route,
                 "status": status,
                 "error": error and error.code,
-                "key": exchange.key and exchange.key.name,
-                "model": exchange.model,
-                "worker": exchange.worker_id,
+                "key": context.key and context.key.name,
+                "model": context.bill.model,
+                "worker": context.worker_id,
                 "prompt_tokens": usage and usage.prompt_tokens,
                 "completion_tokens": usage and usage.completion_tokens,
-                "ms": round((time.monotonic() - exchange.arrived) * 1000),
+                "ms": round((time.monotonic() - context.arrived) * 1000),
             }
             log.info(
                 "request",
                 extra={"fields": {k: v for k, v in fields.items() if v not in (None, "")}},
             )
 
-    async def _serve_while_wanted(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
-        """A client that leaves cancels its request, whatever that is waiting for."""
+    async def _serve_until_disconnect(
+        self, scope: Scope, body: bytes, receive: Receive, reply: "_Reply"
+    ) -> None:
+        """Run the app, and cancel it if the client leaves, whatever it is waiting for."""
+        unread = [{"type": "http.request", "body": body}]
+
+        async def receive_body_again() -> Message:
+            return unread.pop() if unread else await receive()
 
         async def watch(deadline: asyncio.Timeout) -> None:
             await receive()  # The body is read, so only a disconnect can come.
@@ -113,7 +132,7 @@ class Edge:
             async with asyncio.timeout(None) as deadline:
                 watcher = asyncio.create_task(watch(deadline))
                 try:
-                    await self._app(scope, receive, reply.send)
+                    await self._app(scope, receive_body_again, reply.send)
                 finally:
                     watcher.cancel()
         except TimeoutError:
@@ -139,9 +158,11 @@ async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
 
 
 class _Reply:
-    def __init__(self, send: Send, exchange: Exchange) -> None:
+    """Adds Corral's headers to a reply, and notes its status and whether it was sent whole."""
+
+    def __init__(self, send: Send, context: RequestContext) -> None:
         self._send = send
-        self._exchange = exchange
+        self._context = context
         self.status, self.complete = 0, False
 
     async def send(self, message: Message) -> None:
@@ -153,14 +174,14 @@ class _Reply:
         await self._send(message)
 
     def _headers(self) -> list[tuple[bytes, bytes]]:
-        exchange = self._exchange
-        ignored = ", ".join(percent_encode(name[:100]) for name in dict.fromkeys(exchange.ignored))
+        context = self._context
+        ignored = ", ".join(percent_encode(name[:100]) for name in dict.fromkeys(context.ignored))
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
         headers = {
-            b"x-request-id": exchange.request_id,
-            b"request-id": exchange.request_id,  # Anthropic's name for it.
-            b"x-corral-worker": exchange.worker_id,
+            b"x-request-id": context.request_id,
+            b"request-id": context.request_id,  # Anthropic's name for it.
+            b"x-corral-worker": context.worker_id,
             b"x-corral-ignored": ignored,
         }
         return [(name, value.encode()) for name, value in headers.items() if value]

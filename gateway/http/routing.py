@@ -1,83 +1,65 @@
-"""Routes that FastAPI documents but does not run: its own body handling is slow and blocks."""
+"""FastAPI's routing, with JSON bodies that are read within limits and off the event loop."""
 
-import inspect
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.dependencies.utils import get_flat_dependant
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
-from starlette.routing import BaseRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import MutableHeaders
 
-from corral.gateway.generation.context import Exchange
-from corral.gateway.http.bodies import read_body
-from corral.gateway.http.replies import json_reply
-
-
-def _exchange_of(request: Request) -> Exchange:
-    exchange: Exchange = request.scope["corral"]
-    return exchange
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.bodies import Body, read_body
+from corral.gateway.http.errors import ErrorBody
+from corral.gateway.http.middleware import context_of
+from corral.gateway.threads import run_in_thread_unless_small
 
 
-Current = Annotated[Exchange, Depends(_exchange_of)]
+async def _context(request: Request) -> RequestContext:
+    return context_of(request.scope)
 
 
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorBody(BaseModel):
-    error: ErrorDetail
-
-
-class _Route(APIRoute):
-    """Calls its endpoint with the `exchange`, the URL's parameters as text, and any `body`."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        body = inspect.signature(self.endpoint).parameters.get("body")
-        queries = {field.name for field in self.dependant.query_params}
-
-        async def handle(request: Request) -> Response:
-            exchange = _exchange_of(request)
-            arguments = {"exchange": exchange, **request.path_params}
-            if request.scope["query_string"]:
-                given = request.query_params
-                arguments |= {name: given[name] for name in queries if name in given}
-                exchange.ignore(name for name in given if name not in queries)
-            if body:
-                arguments["body"], unknown = await exchange.off_loop_if_big(
-                    lambda: read_body(exchange.body, body.annotation, exchange.limits)
-                )
-                exchange.ignore(unknown)
-            result = await self.endpoint(**arguments)
-            return result if isinstance(result, Response) else json_reply(result)
-
-        return handle
-
-
-class Shortcut:
-    """Takes a POST straight to its route, past the layers of FastAPI that it has no use for."""
-
-    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
-        self._app = app
-        self._posts = {
-            route.path: (route, route.get_route_handler())
-            for route in routes
-            if isinstance(route, _Route) and route.methods == {"POST"}
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (found := self._posts.get(scope["path"])):
-            scope["route"], handle = found
-            await (await handle(Request(scope)))(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+Context = Annotated[RequestContext, Depends(_context)]
+"""The type of an endpoint's parameter that receives the request's context."""
 
 
 def new_router(tag: str) -> APIRouter:
+    """Return a router whose endpoints take a subclass of `Body` as their JSON body."""
     failure = {"model": ErrorBody}
     return APIRouter(route_class=_Route, tags=[tag], responses={"4XX": failure, "5XX": failure})
+
+
+class _Route(APIRoute):
+    """Validates the body before FastAPI's handler runs, and notes unknown fields as ignored."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        known = {field.alias for field in get_flat_dependant(self.dependant).query_params}
+        model = self.body_field and self.body_field.field_info.annotation
+        body_model = model if isinstance(model, type) and issubclass(model, Body) else None
+
+        async def validate_and_handle(request: Request) -> Response:
+            context = context_of(request.scope)
+            context.ignore(name for name in request.query_params if name not in known)
+            if body_model:
+                request = _JsonRequest(request.scope, request.receive)
+                await request.validate(body_model, context)
+            return await handle(request)
+
+        return validate_and_handle
+
+
+class _JsonRequest(Request):
+    """A request whose `json` is a valid model already, which FastAPI then passes on as it is."""
+
+    async def validate(self, model: type[Body], context: RequestContext) -> None:
+        # The body is JSON whatever its label says, and curl labels it a form.
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
+        raw = await self.body()
+        self._validated, unknown = await run_in_thread_unless_small(
+            context.size, lambda: read_body(raw, model, context.limits)
+        )
+        context.ignore(unknown)
+
+    async def json(self) -> Body:
+        return self._validated

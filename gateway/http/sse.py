@@ -1,4 +1,4 @@
-"""A run as server-sent events."""
+"""Sends a generation as server-sent events."""
 
 from typing import Any, Protocol
 
@@ -6,32 +6,29 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from corral.errors import CorralError
-from corral.gateway.fleet.dispatch import Relay
-from corral.gateway.generation.run import Run
+from corral.gateway.generation.run import Generation
+from corral.gateway.http.middleware import context_of
 from corral.gateway.http.replies import encode
-from corral.gateway.output.answer import Delta
-from corral.protocol.wire import Output
+from corral.gateway.output.delta import Delta
 from corral.runtime.connection import HttpConnection
 
 
 def event(data: Any) -> bytes:
+    """Return an event that has data and no name."""
     return b"data: %b\n\n" % encode(data)
 
 
 def named_event(name: str, /, **data: Any) -> bytes:
+    """Return an event whose name is also the `type` of its data."""
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **data}))
 
 
 class EventWriter(Protocol):
-    """A dialect's events. A stream ends in either `closing` or `failure`."""
+    """Writes a dialect's events. A stream ends in either `closing` or `failure`."""
 
     def opening(self) -> bytes: ...
 
     def events(self, delta: Delta) -> bytes: ...
-
-    def more_text(self, index: int, text: str) -> bytes:
-        """For an answer whose text has begun. Nearly every token comes this way."""
-        return self.events(Delta(index, text))
 
     async def closing(self) -> bytes: ...
 
@@ -39,11 +36,12 @@ class EventWriter(Protocol):
 
 
 class EventStream(Response):
-    """The edge watches for the client leaving."""
+    """A streamed reply. It is the middleware that watches for the client leaving."""
 
-    def __init__(self, run: Run, writer: EventWriter) -> None:
-        self._run = run
+    def __init__(self, generation: Generation, writer: EventWriter) -> None:
+        self._generation = generation
         self._writer = writer
+        self._connection: HttpConnection | None = None
         self.status_code, self.background = 200, None
         self.raw_headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -52,31 +50,29 @@ class EventStream(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        run, writer, connection = self._run, self._writer, HttpConnection.of(scope)
+        generation, writer = self._generation, self._writer
+        self._connection = HttpConnection.of(scope)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        unsent = writer.opening()
+        unsent = writer.opening() + self._new_events()
         try:
-            async for deltas in run.deltas(self._relay_to(connection) if connection else None):
-                unsent += b"".join(map(writer.events, deltas))
-                if unsent and run.unfinished:
+            while not generation.is_finished:
+                if unsent:
                     await send({"type": "http.response.body", "body": unsent, "more_body": True})
                     unsent = b""
+                await generation.wait(self._write_directly)
+                unsent = self._new_events()
             unsent += await writer.closing()
         except CorralError as error:
-            scope["corral"].error = error
+            context_of(scope).error = error
             unsent += writer.failure(error)
         await send({"type": "http.response.body", "body": unsent})
 
-    def _relay_to(self, connection: HttpConnection) -> Relay:
-        run, writer = self._run, self._writer
+    def _new_events(self) -> bytes:
+        return b"".join(map(self._writer.events, self._generation.take()))
 
-        def relay(index: int, output: Output) -> bool:
-            if not connection.keeps_up():
-                return False
-            if text := run.read_plain(index, output):
-                connection.write_chunk(writer.more_text(index, text))
-            elif text is None and (delta := run.read(index, output)):
-                connection.write_chunk(writer.events(delta))
-            return True
-
-        return relay
+    def _write_directly(self) -> bool:
+        """Write the new events to the socket, unless the client is behind."""
+        if not (self._connection and self._connection.keeps_up()):
+            return False
+        self._connection.write_chunk(self._new_events())
+        return True

@@ -1,158 +1,115 @@
-"""One answer's token ids, turned into the deltas that every dialect is written from."""
+"""Turns one answer's token ids into deltas: text, then stops, then reasoning and tool calls."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
 
-from msgspec import Struct
-
-from corral.gateway.generation.request import Generation, Prompt
+from corral.gateway.output.delta import Delta, ScoredToken
+from corral.gateway.output.options import OutputOptions
 from corral.gateway.output.parsing import CallParser, ReasoningParser
 from corral.gateway.output.text import Decoder, StopScanner
-from corral.gateway.prompt.conversation import ToolCall
+from corral.gateway.prompt.encoding import Prompt
+from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Logprob, Output
 
 
-@dataclass(frozen=True, slots=True)
-class ScoredToken:
-    id: int
-    offset: int
-    """Where in the answer's text it starts."""
-    logprob: Logprob | None
-    """None for a prompt's first token, which nothing predicts."""
-    is_stop: bool = False
+class AnswerReader:
+    """Reads the outputs of one sequence. How its ids are split into outputs changes nothing."""
 
-
-class Delta(Struct, gc=False):
-    index: int
-    text: str = ""
-    tokens: list[ScoredToken] = []
-    """Only if log-probabilities were asked for."""
-    reasoning: str = ""
-    calls: list[ToolCall] = []
-    finish: Literal["stop", "length", "tool_calls"] | None = None
-    stop_string: str | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self.text or self.tokens or self.reasoning or self.calls or self.finish)
-
-    def absorb(self, later: "Delta") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.reasoning += later.reasoning
-        self.calls += later.calls
-        self.finish, self.stop_string = later.finish, later.stop_string
-
-
-class Answer:
-    def __init__(self, index: int, generation: Generation, prompt: Prompt) -> None:
+    def __init__(
+        self, index: int, prompt: Prompt, tokenizer: Tokenizer, options: OutputOptions
+    ) -> None:
         self._index = index
-        self._generation = generation
         self._prompt = prompt
-        self._tokenizer = generation.pool.model.tokenizer
-        reading = generation.reading
+        self._tokenizer = tokenizer
+        self._options = options
+        form = options.format
         # A constrained continuation is taken byte for byte, whatever the prompt ends in.
-        self._literal = prompt.continued and reading.constraint is not None and not generation.echo
-        self._decoder = Decoder(self._tokenizer, at_start=not self._literal)
-        self._thoughts = (
-            ReasoningParser(opened=reading.thinking == "opened")
-            if reading.may_have_reasoning
-            else None
+        self._literal = prompt.continued and form.constraint is not None and not options.echo
+        self._decoder = Decoder(tokenizer, at_start=not self._literal)
+        self._stops = StopScanner(options.stops.strings)
+        self._reasoning = (
+            ReasoningParser(opened=form.thinking == "opened") if form.may_have_reasoning else None
         )
-        self._calls = (use := reading.tool_use) and CallParser(
-            use.format,
-            {tool.name for tool in use.tools.values()},
-            after_text=not reading.constraint,
+        self._calls = (use := form.tool_use) and CallParser(
+            use.format, {tool.name for tool in use.tools.values()}, after_text=not form.constraint
         )
-        self._has_called = False
-        self._scanner = StopScanner(generation.stop_strings)
-        self._unsent: deque[ScoredToken] = deque()
+        self._has_begun = self._has_called = False
+        self._held_tokens: deque[ScoredToken] = deque()
         """Tokens wait with their text, so that those of a stop string are never sent."""
-        self._decoded = self._sent = 0
-        self._begun = False
-        self.is_plain = False
-        """Its text has begun, and from here to its last output nothing has to look at it."""
+        self._decoded_chars = self._released_chars = 0
         self.token_count = 0
         self.reasoning_tokens = 0
-        """Up to and with the token that closes the reasoning."""
+        """The tokens up to and including the one that closes the reasoning."""
 
     def feed(self, output: Output) -> Delta:
-        if self.is_plain and not output.finish:
-            return Delta(self._index, self.feed_plain(output.token_ids))
-        delta = self._interpret(output)
-        self.is_plain = bool(delta.text) and not (
-            self._thoughts
-            or self._calls
-            or self._generation.stop_strings
-            or self._generation.logprobs is not None
-        )
-        return delta
-
-    def feed_plain(self, token_ids: list[int]) -> str:
-        self.token_count += len(token_ids)
-        text = ""
-        for token_id in token_ids:
-            if token_id not in self._tokenizer.hidden_ids:
-                text += self._decoder.feed(token_id)
-        return text
-
-    def _interpret(self, output: Output) -> Delta:
+        """Return what this output adds to the answer."""
         delta = Delta(self._index)
-        if not self._begun:
-            self._begun = True
+        if not self._has_begun:
             self._begin(output, delta)
-        logprobs = iter(output.logprobs)
-        for token_id in output.token_ids:
+        stop_ids, hidden_ids = self._options.stops.ids, self._tokenizer.hidden_ids
+        for position, token_id in enumerate(output.token_ids):
             self.token_count += 1
-            is_stop = token_id in self._generation.stop_ids
-            if logprob := next(logprobs, None):
-                self._unsent.append(ScoredToken(token_id, self._decoded, logprob, is_stop))
-            if not is_stop and token_id not in self._tokenizer.hidden_ids:
-                self._add(self._scan(self._decoder.feed(token_id)), delta)
-            if self._scanner.match:
-                break
-        if output.finish and not self._scanner.match:
-            self._add(self._scan(self._decoder.flush()) + self._scanner.flush(), delta)
-        if self._scanner.match:
-            delta.finish = "length" if self._generation.reading.spoilt_by_a_cut else "stop"
-            delta.stop_string = self._scanner.match
-        elif output.finish in ("stop", "length"):
-            delta.finish = output.finish
-
-        all_sent = output.finish and not self._scanner.match
-        while self._unsent and (all_sent or self._unsent[0].offset < self._sent):
-            delta.tokens.append(self._unsent.popleft())
-        if delta.finish:
-            self._add("", delta)
+            is_stop = token_id in stop_ids
+            if output.logprobs:
+                logprob = output.logprobs[position]
+                self._held_tokens.append(
+                    ScoredToken(token_id, self._decoded_chars, logprob, is_stop)
+                )
+            if not (is_stop or token_id in hidden_ids):
+                self._release(self._cut_at_stop(self._decoder.feed(token_id)), delta)
+                if self._stops.match:
+                    break
+        if output.finish or self._stops.match:
+            self._finish(output, delta)
+        if self._held_tokens:
+            self._release_tokens(delta)
         if self._calls:
-            delta.text, delta.calls = self._calls.feed(delta.text, final=bool(delta.finish))
-            self._has_called |= bool(delta.calls)
-            if self._has_called and delta.finish == "stop":
-                delta.finish = "tool_calls"
+            self._take_calls(self._calls, delta)
         return delta
 
-    def _add(self, text: str, delta: Delta) -> None:
-        self._sent += len(text)
-        if thoughts := self._thoughts:
-            had_ended = thoughts.has_ended
-            reasoning, text = thoughts.feed(text, final=bool(delta.finish))
+    def _cut_at_stop(self, text: str) -> str:
+        self._decoded_chars += len(text)
+        return self._stops.feed(text, may_stop=self.token_count >= self._options.min_tokens)
+
+    def _release(self, text: str, delta: Delta) -> None:
+        """Add text that no stop string can claim to the delta, as reasoning or as the answer."""
+        self._released_chars += len(text)
+        if parser := self._reasoning:
+            had_ended = parser.has_ended
+            reasoning, text = parser.feed(text, final=bool(delta.finish))
             delta.reasoning += reasoning
-            if thoughts.has_begun and not had_ended:
+            if parser.has_begun and not had_ended:
                 self.reasoning_tokens = self.token_count
-            if thoughts.is_spent:
-                self._thoughts = None
+            if parser.is_done:
+                self._reasoning = None
         delta.text += text
 
-    def _scan(self, text: str) -> str:
-        self._decoded += len(text)
-        return self._scanner.feed(
-            text, may_stop=self.token_count >= self._generation.sampling.min_tokens
-        )
+    def _release_tokens(self, delta: Delta) -> None:
+        held, takes_all = self._held_tokens, delta.finish and not delta.stop_string
+        while held and (takes_all or held[0].offset < self._released_chars):
+            delta.tokens.append(held.popleft())
+
+    def _finish(self, output: Output, delta: Delta) -> None:
+        """Release what was held back, and say why the answer ends."""
+        if not self._stops.match:
+            self._release(self._cut_at_stop(self._decoder.flush()) + self._stops.flush(), delta)
+        if self._stops.match:
+            delta.finish = "length" if self._options.format.must_be_whole else "stop"
+            delta.stop_string = self._stops.match
+        else:
+            delta.finish = "stop" if output.finish == "stop" else "length"
+        self._release("", delta)
+
+    def _take_calls(self, parser: CallParser, delta: Delta) -> None:
+        delta.text, delta.calls = parser.feed(delta.text, final=bool(delta.finish))
+        self._has_called |= bool(delta.calls)
+        if self._has_called and delta.finish == "stop":
+            delta.finish = "tool_calls"
 
     def _begin(self, output: Output, delta: Delta) -> None:
-        if self._generation.echo:
+        self._has_begun = True
+        if self._options.echo:
             self._echo(output.prompt_logprobs, delta)
         elif self._prompt.continued and not self._literal:
             # The prompt's end decides whether a leading space counts, and may be half a character.
@@ -163,14 +120,15 @@ class Answer:
                 self._decoder.feed(token_id)
 
     def _echo(self, logprobs: Sequence[Logprob], delta: Delta) -> None:
+        """Start the answer with the prompt."""
         prompt, bos = self._prompt, self._tokenizer.bos_ids
         spelt_bos = "".join(self._tokenizer.pieces(bos))
         added = len(bos) if prompt.text is not None and not prompt.text.startswith(spelt_bos) else 0
         pieces = [""] * added + [self._decoder.feed(token_id) for token_id in prompt.ids[added:]]
         delta.text = "".join(pieces) if prompt.text is None else prompt.text
-        self._decoded = self._sent = len(delta.text)
-        if self._generation.logprobs is not None:
+        self._decoded_chars = self._released_chars = len(delta.text)
+        if self._options.with_logprobs:
             offset = 0
             for token_id, piece, logprob in zip(prompt.ids, pieces, [None, *logprobs], strict=True):
-                delta.tokens.append(ScoredToken(token_id, min(offset, self._decoded), logprob))
+                delta.tokens.append(ScoredToken(token_id, min(offset, len(delta.text)), logprob))
                 offset += len(piece)

@@ -31,7 +31,7 @@ class ReasoningParser:
         return self._end.match is not None
 
     @property
-    def is_spent(self) -> bool:
+    def is_done(self) -> bool:
         """From here on it would pass all text through."""
         return self._state == "answering" and not self._line_breaks_to_drop
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from corral.gateway.output.answer import Delta
+from corral.gateway.output.delta import Delta
 from corral.gateway.prompt.conversation import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]

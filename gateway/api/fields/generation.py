@@ -1,17 +1,19 @@
 """The fields that say how to generate. Every dialect takes them, beside its own."""
 
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
-from msgspec.structs import replace
 from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.fields.constraints import ConstraintFields
 from corral.gateway.api.fields.inputs import Many
-from corral.gateway.fleet.fleet import Pool
 from corral.gateway.http.bodies import Int
+from corral.gateway.output.options import Stops
+from corral.gateway.prompt.model import Model
 from corral.protocol.wire import Sampling
 from corral.settings import Limits
+
+T = TypeVar("T")
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -67,39 +69,48 @@ class GenerationFields(ConstraintFields):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def settings(
-        self, pool: Pool, limits: Limits, format_stops: tuple[str, ...] = ()
-    ) -> dict[str, Any]:
-        """The fields of a `Generation` that do not depend on the kind of prompt."""
-        stops = self.stop_strings()
-        limits.check("max_stop_strings", "stop", len(stops), "strings")
-        stop_ids = frozenset(pool.model.check_ids(self.stop_token_ids, "stop_token_ids"))
-        limits.check("max_stop_strings", "stop_token_ids", len(stop_ids), "ids")
+    def stops(self, model: Model, limits: Limits, *, in_chat: bool) -> Stops:
+        """Return the request's stops with the model's own. Its stop strings end only a turn."""
+        strings = self.stop_strings()
+        limits.check("max_stop_strings", "stop", len(strings), "strings")
+        ids = frozenset(model.check_ids(self.stop_token_ids, "stop_token_ids"))
+        limits.check("max_stop_strings", "stop_token_ids", len(ids), "ids")
         if not self.ignore_eos:
-            stop_ids, stops = stop_ids | pool.model.stop_ids, [*stops, *format_stops]
-        return {
-            "pool": pool,
-            "sampling": self._sampling(pool),
-            "stop_ids": stop_ids,
-            "stop_strings": tuple(filter(None, stops)),
-        }
+            ids |= model.stop_ids
+            strings = [*strings, *(model.stop_strings if in_chat else ())]
+        return Stops(ids, tuple(filter(None, strings)))
 
-    def _sampling(self, pool: Pool) -> Sampling:
-        given = {k: v for k in Sampling.__struct_fields__ if (v := getattr(self, k)) is not None}
-        given["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        pool.model.check_ids(list(given["logit_bias"]), "logit_bias")
-        if self.top_k == -1:
-            given["top_k"] = 0
-        return replace(pool.model.sampling, **given)
+    def sampling(self, model: Model) -> Sampling:
+        """Return the request's sampling, with the checkpoint's defaults where it says nothing."""
+        default = model.sampling
+        logit_bias = {_token_id(key): bias for key, bias in self.logit_bias.items()}
+        model.check_ids(list(logit_bias), "logit_bias")
+        return Sampling(
+            temperature=_or_default(self.temperature, default.temperature),
+            top_k=0 if self.top_k == -1 else _or_default(self.top_k, default.top_k),
+            top_p=_or_default(self.top_p, default.top_p),
+            min_p=_or_default(self.min_p, default.min_p),
+            seed=self.seed,
+            repetition_penalty=_or_default(self.repetition_penalty, default.repetition_penalty),
+            presence_penalty=_or_default(self.presence_penalty, default.presence_penalty),
+            frequency_penalty=_or_default(self.frequency_penalty, default.frequency_penalty),
+            logit_bias=logit_bias,
+            min_tokens=self.min_tokens,
+        )
 
 
 def budget(max_tokens: int | None, param: str, *, echo: bool = False) -> int | None:
+    """Return a request's `max_tokens` from the value of the field that is named `param`."""
     if max_tokens == 0 and not echo:
         raise InvalidRequest(
             f"{param} is 0, which is only for echo; use at least 1, or -1 for no limit.",
             param=param,
         )
     return None if max_tokens == -1 else max_tokens
+
+
+def _or_default(given: T | None, default: T) -> T:
+    return default if given is None else given
 
 
 def _token_id(key: str) -> int:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest
 from corral.gateway.http.bodies import Int
-from corral.gateway.output.answer import ScoredToken
+from corral.gateway.output.delta import ScoredToken
 from corral.model.tokenizer import Tokenizer
 from corral.settings import Limits
 

@@ -14,12 +14,14 @@ from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
 from corral.gateway.api.fields.inputs import Many
 from corral.gateway.api.fields.logprobs import finite
-from corral.gateway.api.openai.choices import usage_body
-from corral.gateway.fleet.fleet import Pool
-from corral.gateway.generation.context import Exchange
-from corral.gateway.generation.request import check_room
-from corral.gateway.generation.run import Usage
-from corral.gateway.http.routing import Current, new_router
+from corral.gateway.api.fields.usage import usage_body
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.inputs import chat_ids
+from corral.gateway.generation.run import evaluate
+from corral.gateway.http.routing import Context, new_router
+from corral.gateway.output.stream import Usage
+from corral.gateway.threads import run_in_thread
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Submit
 
@@ -57,13 +59,13 @@ class _Question:
 
 
 @router.post("/v1/choose")
-async def choose(body: ChooseRequest, exchange: Current) -> Chosen:
+async def choose(body: ChooseRequest, context: Context) -> Chosen:
     """`coverage` is the share of the model's probability that the options hold together."""
-    pool = exchange.pool(body.model, kind="generation")
-    exchange.limits.check("max_choose_options", "options", len(body.options), "items")
-    question = await _tokenize(body, exchange, pool)
-    check_room(pool, len(question.shared) + max(map(len, question.endings)), needed=1)
-    scores, usage = await _score(exchange, pool, question)
+    pool = context.models.find(body.model, "generation")
+    context.limits.check("max_choose_options", "options", len(body.options), "items")
+    question = await _tokenize(body, context, pool)
+    pool.check_room(len(question.shared) + max(map(len, question.endings)), needed=1)
+    scores, usage = await _score(context, pool, question)
 
     logprobs = [scores[ending] for ending in question.endings]
     total = _log_sum(logprobs)
@@ -82,25 +84,28 @@ async def choose(body: ChooseRequest, exchange: Current) -> Chosen:
     )
 
 
-async def _tokenize(body: ChooseRequest, exchange: Exchange, pool: Pool) -> _Question:
+async def _tokenize(body: ChooseRequest, context: RequestContext, pool: Pool) -> _Question:
     tokenizer, prompt = pool.model.tokenizer, body.prompt
     if (prompt is None) == (body.messages is None):
         raise InvalidRequest("Give exactly one of prompt and messages.", param="prompt")
     if prompt is not None:
-        exchange.ignore(body.prompt_options_set())
-        return await exchange.off_loop(lambda: _after_prompt(tokenizer, prompt, body.options))
+        context.ignore(body.prompt_options_set())
+        return await run_in_thread(
+            context.size, lambda: _after_prompt(tokenizer, prompt, body.options)
+        )
     conversation = body.conversation(body.messages or [])
     if conversation.ending != "new_turn":
         raise InvalidRequest(
             "After messages, an option is a whole turn. To continue a text, use prompt.",
             param="messages",
         )
-    endings = await exchange.off_loop(
+    endings = await run_in_thread(
+        context.size,
         lambda: [
             tuple(tokenizer.encode(tokenizer.escape_special(option))) for option in body.options
-        ]
+        ],
     )
-    return _Question(await exchange.chat_ids(pool, conversation), endings, pool.model.stop_ids)
+    return _Question(await chat_ids(context, pool, conversation), endings, pool.model.stop_ids)
 
 
 def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Question:
@@ -117,7 +122,7 @@ def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Que
 
 
 async def _score(
-    exchange: Exchange, pool: Pool, question: _Question
+    context: RequestContext, pool: Pool, question: _Question
 ) -> tuple[dict[tuple[int, ...], float], Usage]:
     """One sequence for each option. The worker's prefix cache computes what they share once."""
     endings = list(dict.fromkeys(question.endings))
@@ -131,14 +136,13 @@ async def _score(
         for ending in endings
     )
     usage = Usage(len(question.shared), completion_tokens=sum(map(len, endings)))
-    dispatch, scores = await exchange.dispatch(pool, submits, usage), {}
-    while news := await dispatch.receive():
-        for index, output in news:
-            values = [logprob.value for logprob in output.prompt_logprobs]
-            length = len(endings[index])
-            scores[endings[index]] = finite(sum(values[:length]) + _log_sum(values[length:] or [0]))
-            if index == 0:
-                usage.cached_tokens = output.cached_tokens
+    outputs = await evaluate(context, pool, submits, usage, lambda output: output)
+    usage.cached_tokens = outputs[0].cached_tokens
+    scores = {}
+    for ending, output in zip(endings, outputs, strict=True):
+        values = [logprob.value for logprob in output.prompt_logprobs]
+        own, stops = values[: len(ending)], values[len(ending) :]
+        scores[ending] = finite(sum(own) + _log_sum(stops or [0]))
     return scores, usage
 
 

@@ -9,8 +9,9 @@ from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import Many
 from corral.gateway.http.bodies import Body, Int
-from corral.gateway.http.routing import Current, new_router
+from corral.gateway.http.routing import Context, new_router
 from corral.gateway.prompt.model import Model
+from corral.gateway.threads import run_in_thread
 from corral.settings import Limits
 
 router = new_router("Counting")
@@ -84,31 +85,35 @@ class TokenCheckReply(TypedDict):
 
 
 @router.post("/tokenlen")
-async def tokenlen(body: TokenlenRequest, exchange: Current) -> TokenlenReply:
+async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     """Each input is a raw prompt or a conversation. `remaining` is negative beyond the context."""
-    pool = exchange.pool(body.model)
-    counts, unused = await exchange.off_loop(lambda: body.counts(pool.model, exchange.limits))
-    exchange.ignore(sorted(unused))
+    pool = context.models.find(body.model)
+    counts, unused = await run_in_thread(
+        context.size, lambda: body.counts(pool.model, context.limits)
+    )
+    context.ignore(sorted(unused))
     results = [_fit(count, pool.context_length, body.max_tokens) for count in counts]
     return TokenlenReply(context_length=pool.context_length, results=results)
 
 
 @router.post("/api/v1/token_check")
-async def token_check(body: TokenCheckRequest, exchange: Current) -> TokenCheckReply:
+async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckReply:
     """FastChat's route."""
-    pools = [exchange.pool(item.model) for item in body.prompts]
+    pools = [context.models.find(item.model) for item in body.prompts]
 
     def check() -> list[TokenCheck]:
         checks = []
         for item, pool in zip(body.prompts, pools, strict=True):
-            count, context = len(pool.model.raw_ids(item.prompt)), pool.context_length
-            fits = _fit(count, context, item.max_tokens)["fits"]
-            checks.append(TokenCheck(fits=fits, tokenCount=count, contextLength=context))
+            count, length = len(pool.model.raw_ids(item.prompt)), pool.context_length
+            fits = _fit(count, length, item.max_tokens)["fits"]
+            checks.append(TokenCheck(fits=fits, tokenCount=count, contextLength=length))
         return checks
 
-    return TokenCheckReply(prompts=await exchange.off_loop(check))
+    return TokenCheckReply(prompts=await run_in_thread(context.size, check))
 
 
-def _fit(count: int, context: int, reserve: int) -> Fit:
+def _fit(count: int, context_length: int, reserve: int) -> Fit:
     # -1 is the rest of the context, of which there must be some.
-    return Fit(count=count, remaining=context - count, fits=count + abs(reserve) <= context)
+    return Fit(
+        count=count, remaining=context_length - count, fits=count + abs(reserve) <= context_length
+    )

@@ -3,14 +3,18 @@
 from typing import NotRequired
 
 from pydantic import AliasChoices, Field
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import Many
+from corral.gateway.generation.inputs import chat_ids
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.routing import Current, new_router
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.text import Decoder
+from corral.gateway.threads import run_in_thread
 
 router = new_router("Counting")
 
@@ -46,33 +50,39 @@ class Detokenized(TypedDict):
     prompt: str
 
 
-@router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, exchange: Current) -> Tokenized:
-    pool = exchange.pool(body.model)
+@router.post("/tokenize", response_model=Tokenized)
+async def tokenize(body: TokenizeRequest, context: Context) -> Response:
+    pool = context.models.find(body.model)
     tokenizer = pool.model.tokenizer
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     if body.messages is not None:
-        ids = await exchange.chat_ids(pool, body.conversation(body.messages))
+        ids = await chat_ids(context, pool, body.conversation(body.messages))
     else:
-        exchange.ignore(body.prompt_options_set())
+        context.ignore(body.prompt_options_set())
         encode = pool.model.raw_ids if body.add_special_tokens else tokenizer.encode
-        ids = await exchange.off_loop(lambda: encode(body.prompt or body.content or ""))
+        ids = await run_in_thread(context.size, lambda: encode(body.prompt or body.content or ""))
     pieces = (
-        await exchange.off_loop(lambda: tokenizer.pieces(ids)) if body.return_token_strs else None
+        await run_in_thread(context.size, lambda: tokenizer.pieces(ids))
+        if body.return_token_strs
+        else None
     )
     reply = Tokenized(
         count=len(ids), max_model_len=pool.context_length, tokens=ids, token_strs=pieces
     )
     if body.with_pieces:
-        reply["pieces"] = await exchange.off_loop(lambda: list(map(Decoder(tokenizer).feed, ids)))
-    return reply
+        reply["pieces"] = await run_in_thread(
+            context.size, lambda: list(map(Decoder(tokenizer).feed, ids))
+        )
+    return json_reply(reply)
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, exchange: Current) -> Detokenized:
-    model = exchange.pool(body.model).model
+async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
+    model = context.models.find(body.model).model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(
-        prompt=await exchange.off_loop(lambda: decode(model.check_ids(body.tokens, "tokens")))
+        prompt=await run_in_thread(
+            context.size, lambda: decode(model.check_ids(body.tokens, "tokens"))
+        )
     )

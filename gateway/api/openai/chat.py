@@ -6,18 +6,21 @@ from starlette.responses import Response
 
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.logprobs import Alternatives, alternatives, entries
-from corral.gateway.api.openai.choices import GenerationRequest, Shape, reply
-from corral.gateway.generation.inputs import ToolChoice, plan_turn
-from corral.gateway.generation.request import Generation
+from corral.gateway.api.openai.choices import ChoicesWriter
+from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.inputs import chat_input
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.generation.run import Generation, generate
+from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import encode
-from corral.gateway.http.routing import Current, new_router
-from corral.gateway.output.answer import Delta, ScoredToken
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import EventStream
+from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.conversation import ToolCall
 
 router = new_router("OpenAI")
-
-_TEXT_CHOICE = b'{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
 
 
 class FunctionName(Body):
@@ -29,9 +32,9 @@ class NamedTool(Body):
     function: FunctionName
 
 
-class ChatRequest(GenerationRequest, PromptOptions):
+class ChatRequest(CompletionFields, PromptOptions):
     refused = {
-        **GenerationRequest.refused,
+        **CompletionFields.refused,
         **PromptOptions.refused,
         "add_special_tokens": (False,),
         "audio": (),
@@ -52,37 +55,44 @@ class ChatRequest(GenerationRequest, PromptOptions):
             return ToolChoice("required", (self.tool_choice.function.name,), parallel=False)
         return ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
 
+    async def to_request(self, context: RequestContext) -> GenerationRequest:
+        pool, limits = context.models.find(self.model, "generation"), context.limits
+        return GenerationRequest(
+            pool=pool,
+            stops=self.stops(pool.model, limits, in_chat=True),
+            sampling=self.sampling(pool.model),
+            n=self.answer_count(limits),
+            max_tokens=self.token_budget(),
+            logprobs=alternatives(
+                self.top_logprobs, limits, asked=self.logprobs, how="logprobs to be true"
+            ),
+            input=await chat_input(
+                context,
+                pool,
+                self.conversation(self.messages),
+                self.choice_of_tools(),
+                self.constraint(limits),
+            ),
+        )
+
 
 @router.post("/v1/chat/completions")
-async def chat_completions(body: ChatRequest, exchange: Current) -> Response:
-    pool, limits = exchange.pool(body.model, kind="generation"), exchange.limits
-    settings = body.settings(pool, limits, pool.model.stop_strings) | body.amounts(limits)
-    settings["logprobs"] = alternatives(
-        body.top_logprobs, limits, asked=body.logprobs, how="logprobs to be true"
-    )
-    conversation = body.conversation(body.messages)
-    generation = await plan_turn(
-        exchange, conversation, body.choice_of_tools(), body.constraint(limits), **settings
-    )
-    writer = _Writer(generation)
-    shape = Shape(
-        "chatcmpl",
-        "chat.completion",
-        "chat.completion.chunk",
-        writer.whole,
-        writer.chunks,
-        _TEXT_CHOICE,
-    )
-    return await reply(body, await exchange.start(generation), shape)
+async def chat_completions(body: ChatRequest, context: Context) -> Response:
+    generation = await generate(context, await body.to_request(context))
+    writer = ChatWriter(generation, streams_usage=body.streams_usage)
+    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
 
 
-class _Writer:
-    def __init__(self, generation: Generation) -> None:
-        self._tokenizer = generation.pool.model.tokenizer
-        self._with_logprobs = generation.logprobs is not None
+class ChatWriter(ChoicesWriter):
+    """Writes answers as assistant messages."""
+
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, generation: Generation, *, streams_usage: bool) -> None:
+        super().__init__(generation, streams_usage=streams_usage)
         self._calls_sent: dict[int, int] = {}
 
-    def whole(self, answer: Delta) -> dict[str, Any]:
+    def whole_choice(self, answer: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
         if answer.reasoning:
             message["reasoning_content"] = answer.reasoning
@@ -95,8 +105,8 @@ class _Writer:
             "finish_reason": answer.finish,
         }
 
-    def chunks(self, delta: Delta) -> list[bytes]:
-        """The role and the finish get chunks of their own, as clients know them from OpenAI."""
+    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
+        # The role and the finish get chunks of their own, as clients know them from OpenAI.
         index, chunks = delta.index, []
         if index not in self._calls_sent:
             self._calls_sent[index] = 0
@@ -106,7 +116,7 @@ class _Writer:
         if delta.tokens:
             chunks.append(_chunk(index, {"content": delta.text}, self._logprobs(delta.tokens)))
         elif delta.text:
-            chunks.append(_TEXT_CHOICE % (index, encode(delta.text)))
+            chunks.append(_chunk(index, {"content": delta.text}))
         for call in delta.calls:
             chunks.append(
                 _chunk(index, {"tool_calls": [{"index": self._calls_sent[index], **_call(call)}]})
@@ -130,5 +140,5 @@ def _call(call: ToolCall) -> dict[str, Any]:
 
 def _chunk(
     index: int, delta: dict[str, Any], logprobs: Any = None, finish: str | None = None
-) -> bytes:
-    return encode({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})
+) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}

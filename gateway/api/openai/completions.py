@@ -6,74 +6,83 @@ from starlette.responses import Response
 
 from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.logprobs import Alternatives, finite
-from corral.gateway.api.openai.choices import GenerationRequest, Shape, reply
-from corral.gateway.constraints.outline import outline
-from corral.gateway.generation.request import Generation, Prompt, Reading
-from corral.gateway.http.replies import encode
-from corral.gateway.http.routing import Current, new_router
-from corral.gateway.output.answer import Delta, ScoredToken
+from corral.gateway.api.openai.choices import ChoicesWriter
+from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.inputs import completion_input
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.generation.run import generate
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import EventStream
+from corral.gateway.output.delta import Delta, ScoredToken
+from corral.gateway.prompt.encoding import Prompt
 from corral.gateway.prompt.model import Model
+from corral.gateway.threads import run_in_thread
 
 router = new_router("OpenAI")
 
-_TEXT_CHOICE = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
 
-
-class CompletionRequest(GenerationRequest):
-    refused = {**GenerationRequest.refused, "suffix": ("",), "tools": ([],)}
+class CompletionRequest(CompletionFields):
+    refused = {**CompletionFields.refused, "suffix": ("",), "tools": ([],)}
 
     prompt: Inputs
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
 
+    async def to_request(self, context: RequestContext) -> GenerationRequest:
+        pool, limits = context.models.find(self.model, "generation"), context.limits
+        limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
+        return GenerationRequest(
+            pool=pool,
+            stops=self.stops(pool.model, limits, in_chat=False),
+            sampling=self.sampling(pool.model),
+            n=self.answer_count(limits),
+            max_tokens=self.token_budget(echo=self.echo),
+            logprobs=self.logprobs,
+            echo=self.echo,
+            input=await completion_input(
+                context, await self._prompts(context, pool.model), self.constraint(limits)
+            ),
+        )
+
+    async def _prompts(self, context: RequestContext, model: Model) -> list[Prompt]:
+        inputs = each_input(self.prompt, "prompt", context.limits)
+        context.limits.check("max_inputs", "prompt times n", len(inputs) * self.n)
+        return await run_in_thread(
+            context.size, lambda: [self._encode(model, given) for given in inputs]
+        )
+
+    def _encode(self, model: Model, given: str | list[int]) -> Prompt:
+        if isinstance(given, list):
+            return Prompt(model.check_ids(given, "prompt"), continued=True)
+        encode = model.raw_ids if self.add_special_tokens else model.tokenizer.encode
+        return Prompt(encode(given), continued=True, text=given)
+
 
 @router.post("/v1/completions")
-async def completions(body: CompletionRequest, exchange: Current) -> Response:
-    pool, limits = exchange.pool(body.model, kind="generation"), exchange.limits
-    limits.check("max_top_logprobs", "logprobs", body.logprobs or 0)
-    settings = body.settings(pool, limits) | body.amounts(limits, echo=body.echo)
-    inputs = each_input(body.prompt, "prompt", limits)
-    limits.check("max_inputs", "prompt times n", len(inputs) * body.n)
-    prompts = await exchange.off_loop(
-        lambda: [_prompt(pool.model, body, given) for given in inputs]
-    )
-    constraint = body.constraint(limits)
-    recipe = outline(constraint, None, "never", space_first=False)
-    settings.update(
-        grammar=await exchange.services.checker.grammar(recipe) if recipe else None,
-        reading=Reading(constraint),
-    )
-    generation = Generation(prompts=prompts, logprobs=body.logprobs, echo=body.echo, **settings)
-    writer = _Writer(generation)
-    shape = Shape(
-        "cmpl", "text_completion", "text_completion", writer.choice, writer.chunks, _TEXT_CHOICE
-    )
-    return await reply(body, await exchange.start(generation), shape)
+async def completions(body: CompletionRequest, context: Context) -> Response:
+    generation = await generate(context, await body.to_request(context))
+    writer = CompletionWriter(generation, streams_usage=body.streams_usage)
+    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
 
 
-def _prompt(model: Model, body: CompletionRequest, given: str | list[int]) -> Prompt:
-    if isinstance(given, list):
-        return Prompt(model.check_ids(given, "prompt"), continued=True)
-    encode = model.raw_ids if body.add_special_tokens else model.tokenizer.encode
-    return Prompt(encode(given), continued=True, text=given)
+class CompletionWriter(ChoicesWriter):
+    """Writes answers as plain texts."""
 
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-class _Writer:
-    def __init__(self, generation: Generation) -> None:
-        self._tokenizer = generation.pool.model.tokenizer
-        self._with_logprobs = generation.logprobs is not None
-
-    def choice(self, delta: Delta) -> dict[str, Any]:
+    def whole_choice(self, answer: Delta) -> dict[str, Any]:
         return {
-            "index": delta.index,
-            "text": delta.text,
-            "logprobs": self._logprobs(delta.tokens) if self._with_logprobs else None,
-            "finish_reason": delta.finish,
+            "index": answer.index,
+            "text": answer.text,
+            "logprobs": self._logprobs(answer.tokens) if self._with_logprobs else None,
+            "finish_reason": answer.finish,
         }
 
-    def chunks(self, delta: Delta) -> list[bytes]:
-        return [encode(self.choice(delta))]
+    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
+        return [self.whole_choice(delta)]
 
     def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
         return {

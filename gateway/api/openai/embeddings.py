@@ -6,15 +6,19 @@ from array import array
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
-from corral.gateway.fleet.fleet import Pool
-from corral.gateway.generation.run import Usage
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Body, Int
-from corral.gateway.http.routing import Current, new_router
-from corral.protocol.wire import Submit
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
+from corral.gateway.output.stream import Usage
+from corral.gateway.threads import run_in_thread
+from corral.protocol.wire import Output, Submit
 
 router = new_router("OpenAI")
 
@@ -26,6 +30,13 @@ class EmbeddingRequest(Body):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Int, Field(ge=1)] | None = None
+
+    def vector_of(self, output: Output) -> list[float] | str:
+        """Return a worker's embedding in the size and the format that were asked for."""
+        vector = _shortened(array("f", output.embedding), self.dimensions)
+        if self.encoding_format == "base64":
+            return base64.b64encode(vector).decode()
+        return vector.tolist()
 
 
 class Embedding(TypedDict):
@@ -41,30 +52,23 @@ class Embeddings(TypedDict):
     usage: dict[str, Any]
 
 
-@router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingRequest, exchange: Current) -> Embeddings:
-    """Token ids are the model's own, and are taken as they are."""
-    pool = exchange.pool(body.model, kind="embedding")
-    inputs = each_input(body.input, "input", exchange.limits)
-    prompts = await exchange.off_loop(lambda: [_ids(pool, *entry) for entry in enumerate(inputs)])
+@router.post("/v1/embeddings", response_model=Embeddings)
+async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
+    """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
+    pool = context.models.find(body.model, "embedding")
+    inputs = each_input(body.input, "input", context.limits)
+    prompts = await run_in_thread(
+        context.size, lambda: [_ids(pool, *entry) for entry in enumerate(inputs)]
+    )
     tokens = sum(map(len, prompts))
-    dispatch = await exchange.dispatch(
-        pool, (Submit(ids, max_tokens=0) for ids in prompts), Usage(tokens)
-    )
-    data: dict[int, Embedding] = {}
-    while news := await dispatch.receive():
-        for index, output in news:
-            vector = _shortened(array("f", output.embedding), body.dimensions)
-            spelt = (
-                base64.b64encode(vector).decode()
-                if body.encoding_format == "base64"
-                else vector.tolist()
-            )
-            data[index] = Embedding(object="embedding", index=index, embedding=spelt)
+    submits = (Submit(ids, max_tokens=0) for ids in prompts)
+    vectors = await evaluate(context, pool, submits, Usage(tokens), body.vector_of)
+    data = [
+        Embedding(object="embedding", index=index, embedding=vector)
+        for index, vector in enumerate(vectors)
+    ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Embeddings(
-        object="list", model=pool.name, data=[data[i] for i in sorted(data)], usage=usage
-    )
+    return json_reply(Embeddings(object="list", model=pool.name, data=data, usage=usage))
 
 
 def _ids(pool: Pool, index: int, given: str | list[int]) -> list[int]:

@@ -12,10 +12,12 @@ from corral.gateway.api.fields.conversation import (
     arguments_text,
     join_parts,
 )
-from corral.gateway.generation.context import Exchange
+from corral.gateway.api.responses.store import ResponseStore
+from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, Refused
 from corral.gateway.http.replies import encode
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
+from corral.gateway.threads import run_in_thread_unless_small
 
 T = TypeVar("T")
 
@@ -114,9 +116,9 @@ class ResponsesInput(Body):
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: dict[str, Any] = {}
 
-    async def items(self, exchange: Exchange) -> dict[str, InputItem]:
+    async def items(self, context: RequestContext, store: ResponseStore) -> dict[str, InputItem]:
         """The whole conversation, with what it takes from the store, by where each item stands."""
-        store, owner, earlier = exchange.services.responses, exchange.owner, {}
+        owner, earlier = context.owner, {}
         if self.previous_response_id is not None:
             record = await store.get(owner, self.previous_response_id, "previous_response_id")
             for index, stored in enumerate(record.input + record.response["output"]):
@@ -125,14 +127,15 @@ class ResponsesInput(Body):
             given = {"input": InputItem(role="user", content=self.input)}
         else:
             given = {f"input[{index}]": item for index, item in enumerate(self.input)}
-        exchange.limits.check("max_inputs", "input", len(earlier) + len(given), "items")
+        context.limits.check("max_inputs", "input", len(earlier) + len(given), "items")
         references = {param: item.id or "" for param, item in given.items() if item.is_reference}
         recalled = earlier | await store.get_items(owner, references)
         for stored in recalled.values():
-            exchange.recalled_bytes += len(encode(stored))
-            exchange.limits.check("max_body_bytes", "input", exchange.size, "bytes or more")
-        read = await exchange.off_loop_if_big(
-            lambda: {param: InputItem.model_validate(item) for param, item in recalled.items()}
+            context.size += len(encode(stored))
+            context.limits.check("max_body_bytes", "input", context.size, "bytes or more")
+        read = await run_in_thread_unless_small(
+            context.size,
+            lambda: {param: InputItem.model_validate(item) for param, item in recalled.items()},
         )
         return {param: read.get(param) or given[param] for param in (*earlier, *given)}
 

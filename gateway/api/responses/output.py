@@ -9,9 +9,9 @@ from typing import Any
 from corral.errors import CorralError
 from corral.gateway.api.fields.logprobs import entries
 from corral.gateway.api.responses.store import item_id
-from corral.gateway.generation.run import Run
-from corral.gateway.http.sse import EventWriter, named_event
-from corral.gateway.output.answer import Delta
+from corral.gateway.generation.run import Generation
+from corral.gateway.http.sse import named_event
+from corral.gateway.output.delta import Delta
 from corral.gateway.output.sections import Change, Section, Sections
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -22,11 +22,13 @@ Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 """Stores a finished response, and says whether there was room."""
 
 
-class ResponseWriter(EventWriter):
-    def __init__(self, run: Run, echo: dict[str, Any], keep: Keep | None) -> None:
-        self._run = run
+class ResponseWriter:
+    """Writes a generation as one response, or as the events that build it."""
+
+    def __init__(self, generation: Generation, echo: dict[str, Any], keep: Keep | None) -> None:
+        self._generation = generation
         self._keep = keep
-        self._tokenizer = run.generation.pool.model.tokenizer
+        self._tokenizer = generation.request.pool.model.tokenizer
         self._id = f"resp_{secrets.token_hex(16)}"
         self._head = {
             "id": self._id,
@@ -43,7 +45,7 @@ class ResponseWriter(EventWriter):
         self._numbers = itertools.count()
 
     async def whole(self) -> dict[str, Any]:
-        for _ in self._changes(*await self._run.whole()):
+        for _ in self._changes(*await self._generation.whole()):
             pass
         return await self._conclude()
 
@@ -77,7 +79,11 @@ class ResponseWriter(EventWriter):
 
     def _response(self) -> dict[str, Any]:
         """As it stands now."""
-        output, finish, usage = self._sections.all, self._sections.end.finish, self._run.usage
+        output, finish, usage = (
+            self._sections.all,
+            self._sections.end.finish,
+            self._generation.usage,
+        )
         response = self._head | {"status": "in_progress", "output": list(map(self._item, output))}
         if finish == "length":
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
@@ -92,7 +98,7 @@ class ResponseWriter(EventWriter):
                 },
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "total_tokens": usage.total_tokens,
             }
         return response
 

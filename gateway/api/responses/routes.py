@@ -1,7 +1,8 @@
 """OpenAI's Responses API."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from fastapi import Depends, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -9,19 +10,31 @@ from corral.errors import InvalidRequest, quote
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
 from corral.gateway.api.fields.logprobs import Alternatives, alternatives
-from corral.gateway.api.responses.input import ResponsesInput
+from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.output import ResponseWriter
-from corral.gateway.api.responses.store import Record
-from corral.gateway.generation.inputs import ToolChoice, plan_turn
-from corral.gateway.generation.request import Generation
+from corral.gateway.api.responses.store import Record, ResponseStore
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.inputs import chat_ids, chat_input
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.generation.run import generate
+from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import json_reply
-from corral.gateway.http.routing import Current, new_router
+from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
 
 router = new_router("OpenAI")
 
 _LOGPROBS = "message.output_text.logprobs"
+
+
+async def _store(request: Request) -> ResponseStore:
+    store: ResponseStore = request.app.state.responses
+    return store
+
+
+Store = Annotated[ResponseStore, Depends(_store)]
 
 
 class NamedFunction(Body):
@@ -67,15 +80,39 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
             case mode:
                 return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
-    def echo(self, generation: Generation) -> dict[str, Any]:
-        """A response repeats how it was asked for."""
+    async def to_request(
+        self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
+    ) -> GenerationRequest:
+        limits = context.limits
+        return GenerationRequest(
+            pool=pool,
+            stops=self.stops(pool.model, limits, in_chat=True),
+            sampling=self.sampling(pool.model),
+            max_tokens=budget(self.max_output_tokens, "max_output_tokens"),
+            logprobs=alternatives(
+                self.top_logprobs,
+                limits,
+                asked=_LOGPROBS in self.include,
+                how=f"{_LOGPROBS} in include",
+            ),
+            input=await chat_input(
+                context,
+                pool,
+                self.conversation(items),
+                self.choice_of_tools(),
+                self.constraint(limits, *self.text.format.parts("text.format")),
+            ),
+        )
+
+    def echo(self, request: GenerationRequest) -> dict[str, Any]:
+        """Return the fields in which a response repeats how it was asked for."""
         form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
         same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
         same |= {"parallel_tool_calls", "tool_choice", "top_logprobs"}
         return self.model_dump(include=same) | {
-            "model": generation.pool.name,
-            "temperature": generation.sampling.temperature,
-            "top_p": generation.sampling.top_p,
+            "model": request.pool.name,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
             "text": {"format": {"name": "response"} | form if "schema" in form else form},
             "tools": [tool.model_dump(include=set(type(tool).model_fields)) for tool in self.tools],
             "truncation": "disabled",
@@ -94,50 +131,43 @@ class Deleted(TypedDict):
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, exchange: Current) -> Response:
-    pool, limits = exchange.pool(body.model, kind="generation"), exchange.limits
-    store = exchange.services.responses
+async def create_response(body: ResponsesRequest, context: Context, store: Store) -> Response:
+    pool = context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
-    exchange.ignore(f"include.{name}" for name in body.include if name != _LOGPROBS)
-    settings = body.settings(pool, limits, pool.model.stop_strings)
-    settings["max_tokens"] = budget(body.max_output_tokens, "max_output_tokens")
-    settings["logprobs"] = alternatives(
-        body.top_logprobs, limits, asked=_LOGPROBS in body.include, how=f"{_LOGPROBS} in include"
-    )
-    items = await body.items(exchange)
-    constraint = body.constraint(limits, *body.text.format.parts("text.format"))
-    generation = await plan_turn(
-        exchange, body.conversation(items), body.choice_of_tools(), constraint, **settings
-    )
+    context.ignore(f"include.{name}" for name in body.include if name != _LOGPROBS)
+    items = await body.items(context, store)
+    request = await body.to_request(context, pool, items)
 
     async def keep(response: dict[str, Any]) -> bool:
         history = [item.model_dump(exclude_unset=True) for item in items.values()]
-        return await store.put(exchange.owner, Record(1, response, history))
+        return await store.put(context.owner, Record(1, response, history))
 
-    run = await exchange.start(generation)
-    writer = ResponseWriter(run, body.echo(generation), None if body.store is False else keep)
-    return EventStream(run, writer) if body.stream else json_reply(await writer.whole())
+    generation = await generate(context, request)
+    writer = ResponseWriter(generation, body.echo(request), None if body.store is False else keep)
+    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
 
 
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
-async def input_tokens(body: ResponsesInput, exchange: Current) -> InputTokens:
-    pool = exchange.pool(body.model)
-    ids = await exchange.chat_ids(pool, body.conversation(await body.items(exchange)))
+async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
+    pool = context.models.find(body.model)
+    ids = await chat_ids(context, pool, body.conversation(await body.items(context, store)))
     return InputTokens(object="response.input_tokens", input_tokens=len(ids))
 
 
 @router.get("/v1/responses/{response_id}")
-async def get_response(response_id: str, exchange: Current, stream: str = "false") -> Response:
+async def get_response(
+    response_id: str, context: Context, store: Store, stream: str = "false"
+) -> Response:
     if stream.lower() != "false":
         raise InvalidRequest(
             f"stream is {quote(stream)}, but a stored response is only sent whole.", param="stream"
         )
-    record = await exchange.services.responses.get(exchange.owner, response_id, "response_id")
+    record = await store.get(context.owner, response_id, "response_id")
     return json_reply(record.response)
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, exchange: Current) -> Deleted:
-    await exchange.services.responses.delete(exchange.owner, response_id)
+async def delete_response(response_id: str, context: Context, store: Store) -> Deleted:
+    await store.delete(context.owner, response_id)
     return Deleted(id=response_id, object="response", deleted=True)

@@ -4,16 +4,16 @@ from typing import Any
 
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
-from corral.workers.engines.vllm.steering import Helm, Steer
+from corral.workers.engines.vllm.steering import Steer, SteeringFactory
 
 
 class SteeringProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
-        self._helm = Helm(vllm_config.model_config.get_vocab_size())
+        self._steering = SteeringFactory(vllm_config.model_config.get_vocab_size())
 
     def is_argmax_invariant(self) -> bool:
         return False
 
     def new_req_logits_processor(self, params: Any) -> Steer | None:
-        return self._helm.steer_for(params.extra_args)
+        return self._steering.steer_for(params.extra_args)

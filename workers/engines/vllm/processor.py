@@ -9,17 +9,17 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
     LogitsProcRequestState,
 )
 
-from corral.workers.engines.vllm.steering import Helm, Steer
+from corral.workers.engines.vllm.steering import Steer, SteeringFactory
 
 
 class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
-        self._helm = Helm(req_states.vocab_size)
+        self._steering = SteeringFactory(req_states.vocab_size)
         self._requests = req_states
         self._steers: dict[int, Steer | None] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._steers[req_idx] = self._helm.steer_for(sampling_params.extra_args)
+        self._steers[req_idx] = self._steering.steer_for(sampling_params.extra_args)
         return self._steers[req_idx] is not None
 
     def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:

@@ -52,7 +52,7 @@ def steer_through(tokens: list[int]) -> dict[str, Any]:
     return {"corral_forced": tokens}
 
 
-class Helm:
+class SteeringFactory:
     """Lives in the engine core, and gives each steered request its `Steer`."""
 
     def __init__(self, vocab_size: int) -> None:

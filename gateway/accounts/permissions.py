@@ -1,0 +1,52 @@
+"""Decides which models a key may see and use."""
+
+from dataclasses import dataclass
+
+from corral.errors import Forbidden, InvalidRequest, ModelNotFound, Unavailable, quote
+from corral.gateway.accounts.keys import Key
+from corral.gateway.fleet.fleet import Fleet
+from corral.gateway.fleet.pool import Pool
+from corral.protocol.profile import Kind
+
+
+@dataclass(frozen=True)
+class AllowedModels:
+    """The fleet's models as one key sees them. Without a key, that is all of them."""
+
+    fleet: Fleet
+    key: Key | None
+
+    def allows(self, name: str) -> bool:
+        return self.key is None or self.key.allows(name)
+
+    def all(self) -> list[Pool]:
+        return [pool for pool in self.fleet.pools() if self.allows(pool.name)]
+
+    def find(self, name: str | None, kind: Kind | None = None) -> Pool:
+        """Return the pool of the named model, or with no name, of the only allowed one."""
+        if name is None:
+            name = self._only_name()
+        elif name not in self.fleet.names:
+            raise ModelNotFound(
+                f"The model {quote(name)} is not served. {_served(self._names())}", param="model"
+            )
+        if not self.allows(name):
+            raise Forbidden(f"This key may not use the model {name}.", param="model")
+        pool = self.fleet.pool(name)
+        if kind:
+            pool.check_kind(kind)
+        return pool
+
+    def _only_name(self) -> str:
+        if len(names := self._names()) != 1:
+            raise InvalidRequest(f"model is required. {_served(names)}", param="model")
+        return names[0]
+
+    def _names(self) -> list[str]:
+        if not self.fleet.is_informed:
+            raise Unavailable("The gateway has not reached its controller yet.")
+        return sorted(filter(self.allows, self.fleet.names))
+
+
+def _served(names: list[str]) -> str:
+    return f"Served: {', '.join(names) or 'none'}."

@@ -1,0 +1,40 @@
+"""A model's name, with the revision and the context that its workers offer."""
+
+from dataclasses import dataclass
+
+from corral.errors import ContextLengthExceeded, InvalidRequest, Unavailable
+from corral.gateway.prompt.model import Model
+from corral.protocol.profile import Kind
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What a name stands for at the start of a request, and so for all of that request."""
+
+    name: str
+    model: Model
+    context_length: int
+    created: int
+
+    def check_kind(self, kind: Kind) -> None:
+        """Refuse a request for another kind of model."""
+        if kind != self.model.kind:
+            use = (
+                "makes embeddings; use /v1/embeddings"
+                if kind == "generation"
+                else "generates text, not embeddings"
+            )
+            raise InvalidRequest(f"The model {self.name} {use}.", param="model")
+
+    def check_room(self, prompt_tokens: int, needed: int) -> None:
+        """Refuse a prompt that leaves fewer than `needed` tokens of the context."""
+        if prompt_tokens + needed > self.context_length:
+            raise ContextLengthExceeded(
+                f"The prompt has {prompt_tokens} tokens, which leaves no room for an answer: the "
+                f"maximum context length of {self.name} is {self.context_length} tokens. "
+                "Shorten it."
+            )
+
+    def unavailable(self) -> Unavailable:
+        """Return the error for a request that finds no ready worker."""
+        return Unavailable(f"{self.name} has no ready worker. `corral status` shows the fleet.")

@@ -1,0 +1,53 @@
+"""Works out which tool calls an answer may make, from a request's tools and its choice of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.constraints.outline import ToolUse
+from corral.gateway.prompt.conversation import Conversation
+from corral.gateway.prompt.model import Model
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """A request's `tool_choice`, in no dialect's spelling."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None
+    """The tools that may be called, if not all."""
+    parallel: bool = True
+
+
+def allowed_calls(model: Model, conversation: Conversation, choice: ToolChoice) -> ToolUse | None:
+    """Return the calls that an answer may or must make, or None if it may make none."""
+    offered: set[str] = set()
+    for tool in conversation.tools:
+        if tool.name in offered:
+            raise InvalidRequest(
+                f"tools has two functions named {quote(tool.name)}.", param="tools"
+            )
+        offered.add(tool.name)
+    if unknown := [name for name in choice.names or () if name not in offered]:
+        raise InvalidRequest(
+            f"tool_choice names {quote(unknown[0])}, but tools has {quote(sorted(offered))}.",
+            param="tool_choice",
+        )
+    tools = {
+        f"tools[{index}]": tool
+        for index, tool in enumerate(conversation.tools)
+        if choice.names is None or tool.name in choice.names
+    }
+    if choice.mode == "required" and not tools:
+        raise InvalidRequest(
+            "tool_choice demands a call, but there are no tools.", param="tool_choice"
+        )
+    if choice.mode == "none" or not tools:
+        return None
+    for param, tool in tools.items():
+        if (kind := (tool.parameters or {}).get("type", "object")) != "object":
+            raise InvalidRequest(
+                f'The parameters of {param} have the type {quote(kind)}, not "object".', param=param
+            )
+    form = model.builder(with_tools=True).tool_format
+    return ToolUse(form, tools, required=choice.mode == "required", parallel=choice.parallel)

@@ -1,0 +1,79 @@
+"""Errors as each dialect's clients expect them."""
+
+from typing import Any, NoReturn
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from corral.errors import ContextLengthExceeded, CorralError, quote
+from corral.gateway.http.bodies import explain
+from corral.gateway.http.replies import json_reply
+
+_ERROR_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+def openai_error(error: CorralError) -> dict[str, Any]:
+    kind = _ERROR_KINDS.get(
+        error.status, "invalid_request_error" if error.status < 500 else "server_error"
+    )
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def anthropic_error(error: CorralError) -> dict[str, Any]:
+    kinds = {
+        **_ERROR_KINDS,
+        404: "not_found_error",
+        413: "request_too_large",
+        503: "overloaded_error",
+    }
+    kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    # The body has no code, so clients know this error by Anthropic's words.
+    opening = "prompt is too long: " if isinstance(error, ContextLengthExceeded) else ""
+    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+
+
+def error_reply(error: CorralError, path: str) -> Response:
+    """Return the error in the dialect that `path` belongs to."""
+    body = anthropic_error if path.startswith("/v1/messages") else openai_error
+    reply = json_reply(body(error), error.status)
+    if error.retry_after:
+        reply.headers["retry-after"] = str(error.retry_after)
+    if error.status == 401:
+        reply.headers["www-authenticate"] = "Bearer"
+    return reply
+
+
+async def refuse_route(request: Request, cause: Exception) -> NoReturn:
+    """Turn the router's 404 or 405 into an error of Corral's."""
+    assert isinstance(cause, HTTPException)
+    allowed = (cause.headers or {}).get("Allow")
+    error = CorralError(
+        f"There is no route {request.method} {quote(request.scope['path'])}. "
+        + (f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1.")
+    )
+    error.status, error.code = cause.status_code, "unknown_route"
+    raise error
+
+
+async def refuse_parameter(request: Request, cause: Exception) -> NoReturn:
+    """Turn FastAPI's 422 for a parameter of the URL or a header into a 400 of Corral's."""
+    assert isinstance(cause, RequestValidationError)
+    first = cause.errors()[0]
+    name = first["loc"][1]  # The first entry only says where the parameter stands.
+    raise explain({name: first["input"]}, [first | {"loc": (name,)}])
