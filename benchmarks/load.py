@@ -4,16 +4,21 @@ import time
 
 import uvloop
 
-from corral.bench.driver import Server, drive
+from corral.bench.driver import drive
 from corral.bench.report import summarize
 from corral.bench.workload import Workload
+from corral.client.gateway import GatewayClient
 
 
 def measure(api, fields=None, **workload):
     """Unless `fields` are given, every answer is exactly `max_tokens` long."""
     work = Workload(api.model, fields=fields or {"ignore_eos": True}, **workload)
     samples, start = [], time.perf_counter()
-    uvloop.run(drive(Server(api.url), work, samples.append))
+    uvloop.run(
+        drive(
+            GatewayClient(api.url, connect_seconds=300, silence_seconds=300), work, samples.append
+        )
+    )
     report = summarize(samples, time.perf_counter() - start)
     assert not report["failures"], report["failures"]
     return report

@@ -10,9 +10,12 @@ from typing import Any
 
 import gradio as gr
 
-from corral.webui.client import Gateway, Trouble, chosen
+from corral.client.gateway import GatewayClient
+from corral.errors import CorralError
+from corral.webui.errors import chosen
 
 _FRAME_SECONDS = 0.05
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _OUTPUTS = {
     "Choice": "One option on each line",
     "Regex": "A regular expression",
@@ -63,7 +66,7 @@ def request_for(
     if output not in _OUTPUTS:
         return body
     if not (constraint and constraint.strip()):
-        raise Trouble(f"The output is set to {output}, but the constraint is empty.")
+        raise CorralError(f"The output is set to {output}, but the constraint is empty.")
     demand = {
         "Choice": {"choice": options_in(constraint)},
         "Regex": {"regex": constraint},
@@ -76,18 +79,19 @@ def request_for(
 class Answer:
     request: dict[str, Any]
     message: dict[str, Any] = field(default_factory=lambda: {"role": "assistant", "content": ""})
-    trouble: Trouble | None = None
+    error: CorralError | None = None
     is_whole: bool = False
 
     @property
     def is_empty(self) -> bool:
         return not (self.message["content"] or self.message.get("reasoning_content"))
 
-    async def receive(self, gateway: Gateway, key: str) -> None:
+    async def receive(self, gateway: GatewayClient, key: str) -> None:
         message, start, first, ending = self.message, time.perf_counter(), 0.0, ""
         message["verbatim"] = "structured_outputs" in self.request
         try:
-            async with contextlib.aclosing(gateway.chat(key, self.request)) as events:
+            stream = gateway.stream("/v1/chat/completions", self.request | _STREAMED, api_key=key)
+            async with contextlib.aclosing(stream) as events:
                 async for event in events:
                     first = first or time.perf_counter()
                     for choice in event["choices"]:
@@ -103,17 +107,17 @@ class Answer:
                             f"first token in {first - start:.2f} s{ending}"
                         )
             self.is_whole = True
-        except Trouble as trouble:
-            self.trouble = trouble
+        except CorralError as error:
+            self.error = error
         finally:
             wait = f" · first token in {first - start:.2f} s" if first else ""
-            message.setdefault("figures", ("failed" if self.trouble else "stopped") + wait)
+            message.setdefault("figures", ("failed" if self.error else "stopped") + wait)
 
 
 class Streams:
     """The answers that are running, by the page and the tab that show them."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: GatewayClient) -> None:
         self._gateway = gateway
         self._running: dict[tuple[str | None, str], list[asyncio.Task[None]]] = {}
 

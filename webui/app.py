@@ -8,11 +8,11 @@ import gradio as gr
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from corral.client.gateway import GatewayClient
 from corral.webui import markup
 from corral.webui.answers import Streams
 from corral.webui.chat import ChatTab
 from corral.webui.choose import choose_tab
-from corral.webui.client import Gateway
 from corral.webui.compare import compare_tab
 from corral.webui.fleet import fleet_tab
 from corral.webui.page import Page, model_picker
@@ -24,7 +24,7 @@ _HOUR = 3600
 
 
 @contextlib.asynccontextmanager
-async def ui_app(gateway: Gateway, path: str) -> AsyncIterator[ASGIApp]:
+async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
     assets = files("corral.webui")
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
@@ -52,11 +52,11 @@ async def ui_app(gateway: Gateway, path: str) -> AsyncIterator[ASGIApp]:
 
         await app(scope, receive, send_with_policy)
 
-    async with contextlib.aclosing(gateway), app.router.lifespan_context(app):
+    async with gateway, app.router.lifespan_context(app):
         yield with_policy
 
 
-def _blocks(gateway: Gateway) -> gr.Blocks:
+def _blocks(gateway: GatewayClient) -> gr.Blocks:
     blocks = gr.Blocks(title="Corral", analytics_enabled=False, delete_cache=(_HOUR, _HOUR))
     with blocks:
         with gr.Row(elem_id="top"):

@@ -7,9 +7,10 @@ from typing import Any
 
 import gradio as gr
 
+from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import Answer, request_for, settings_controls, with_system
-from corral.webui.client import Trouble, chosen
+from corral.webui.errors import chosen
 from corral.webui.page import QUIETLY, Page
 
 _ON_EDIT_CLICK = """
@@ -145,8 +146,8 @@ class ChatTab:
         """If no answer comes, the conversation and what was typed are as they were."""
         try:
             answer = Answer(request_for(model, messages, *settings))
-        except Trouble as trouble:
-            yield {self._notice: markup.notice(trouble)}
+        except CorralError as error:
+            yield {self._notice: markup.failure(error)}
             return
         yield {self._notice: "", **self._controls(busy=True), **({self._box: ""} if typed else {})}
         async for _ in self._page.streams.frames(visitor, "chat", key, [answer]):
@@ -158,7 +159,7 @@ class ChatTab:
             marker = f'<span data-unfinished="{markup.text(json.dumps(unfinished))}"></span>'
             yield {self._log: _transcript(turns, editable=False) + marker}
         update = {
-            self._notice: markup.notice(answer.trouble) if answer.trouble else "",
+            self._notice: markup.failure(answer.error) if answer.error else "",
             **self._controls(busy=False),
         }
         if answer.is_empty and not answer.is_whole:
@@ -181,8 +182,8 @@ class ChatTab:
         messages = [*_parse(stored)["messages"][:editing], {"role": "user", "content": typed or ""}]
         try:
             body = {"model": chosen(model), "inputs": [with_system(system, messages)]}
-            reply = await self._page.gateway.call("/tokenlen", key, body)
-        except Trouble:
+            reply = await self._page.gateway.call("/tokenlen", body, api_key=key)
+        except CorralError:
             return ""  # Sending says why.
         used, context = reply["results"][0]["count"], reply["context_length"]
         full = " · the context is full" * (used >= context)

@@ -2,9 +2,10 @@
 
 import gradio as gr
 
+from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import options_in
-from corral.webui.client import Trouble, chosen
+from corral.webui.errors import chosen
 from corral.webui.page import QUIETLY, Page
 
 _ANSWERS, _CONTINUES = "Each answers the question", "Each continues the text"
@@ -28,9 +29,11 @@ def choose_tab(page: Page) -> None:
         else:
             body = {"prompt": text if text[-1].isspace() else f"{text} ", "options": lines}
         try:
-            reply = await page.gateway.call("/v1/choose", key, {"model": chosen(model), **body})
-        except Trouble as trouble:
-            return markup.notice(trouble)
+            reply = await page.gateway.call(
+                "/v1/choose", {"model": chosen(model), **body}, api_key=key
+            )
+        except CorralError as error:
+            return markup.failure(error)
         bars = "".join(
             f"<span>{markup.text(option['text'])}</span>{markup.bar(option['probability'])}<span>{option['probability']:.1%}</span>"
             for option in reply["options"]

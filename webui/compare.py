@@ -5,9 +5,9 @@ from typing import Any
 
 import gradio as gr
 
+from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import Answer, request_for, settings_controls
-from corral.webui.client import Trouble
 from corral.webui.page import QUIETLY, Page, model_picker
 
 
@@ -34,8 +34,8 @@ def compare_tab(page: Page) -> None:
                 Answer(request_for(side[0], messages, *side[1:]))
                 for side in (values[:half], values[half:])
             ]
-        except Trouble as trouble:
-            yield [markup.notice(trouble), ""]
+        except CorralError as error:
+            yield [markup.failure(error), ""]
             return
         async for _ in page.streams.frames(visitor, "compare", key, answers):
             yield list(map(_draw, answers))
@@ -49,8 +49,6 @@ def compare_tab(page: Page) -> None:
 
 
 def _draw(answer: Answer) -> str:
-    if not answer.trouble:
+    if not answer.error:
         return markup.answer(answer.message)
-    return ("" if answer.is_empty else markup.answer(answer.message)) + markup.notice(
-        answer.trouble
-    )
+    return ("" if answer.is_empty else markup.answer(answer.message)) + markup.failure(answer.error)

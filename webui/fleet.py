@@ -4,8 +4,9 @@ from typing import Any
 
 import gradio as gr
 
+from corral.errors import CorralError
 from corral.webui import markup
-from corral.webui.client import NO_MODEL, Trouble
+from corral.webui.errors import NO_MODEL
 from corral.webui.page import QUIETLY, Page
 
 
@@ -15,12 +16,10 @@ def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
 
     async def refresh(key: str, before: list[str] | None, *picked: str | None) -> dict[Any, Any]:
         try:
-            status = await page.gateway.call("/status", key)
-        except Trouble as trouble:
-            asking = (
-                {page.key: gr.update(visible=True)} if trouble.code == "invalid_api_key" else {}
-            )
-            return {banner: markup.notice(trouble), tables: "", **asking}
+            status = await page.status(key)
+        except CorralError as error:
+            asking = {page.key: gr.update(visible=True)} if error.code == "invalid_api_key" else {}
+            return {banner: markup.failure(error), tables: "", **asking}
         names = [
             model["id"]
             for model in status["models"]

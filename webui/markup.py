@@ -8,6 +8,9 @@ from typing import Any
 import gradio as gr
 from markdown_it import MarkdownIt
 
+from corral.errors import CorralError
+from corral.webui.errors import explain
+
 # Without the image rule, an image is a link that nobody has followed.
 _MARKDOWN = MarkdownIt("js-default", {"breaks": True, "html": False}).disable("image")
 # Gradio reads a value as a template of its own.
@@ -33,6 +36,10 @@ def markdown(source: str) -> str:
 
 def notice(message: object) -> str:
     return f'<p class="notice" role="alert">{text(message)}</p>'
+
+
+def failure(error: CorralError) -> str:
+    return notice(explain(error))
 
 
 def remark(message: object) -> str:

@@ -1,24 +1,36 @@
 """What every tab shares."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
 import gradio as gr
 
+from corral.client.gateway import GatewayClient
+from corral.errors import CorralError
 from corral.webui.answers import Streams
-from corral.webui.client import Gateway
+from corral.webui.errors import NO_ANSWER
 
 QUIETLY: dict[str, Any] = {"show_progress": "hidden"}
+_STATUS_SECONDS = 10
 
 
 @dataclass
 class Page:
     blocks: gr.Blocks
-    gateway: Gateway
+    gateway: GatewayClient
     streams: Streams
     key: gr.Textbox
     model: gr.Dropdown
     model_pickers: list[gr.Dropdown] = field(default_factory=list)
+
+    async def status(self, key: str) -> Any:
+        """Return the gateway's `/status` as the holder of this key sees it."""
+        try:
+            async with asyncio.timeout(_STATUS_SECONDS):
+                return await self.gateway.call("/status", api_key=key)
+        except TimeoutError as error:
+            raise CorralError(NO_ANSWER) from error
 
 
 def model_picker(label: str, **options: Any) -> gr.Dropdown:

@@ -11,7 +11,7 @@ from corral.errors import CorralError
 from corral.records import Record, read_records
 from corral.records.record import make_record
 from corral.webui import markup
-from corral.webui.client import Trouble, chosen
+from corral.webui.errors import chosen
 from corral.webui.page import QUIETLY, Page
 
 _SHOWN = 2000
@@ -53,9 +53,9 @@ def tokens_tab(page: Page) -> None:
 
     async def describe(key: str, model: str) -> dict[str, Any]:
         name = chosen(model)
-        known = {each["id"]: each for each in (await gateway.call("/status", key))["models"]}
+        known = {each["id"]: each for each in (await page.status(key))["models"]}
         if name not in known:
-            raise Trouble(f"The model {name} is not served.")
+            raise CorralError(f"The model {name} is not served.")
         return dict(known[name])
 
     async def tokenize(key: str, model: str, text: str, kind: str) -> str:
@@ -68,21 +68,22 @@ def tokens_tab(page: Page) -> None:
                 "return_token_strs": False,
             }
             return _draw_tokens(
-                await gateway.call("/tokenize", key, body), (await describe(key, model))["stop_ids"]
+                await gateway.call("/tokenize", body, api_key=key),
+                (await describe(key, model))["stop_ids"],
             )
-        except Trouble as trouble:
-            return markup.notice(trouble)
+        except CorralError as error:
+            return markup.failure(error)
 
     async def judge(key: str, model: str, most: int | None, records: list[Record]) -> str:
         if not records:
-            raise Trouble("Fill in a row first.")
+            raise CorralError("Fill in a row first.")
         known, counts = await describe(key, model), list[int]()
         for start in range(0, len(records), _BATCH):
             inputs = [
                 record.as_input(plain=not known["chat"])
                 for record in records[start : start + _BATCH]
             ]
-            reply = await gateway.call("/tokenlen", key, {"model": model, "inputs": inputs})
+            reply = await gateway.call("/tokenlen", {"model": model, "inputs": inputs}, api_key=key)
             counts += [result["count"] for result in reply["results"]]
         return _draw_verdicts(records, counts, most or known["context_length"])
 
@@ -96,8 +97,8 @@ def tokens_tab(page: Page) -> None:
                 most,
                 [make_record(row, at) for at, row in enumerate(cells, 1) if any(row.values())],
             )
-        except Trouble as trouble:
-            return markup.notice(trouble)
+        except CorralError as error:
+            return markup.failure(error)
 
     async def check_file(key: str, model: str, most: int | None, uploaded: str) -> str:
         path = Path(uploaded)
@@ -108,8 +109,8 @@ def tokens_tab(page: Page) -> None:
                 most,
                 await asyncio.to_thread(lambda: read_records(path.name, path.read_bytes())),
             )
-        except (Trouble, CorralError) as trouble:
-            return markup.notice(trouble)
+        except CorralError as error:
+            return markup.failure(error)
 
     changes = [source.change, reading.change, page.model.change]
     gr.on(
@@ -132,7 +133,7 @@ def _input(text: str, kind: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Trouble(f"That is not valid JSON: {error}.") from error
+        raise CorralError(f"That is not valid JSON: {error}.") from error
     return parsed if isinstance(parsed, dict) else {"messages": parsed}
 
 

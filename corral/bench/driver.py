@@ -1,72 +1,63 @@
 """Sends a workload's requests, and notes when their tokens come."""
 
 import asyncio
-import json
+import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
-
-import aiohttp
 
 from corral.bench.report import Sample
 from corral.bench.workload import Workload
-from corral.client.sse import EventReader
+from corral.client.errors import ConnectionBroken, Refused, StreamCut, UnexpectedReply, Unreachable
+from corral.client.gateway import GatewayClient
 from corral.errors import CorralError, SetupError, first_line
 
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    api_key: str | None = None
-    patience: float = 300
-    """Seconds of silence after which a request has failed."""
-
-    def session(self) -> aiohttp.ClientSession:
-        """Not httpx: it takes more CPU for each token than the servers that it would measure."""
-        return aiohttp.ClientSession(
-            headers={"authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(connect=self.patience, sock_read=self.patience),
-        )
-
-    async def first_model(self) -> str:
-        try:
-            async with self.session() as session, session.get(f"{self.url}/v1/models") as response:
-                await _check(response)
-                models = json.loads(await response.read())["data"]
-                return str(next(m["id"] for m in models if m.get("kind") != "embedding"))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise SetupError(
-                f"No server answers at {self.url}: {first_line(error)}. Start one, or pass --url."
-            ) from error
-        except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
-            raise SetupError(f"{self.url}/v1/models lists no model. Pass --model.") from error
+_NOT_CHUNKS = "The reply is not a stream of OpenAI's chat chunks."
 
 
-async def drive(server: Server, work: Workload, note: Callable[[Sample], None]) -> None:
-    """Calls `note` as each request ends, so an interrupted run keeps what it has measured."""
+async def first_model(client: GatewayClient) -> str:
+    """Return the first model of the server's list that generates text."""
+    try:
+        async with client:
+            models = (await client.call("/v1/models"))["data"]
+        return str(next(model["id"] for model in models if model.get("kind") != "embedding"))
+    except (Unreachable, ConnectionBroken) as error:
+        raise SetupError(
+            f"No server answers at {client.url}: {first_line(error.__cause__ or error)}. "
+            "Start one, or pass --url."
+        ) from error
+    except Refused as error:
+        raise CorralError(_cause(error, client)) from error
+    except (UnexpectedReply, LookupError, TypeError, AttributeError, StopIteration) as error:
+        failure = getattr(error, "failure", None)
+        raise SetupError(
+            failure or f"{client.url}/v1/models lists no model. Pass --model."
+        ) from error
+
+
+async def drive(client: GatewayClient, work: Workload, note: Callable[[Sample], None]) -> None:
+    """Run the workload. `note` hears of each request as it ends, so an interrupt loses none."""
 
     async def chat(questions: list[str], due: float) -> None:
         messages = []
         for turn, question in enumerate(questions):
             messages.append({"role": "user", "content": question})
-            sample, answer = await _ask(session, server, work.body(messages), Sample(turn), due)
+            sample, answer = await _ask(client, work.body(messages), Sample(turn), due)
             note(sample)
             if sample.error:
                 return
             messages.append({"role": "assistant", "content": answer})
             due = time.perf_counter()
 
-    async def client(chats: Iterator[list[str]]) -> None:
+    async def chat_in_turn(chats: Iterator[list[str]]) -> None:
         for questions in chats:
             await chat(questions, time.perf_counter())
 
-    async with server.session() as session, asyncio.TaskGroup() as group:
+    async with client, asyncio.TaskGroup() as group:
         chats, start = work.questions(), time.perf_counter()
         if work.rate is None:
             for _ in range(min(work.clients, work.chats)):
-                group.create_task(client(chats))
+                group.create_task(chat_in_turn(chats))
             return
         for number, questions in enumerate(chats):
             # Times count from when a chat was due, or a late start would hide a slow server.
@@ -76,17 +67,15 @@ async def drive(server: Server, work: Workload, note: Callable[[Sample], None]) 
 
 
 async def _ask(
-    session: aiohttp.ClientSession, server: Server, body: dict[str, Any], sample: Sample, due: float
+    client: GatewayClient, body: dict[str, Any], sample: Sample, due: float
 ) -> tuple[Sample, str]:
-    reader, pieces, finished = EventReader(), [], False
+    """Send one request, and return its filled-in sample and its answer."""
+    pieces, finished = [], False
     try:
-        async with session.post(f"{server.url}/v1/chat/completions", json=body) as response:
-            await _check(response)
-            async for received in response.content.iter_any():
-                now = time.perf_counter() - due
-                for event in reader.feed(received):
-                    if event.get("error"):
-                        raise CorralError(_message(event))
+        with contextlib.suppress(StreamCut):  # Not every server closes a stream with [DONE].
+            async with contextlib.aclosing(client.stream("/v1/chat/completions", body)) as events:
+                async for event in events:
+                    now = time.perf_counter() - due
                     if usage := event.get("usage"):
                         counts = {k: int(usage[k]) for k in ("prompt_tokens", "completion_tokens")}
                         sample.usage = usage | counts
@@ -100,24 +89,22 @@ async def _ask(
             raise CorralError("The stream ended with no finish reason.")
         # An answer can be all stop token, and still has a time to it.
         sample.arrivals = sample.arrivals or [now] * min(sample.tokens, 1)
-    except TimeoutError:
-        sample.error = f"Nothing came for {server.patience:g} seconds (--timeout)."
-    except (CorralError, aiohttp.ClientError) as error:
-        sample.error = first_line(error)[:200]
+    except CorralError as error:
+        sample.error = first_line(_cause(error, client))[:200]
     except (ValueError, LookupError, TypeError, AttributeError):
-        sample.error = "The reply is not a stream of OpenAI's chat chunks."
+        sample.error = _NOT_CHUNKS
     return sample, "".join(pieces)
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
-    if not response.ok:
-        try:
-            cause = _message(json.loads(await response.read()))
-        except (ValueError, LookupError, TypeError):
-            cause = response.reason or ""
-        raise CorralError(f"HTTP {response.status}: {cause}")
-
-
-def _message(failure: dict[str, Any]) -> str:
-    error = failure["error"]
-    return str(error["message"] if isinstance(error, dict) else error)
+def _cause(error: CorralError, client: GatewayClient) -> str:
+    """Return the words that a failure is counted under. They suit any server, not only Corral."""
+    match error:
+        case Refused(http_status=int(status)):
+            return f"HTTP {status}: {error}"
+        case UnexpectedReply():
+            return error.failure or _NOT_CHUNKS
+        case ConnectionBroken(__cause__=TimeoutError()):
+            return f"Nothing came for {client.silence_seconds:g} seconds (--timeout)."
+        case Unreachable() | ConnectionBroken():
+            return first_line(error.__cause__ or error)
+    return str(error)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 import uvloop
 
-from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, parse_url
+from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
 from corral.errors import SetupError, quote
 
 _TIMES = {
@@ -50,9 +50,10 @@ def bench(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from corral.bench.driver import Server, drive
+    from corral.bench.driver import drive, first_model
     from corral.bench.report import Sample, summarize
     from corral.bench.workload import Workload
+    from corral.client.gateway import GatewayClient
 
     if clients and rate is not None:
         raise SetupError("--clients waits for answers and --rate does not. Give one of them.")
@@ -60,10 +61,12 @@ def bench(
         if value is not None and not 0 < value <= 1e6:
             raise SetupError(f"{flag} is {value:g}; it must be a number above 0, up to a million.")
     added = _parse_fields(fields) | ({"ignore_eos": True} if ignore_eos else {})
-    server = Server(parse_url(url, "--url").removesuffix("/v1"), check_key(api_key), timeout)
+    server = GatewayClient(
+        gateway_root(url), check_key(api_key), connect_seconds=timeout, silence_seconds=timeout
+    )
     clients = clients or 4
     work = Workload(
-        model or uvloop.run(server.first_model()),
+        model or uvloop.run(first_model(server)),
         chats or (math.ceil(rate * 10) if rate else clients * 4),
         clients,
         rate,

@@ -1,8 +1,9 @@
 """`corral chat`: talk to a model in the terminal."""
 
+import asyncio
 import sys
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,38 +30,38 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a served model."""
-    from corral.client.gateway import GatewayClient
+    from corral.cli.calls import client_for, default_model
 
-    client = GatewayClient(url, api_key)
+    client = client_for(url, api_key)
     request = {
-        "model": model or client.default_model(),
+        "model": model or default_model(client),
         "temperature": temperature,
         "max_tokens": max_tokens,
     }
-    talk = _Talk(client, request, system, stream=not no_stream)
+    session = _Chat(client, request, system, stream=not no_stream)
     if prompt is not None:
-        talk.ask(prompt)
+        session.ask(prompt)
     elif sys.stdin.isatty():
         print(f"{request['model']}. Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
-        _converse(talk)
+        _converse(session)
     else:
         for line in filter(str.strip, sys.stdin):
-            talk.ask(line.rstrip("\r\n"))
+            session.ask(line.rstrip("\r\n"))
 
 
-def _converse(talk: "_Talk") -> None:
+def _converse(session: "_Chat") -> None:
     from prompt_toolkit import PromptSession
 
-    session = PromptSession[str]("> ")
+    terminal = PromptSession[str]("> ")
     while True:
         try:
-            line = session.prompt()
+            line = terminal.prompt()
             if line.strip() in ("/exit", "/quit"):
                 return
             if line.strip() == "/clear":
-                talk.clear()
+                session.clear()
             elif line.strip():
-                talk.ask(line)
+                session.ask(line)
         except KeyboardInterrupt:
             continue
         except EOFError:
@@ -69,7 +70,9 @@ def _converse(talk: "_Talk") -> None:
             print(f"Error: {error}", file=sys.stderr)
 
 
-class _Talk:
+class _Chat:
+    """One conversation in the terminal."""
+
     def __init__(
         self, client: "GatewayClient", request: dict[str, Any], system: str | None, stream: bool
     ) -> None:
@@ -84,11 +87,15 @@ class _Talk:
 
     def ask(self, question: str) -> None:
         """Print the answer. As much of it as was printed becomes part of the conversation."""
+        asyncio.run(self._ask(question))
+
+    async def _ask(self, question: str) -> None:
         messages = [*self._messages, {"role": "user", "content": question}]
         answer, finish = "", None
         try:
-            with closing(self._pieces({**self._request, "messages": messages})) as pieces:
-                for text, finish in pieces:  # noqa: B007 (the last one is used below)
+            body = {**self._request, "messages": messages}
+            async with self._client, aclosing(self._pieces(body)) as pieces:
+                async for text, finish in pieces:  # noqa: B007 (the last one is used below)
                     answer += text
                     print(text, end="", flush=True)
         finally:
@@ -98,13 +105,14 @@ class _Talk:
         if finish == "length":
             print("(The answer was cut at the token limit.)", file=sys.stderr)
 
-    def _pieces(self, body: dict[str, Any]) -> Generator[tuple[str, str | None]]:
+    async def _pieces(self, body: dict[str, Any]) -> AsyncGenerator[tuple[str, str | None]]:
+        """Yield the answer's text as it comes, each piece with the finish reason so far."""
         path = "/v1/chat/completions"
-        for reply in (
-            self._client.events(path, body) if self._stream else [self._client.call(path, body)]
-        ):
-            choice = reply["choices"][0]
-            yield (
-                choice["delta" if self._stream else "message"].get("content") or "",
-                choice["finish_reason"],
-            )
+        if not self._stream:
+            (choice,) = (await self._client.call(path, body))["choices"]
+            yield choice["message"].get("content") or "", choice["finish_reason"]
+            return
+        async with aclosing(self._client.stream(path, body | {"stream": True})) as chunks:
+            async for chunk in chunks:
+                (choice,) = chunk["choices"]
+                yield choice["delta"].get("content") or "", choice["finish_reason"]

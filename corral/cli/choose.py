@@ -26,9 +26,9 @@ def choose(
     json: Annotated[bool, typer.Option("--json", help="Print the gateway's reply.")] = False,
 ) -> None:
     """Score whole options, and show how much of the model's probability they cover."""
-    from corral.client.gateway import GatewayClient
+    from corral.cli.calls import call, client_for, default_model
 
-    client = GatewayClient(url, api_key)
+    client = client_for(url, api_key)
     if chat:
         question = {"messages": [{"role": "user", "content": prompt}], "options": options}
     else:
@@ -38,9 +38,10 @@ def choose(
             for option in options
         ]
         question = {"prompt": prompt, "options": spaced}
-    reply = client.call(
+    reply = call(
+        client,
         "/v1/choose",
-        {"model": model or client.default_model(), "min_coverage": min_coverage, **question},
+        {"model": model or default_model(client), "min_coverage": min_coverage, **question},
     )
     if json:
         print(dumps(reply, indent=2, ensure_ascii=False))

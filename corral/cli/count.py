@@ -53,8 +53,8 @@ def count(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Count each record's tokens. Exits 1 if one is over the limit, and 2 on an error."""
+    from corral.cli.calls import client_for
     from corral.cli.counters import LocalCounter, RemoteCounter
-    from corral.client.gateway import GatewayClient
 
     if url and profile != ProfileSettings():
         raise SetupError(
@@ -66,7 +66,7 @@ def count(
         )
     contents = [(name, read_records(name, _read(name), format, encoding)) for name in files]
     counter: Counter = (
-        RemoteCounter(GatewayClient(url, api_key), model)
+        RemoteCounter(client_for(url, api_key), model)
         if url
         else LocalCounter(model or DEFAULT_MODEL, profile)
     )

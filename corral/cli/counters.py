@@ -3,6 +3,7 @@
 import json
 from typing import Any, Protocol
 
+from corral.cli.calls import call
 from corral.client.gateway import GatewayClient
 from corral.errors import SetupError
 from corral.settings import Limits, ProfileSettings
@@ -20,7 +21,7 @@ class RemoteCounter:
     def __init__(self, client: GatewayClient, model: str | None) -> None:
         self._client = client
         # Not /v1/models: a model needs no worker to be counted for.
-        models = {known["id"]: known for known in client.call("/status")["models"]}
+        models = {known["id"]: known for known in call(client, "/status")["models"]}
         if model is None and len(models) == 1:
             (model,) = models
         if model is None or model not in models:
@@ -32,7 +33,7 @@ class RemoteCounter:
         self.has_template = models[model]["chat"]
 
     def count(self, inputs: list[Any]) -> list[int]:
-        reply = self._client.call("/tokenlen", {"model": self.model, "inputs": inputs})
+        reply = call(self._client, "/tokenlen", {"model": self.model, "inputs": inputs})
         return [result["count"] for result in reply["results"]]
 
 

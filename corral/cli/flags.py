@@ -38,6 +38,11 @@ def parse_url(text: str, flag: str) -> str:
     return url
 
 
+def gateway_root(url: str) -> str:
+    """Return the root of the gateway at --url, which may be given with the /v1 of its API."""
+    return parse_url(url, "--url").removesuffix("/v1")
+
+
 def check_key(key: str | None) -> str | None:
     if key and not (key.isascii() and key.isprintable()):
         raise SetupError("--api-key holds characters that no key has. Copy it again.")

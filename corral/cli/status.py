@@ -29,10 +29,10 @@ def status(
     ] = False,
 ) -> None:
     """Show the models and workers, live until Ctrl-C."""
-    from corral.client.gateway import GatewayClient
+    from corral.cli.calls import call, client_for
 
-    client, console = GatewayClient(url, api_key), Console()
-    fetch = _from_ray(address) if address else lambda: client.call("/status")
+    client, console = client_for(url, api_key), Console()
+    fetch = _from_ray(address) if address else lambda: call(client, "/status")
     report = fetch()
     if json:
         print(dumps(report, indent=2, ensure_ascii=False))

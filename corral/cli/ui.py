@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from corral.cli.flags import DEFAULT_URL, GatewayUrl, Port, parse_url
+from corral.cli.flags import DEFAULT_URL, GatewayUrl, Port, gateway_root
 from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 from corral.settings import ServerSettings
@@ -26,13 +26,13 @@ def ui(server: ServerSettings, url: GatewayUrl = DEFAULT_URL, port: Port = 7860)
 
     if not is_installed():
         raise SetupError.missing_extra("The UI", "ui")
-    gateway, listener = parse_url(url, "--url").removesuffix("/v1"), listen(port, server)
+    gateway, listener = gateway_root(url), listen(port, server)
+    from corral.client.gateway import GatewayClient
     from corral.webui.app import ui_app
-    from corral.webui.client import Gateway
 
     async def run() -> None:
         stop = stop_on_signal()
-        async with ui_app(Gateway(gateway), "/") as app, serving(app, listener, grace=0):
+        async with ui_app(GatewayClient(gateway), "/") as app, serving(app, listener, grace=0):
             log.info("The UI is at %s/", listener.url)
             await stop.wait()
 
@@ -48,11 +48,11 @@ async def beside_gateway(url: str) -> AsyncIterator["Callable[[ASGIApp], ASGIApp
     """What puts the UI in front of the gateway's app. Its page needs no key; its calls do."""
     # It takes seconds, which the workers can spend loading.
     await asyncio.to_thread(importlib.import_module, "corral.webui.app")
+    from corral.client.gateway import GatewayClient
     from corral.webui.app import ui_app
-    from corral.webui.client import Gateway
 
     # It calls its own process, under a name that a certificate need not have.
-    async with ui_app(Gateway(url, verify=False), "/ui") as page:
+    async with ui_app(GatewayClient(url, verify_tls=False), "/ui") as page:
 
         def wrap(api: "ASGIApp") -> "ASGIApp":
             async def route(scope: "Scope", receive: "Receive", send: "Send") -> None:

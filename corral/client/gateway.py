@@ -1,78 +1,137 @@
-"""How terminal commands call a gateway."""
+"""Calls a gateway's routes, and reads its streams."""
 
 import contextlib
+import io
 import json
-import ssl
-from collections.abc import Iterator
-from typing import Any
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Self
+from urllib.parse import urlsplit
 
-import httpx
+import aiohttp
 
-from corral.cli.flags import check_key, parse_url
+from corral.client.errors import ConnectionBroken, Refused, StreamCut, UnexpectedReply, Unreachable
 from corral.client.sse import EventReader
-from corral.errors import CorralError, SetupError, first_line
+from corral.errors import CorralError, first_line
+
+Body = dict[str, Any]
 
 
 class GatewayClient:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = parse_url(url, "--url").removesuffix("/v1")
-        api_key = check_key(api_key)
-        local = httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1")
-        self._http = httpx.Client(
-            base_url=self.url,
-            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(None, connect=10),
-            trust_env=not local,
-            verify=ssl.create_default_context() if self.url.startswith("https") else True,
+    """A client of one gateway, with connections for the time of an `async with` block.
+
+    It is built on aiohttp, because httpx takes more CPU for each token than the servers that
+    `corral bench` measures.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        *,
+        connect_seconds: float = 10,
+        silence_seconds: float | None = None,
+        use_proxy: bool = False,
+        verify_tls: bool = True,
+    ) -> None:
+        self.url = url
+        self.silence_seconds = silence_seconds
+        self._api_key = api_key
+        self._timeout = aiohttp.ClientTimeout(connect=connect_seconds, sock_read=silence_seconds)
+        self._proxy = _proxy_for(url) if use_proxy else None
+        self._verify_tls = verify_tls
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._verify_tls),
+            cookie_jar=aiohttp.DummyCookieJar(),  # One client may call for many people.
+            proxy=self._proxy,
+            timeout=self._timeout,
         )
+        return self
 
-    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        with self._request(path, body) as response:
-            return json.loads(response.read())
+    async def __aexit__(self, *error: object) -> None:
+        await self._session.close()
 
-    def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
-        with self._request(path, {**body, "stream": True}) as response:
-            reader = EventReader()
-            for event in (
-                event for received in response.iter_bytes() for event in reader.feed(received)
-            ):
-                if "error" in event:
-                    raise CorralError(event["error"]["message"])
-                yield event
+    async def call(self, path: str, body: Body | None = None, *, api_key: str | None = None) -> Any:
+        """Return the JSON reply to a POST of `body`, or without one, to a GET."""
+        async with self._request(path, body, api_key) as response:
+            return json.loads(await response.read())
+
+    async def stream(
+        self, path: str, body: Body, *, api_key: str | None = None
+    ) -> AsyncGenerator[Any]:
+        """Yield the events of a reply to a body that asks for a stream. Closing this cancels it."""
+        reader = EventReader()
+        async with self._request(path, body, api_key) as response:
+            async for received in response.content.iter_any():
+                for event in reader.feed(received):
+                    if event.get("error"):
+                        raise _refusal(event, None)
+                    yield event
         if not reader.done:
-            raise CorralError("The gateway ended the stream before the answer was complete.")
+            raise StreamCut("The gateway ended the stream before the answer was complete.")
 
-    def default_model(self) -> str:
-        """The model to use when the user names none."""
-        models = [
-            m for m in self.call("/status")["models"] if m["workers"] and m["kind"] == "generation"
-        ]
-        if not models:
-            raise SetupError(f"{self.url} has no ready model. `corral status` shows its workers.")
-        return str(models[0]["id"])
-
-    @contextlib.contextmanager
-    def _request(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, path: str, body: Body | None, api_key: str | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
+        key = (api_key or self._api_key or "").strip()
         try:
-            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
-                if not response.is_success:
-                    raise CorralError(json.loads(response.read())["error"]["message"])
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else _as_json(body),
+                headers={"authorization": f"Bearer {key}"} if key else None,
+            ) as response:
+                if not response.ok:
+                    raise await self._failure(response)
                 yield response
-        except httpx.ConnectError as error:
-            if "SSL" in str(error):
-                raise SetupError(
-                    f"TLS to {self.url} failed: {first_line(error)}. See SSL_CERT_FILE."
-                ) from error
-            raise SetupError(
+        except aiohttp.ClientSSLError as error:
+            raise Unreachable(
+                f"TLS to {self.url} failed: {first_line(error)}. See SSL_CERT_FILE."
+            ) from error
+        except aiohttp.ClientConnectorError as error:
+            raise Unreachable(
                 f"No gateway answers at {self.url}. Start one with `corral serve`, or pass --url."
             ) from error
-        except httpx.HTTPError as error:
-            raise CorralError(f"The connection to {self.url} broke: {first_line(error)}") from error
-        except UnicodeEncodeError as error:
-            raise CorralError(
-                "The text holds half a character, or bytes that are not UTF-8."
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ConnectionBroken(
+                f"The connection to {self.url} broke: {first_line(error)}"
             ) from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise SetupError(
-                f"{self.url} does not answer as a Corral gateway. Check --url."
-            ) from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UnexpectedReply(self.url) from error
+
+    async def _failure(self, response: aiohttp.ClientResponse) -> CorralError:
+        try:
+            return _refusal(json.loads(await response.read()), response.status)
+        except (ValueError, LookupError, TypeError):
+            return UnexpectedReply(self.url, f"HTTP {response.status}: {response.reason or ''}")
+
+
+def _as_json(body: Body) -> aiohttp.BytesIOPayload:
+    try:
+        encoded = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        raise CorralError(
+            "The text holds half a character, or bytes that are not UTF-8."
+        ) from error
+    return aiohttp.BytesIOPayload(io.BytesIO(encoded), content_type="application/json")
+
+
+def _refusal(reply: Any, http_status: int | None) -> Refused:
+    error = reply["error"]
+    if not isinstance(error, dict):  # Some of the servers that `corral bench` measures.
+        error = {"message": error}
+    return Refused(str(error["message"]), str(error.get("code")), http_status)
+
+
+def _proxy_for(url: str) -> str | None:
+    """Return the environment's proxy for a URL. aiohttp's own lookup would also send ~/.netrc."""
+    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    is_local = parts.hostname in ("127.0.0.1", "localhost", "::1")
+    if is_local or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -5,7 +5,10 @@ from typing import Any
 
 
 class EventReader:
-    """It splits bytes, not text: `splitlines` also breaks at U+2028 and the like in an answer."""
+    """Turns a stream's bytes into the JSON of its events.
+
+    It splits bytes, not text, because `splitlines` also breaks at U+2028 and the like.
+    """
 
     def __init__(self) -> None:
         self._pending = b""

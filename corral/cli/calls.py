@@ -1,0 +1,31 @@
+"""Calls to a gateway for the commands, which wait for one reply at a time."""
+
+import asyncio
+from typing import Any
+
+from corral.cli.flags import check_key, gateway_root
+from corral.client.gateway import Body, GatewayClient
+from corral.errors import SetupError
+
+
+def client_for(url: str, api_key: str | None) -> GatewayClient:
+    """Return the client that a command's --url and --api-key describe."""
+    return GatewayClient(gateway_root(url), check_key(api_key), use_proxy=True)
+
+
+def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:
+    """Make one call, and wait for its reply."""
+
+    async def connect_and_call() -> Any:
+        async with client:
+            return await client.call(path, body)
+
+    return asyncio.run(connect_and_call())
+
+
+def default_model(client: GatewayClient) -> str:
+    """Return the model to use when the user names none."""
+    for model in call(client, "/status")["models"]:
+        if model["workers"] and model["kind"] == "generation":
+            return str(model["id"])
+    raise SetupError(f"{client.url} has no ready model. `corral status` shows its workers.")
