@@ -58,6 +58,25 @@ def test_encodings_and_line_ends_change_nothing(name, text, line_end, encoding):
 
 
 @pytest.mark.parametrize(
+    ("saved_as", "named"),
+    [
+        ("cp1252", "cp1252"),
+        ("utf-8-sig", "cp1252"),
+        ("utf-16", "cp1252"),
+        ("utf-16-le", "utf-16-le"),
+    ],
+)
+def test_a_named_encoding_applies_unless_the_file_has_a_byte_order_mark(saved_as, named):
+    text = "“Größe”, €5"
+    assert read_records("a.txt", text.encode(saved_as), encoding=named)[0].text == text
+
+
+@pytest.mark.parametrize("text", ["a", "€5 t.__format__(x,", "\x1b[31mred\x1b[0m\n" * 8, "東京"])
+def test_utf8_is_never_taken_for_another_encoding(text):
+    assert read_records("a.txt", text.encode())[0].text == text
+
+
+@pytest.mark.parametrize(
     ("name", "text"),
     [
         ("a.csv", 'question;answer\nWhy, 🦩?;"It eats\nshrimp; lots."\nGröße?;no'),
