@@ -24,7 +24,7 @@ run: $(VENV)/run.stamp  ## Serve the default model, or: make run ARGS="MODEL --p
 test: $(VENV)/dev.stamp $(VENV)/node.stamp $(VENV)/vllm.stamp programs  ## Every test
 	$(IN_PARALLEL) -m "not ray"
 	$(BIN)/python -c 'from tests import models; models.checkpoint(models.SMOL).fetch_weights()'
-	HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m ray tests/test_ray.py
+	HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m ray tests/e2e/test_ray.py
 
 quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 	$(IN_PARALLEL) -m "not slow" $(ARGS)

@@ -4,8 +4,8 @@ import asyncio
 import resource
 
 from benchmarks.gateway import megabytes
-from tests.chaos import stream_many
-from tests.cluster import Cluster, ready
+from harness.chaos import stream_many
+from harness.cluster import Cluster, ready
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 

@@ -5,9 +5,9 @@ import time
 
 from benchmarks.load import tokens_per_second
 from corral.bench.workload import prose
-from tests.dialogues import object_of
-from tests.models import SMOL
-from tests.processes import served
+from harness.processes import served
+from tests.support.dialogues import object_of
+from tests.support.models import SMOL
 
 # One long string, so that hardly a token is forced and every step needs a mask.
 STORY = object_of(story={"type": "string", "minLength": 1000})

@@ -6,8 +6,8 @@ import threading
 import time
 
 from corral.bench.workload import prose
-from tests.models import SMOL, reference_tokenizer
-from tests.processes import served
+from harness.processes import served
+from tests.support.models import SMOL, reference_tokenizer
 
 
 def seconds(work):

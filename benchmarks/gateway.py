@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.load import measure
 from benchmarks.peers import vllm_router
-from tests.cluster import Cluster, ready
+from harness.cluster import Cluster, ready
 
 INTERVAL = 0.02
 

@@ -4,8 +4,8 @@ import contextlib
 import sys
 from pathlib import Path
 
-from tests.installs import VLLM_CPU_ENV, program
-from tests.processes import Api, Process, free_port, wait_until
+from harness.processes import Api, Process, free_port, wait_until
+from harness.programs import VLLM_CPU_ENV, program
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import sys
 
 from benchmarks.load import tokens_per_second
 from corral.bench.workload import prose
-from tests.models import GRANITE, SMOL
-from tests.processes import served
+from harness.processes import served
+from tests.support.models import GRANITE, SMOL
 
 
 def perplexity(api):

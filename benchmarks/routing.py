@@ -4,8 +4,8 @@ import statistics
 import time
 
 from corral.bench.workload import prose
-from tests.cluster import Cluster, ready
-from tests.dialogues import assistant, user
+from harness.cluster import Cluster, ready
+from tests.support.dialogues import assistant, user
 
 CHATS, TURNS = 7, 4
 

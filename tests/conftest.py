@@ -5,10 +5,11 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import installs, models
-from tests.processes import served
-from tests.released import install_released
-from tests.scripted import Stack
+from harness import programs as installs
+from harness.processes import served
+from harness.released import install_released
+from tests.support import models
+from tests.support.scripted import Stack
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.

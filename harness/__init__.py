@@ -1,0 +1,1 @@
+"""Starts real Corral processes and their peers on loopback, for tests and benchmarks alike."""

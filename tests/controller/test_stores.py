@@ -1,0 +1,80 @@
+"""One suite for the memory store and a real Redis."""
+
+import asyncio
+import contextlib
+
+import pytest
+import redis
+from msgspec.structs import replace
+
+from corral.controller.redis_store import RedisStore
+from corral.controller.store import MemoryStore
+from corral.protocol.membership import ModelInfo, WorkerInfo
+from harness.cluster import redis_server
+from harness.processes import free_port
+
+WORKER = WorkerInfo("a", "http://a", ("m", "größe"), "hf", "ready", "r1", {"weights": "1"}, 0, 100)
+
+
+@pytest.fixture(params=["memory", "redis"])
+def check(request):
+    """Runs a scenario on a new store."""
+    port = free_port()
+
+    def check(scenario):
+        async def run():
+            store = (
+                MemoryStore()
+                if request.param == "memory"
+                else RedisStore(f"redis://127.0.0.1:{port}")
+            )
+            async with contextlib.aclosing(store):
+                await scenario(store)
+
+        asyncio.run(run())
+
+    if request.param == "memory":
+        yield check
+        return
+    with redis_server(port):
+        yield check
+        assert all(key.startswith(b"corral:v1:") for key in redis.Redis(port=port).keys())  # noqa: SIM118
+
+
+def test_workers_are_added_changed_and_removed(check):
+    async def scenario(store):
+        assert await store.workers() == []
+        for worker in (WORKER, replace(WORKER, id="b"), replace(WORKER, state="draining")):
+            await store.put_worker(worker, lease=600)
+        await store.remove_worker("b")
+        await store.remove_worker("nobody")
+        assert await store.workers() == [replace(WORKER, state="draining")]
+
+    check(scenario)
+
+
+def test_a_lease_runs_out_unless_it_is_renewed(check):
+    async def scenario(store):
+        await store.put_worker(replace(WORKER, id="b"), lease=0.01)
+        await store.put_worker(WORKER, lease=0.01)
+        await store.put_worker(WORKER, lease=600)
+        await asyncio.sleep(0.05)
+        assert (await store.worker("a"), await store.worker("b")) == (WORKER, None)
+        assert await store.workers() == [WORKER]
+
+    check(scenario)
+
+
+def test_models_and_profiles_outlive_workers(check):
+    async def scenario(store):
+        assert (await store.has_profile("r1"), await store.profile("r1")) == (False, None)
+        await store.put_profile("r1", b"profile")
+        await store.put_model(ModelInfo("m", "r0", 10, 1))
+        await store.put_model(ModelInfo("m", "r1", 20, 1))
+        await store.put_worker(WORKER, lease=600)
+        await store.remove_worker(WORKER.id)
+        await store.wait_for_change(0.01)
+        assert (await store.has_profile("r1"), await store.profile("r1")) == (True, b"profile")
+        assert await store.models() == [ModelInfo("m", "r1", 20, 1)]
+
+    check(scenario)

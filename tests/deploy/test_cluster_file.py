@@ -1,0 +1,154 @@
+"""The cluster file and the examples in deploy/. No Ray is started."""
+
+import json
+import re
+from importlib.resources import files
+
+import dockerfile
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from corral.deploy.capacity import shortfall
+from corral.deploy.cluster_file import read_cluster_file
+from corral.deploy.serve_config import applications, serve_config
+from corral.errors import SetupError
+from harness.processes import run
+from harness.programs import ROOT
+
+DEPLOY = ROOT / "deploy"
+MODEL = "models:\n  - model: a/b\n"
+
+
+@pytest.fixture
+def apps_of(tmp_path):
+    def apps_of(text, encoding="utf-8"):
+        (tmp_path / "cluster.yaml").write_text(text, encoding)
+        return applications(read_cluster_file(tmp_path / "cluster.yaml"))
+
+    return apps_of
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            MODEL + "    replcas: 2\n",
+            'line 3: "replcas" is not a known key. Did you mean replicas?',
+        ),
+        ("models:\n  - modle: a/b\n", "line 2: .* Did you mean model?"),
+        (MODEL + "    replicas: {min: 1, maxi: 2}\n", "line 3: .* Did you mean max?"),
+        (MODEL + "gateway:\n  max_inptus: 5\n", "line 4: .* Did you mean max_inputs?"),
+        (
+            MODEL + "    replicas: 0\n",
+            "line 3: replicas should be greater than or equal to 1; it is 0",
+        ),
+        (MODEL + "    replicas: {min: 3, max: 2}\n", "line 3: replicas has a min of 3"),
+        (MODEL + "    engine: vlm\n", "line 3: engine should be .*'vllm'"),
+        (MODEL + "    gpus: 1.5\n", "line 2: .* whole number"),
+        (MODEL + "    cpus: 1\n    cpus: 2\n", "line 4: cpus is given twice"),
+        (MODEL + "  - model: a/b\n", "two models named a/b"),
+        (MODEL + "gateway: {api_key: hunter2}\n", "line 3: api_key is a secret"),
+        (MODEL + "redis: redis://:hunter2@host\n", "line 3: redis is a secret"),
+        (MODEL + "redis: redis://host?password=hunter2\n", "line 3: redis is a secret"),
+        (MODEL + "    gpus: 2\n    engine_args: {pipeline_parallel_size: 4}\n", "do not divide"),
+        (MODEL + "controller: {replicas: 2}\n", "needs redis"),
+        (MODEL + "\tcpus: 1\n", "line 3: not valid YAML"),
+        ("", "needs models"),
+    ],
+)
+def test_a_fault_is_reported_with_its_line(apps_of, text, message):
+    with pytest.raises(SetupError, match=message) as error:
+        apps_of(text)
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_file_from_windows_reads_the_same(apps_of):
+    assert apps_of(MODEL.replace("\n", "\r\n"), "utf-16") == apps_of(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags"),
+    [
+        ("gpus: 4", {"--engine=vllm", "--engine-arg=tensor_parallel_size=4"}),
+        ("gpus: 0.5", {"--engine-arg=gpu_memory_utilization=0.45"}),
+        (
+            "cpus: 6\n    stop_id: [1, 2]\n    trust_remote_code: true",
+            {"--threads=6", "--stop-id=1", "--stop-id=2", "--trust-remote-code"},
+        ),
+        (
+            "chat_template: llama-3\n    engine_args: {enforce_eager: true}",
+            {"--chat-template=llama-3", "--engine-arg=enforce_eager=true"},
+        ),
+    ],
+)
+def test_a_model_becomes_its_workers_flags(apps_of, lines, flags):
+    assert flags <= set(apps_of(f"{MODEL}    {lines}\n")[-1]["args"]["flags"])
+
+
+def test_what_is_missing_is_named(apps_of):
+    nodes = [{"CPU": 4, "GPU": 1, "accelerator_type:A10G": 1}, {"CPU": 4, "GPU": 1}]
+
+    def missing(lines):
+        return shortfall(apps_of(f"{MODEL}    {lines}\n"), nodes)
+
+    assert missing("gpus: 0.5\n    replicas: 4") is None
+    assert re.search("needs 1 CPU and 2 GPU on one node.* 4 CPU and 1 GPU", missing("gpus: 2"))
+    assert "replica 3 of a/b" in missing("gpus: 1\n    replicas: 3")
+    assert "no GPU of type H100" in missing("gpus: 1\n    accelerator_type: H100")
+    assert "there are 2 nodes" in missing("cpus: 1\ngateway: {replicas: 3}")
+
+
+def test_the_dry_run_is_a_serve_config_and_holds_no_secret(tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(
+        f"{MODEL}    replicas: {{max: 3}}\nui: true\nredis: env:URL\ngateway: "
+        f"{{api_key: 'env:KEY'}}\n"
+    )
+    printed = run(
+        "up", path, "--dry-run", env={"KEY": "hunter2", "CORRAL_CLUSTER_TOKEN": "hunter2"}
+    ).stdout
+    assert len(ServeDeploySchema.model_validate(yaml.safe_load(printed)).applications) == 4
+    assert "hunter2" not in printed
+
+
+def test_the_launcher_file_follows_rays_schema():
+    schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(yaml.safe_load((DEPLOY / "ray-up.yaml").read_text()), schema)
+
+
+def test_the_compose_file_follows_the_compose_specification():
+    schema = json.loads(
+        (files("check_jsonschema") / "builtin_schemas/vendor/compose-spec.json").read_text()
+    )
+    jsonschema.validate(yaml.safe_load((DEPLOY / "compose.yaml").read_text()), schema)
+
+
+def test_the_ray_service_has_valid_pods_and_the_config_that_up_prints(apps_of):
+    service, gateway = yaml.safe_load_all((DEPLOY / "rayservice.yaml").read_text())
+    kubernetes_validate.validate(gateway, "1.33", strict=True)
+    cluster = service["spec"]["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        kubernetes_validate.validate(
+            {"apiVersion": "v1", "kind": "Pod", **group["template"]}, "1.33", strict=True
+        )
+    source = "\n".join(
+        re.findall(r"^#   (.*)", (DEPLOY / "rayservice.yaml").read_text(), re.MULTILINE)
+    )
+    assert yaml.safe_load(service["spec"]["serveConfigV2"]) == serve_config(apps_of(source))
+
+
+def test_the_dockerfile_parses_and_copies_every_package():
+    copied = {
+        name
+        for command in dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+        if command.cmd == "COPY"
+        for name in command.value[:-1]
+    }
+    assert copied >= {
+        "corral",
+        *(link.name for link in (ROOT / "corral").iterdir() if link.is_symlink()),
+    }
+    assert all((ROOT / name).exists() for name in copied)

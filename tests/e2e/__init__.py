@@ -1,0 +1,1 @@
+"""Tests of whole fleets, with real processes, models, clients and installs."""

@@ -1,0 +1,83 @@
+"""The manual's examples run, and its commands and links lead somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from corral.cli import app
+from corral.deploy.cluster_file import read_cluster_file
+from corral.gateway.accounts.keyring import Keyring
+from harness.programs import ROOT, call
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+COMMANDS = typer.main.get_command(app).commands
+# The others start servers, which their own tests do.
+RUNS_AND_ENDS = ("corral bench", "corral choose", "corral count", "corral inspect", "corral key")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def shell_lines(page):
+    return "".join(blocks(page, "bash")).replace("\\\n", "").splitlines()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run(page, granite):
+    """A page's examples go on from one another, with the README's client."""
+    client = "\n".join(blocks("README.md", "python")[0].splitlines()[:3])
+    source = "\n".join([client, *blocks(page, "python")])
+    assert call(sys.executable, "-c", source.replace("http://127.0.0.1:8000", granite.url)).strip()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for line in shell_lines(page) if line.startswith(RUNS_AND_ENDS)]
+)
+def test_shell_examples_run(line, granite, tmp_path):
+    (tmp_path / "qna.yaml").write_text("seed_examples:\n- question: Why?\n  answer: Because.\n")
+    (tmp_path / "train.jsonl").write_text('{"text": "Flamingos are pink."}\n')
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    if line.startswith(("corral bench", "corral choose")):
+        # A load test at its real size would take minutes.
+        env |= {"CORRAL_URL": granite.url, "CORRAL_MODEL": granite.model, "CORRAL_CHATS": "1"}
+        env |= {"CORRAL_MAX_TOKENS": "2", "CORRAL_PROMPT_WORDS": "2"}
+    done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout or list(tmp_path.glob("*.json"))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_exists_with_its_flags(page):
+    spans = re.findall(r"`(corral [^`]+)`", PAGES[page].read_text())
+    for line in [*shell_lines(page), *spans]:
+        if found := re.search(r"\bcorral (\w+)([^&>#]*)", line):
+            known = {flag for param in COMMANDS[found[1]].params for flag in param.opts}
+            assert {word for word in shlex.split(found[2]) if word.startswith("--")} <= known, line
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_example_files_are_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "secret")
+    monkeypatch.setenv("REDIS_URL", "redis://127.0.0.1:1")
+    for name, page in (("cluster.yaml", "deploy.md"), ("keys.yaml", "operations.md")):
+        (tmp_path / name).write_text(*blocks(page, "yaml"))
+    assert len(read_cluster_file(tmp_path / "cluster.yaml").models) == 1
+    assert Keyring([], str(tmp_path / "keys.yaml")).find("test").name == "ann"

@@ -1,0 +1,284 @@
+"""On a real Ray of several nodes. `make test` runs these alone, and off the network."""
+
+import asyncio
+import contextlib
+import json
+import os
+import select
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from corral.deploy import local_ray
+from harness.chaos import stream_many
+from harness.cluster import recited
+from harness.processes import Api, free_port, run, wait_until
+from harness.programs import call
+from tests.support import models
+from tests.support.dialogues import HISTORY, TOOL
+
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
+
+SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic", "cpus": 0.5}
+
+
+class Fleet(Api):
+    def __init__(self, folder, address=None):
+        self.port = free_port()
+        super().__init__(f"http://127.0.0.1:{self.port}", "m")
+        self.file = folder / "cluster.yaml"
+        self.env = {
+            "XDG_STATE_HOME": str(folder),
+            "RAY_ADDRESS": address or "",
+            "TEAM_KEY": "unused",
+        }
+
+    def describe(self, *model_sections, **more):
+        gateway = {"port": self.port, "api_key": "env:TEAM_KEY"}
+        self.file.write_text(
+            yaml.safe_dump({"gateway": gateway, "models": list(model_sections), **more})
+        )
+
+    def corral(self, *arguments, code=0):
+        result = run(*arguments, env=self.env)
+        assert result.returncode == code and "Traceback" not in result.stderr, (
+            result.stdout + result.stderr
+        )
+        return result.stdout + result.stderr
+
+    def up(self, *model_sections, code=0):
+        self.describe(*model_sections)
+        return self.corral("up", self.file, code=code)
+
+    def worker_ids(self, model="m"):
+        return {worker["id"] for worker in self.workers() if worker["model"] == model}
+
+    @contextlib.contextmanager
+    def under_load(self, clients=4):
+        outcomes, done = [], threading.Event()
+        load = stream_many(self.url, 200, clients, keep_going=lambda number: not done.is_set())
+        thread = threading.Thread(target=lambda: outcomes.append(asyncio.run(load)))
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+        assert outcomes[0].keys() == {"whole"}
+
+
+def processes(root, role):
+    found = []
+    for process in root.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[2:5] == ["-m", "corral", role]:
+                found.append(process)
+    return found
+
+
+def all_ended(family):
+    return all(
+        not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in family
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A head with no CPUs, and two nodes with two declared GPUs each."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as home,
+        mock.patch.dict(os.environ, local_ray.private_environment(Path(home))),
+    ):
+        os.environ["HF_HOME"] = str(models.HF_HOME)
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        cluster.grow = lambda: cluster.add_node(num_cpus=2, num_gpus=2, object_store_memory=10**8)
+        cluster.dashboard = free_port()
+        try:
+            cluster.add_node(
+                num_cpus=0,
+                object_store_memory=10**8,
+                dashboard_port=cluster.dashboard,
+                include_dashboard=True,
+            )
+            cluster.grow(), cluster.grow()
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def fleet(cluster, tmp_path_factory):
+    return Fleet(tmp_path_factory.mktemp("fleet"), cluster.address)
+
+
+def test_up_and_down_on_a_ray_of_its_own_leave_no_process_or_port(tmp_path, request):
+    fleet = Fleet(tmp_path)
+    request.addfinalizer(lambda: fleet.corral("down"))  # Or a failure would leave Ray running.
+    # Whatever Ray would send to another host goes here instead.
+    proxy = socket.create_server(("127.0.0.1", 0))
+    request.addfinalizer(proxy.close)
+    address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+    fleet.env |= {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
+    fleet.describe(SYNTHETIC, ui={"port": (ui_port := free_port())})
+    assert f"browser: http://127.0.0.1:{ui_port}/" in fleet.corral("up", fleet.file)
+    assert "Corral" in httpx.get(f"http://127.0.0.1:{ui_port}/").text
+    assert "gateway" in fleet.corral("status", "--address=auto")
+    assert fleet.say(max_tokens=5)[0] == recited(5)
+    head = psutil.Process(json.loads((tmp_path / "corral/ray.json").read_text())["pid"])
+    family = [head, *head.children(recursive=True)]
+    assert len(processes(head, "worker")) == 1
+    fleet.corral("down")
+    assert all_ended(family)
+    assert select.select([proxy], [], [], 0)[0] == []
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", fleet.port))
+
+
+def test_two_real_replicas_on_two_nodes_and_one_node_removed_under_a_stream(cluster, fleet):
+    smol = {"model": models.SMOL, "name": "m", "engine": "hf", "replicas": 2, "cpus": 1.5}
+    assert "Corral is ready" in fleet.up(smol)
+    assert (
+        len({worker.parent().parent().pid for worker in processes(psutil.Process(), "worker")}) == 2
+    )
+    assert "Paris" in fleet.say("What is the capital of France?", max_tokens=16)[0]
+    with_tools = fleet.chat(HISTORY, tools=[TOOL], max_tokens=1).usage.prompt_tokens
+    assert with_tools == fleet.ok("/tokenize", messages=HISTORY, tools=[TOOL])["count"]
+
+    before = fleet.worker_ids()
+    fleet.up(smol)
+    assert fleet.worker_ids() == before
+
+    calm = fleet.say("Write a story.", max_tokens=60, ignore_eos=True)[0]
+    streams = [
+        fleet.chat("Write a story.", stream=True, max_tokens=60, ignore_eos=True) for _ in range(2)
+    ]
+    assert {stream.response.headers["x-corral-worker"] for stream in streams} == before
+    doomed = processes(psutil.Process(), "worker")
+    cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+    assert [
+        "".join(chunk.choices[0].delta.content or "" for chunk in stream) for stream in streams
+    ] == [calm] * 2
+    wait_until(lambda: sum(all_ended([worker]) for worker in doomed) == 1)
+    cluster.grow()
+    assert wait_until(lambda: len(fleet.worker_ids()) == 2, seconds=180)
+
+
+def test_an_update_fails_no_request_and_a_broken_one_leaves_the_old_version_serving(fleet):
+    fleet.up(SYNTHETIC)
+    old = fleet.worker_ids()
+    with fleet.under_load():
+        fleet.up(SYNTHETIC | {"chat_template": "chatml"})
+        updated = fleet.worker_ids()
+        failure = fleet.up(SYNTHETIC | {"model": "/no/such/model"}, code=2)
+        fleet.up(SYNTHETIC | {"model": "/no/such/model", "name": "renamed"}, code=2)
+    assert "/no/such/model is not a folder" in failure and "stays as it was" in failure
+    assert updated.isdisjoint(old) and fleet.worker_ids() == updated
+
+
+def test_workers_find_the_controller_again_and_scale_follows(fleet):
+    (controller,) = processes(psutil.Process(), "controller")
+    controller.parent().kill()
+    wait_until(lambda: all_ended([controller]))
+    fleet.corral("scale", "m", "2")
+    assert wait_until(lambda: len(fleet.worker_ids()) == 2)
+    status = json.loads(fleet.corral("status", "--json", "--address", fleet.env["RAY_ADDRESS"]))
+    assert sorted(replica["part"] for replica in status["replicas"]) == [
+        "controller",
+        "gateway",
+        "m",
+        "m",
+    ]
+
+
+def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
+    scaling = {
+        "min": 1,
+        "max": 2,
+        "target_requests": 2,
+        "upscale_seconds": 1,
+        "downscale_seconds": 2,
+    }
+    fleet.up(SYNTHETIC | {"chat_template": "chatml", "replicas": scaling})
+    wait_until(lambda: len(fleet.worker_ids()) == 1, seconds=120)
+    with fleet.under_load(clients=8):
+        assert wait_until(lambda: len(fleet.worker_ids()) == 2, seconds=120)
+    assert wait_until(lambda: len(fleet.worker_ids()) == 1, seconds=120)
+
+
+def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):
+    assert "needs 0.5 CPU and 3 GPU" in fleet.up(SYNTHETIC | {"gpus": 3}, code=2)
+    gpus = {"m": 0, "both": 2, "one": 1}
+    fleet.up(
+        *(
+            SYNTHETIC | {"chat_template": "chatml", "name": name, "gpus": count}
+            for name, count in gpus.items()
+        )
+    )
+    seen = {
+        next(flag[7:] for flag in worker.cmdline() if flag.startswith("--name=")): worker.environ()[
+            "CUDA_VISIBLE_DEVICES"
+        ]
+        for worker in processes(psutil.Process(), "worker")
+    }
+    assert "both: removing" in fleet.up(SYNTHETIC | {"chat_template": "chatml"})
+    assert fleet.worker_ids("both") == set()
+    assert (seen["m"], sorted(seen["both"].split(","))) == ("", ["0", "1"]) and seen["one"] in (
+        "0",
+        "1",
+    )
+
+
+def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fleet, tmp_path):
+    family = [
+        process
+        for role in ("controller", "gateway", "worker")
+        for process in processes(psutil.Process(), role)
+    ]
+    fleet.corral("down")
+    assert len(family) >= 3 and all_ended(family)
+
+    bin_folder, dashboard = (
+        Path(sys.executable).parent,
+        f"--address=http://127.0.0.1:{cluster.dashboard}",
+    )
+    fleet.file.write_text(yaml.safe_dump({"gateway": {"port": fleet.port}, "models": [SYNTHETIC]}))
+    (tmp_path / "serve.yaml").write_text(fleet.corral("up", fleet.file, "--dry-run"))
+    call(bin_folder / "serve", "deploy", tmp_path / "serve.yaml", dashboard)
+    wait_until(fleet.workers, seconds=180)
+    assert fleet.say(max_tokens=5)[0] == recited(5)
+
+    call(
+        bin_folder / "ray",
+        "job",
+        "submit",
+        dashboard,
+        "--",
+        bin_folder / "corral",
+        "scale",
+        "m",
+        "2",
+    )
+    assert len(fleet.worker_ids()) == 2
+    fleet.corral("down")
+
+
+def test_the_serve_config_that_the_release_printed_deploys(cluster, fleet, released, tmp_path):
+    # With autoscaling, the config names a policy function too.
+    model = SYNTHETIC | {"replicas": {"min": 1, "max": 2}}
+    fleet.file.write_text(yaml.safe_dump({"gateway": {"port": fleet.port}, "models": [model]}))
+    (tmp_path / "serve.yaml").write_text(call(*released, "up", fleet.file, "--dry-run"))
+    dashboard = f"--address=http://127.0.0.1:{cluster.dashboard}"
+    call(Path(sys.executable).parent / "serve", "deploy", tmp_path / "serve.yaml", dashboard)
+    wait_until(fleet.workers, seconds=180)
+    assert fleet.say(max_tokens=5)[0] == recited(5)
+    fleet.corral("down")

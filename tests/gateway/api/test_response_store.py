@@ -1,0 +1,101 @@
+"""One suite for the store of responses, in memory and on a real Redis."""
+
+import asyncio
+
+import pytest
+
+from corral.errors import NotFound, StoreUnavailable
+from corral.gateway.api.responses.store import Record, ResponseStore
+from corral.runtime.redis import connect
+from harness.cluster import Cluster, ready, redis_server
+from harness.processes import free_port
+
+# As the first release wrote it.
+VERSION_1 = b'{"version":1,"response":{"id":"resp_a","output":[]},"input":[{"role":"user"}]}'
+
+
+@pytest.fixture(scope="module")
+def redis_url():
+    with redis_server(port := free_port()):
+        yield f"redis://127.0.0.1:{port}"
+
+
+@pytest.fixture(params=["memory", "redis"])
+def url(request):
+    return request.getfixturevalue("redis_url") if request.param == "redis" else None
+
+
+def with_store(url, scenario, room=1000, seconds=60):
+    async def run():
+        redis = url and connect(url)
+        try:
+            await scenario(ResponseStore(redis, room, seconds), redis)
+        finally:
+            if redis:
+                await redis.aclose()
+
+    asyncio.run(run())
+
+
+def record(name, size=300):
+    return Record(1, {"id": name, "text": "x" * (size - 60)}, [])
+
+
+async def held(store, owner, names):
+    found = await asyncio.gather(
+        *(store.get(owner, n, "id") for n in names), return_exceptions=True
+    )
+    assert all(isinstance(each, Record | NotFound) for each in found)
+    return "".join(each.response["id"] for each in found if isinstance(each, Record))
+
+
+def test_the_oldest_make_room_and_only_among_the_owners_own(url):
+    async def scenario(store, _):
+        await store.put("bob", record("z"))
+        for name in "abcd":
+            assert await store.put("ann", record(name))
+        assert await held(store, "ann", "abcdz") == "bcd"
+        await store.delete("ann", "c")
+        await store.put("ann", record("e"))
+        assert not await store.put("ann", record("f", size=1100))
+        assert await held(store, "ann", "abcdef") == "bde"
+        assert await held(store, "bob", "bz") == "z"
+
+    with_store(url, scenario)
+
+
+def test_responses_expire_and_leave_nothing_behind(url):
+    async def scenario(store, redis):
+        await store.put("eve", record("a"))
+        await asyncio.sleep(1.1)
+        assert await held(store, "eve", "a") == ""
+        assert not redis or await redis.keys("*:eve:*") == []
+
+    with_store(url, scenario, seconds=1)
+
+
+def test_the_stored_format_opens_and_a_later_one_is_named(redis_url):
+    async def scenario(store, redis):
+        await redis.set("corral:v1:responses:old:id:resp_a", VERSION_1)
+        assert (await store.get("old", "resp_a", "id")).input == [{"role": "user"}]
+        await redis.set("corral:v1:responses:old:id:resp_a", b'{"version":2}')
+        with pytest.raises(StoreUnavailable, match="format"):
+            await store.get("old", "resp_a", "id")
+
+    with_store(redis_url, scenario)
+
+
+def test_gateways_share_responses_and_keep_their_own_while_redis_is_away():
+    with Cluster(redis=True) as cluster:
+        worker, one, other = cluster.worker(), cluster.gateway(), cluster.gateway()
+        ready(one, worker), ready(other, worker)
+        asked = {"input": "Hi", "max_output_tokens": 2}
+        shared = one.ok("/v1/responses", **asked)
+        following = other.ok("/v1/responses", **asked, previous_response_id=shared["id"])
+        assert following["usage"]["input_tokens"] > shared["usage"]["total_tokens"]
+
+        cluster.redis.stop()
+        own = one.ok("/v1/responses", **asked)
+        assert one.http.get(f"/v1/responses/{own['id']}").json() == own
+        error = one.refusal("/v1/responses", 503, **asked, previous_response_id=shared["id"])
+        assert error["code"] == "store_unavailable"

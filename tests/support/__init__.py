@@ -1,0 +1,1 @@
+"""Helpers that only tests use. Those that benchmarks use too are in `harness`."""

@@ -1,0 +1,60 @@
+"""Greedy answers from a server, and from transformers."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+from corral.model.tokenizer import Tokenizer
+from tests.support import models
+
+TOPICS = [
+    *(
+        "rain",
+        "why the sky is blue",
+        "a flamingo 🦩",
+        "the number 1024",
+        "bread",
+        "東京",
+        "chess",
+        "tides",
+    ),
+    *(
+        "how to sort a list in Python",
+        "owls",
+        "the moon " * 30,
+        "tea",
+        "glass",
+        "a good night's sleep",
+        "maps",
+        "salt",
+    ),
+]
+LENGTH = 16
+
+
+def ask(topic):
+    return [{"role": "user", "content": f"Write a paragraph about {topic}."}]
+
+
+@functools.cache
+def spelling_of(model):
+    return Tokenizer(models.profile(model).tokenizer).bytes_of
+
+
+@functools.cache
+def expected(model, topic):
+    ids = models.reference_ids(model, models.chat_ids(model, ask(topic)), LENGTH)
+    visible = [token for token in ids if token not in models.profile(model).stop_ids]
+    return list(map(spelling_of(model), visible)), models.reference_tokenizer(model).decode(visible)
+
+
+def answer(api, topic):
+    """Each token's bytes and the text, and how much of the prompt was cached."""
+    reply = api.chat(ask(topic), max_tokens=LENGTH, logprobs=True)
+    choice = reply.choices[0]
+    tokens = [bytes(entry.bytes) for entry in choice.logprobs.content]
+    return (tokens, choice.message.content), reply.usage.prompt_tokens_details.cached_tokens
+
+
+def answer_all(api):
+    with ThreadPoolExecutor(len(TOPICS)) as pool:
+        return [result for result, _ in pool.map(lambda topic: answer(api, topic), TOPICS)]

@@ -1,0 +1,200 @@
+"""Tiny random models through the HF engine, against transformers' `generate`."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+
+from corral.errors import SetupError
+from corral.gateway.constraints.compiler import compile_recipe
+from corral.gateway.constraints.outline import outline
+from corral.gateway.constraints.parts import Regex
+from corral.protocol.wire import Sampling, Submit
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines.hf.cpu.fused import can_fuse
+from corral.workers.engines.hf.cpu.linear import exact_kernel, int8_kernel
+from corral.workers.engines.hf.engine import HfEngine
+from tests.support import models
+
+STOCK_CACHE = {"lfm2", "granitemoehybrid", "bloom"}
+CUDA = pytest.param(
+    "cuda",
+    marks=[
+        pytest.mark.gpu,
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    ],
+)
+
+
+def generate(folder, submits, *engine_args, device="cpu", dtype="float32", quantize=None):
+    """Each submit's outputs, and the engine."""
+    settings = WorkerSettings(
+        engine=EngineSettings(
+            device=device, dtype=dtype, quantize=quantize, engine_arg=list(engine_args)
+        )
+    )
+    engine = HfEngine(models.checkpoint(folder), models.profile(folder), settings)
+    outputs = {submit.id: [] for submit in submits}
+
+    async def run():
+        await engine.start()
+        for submit in submits:
+            engine.submit(submit)
+        async for step in engine.steps():
+            for output in step:
+                outputs[output.id].append(output)
+            if all(received and received[-1].finish for received in outputs.values()):
+                return
+
+    asyncio.run(run())
+    return list(outputs.values()), engine
+
+
+def tokens(outputs):
+    return [token for output in outputs for token in output.token_ids]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("architecture", models.TINY)
+def test_tokens_and_prompt_logprobs_match_under_chunking_and_preemption(
+    architecture, device, tmp_path, caplog
+):
+    folder, choose = models.make_tiny(tmp_path, architecture), random.Random(0).choices
+    shared = choose(range(20, 40000), k=20)
+    prompts = [
+        shared[:keep] + choose(range(20, 40000), k=more)
+        for keep, more in [(20, 5), (20, 9), (0, 1), (0, 90), (9, 3)]
+    ]
+    submits = [
+        Submit(
+            prompt, 30, index, sampling=Sampling(temperature=0), score_from=1 if index % 2 else None
+        )
+        for index, prompt in enumerate(prompts)
+    ]
+    results, engine = generate(
+        folder, submits, "kv_cache_tokens=128", "max_num_batched_tokens=16", device=device
+    )
+
+    assert ("stock cache" in caplog.text) == (architecture in STOCK_CACHE)
+    assert "when fused" not in caplog.text
+    assert engine.load.preemptions > 0
+    for submit, outputs in zip(submits, results, strict=True):
+        prompt = submit.prompt_ids
+        assert tokens(outputs) == models.reference_ids(folder, prompt, 30, eos_token_id=None)
+        if submit.score_from:
+            expected = models.reference_logprobs(folder, prompt)[range(len(prompt) - 1), prompt[1:]]
+            assert [logprob.value for logprob in outputs[0].prompt_logprobs] == pytest.approx(
+                expected.tolist(), abs=2e-3
+            )
+
+
+def test_a_resumed_sequence_goes_on_as_the_undisturbed_one(tiny):
+    sampling = Sampling(seed=7, top_p=0.9, frequency_penalty=1, repetition_penalty=1.2)
+    (whole,), _ = generate(tiny, [Submit([5, 6, 7], 20, sampling=sampling)])
+    (rest,), _ = generate(
+        tiny, [Submit([5, 6, 7], 20, sampling=sampling, resume_ids=tokens(whole)[:8])]
+    )
+    assert tokens(rest) == tokens(whole)[8:]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_sixteen_bits_stay_on_the_packed_path(tiny, device, caplog):
+    (outputs,), _ = generate(tiny, [Submit([5, 6, 7], 5)], device=device, dtype="bfloat16")
+    assert len(tokens(outputs)) == 5
+    assert "stock cache" not in caplog.text
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("gemma2", "float32"), ("llama", "bfloat16")])
+def test_short_prompts_in_one_step_give_what_each_gives_alone(architecture, dtype, tmp_path):
+    folder = models.make_tiny(tmp_path, architecture)
+    submits = [Submit([5 + n, 60, 7], 1, n, logprobs=0, score_from=1) for n in range(3)]
+    together, alone = (
+        [
+            logprob.value
+            for outputs in generate(folder, submits, f"max_num_seqs={count}", dtype=dtype)[0]
+            for logprob in outputs[0].prompt_logprobs
+        ]
+        for count in (3, 1)
+    )
+    assert together == pytest.approx(alone, rel=0.02 if dtype == "bfloat16" else 1e-4)
+
+
+def test_llama_and_its_kin_are_fused(tmp_path):
+    kin = ["granite", "llama", "mistral", "qwen2", "qwen3"]
+    folders = {name: models.make_tiny(tmp_path / name, name) for name in [*kin, "gemma2"]}
+    assert [name for name in folders if can_fuse(models.reference_model(folders[name]))] == kin
+
+
+def test_an_adapter_in_the_folder_is_served_and_is_part_of_the_revision(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base, folder = (models.make_tiny(tmp_path / name, "llama") for name in ("base", "tuned"))
+    bare = models.reference_ids(base, [5, 6, 7], 8, eos_token_id=None)
+    lora = LoraConfig(lora_alpha=64, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    get_peft_model(models.reference_model(base), lora).save_pretrained(folder)
+    (outputs,), _ = generate(folder, [Submit([5, 6, 7], 8, sampling=Sampling(temperature=0))])
+    assert tokens(outputs) == models.reference_ids(folder, [5, 6, 7], 8, eos_token_id=None) != bare
+    assert models.profile(folder).revision != models.profile(base).revision
+
+
+@pytest.mark.parametrize("capability", ["DEFAULT", torch.backends.cpu.get_cpu_capability()])
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.float16])
+def test_every_exact_kernel_is_exact(capability, stored_as, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    weight, bias, rows = (
+        torch.randn(48, 32).to(stored_as).float(),
+        torch.randn(48),
+        torch.randn(5, 32),
+    )
+    assert torch.allclose(exact_kernel(weight, bias)(rows), rows @ weight.T + bias, atol=2e-5)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_int8_is_close_for_each_token_whatever_the_size_of_the_others(count):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(48, 64), torch.randn(48)
+    rows = (torch.randn(3, 64) * torch.tensor([[1], [5000], [0]]))[:count]
+    expected = rows @ weight.T + bias
+    errors = (int8_kernel(weight, bias)(rows) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert 0 < errors.max() < 0.03
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2"])
+def test_quantized_scores_are_near_the_exact_ones(architecture, tmp_path):
+    folder, submit = (
+        models.make_tiny(tmp_path, architecture),
+        Submit([*range(50, 90)], 3, score_from=1),
+    )
+    exact, rounded = (
+        sum(
+            each.value for each in generate(folder, [submit], quantize=how)[0][0][0].prompt_logprobs
+        )
+        for how in (None, "int8")
+    )
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32"), ("lfm2", "float32")]
+)
+def test_quantize_is_refused_where_it_would_do_nothing(architecture, dtype, tmp_path):
+    with pytest.raises(SetupError, match="--quantize"):
+        generate(models.make_tiny(tmp_path, architecture), [], dtype=dtype, quantize="int8")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
+    folder = models.make_tiny(tmp_path, architecture)
+    pattern = Regex("regex", "The quick brown fox is [a-z]{3}, and the lazy old dog is [a-z]{3}")
+    grammar = compile_recipe(outline(pattern, None, "never", space_first=False))
+    fields = {"stop_ids": frozenset([2]), "sampling": Sampling(temperature=0), "grammar": grammar}
+    # Asking for log-probabilities makes every token take its own step.
+    (quick, slow), _ = generate(
+        folder, [Submit([5, 6], 50, 0, **fields), Submit([5, 6], 50, 1, logprobs=0, **fields)]
+    )
+    assert tokens(quick) == tokens(slow)
+    assert len(quick) <= len(slow) - 10
+
+    (rest,), _ = generate(folder, [Submit([5, 6], 50, resume_ids=tokens(slow)[:9], **fields)])
+    assert tokens(rest) == tokens(slow)[9:]
