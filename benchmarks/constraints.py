@@ -5,12 +5,16 @@ import time
 
 from benchmarks.load import tokens_per_second
 from corral.bench.workload import prose
-from harness.processes import served
-from tests.support.dialogues import object_of
-from tests.support.models import SMOL
+from harness.api import served
+from harness.models import SMOL
 
 # One long string, so that hardly a token is forced and every step needs a mask.
-STORY = object_of(story={"type": "string", "minLength": 1000})
+STORY = {
+    "type": "object",
+    "properties": {"story": {"type": "string", "minLength": 1000}},
+    "required": ["story"],
+    "additionalProperties": False,
+}
 
 
 def choose_seconds(api, options):

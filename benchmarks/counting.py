@@ -6,8 +6,8 @@ import threading
 import time
 
 from corral.bench.workload import prose
-from harness.processes import served
-from tests.support.models import SMOL, reference_tokenizer
+from harness.api import served
+from harness.models import SMOL, reference_tokenizer
 
 
 def seconds(work):

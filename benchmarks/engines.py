@@ -11,10 +11,10 @@ import time
 from benchmarks import chart
 from benchmarks.load import measure, tokens_per_second
 from benchmarks.peers import vllm_serve
+from harness import models
+from harness.api import served
 from harness.cluster import Cluster, ready
-from harness.processes import served
 from harness.programs import vllm_worker
-from tests.support import models
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 PEER = "vllm serve"

@@ -8,13 +8,15 @@ import psutil
 from benchmarks.load import measure
 from benchmarks.peers import vllm_router
 from harness.cluster import Cluster, ready
+from harness.processes import CORRAL
 
 INTERVAL = 0.02
+PACE = f"--token-interval={INTERVAL}"
 
 
 @contextlib.contextmanager
-def corral_gateway(*worker_flags):
-    with Cluster() as cluster:
+def corral_gateway(*worker_flags, program=CORRAL):
+    with Cluster(program=program) as cluster:
         api = cluster.gateway()
         ready(api, cluster.worker(*worker_flags))
         yield api
@@ -46,20 +48,25 @@ def per_request(api, words=1000, requests=1000):
     )
 
 
-def main(rounds=5):
-    with (
-        corral_gateway(f"--token-interval={INTERVAL}") as corral,
-        vllm_router(INTERVAL) as router,
-    ):
+def compare(unit, cost, ours, theirs, name, rounds=5):
+    """Print a cost beside a peer's, as medians. The two take turns to go first."""
+    runs = []
+    for number in range(rounds):
+        costs = {api: cost(api) for api in [ours, theirs][:: -1 if number % 2 else 1]}
+        runs.append((costs[ours], costs[theirs]))
+    own, other = map(statistics.median, zip(*runs, strict=True))
+    low, ratio, high = statistics.quantiles([a / b for a, b in runs], n=4, method="inclusive")
+    print(
+        f"CPU for {unit}: Corral {own:.1f} µs, {name} {other:.1f} µs; "
+        f"ratio {ratio:.2f}, and {low:.2f} to {high:.2f} in the middle half of the rounds"
+    )
+
+
+def main():
+    with corral_gateway(PACE) as corral, vllm_router(INTERVAL) as router:
         print(f"gateway memory, one model, idle: {megabytes(corral):.0f} MB")
-        for cost in (per_token, per_request):
-            runs = [(cost(corral), cost(router)) for _ in range(rounds)]
-            ours, theirs = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"CPU {cost.__name__.replace('_', ' ')}: Corral {ours:.1f} µs, "
-                f"vllm-router {theirs:.1f} µs, ratio {ours / theirs:.2f}; "
-                f"rounds {', '.join(f'{a / b:.2f}' for a, b in runs)}"
-            )
+        compare("a token", per_token, corral, router, "vllm-router")
+        compare("a request", per_request, corral, router, "vllm-router")
 
 
 if __name__ == "__main__":

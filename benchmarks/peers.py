@@ -4,7 +4,8 @@ import contextlib
 import sys
 from pathlib import Path
 
-from harness.processes import Api, Process, free_port, wait_until
+from harness.api import Api
+from harness.processes import Process, free_port, wait_until
 from harness.programs import VLLM_CPU_ENV, program
 
 

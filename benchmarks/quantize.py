@@ -7,8 +7,8 @@ import sys
 
 from benchmarks.load import tokens_per_second
 from corral.bench.workload import prose
-from harness.processes import served
-from tests.support.models import GRANITE, SMOL
+from harness.api import served
+from harness.models import GRANITE, SMOL
 
 
 def perplexity(api):

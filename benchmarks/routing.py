@@ -5,23 +5,21 @@ import time
 
 from corral.bench.workload import prose
 from harness.cluster import Cluster, ready
-from tests.support.dialogues import assistant, user
 
 CHATS, TURNS = 7, 4
 
 
 def median_wait(api):
     """The chats grow to about 4,400 tokens together. Each worker's cache holds 3,000."""
-    chats, waits = [[user(prose(410))] for _ in range(CHATS)], []
+    chats, waits = [[{"role": "user", "content": prose(410)}] for _ in range(CHATS)], []
     for _ in range(TURNS):
         for messages in chats:
             start = time.perf_counter()
             chunks = api.chat(messages, stream=True, max_tokens=8)
             waits.append(time.perf_counter() - start)  # The headers come with the first token.
-            messages += [
-                assistant("".join(c.choices[0].delta.content or "" for c in chunks)),
-                user(prose(30)),
-            ]
+            answer = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            messages.append({"role": "assistant", "content": answer})
+            messages.append({"role": "user", "content": prose(30)})
     return statistics.median(waits)
 
 

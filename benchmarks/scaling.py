@@ -14,9 +14,9 @@ from corral.runtime.server import listen
 from corral.settings import WorkerSettings
 from corral.workers.engines.synthetic import SyntheticEngine
 from corral.workers.worker import run_worker
+from harness import models
 from harness.cluster import MODEL, Cluster
 from harness.processes import wait_until
-from tests.support import models
 
 
 async def host_workers(controller, count):

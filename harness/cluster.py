@@ -7,9 +7,10 @@ import signal
 from corral.gateway.output.text import Decoder
 from corral.model.tokenizer import Tokenizer
 from corral.workers.engines.synthetic import TEXT
-from harness.processes import CORRAL, Api, Process, free_port, wait_until
+from harness import models
+from harness.api import Api
+from harness.processes import CORRAL, Process, free_port, wait_until
 from harness.programs import program
-from tests.support import models
 
 MODEL = models.SMOL
 

@@ -1,12 +1,10 @@
-"""Corral installed as a user would install it, outside the checkout."""
+"""Finds the programs that `make test` and `make bench` install."""
 
 import os
 import shutil
-import subprocess
 import sys
+import unittest
 from pathlib import Path
-
-import pytest
 
 from harness.processes import Process
 
@@ -21,49 +19,12 @@ VLLM_CPU_ENV = {
 }
 
 
-def call(*command, cwd=None):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def copy_of_project(folder):
-    """A git repository of the working tree, so that uncommitted work is tested too."""
-    listed = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in listed.splitlines():
-        if os.path.lexists(ROOT / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    call("git", "init", cwd=folder)
-    call("git", "add", ".", cwd=folder)
-    call("git", "-c", "user.name=Corral", "-c", "user.email=", "commit", "-m", "Copy", cwd=folder)
-    return folder
-
-
-def install(environment, requirement):
-    """Return the `corral` program of a new environment."""
-    uv = [sys.executable, "-m", "uv"]
-    wheels = [f"--find-links={folder}" for folder in os.environ.get("PIP_FIND_LINKS", "").split()]
-    call(*uv, "venv", "--python", sys.executable, environment)
-    call(
-        *uv,
-        "pip",
-        "install",
-        "--python",
-        environment,
-        *wheels,
-        "--constraint",
-        ROOT / "constraints.txt",
-        requirement,
-    )
-    return [environment / "bin/corral"]
-
-
 def program(name, folder=None):
     """A system program. Only outside CI may a test do without it."""
     found = shutil.which(name, path=folder)
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        missing = FileNotFoundError if os.environ.get("CI") else unittest.SkipTest
+        raise missing(f"{name} is not installed")
     return found
 
 

@@ -3,7 +3,8 @@
 import sys
 import sysconfig
 
-from harness.programs import ROOT, call
+from harness.processes import call
+from harness.programs import ROOT
 
 COMMIT = "6c0bfc4"
 

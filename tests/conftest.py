@@ -5,10 +5,10 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import programs as installs
-from harness.processes import served
+from harness.api import served
+from harness.processes import call
 from harness.released import install_released
-from tests.support import models
+from tests.support import installs, models
 from tests.support.scripted import Stack
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -96,7 +96,7 @@ def project(tmp_path_factory):
 def wheel(project, tmp_path_factory):
     """Built from the sdist, so that one is tested too."""
     folder = tmp_path_factory.mktemp("dist")
-    installs.call(
+    call(
         sys.executable,
         "-m",
         "uv",

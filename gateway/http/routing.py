@@ -26,7 +26,12 @@ Context = Annotated[RequestContext, Depends(_context)]
 def new_router(tag: str) -> APIRouter:
     """Return a router whose endpoints take a subclass of `Body` as their JSON body."""
     failure = {"model": ErrorBody}
-    return APIRouter(route_class=_Route, tags=[tag], responses={"4XX": failure, "5XX": failure})
+    return APIRouter(
+        route_class=_Route,
+        tags=[tag],
+        strict_content_type=False,
+        responses={"4XX": failure, "5XX": failure},
+    )
 
 
 class _Route(APIRoute):
@@ -40,7 +45,8 @@ class _Route(APIRoute):
 
         async def validate_and_handle(request: Request) -> Response:
             context = context_of(request.scope)
-            context.ignore(name for name in request.query_params if name not in known)
+            if request.scope["query_string"]:
+                context.ignore(name for name in request.query_params if name not in known)
             if body_model:
                 request = _JsonRequest(request.scope, request.receive)
                 await request.validate(body_model, context)
@@ -53,8 +59,8 @@ class _JsonRequest(Request):
     """A request whose `json` is a valid model already, which FastAPI then passes on as it is."""
 
     async def validate(self, model: type[Body], context: RequestContext) -> None:
-        # The body is JSON whatever its label says, and curl labels it a form.
-        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
+        # A body is JSON whatever its label says, and curl labels it a form.
+        del MutableHeaders(scope=self.scope)["content-type"]
         raw = await self.body()
         self._validated, unknown = await run_in_thread_unless_small(
             context.size, lambda: read_body(raw, model, context.limits)

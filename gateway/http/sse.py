@@ -57,7 +57,7 @@ class EventStream(Response):
         try:
             while not generation.is_finished:
                 if unsent:
-                    await send({"type": "http.response.body", "body": unsent, "more_body": True})
+                    await self._send(send, unsent, more=True)
                     unsent = b""
                 await generation.wait(self._write_directly)
                 unsent = self._new_events()
@@ -65,7 +65,12 @@ class EventStream(Response):
         except CorralError as error:
             context_of(scope).error = error
             unsent += writer.failure(error)
-        await send({"type": "http.response.body", "body": unsent})
+        await self._send(send, unsent, more=False)
+
+    async def _send(self, send: Send, events: bytes, *, more: bool) -> None:
+        if self._connection:
+            self._connection.write_queued()
+        await send({"type": "http.response.body", "body": events, "more_body": more})
 
     def _new_events(self) -> bytes:
         return b"".join(map(self._writer.events, self._generation.take()))
@@ -74,5 +79,5 @@ class EventStream(Response):
         """Write the new events to the socket, unless the client is behind."""
         if not (self._connection and self._connection.keeps_up()):
             return False
-        self._connection.write_chunk(self._new_events())
+        self._connection.queue_chunk(self._new_events())
         return True

@@ -12,7 +12,8 @@ import pexpect
 import psutil
 import pytest
 
-from harness.processes import CORRAL, Process, free_port, run, served, wait_until
+from harness.api import served
+from harness.processes import CORRAL, Process, free_port, run, wait_until
 from tests.support import models
 
 

@@ -10,7 +10,8 @@ from corral.controller import registry
 from corral.errors import RevisionConflict
 from corral.protocol.membership import WorkerInfo
 from corral.protocol.wire import LINK_PATH
-from harness.processes import Api, Process, free_port, run, wait_until
+from harness.api import Api
+from harness.processes import Process, free_port, run, wait_until
 from tests.support import models
 
 OLD = WorkerInfo(

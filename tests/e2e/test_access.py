@@ -24,8 +24,9 @@ from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
 from corral.protocol.wire import LINK_PATH
 from corral.settings import GatewaySettings
+from harness.api import Api
 from harness.cluster import Cluster, metric, ready, recited
-from harness.processes import Api, Process, run, wait_until
+from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.scripted import Stack

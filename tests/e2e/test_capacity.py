@@ -7,7 +7,8 @@ import socket
 import httpx
 import pytest
 
-from harness.processes import served, wait_until
+from harness.api import served
+from harness.processes import wait_until
 from tests.support import models
 
 pytestmark = pytest.mark.slow

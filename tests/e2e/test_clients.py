@@ -11,7 +11,8 @@ import openai
 import pydantic
 import pytest
 
-from harness.programs import call, program
+from harness.processes import call
+from harness.programs import ROOT, program
 from tests.support import models
 from tests.support.dialogues import assistant, object_of, system, user
 from tests.support.openai_spec import check
@@ -143,7 +144,7 @@ def test_langchain_embeds(api):
 
 
 def test_the_node_client(api):
-    script, modules = Path(__file__).with_name("client.cjs"), Path(sys.prefix) / "node/node_modules"
+    script, modules = ROOT / "tests/support/client.cjs", Path(sys.prefix) / "node/node_modules"
     node = ["env", f"NODE_PATH={modules}", program("node")]
     got = json.loads(call(*node, script, f"{api.url}/v1", api.model, models.MINILM))
     assert got["chat"] == got["response"] == api.say("Say hello.", max_tokens=20)[0]

@@ -13,7 +13,8 @@ import typer
 from corral.cli import app
 from corral.deploy.cluster_file import read_cluster_file
 from corral.gateway.accounts.keyring import Keyring
-from harness.programs import ROOT, call
+from harness.processes import call
+from harness.programs import ROOT
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands

@@ -6,7 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from harness.processes import served
+from harness.api import served
 from tests.support.dialogues import TOOL, json_format, object_of, result, tool, user
 from tests.support.greedy import TOPICS, answer, answer_all, expected
 from tests.support.models import GRANITE, SMOL

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from harness.processes import served
-from harness.programs import call
+from harness.api import served
+from harness.processes import call
 from tests.support.models import SMOL
 
 pytestmark = pytest.mark.slow

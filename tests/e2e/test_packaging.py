@@ -4,9 +4,10 @@ import zipfile
 
 import pytest
 
-from harness.processes import Process, served
-from harness.programs import call, install
+from harness.api import served
+from harness.processes import Process, call
 from tests.support import models
+from tests.support.installs import install
 
 pytestmark = pytest.mark.slow
 

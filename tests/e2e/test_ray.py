@@ -18,10 +18,10 @@ import pytest
 import yaml
 
 from corral.deploy import local_ray
+from harness.api import Api
 from harness.chaos import stream_many
 from harness.cluster import recited
-from harness.processes import Api, free_port, run, wait_until
-from harness.programs import call
+from harness.processes import call, free_port, run, wait_until
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL
 

@@ -12,9 +12,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.api import Api
 from harness.cluster import Cluster, interrupted, metric, ready
-from harness.processes import CORRAL, Api, Process, wait_until
-from harness.programs import ROOT, call
+from harness.processes import CORRAL, Process, call, wait_until
+from harness.programs import ROOT
 from harness.released import COMMIT
 from tests.support import models
 from tests.support.dialogues import (

@@ -14,8 +14,8 @@ import torch
 
 from corral.settings import GatewaySettings
 from harness.cluster import metric
-from harness.processes import Process, wait_until
-from harness.programs import ROOT, call, program, vllm_worker
+from harness.processes import Process, call, wait_until
+from harness.programs import ROOT, program, vllm_worker
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.scripted import Stack

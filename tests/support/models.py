@@ -10,15 +10,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from corral.model.checkpoint import Checkpoint
-from corral.model.profile_builder import build_profile
-from corral.settings import ProfileSettings
+from harness.models import GPT2, GRANITE, MINILM, SMOL, checkpoint, profile, reference_tokenizer
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRANITE = "ibm-granite/granite-4.0-350m"
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+__all__ = ["GPT2", "GRANITE", "MINILM", "SMOL", "checkpoint", "profile", "reference_tokenizer"]
+
 HF_HOME = constants.HF_HOME
-GPT2 = "distilbert/distilgpt2"
 
 _SMALL = {
     "vocab_size": 49152,
@@ -77,23 +73,6 @@ def template_source(name):
     source = test_data(f"templates/{name}.jinja").read_text()
     # This one is laid out for reading, and its author says to remove the layout.
     return source.replace("    ", "").replace("\n", "") if name == "llama2_community" else source
-
-
-@functools.cache
-def checkpoint(model):
-    return Checkpoint.open(str(model))
-
-
-@functools.cache
-def profile(model, chat_template=None):
-    return build_profile(checkpoint(model), ProfileSettings(chat_template=chat_template))
-
-
-@functools.cache
-def reference_tokenizer(model):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(checkpoint(model).folder)
 
 
 @functools.cache

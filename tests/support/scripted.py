@@ -11,7 +11,8 @@ from corral.protocol.wire import Load, Logprob, Output
 from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
 from corral.workers.worker import run_worker
-from harness.processes import Api, wait_until
+from harness.api import Api
+from harness.processes import wait_until
 
 
 class ScriptedEngine:

@@ -9,7 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from corral.settings import GatewaySettings
-from harness.processes import Api, Process, run, wait_until
+from harness.api import Api
+from harness.processes import Process, run, wait_until
 from harness.programs import program
 from tests.support import models
 from tests.support.dialogues import assistant, user

@@ -5,7 +5,8 @@ import anthropic
 import pytest
 
 from corral.settings import GatewaySettings
-from harness.processes import Api, Process, wait_until
+from harness.api import Api
+from harness.processes import Process, wait_until
 from harness.programs import ROOT, node_program
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL, assistant, call, calling, result, system, user

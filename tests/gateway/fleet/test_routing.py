@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from corral.gateway.fleet.routing import PrefixIndex, Router
 from corral.settings import GatewaySettings
 from corral.workers.queue import FairQueue
-from harness.processes import Api, wait_until
+from harness.api import Api
+from harness.processes import wait_until
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.scripted import Stack

@@ -1,0 +1,40 @@
+"""Corral installed as a user would install it, outside the checkout."""
+
+import os
+import shutil
+import sys
+
+from harness.processes import call
+from harness.programs import ROOT
+
+
+def copy_of_project(folder):
+    """A git repository of the working tree, so that uncommitted work is tested too."""
+    listed = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listed.splitlines():
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    call("git", "init", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    call("git", "-c", "user.name=Corral", "-c", "user.email=", "commit", "-m", "Copy", cwd=folder)
+    return folder
+
+
+def install(environment, requirement):
+    """Return the `corral` program of a new environment."""
+    uv = [sys.executable, "-m", "uv"]
+    wheels = [f"--find-links={folder}" for folder in os.environ.get("PIP_FIND_LINKS", "").split()]
+    call(*uv, "venv", "--python", sys.executable, environment)
+    call(
+        *uv,
+        "pip",
+        "install",
+        "--python",
+        environment,
+        *wheels,
+        "--constraint",
+        ROOT / "constraints.txt",
+        requirement,
+    )
+    return [environment / "bin/corral"]
