@@ -1,6 +1,8 @@
 """The gateway's figures for Prometheus. Every label has a bounded set of values."""
 
+import itertools
 import os
+import time
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,6 +15,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_GAPS_AT_ONCE = 128
 
 
 class Metrics:
@@ -59,3 +62,24 @@ class Metrics:
     def exposition(self) -> bytes:
         """Return all metrics in Prometheus' text format."""
         return generate_latest(self._exposed)
+
+
+class GapTimer:
+    """Times the gaps between a request's events, and reports them to a histogram in batches.
+
+    Between two tokens the histogram's code is cold, and one observation takes twice as long.
+    """
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._times: list[float] = []
+
+    def tick(self) -> None:
+        self._times.append(time.monotonic())
+        if len(self._times) > _GAPS_AT_ONCE:
+            self.report()
+
+    def report(self) -> None:
+        for earlier, later in itertools.pairwise(self._times):
+            self._histogram.observe(later - earlier)
+        del self._times[:-1]

@@ -3,6 +3,7 @@
 This is the only file that uses uvicorn's private names, so check it when uvicorn's bound is raised.
 """
 
+import asyncio
 from typing import Any
 
 from starlette.types import Scope
@@ -11,14 +12,38 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 _EXTENSION = "corral.connection"
 
 
+class WriteQueue:
+    """Holds a server's writes until the event loop is free, and then makes them all.
+
+    A system call leaves the processor's caches cold. So it is quicker to decode all of a step's
+    tokens and then write them than to do both for each in turn.
+    """
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[asyncio.Transport, bytes]] = []
+
+    def add(self, transport: asyncio.Transport, data: bytes) -> None:
+        if not self._writes:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._writes.append((transport, data))
+
+    def flush(self) -> None:
+        writes, self._writes = self._writes, []
+        for transport, data in writes:
+            if not transport.is_closing():
+                transport.write(data)
+
+
 class HttpConnection(HttpToolsProtocol):
     """A client's connection, which takes chunks of a reply without being awaited.
 
     ASGI's `send` has to be awaited, and waking a task costs more than writing a token.
     """
 
-    _running: RequestResponseCycle | None = None
-    _queued = b""
+    def __init__(self, writes: WriteQueue, **options: Any) -> None:
+        super().__init__(**options)
+        self._writes = writes
+        self._running: RequestResponseCycle | None = None
 
     @staticmethod
     def of(scope: Scope) -> "HttpConnection | None":
@@ -30,20 +55,13 @@ class HttpConnection(HttpToolsProtocol):
         return not (self.flow.write_paused or self.transport.is_closing())
 
     def queue_chunk(self, body: bytes) -> None:
-        """Add to a reply that has begun without a length, as soon as the event loop is free.
-
-        A system call leaves the processor's caches cold. So all of a step's tokens are decoded
-        first and written afterwards, which takes a third less time than each in turn.
-        """
+        """Add to a reply that has begun without a length, while the client `keeps_up`."""
         if body:  # An empty chunk would end the reply.
-            self._queued += b"%x\r\n%b\r\n" % (len(body), body)
-            self.loop.call_soon(self.write_queued)
+            self._writes.add(self.transport, b"%x\r\n%b\r\n" % (len(body), body))
 
     def write_queued(self) -> None:
-        """Write the queued chunks now. Call this before ASGI's `send`, to keep the order."""
-        queued, self._queued = self._queued, b""
-        if queued and not self.transport.is_closing():
-            self.transport.write(queued)
+        """Write the queued chunks now. Call this before ASGI's `send`, to keep their order."""
+        self._writes.flush()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

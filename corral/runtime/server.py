@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import ipaddress
 import socket
 import ssl
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp
 
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_headers
-from corral.runtime.connection import HttpConnection
+from corral.runtime.connection import HttpConnection, WriteQueue
 from corral.settings import ServerSettings
 
 _LOOPBACK = ServerSettings()
@@ -99,7 +100,7 @@ async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIter
     """Serve `app` during the block; then give open requests `grace` seconds to end."""
     config = uvicorn.Config(
         app,
-        http=HttpConnection,
+        http=functools.partial(HttpConnection, WriteQueue()),  # type: ignore[arg-type]
         lifespan="off",
         log_config=None,
         access_log=False,

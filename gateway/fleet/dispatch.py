@@ -13,7 +13,7 @@ from corral.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.metrics import Metrics
+from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
 from corral.settings import GatewaySettings
 
@@ -71,7 +71,7 @@ class Dispatcher:
         self._fleet = fleet
         self._settings = settings
         self._resumes = metrics.resumes
-        self._gaps = metrics.between_tokens.labels(pool.name)
+        self._gaps = GapTimer(metrics.between_tokens.labels(pool.name))
 
         self._sequences: dict[int, _Sequence] = {}
         self._unplaced: list[_Sequence] = []
@@ -88,7 +88,6 @@ class Dispatcher:
         """Set only while the request's task sleeps in `deliver`."""
         self._unflushed = False
         self._fault: Exception | None = None
-        self._last_delivery = 0.0
 
     async def deliver(self, flush: Flush | None = None) -> bool:
         """Feed outputs until the caller has some to pass on. Return False if none are left.
@@ -115,6 +114,7 @@ class Dispatcher:
         """Cancel the sequences that still run."""
         for sequence in list(self._sequences.values()):
             self._end(sequence)
+        self._gaps.report()
 
     def _top_up(self) -> bool:
         """Take on further submits while there is room. Return whether any sequence is left."""
@@ -230,10 +230,8 @@ class Dispatcher:
         self._unplaced.append(sequence)
 
     def _note_delivery(self) -> None:
-        now = time.monotonic()
-        if self._last_delivery:
-            self._gaps.observe(now - self._last_delivery)
-        self._last_delivery, self._deadline, self._unflushed = now, None, False
+        self._gaps.tick()
+        self._deadline, self._unflushed = None, False
 
     def _note_loss(self, sequence: _Sequence, link: Link) -> None:
         self._admitted = sequence.is_resuming = True

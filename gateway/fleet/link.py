@@ -102,25 +102,27 @@ class Link:
         writer = asyncio.create_task(self._write(connection))
         try:
             while True:
-                step = wire.decode_step(await connection.recv(decode=False))
-                self.load, self.draining = step.load, step.draining
-                self.connected, self._complained = True, False
-                for output in step.outputs:
-                    self.cached_tokens += output.cached_tokens
-                    if receiver := self._receivers.get(output.id):
-                        if output.finish:
-                            del self._receivers[output.id]
-                        receiver(output)
-                if not self.is_behind:
-                    self.is_behind = True
-                    # This runs only once `recv` has to wait.
-                    asyncio.get_running_loop().call_soon(setattr, self, "is_behind", False)
+                self._deliver(wire.decode_step(await connection.recv(decode=False)))
         finally:
             writer.cancel()
             self.connected, self.load, self._outbox = False, Load(), asyncio.Queue()
             orphans, self._receivers = self._receivers, {}
             for submit_id, receiver in orphans.items():
                 receiver(Output(submit_id, finish="lost"))
+
+    def _deliver(self, step: wire.Step) -> None:
+        self.load, self.draining = step.load, step.draining
+        self.connected, self._complained = True, False
+        for output in step.outputs:
+            self.cached_tokens += output.cached_tokens
+            if receiver := self._receivers.get(output.id):
+                if output.finish:
+                    del self._receivers[output.id]
+                receiver(output)
+        if not self.is_behind:
+            self.is_behind = True
+            # This runs only once `recv` has to wait.
+            asyncio.get_running_loop().call_soon(setattr, self, "is_behind", False)
 
     async def _write(self, connection: ClientConnection) -> None:
         with contextlib.suppress(WebSocketException):  # The reader sees it too.

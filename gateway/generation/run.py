@@ -16,23 +16,15 @@ T = TypeVar("T")
 
 
 class Generation:
-    """A request that is running. `take` its deltas and `wait` for more, or get them `whole`."""
+    """A running request. Take deltas from its `output` and `wait` for more, or get it `whole`."""
 
     def __init__(
         self, request: GenerationRequest, output: OutputStream, dispatcher: Dispatcher
     ) -> None:
         self.request = request
         self.usage = output.usage
-        self._output = output
+        self.output = output
         self._dispatcher = dispatcher
-
-    @property
-    def is_finished(self) -> bool:
-        return not self._output.unfinished
-
-    def take(self) -> list[Delta]:
-        """Return what is new since the last call, as at most one delta for each answer."""
-        return self._output.take()
 
     async def wait(self, flush: Flush | None = None) -> None:
         """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
@@ -40,9 +32,9 @@ class Generation:
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return each answer as one delta."""
-        while not self.is_finished:
+        while self.output.unfinished:
             await self.wait(flush=lambda: True)  # Deltas that are not taken add up.
-        return sorted(self.take(), key=lambda delta: delta.index)
+        return sorted(self.output.take(), key=lambda delta: delta.index)
 
 
 async def generate(context: RequestContext, request: GenerationRequest) -> Generation:

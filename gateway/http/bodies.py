@@ -49,7 +49,10 @@ class Body(BaseModel):
                     param=prefix + name,
                 )
             yield prefix + name
+        given = self.model_fields_set
         for name, value in self.__dict__.items():
+            if name not in given:
+                continue
             if isinstance(value, Body):
                 yield from value.unknown_fields(f"{prefix}{name}.")
             elif isinstance(value, list) and value and not isinstance(value[0], int):

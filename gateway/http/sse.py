@@ -40,6 +40,7 @@ class EventStream(Response):
 
     def __init__(self, generation: Generation, writer: EventWriter) -> None:
         self._generation = generation
+        self._output = generation.output
         self._writer = writer
         self._connection: HttpConnection | None = None
         self.status_code, self.background = 200, None
@@ -55,7 +56,7 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         unsent = writer.opening() + self._new_events()
         try:
-            while not generation.is_finished:
+            while self._output.unfinished:
                 if unsent:
                     await self._send(send, unsent, more=True)
                     unsent = b""
@@ -73,11 +74,12 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": events, "more_body": more})
 
     def _new_events(self) -> bytes:
-        return b"".join(map(self._writer.events, self._generation.take()))
+        return b"".join(map(self._writer.events, self._output.take()))
 
     def _write_directly(self) -> bool:
         """Write the new events to the socket, unless the client is behind."""
         if not (self._connection and self._connection.keeps_up()):
             return False
-        self._connection.queue_chunk(self._new_events())
+        for delta in self._output.take():
+            self._connection.queue_chunk(self._writer.events(delta))
         return True

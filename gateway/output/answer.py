@@ -23,11 +23,13 @@ class AnswerReader:
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._options = options
+        self._stop_ids, self._min_tokens = options.stops.ids, options.min_tokens
         form = options.format
         # A constrained continuation is taken byte for byte, whatever the prompt ends in.
         self._literal = prompt.continued and form.constraint is not None and not options.echo
         self._decoder = Decoder(tokenizer, at_start=not self._literal)
-        self._stops = StopScanner(options.stops.strings)
+        self._scanner = StopScanner(options.stops.strings) if options.stops.strings else None
+        self._stop_string: str | None = None
         self._reasoning = (
             ReasoningParser(opened=form.thinking == "opened") if form.may_have_reasoning else None
         )
@@ -47,20 +49,19 @@ class AnswerReader:
         delta = Delta(self._index)
         if not self._has_begun:
             self._begin(output, delta)
-        stop_ids, hidden_ids = self._options.stops.ids, self._tokenizer.hidden_ids
         for position, token_id in enumerate(output.token_ids):
             self.token_count += 1
-            is_stop = token_id in stop_ids
+            is_stop = token_id in self._stop_ids
             if output.logprobs:
                 logprob = output.logprobs[position]
                 self._held_tokens.append(
                     ScoredToken(token_id, self._decoded_chars, logprob, is_stop)
                 )
-            if not (is_stop or token_id in hidden_ids):
-                self._release(self._cut_at_stop(self._decoder.feed(token_id)), delta)
-                if self._stops.match:
+            if not (is_stop or token_id in self._tokenizer.hidden_ids):
+                self._add_text(self._decoder.feed(token_id), delta)
+                if self._stop_string:
                     break
-        if output.finish or self._stops.match:
+        if output.finish or self._stop_string:
             self._finish(output, delta)
         if self._held_tokens:
             self._release_tokens(delta)
@@ -68,22 +69,31 @@ class AnswerReader:
             self._take_calls(self._calls, delta)
         return delta
 
-    def _cut_at_stop(self, text: str) -> str:
+    def _add_text(self, text: str, delta: Delta, *, final: bool = False) -> None:
+        """Add decoded text to the delta, as far as no stop string can claim it."""
         self._decoded_chars += len(text)
-        return self._stops.feed(text, may_stop=self.token_count >= self._options.min_tokens)
-
-    def _release(self, text: str, delta: Delta) -> None:
-        """Add text that no stop string can claim to the delta, as reasoning or as the answer."""
+        if self._scanner:
+            text = self._scanner.feed(text, may_stop=self.token_count >= self._min_tokens)
+            self._stop_string = self._scanner.match
+            if final and not self._stop_string:
+                text += self._scanner.flush()
         self._released_chars += len(text)
-        if parser := self._reasoning:
-            had_ended = parser.has_ended
-            reasoning, text = parser.feed(text, final=bool(delta.finish))
-            delta.reasoning += reasoning
-            if parser.has_begun and not had_ended:
-                self.reasoning_tokens = self.token_count
-            if parser.is_done:
-                self._reasoning = None
+        if self._reasoning:
+            text = self._take_reasoning(
+                self._reasoning, text, delta, final or bool(self._stop_string)
+            )
         delta.text += text
+
+    def _take_reasoning(self, parser: ReasoningParser, text: str, delta: Delta, final: bool) -> str:
+        """Move any reasoning in the text to the delta, and return the rest."""
+        had_ended = parser.has_ended
+        reasoning, text = parser.feed(text, final=final)
+        delta.reasoning += reasoning
+        if parser.has_begun and not had_ended:
+            self.reasoning_tokens = self.token_count
+        if parser.is_done:
+            self._reasoning = None
+        return text
 
     def _release_tokens(self, delta: Delta) -> None:
         held, takes_all = self._held_tokens, delta.finish and not delta.stop_string
@@ -92,14 +102,13 @@ class AnswerReader:
 
     def _finish(self, output: Output, delta: Delta) -> None:
         """Release what was held back, and say why the answer ends."""
-        if not self._stops.match:
-            self._release(self._cut_at_stop(self._decoder.flush()) + self._stops.flush(), delta)
-        if self._stops.match:
+        if not self._stop_string:
+            self._add_text(self._decoder.flush(), delta, final=True)
+        if self._stop_string:
             delta.finish = "length" if self._options.format.must_be_whole else "stop"
-            delta.stop_string = self._stops.match
+            delta.stop_string = self._stop_string
         else:
             delta.finish = "stop" if output.finish == "stop" else "length"
-        self._release("", delta)
 
     def _take_calls(self, parser: CallParser, delta: Delta) -> None:
         delta.text, delta.calls = parser.feed(delta.text, final=bool(delta.finish))

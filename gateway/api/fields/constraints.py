@@ -117,12 +117,6 @@ class ConstraintFields(Body):
                 raise InvalidRequest(
                     f"{name} is not a known constraint. See structured_outputs.", param=name
                 )
-        older = StructuredOutputs.model_construct(
-            choice=self.guided_choice,
-            regex=self.guided_regex,
-            json_schema=self.guided_json,
-            grammar=self.guided_grammar,
-        )
         parts = [
             *own,
             *(self.response_format.parts() if self.response_format else ()),
@@ -131,7 +125,7 @@ class ConstraintFields(Body):
                 if self.structured_outputs
                 else ()
             ),
-            *older.parts("guided_"),
+            *self._guided_parts(),
         ]
         if len(parts) > 1:
             raise InvalidRequest(
@@ -141,6 +135,17 @@ class ConstraintFields(Body):
         if parts and isinstance(parts[0], Choice):
             limits.check("max_constraint_options", parts[0].param, len(parts[0].options), "options")
         return parts[0] if parts else None
+
+    def _guided_parts(self) -> Iterator[Part]:
+        """Yield the constraints that are given in vLLM's older spelling."""
+        if self.guided_choice:
+            yield Choice("guided_choice", self.guided_choice)
+        if self.guided_regex is not None:
+            yield Regex("guided_regex", self.guided_regex)
+        if self.guided_json is not None:
+            yield Schema("guided_json", _as_object(self.guided_json, "guided_json"))
+        if self.guided_grammar is not None:
+            yield Grammar("guided_grammar", self.guided_grammar)
 
 
 def _as_object(schema: SchemaOrText, param: str) -> dict[str, Any]:

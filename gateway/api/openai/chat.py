@@ -14,13 +14,15 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import Generation, generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import encode, json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.conversation import ToolCall
 
 router = new_router("OpenAI")
+
+_TEXT_CHOICE = b'{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
 
 
 class FunctionName(Body):
@@ -105,7 +107,7 @@ class ChatWriter(ChoicesWriter):
             "finish_reason": answer.finish,
         }
 
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
+    def chunk_choices(self, delta: Delta) -> list[bytes]:
         # The role and the finish get chunks of their own, as clients know them from OpenAI.
         index, chunks = delta.index, []
         if index not in self._calls_sent:
@@ -116,7 +118,7 @@ class ChatWriter(ChoicesWriter):
         if delta.tokens:
             chunks.append(_chunk(index, {"content": delta.text}, self._logprobs(delta.tokens)))
         elif delta.text:
-            chunks.append(_chunk(index, {"content": delta.text}))
+            chunks.append(_TEXT_CHOICE % (index, encode(delta.text)))
         for call in delta.calls:
             chunks.append(
                 _chunk(index, {"tool_calls": [{"index": self._calls_sent[index], **_call(call)}]})
@@ -140,5 +142,5 @@ def _call(call: ToolCall) -> dict[str, Any]:
 
 def _chunk(
     index: int, delta: dict[str, Any], logprobs: Any = None, finish: str | None = None
-) -> dict[str, Any]:
-    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+) -> bytes:
+    return encode({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})

@@ -34,16 +34,17 @@ class ChoicesWriter(ABC):
             "model": request.pool.name,
         }
         # All chunks are the same but for their choice, so the rest is encoded once.
-        self._before = b'data: %b,"choices":[' % encode(self._head)[:-1]
-        self._after = b'],"usage":null}\n\n' if streams_usage else b"]}\n\n"
+        before = b'data: %b,"choices":[' % encode(self._head)[:-1]
+        after = b'],"usage":null}\n\n' if streams_usage else b"]}\n\n"
+        self._chunk = before.replace(b"%", b"%%") + b"%b" + after
 
     @abstractmethod
     def whole_choice(self, answer: Delta) -> dict[str, Any]:
         """Return a whole answer as a choice."""
 
     @abstractmethod
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
-        """Return a choice for each chunk that the delta becomes."""
+    def chunk_choices(self, delta: Delta) -> list[bytes]:
+        """Return a choice, as JSON, for each chunk that the delta becomes."""
 
     async def whole(self) -> dict[str, Any]:
         choices = [self.whole_choice(answer) for answer in await self._generation.whole()]
@@ -56,7 +57,7 @@ class ChoicesWriter(ABC):
     def events(self, delta: Delta) -> bytes:
         events = b""
         for choice in self.chunk_choices(delta):
-            events += self._before + encode(choice) + self._after
+            events += self._chunk % choice
         return events
 
     async def closing(self) -> bytes:

@@ -12,7 +12,7 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import encode, json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
 from corral.gateway.output.delta import Delta, ScoredToken
@@ -57,8 +57,8 @@ class CompletionRequest(CompletionFields):
     def _encode(self, model: Model, given: str | list[int]) -> Prompt:
         if isinstance(given, list):
             return Prompt(model.check_ids(given, "prompt"), continued=True)
-        encode = model.raw_ids if self.add_special_tokens else model.tokenizer.encode
-        return Prompt(encode(given), continued=True, text=given)
+        tokenize = model.raw_ids if self.add_special_tokens else model.tokenizer.encode
+        return Prompt(tokenize(given), continued=True, text=given)
 
 
 @router.post("/v1/completions")
@@ -81,8 +81,8 @@ class CompletionWriter(ChoicesWriter):
             "finish_reason": answer.finish,
         }
 
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
-        return [self.whole_choice(delta)]
+    def chunk_choices(self, delta: Delta) -> list[bytes]:
+        return [encode(self.whole_choice(delta))]
 
     def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
         return {
