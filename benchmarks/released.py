@@ -12,6 +12,6 @@ with (
     corral_gateway(PACE) as today,
     corral_gateway(PACE, program=install_released(Path(folder))) as released,
 ):
-    # The two are close, and a shared machine's speed wanders, so rounds are many and short.
-    compare("a token", partial(per_token, tokens=128), today, released, COMMIT, rounds=30)
-    compare("a request", partial(per_request, requests=320), today, released, COMMIT, rounds=60)
+    # The two are close, and a shared machine's speed wanders, so there are many rounds.
+    compare("a token", per_token, today, released, COMMIT, rounds=10)
+    compare("a request", partial(per_request, requests=320), today, released, COMMIT, rounds=30)

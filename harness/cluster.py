@@ -5,7 +5,7 @@ import itertools
 import signal
 
 from corral.gateway.output.text import Decoder
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.workers.engines.synthetic import TEXT
 from harness import models
 from harness.api import Api
@@ -17,7 +17,7 @@ MODEL = models.SMOL
 
 def recited(tokens):
     """What a synthetic worker's answer of this length must be."""
-    tokenizer = Tokenizer(models.profile(MODEL).tokenizer)
+    tokenizer = load_tokenizer(models.profile(MODEL).tokenizer)
     return Decoder(tokenizer).decode(
         itertools.islice(itertools.cycle(tokenizer.encode(TEXT)), tokens)
     )

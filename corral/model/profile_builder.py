@@ -12,7 +12,7 @@ from corral.errors import InvalidRequest, SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.template import Budget, Template
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.protocol.profile import Kind, Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
@@ -54,9 +54,9 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     config = {**config, **{k: v for k, v in config.get("text_config", {}).items() if v}}
     generation_config = checkpoint.read_json("generation_config.json")
     sentence_config = checkpoint.read_json("sentence_bert_config.json")
-    loaded = _load_tokenizer(checkpoint, settings)
+    loaded = _read_tokenizer(checkpoint, settings)
     definition = loaded.backend_tokenizer.to_str()
-    tokenizer = Tokenizer(definition)
+    tokenizer = load_tokenizer(definition)
 
     own = loaded.chat_template
     own = own if isinstance(own, dict) else {"default": own}
@@ -101,7 +101,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     )
 
 
-def _load_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+def _read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
     # Slow to import, and gateways that get their profiles from a controller never need it.
     from transformers import AutoTokenizer
 

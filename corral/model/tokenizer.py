@@ -1,10 +1,12 @@
 """Text to token ids and token ids to bytes, with control over what may become a control token."""
 
 import functools
+import hashlib
 import json
 import os
 import re
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -141,6 +143,17 @@ class Tokenizer:
             if spelling.startswith(b" ") and spelling[1:].isalpha():
                 return not self._backend.decode([token_id]).startswith(" ")
         return False
+
+
+_in_use = weakref.WeakValueDictionary[bytes, Tokenizer]()
+
+
+def load_tokenizer(definition: str) -> Tokenizer:
+    """Return the tokenizer of a definition. Models that have the same one share it."""
+    key = hashlib.sha256(definition.encode()).digest()
+    if (tokenizer := _in_use.get(key)) is None:
+        tokenizer = _in_use[key] = Tokenizer(definition)
+    return tokenizer
 
 
 def unescape(text: str) -> str:

@@ -6,7 +6,7 @@ from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.builder import PromptBuilder
 from corral.gateway.prompt.conversation import Conversation
 from corral.model.named_templates import FORMATS
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
 from corral.settings import Limits
 
@@ -19,7 +19,7 @@ class Model:
         self.kind, self._lowercase = profile.kind, profile.lowercase
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
         self.has_template = bool(profile.chat_template)
-        self.tokenizer = Tokenizer(profile.tokenizer)
+        self.tokenizer = load_tokenizer(profile.tokenizer)
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from corral.model.checkpoint import Checkpoint
 from corral.model.profile_builder import read_profile
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.settings import ProfileSettings
 from harness.processes import run
 from tests.support import models
@@ -82,7 +82,7 @@ def test_a_typed_marker_stays_text(stack, model, typed, ids):
 def test_escaped_text_is_tokenized_as_if_there_were_no_special_tokens(model, request):
     model = model if "/" in model else request.getfixturevalue(model)
     tokenizer, reference = (
-        Tokenizer(models.profile(model).tokenizer),
+        load_tokenizer(models.profile(model).tokenizer),
         models.reference_tokenizer(model),
     )
 
@@ -119,7 +119,7 @@ def test_a_long_text_has_the_same_tokens_in_pieces_as_whole(model, request, monk
         "</s>",
     ]
     text = "".join(random.Random(0).choices(words, k=50_000))
-    tokenizer = Tokenizer(models.profile(model).tokenizer)
+    tokenizer = load_tokenizer(models.profile(model).tokenizer)
     assert len(list(tokenizer._cuts(text))) > 100
     assert tokenizer.encode(text) == models.reference_tokenizer(model).encode(
         text, add_special_tokens=False

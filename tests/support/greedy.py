@@ -3,7 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from tests.support import models
 
 TOPICS = [
@@ -37,7 +37,7 @@ def ask(topic):
 
 @functools.cache
 def spelling_of(model):
-    return Tokenizer(models.profile(model).tokenizer).bytes_of
+    return load_tokenizer(models.profile(model).tokenizer).bytes_of
 
 
 @functools.cache

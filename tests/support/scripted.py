@@ -6,7 +6,7 @@ import threading
 
 from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.wire import Load, Logprob, Output
 from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
@@ -21,7 +21,7 @@ class ScriptedEngine:
     name = "scripted"
 
     def __init__(self, profile, context_length):
-        self.tokenizer = Tokenizer(profile.tokenizer)
+        self.tokenizer = load_tokenizer(profile.tokenizer)
         self.context_length, self.vocab_size = context_length, len(self.tokenizer)
         self.load = Load()
         self.cache_tokens = 100_000

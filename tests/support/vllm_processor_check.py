@@ -11,14 +11,14 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
 from corral.model.profile_builder import read_profile
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.wire import Submit
 from corral.settings import ProfileSettings
 from corral.workers.engines.vllm import steering
 from corral.workers.engines.vllm.processor import SteeringProcessor
 
 profile = read_profile("HuggingFaceTB/SmolLM2-135M-Instruct", ProfileSettings())
-tokenizer = Tokenizer(profile.tokenizer)
+tokenizer = load_tokenizer(profile.tokenizer)
 (a,) = tokenizer.encode("a")
 # Three slots, each with a prompt of two tokens and one generated token.
 history = SimpleNamespace(gpu=torch.tensor([[1, 1, a, 0], [1, 1, 6, 0], [1, 1, 9, 0]]))

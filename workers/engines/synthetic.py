@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from corral.errors import SetupError
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Logprob, Output, Submit
 from corral.settings import WorkerSettings
@@ -27,7 +27,7 @@ class SyntheticEngine:
             raise SetupError("The synthetic engine's only --engine-arg is max_num_seqs, from 1 up.")
         if profile.kind != "generation":
             raise SetupError("The synthetic engine stands in for models that generate text.")
-        tokenizer = Tokenizer(profile.tokenizer)
+        tokenizer = load_tokenizer(profile.tokenizer)
         self._script = tokenizer.encode(TEXT)
         self._interval = (
             0.02 if settings.engine.token_interval is None else settings.engine.token_interval

@@ -5,7 +5,7 @@ import functools
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from corral.errors import InvalidRequest, first_line
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Submit
 
@@ -52,7 +52,9 @@ class Grammars:
 
     def __init__(self, profile: Profile, vocab_size: int) -> None:
         self._compiled = functools.lru_cache(maxsize=64)(self._compile)
-        vocabulary = _Vocabulary(Tokenizer(profile.tokenizer), sorted(profile.stop_ids), vocab_size)
+        vocabulary = _Vocabulary(
+            load_tokenizer(profile.tokenizer), sorted(profile.stop_ids), vocab_size
+        )
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.stop_ids)
 
     def matcher(self, submit: Submit) -> Matcher:

@@ -16,7 +16,7 @@ from corral.gateway.constraints.outline import ToolUse, outline
 from corral.gateway.constraints.parts import Choice, Grammar, Regex, Schema
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Tool
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from corral.protocol.wire import Submit
 from corral.settings import GatewaySettings, Limits
@@ -31,7 +31,7 @@ LAMP = object_of(on={"type": "boolean"})
 
 class Walker:
     def __init__(self, profile):
-        self.tokenizer, self.stop_ids = Tokenizer(profile.tokenizer), list(profile.stop_ids)
+        self.tokenizer, self.stop_ids = load_tokenizer(profile.tokenizer), list(profile.stop_ids)
         self._grammars = Grammars(profile, len(self.tokenizer) + 7)
 
     def start(self, answer=None, use=None, thinking="never"):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.gateway.output.text import Decoder, StopScanner
-from corral.model.tokenizer import Tokenizer
+from corral.model.tokenizer import load_tokenizer
 from corral.model.word_cache import keeps_words_apart
 from tests.support import models
 
@@ -19,7 +19,7 @@ def backend_of(model):
 
 @functools.cache
 def tokenizer_of(model):
-    return Tokenizer(models.profile(model).tokenizer)
+    return load_tokenizer(models.profile(model).tokenizer)
 
 
 @pytest.fixture(params=[models.SMOL, models.GRANITE, "llama3", "sentencepiece"])

@@ -1,5 +1,6 @@
 """Attention over a block cache, for one step's tokens packed into a single row."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from corral.workers.engines.hf.groups import grouped
+from corral.workers.engines.hf.cpu.attention import InPlaceGroup
+from corral.workers.engines.hf.groups import Group
 from corral.workers.engines.hf.sequence import Chunk
 
 IMPLEMENTATION = "corral_paged"
+
+# Up to here, reading the cache once for each token is cheaper than copying it once for all.
+_FEW_TOKENS = 4
 
 
 class KVCache:
@@ -39,7 +44,7 @@ class Batch:
 
     def __init__(self, chunks: list[Chunk], cache: KVCache, device: torch.device) -> None:
         self._cache = cache
-        self._groups = list(grouped(chunks, cache.block_size, device))
+        self._groups = list(_grouped(chunks, cache.block_size, device))
         self.windows: list[int | None] = []
         """The sliding window of each layer that has attended so far."""
 
@@ -75,6 +80,24 @@ class Batch:
                 for group, part in zip(self._groups, queries, strict=True)
             ]
         )
+
+
+def _grouped(chunks: list[Chunk], block_size: int, device: torch.device) -> Iterator[Group]:
+    """A group is padded to its longest sequence, so sequences of unlike length stay apart."""
+    kind, few = (InPlaceGroup, _FEW_TOKENS) if device.type == "cpu" else (Group, 1)
+    alike: list[Chunk] = []
+    for chunk in sorted(chunks, key=lambda chunk: (len(chunk), -chunk.end)):
+        if len(chunk) > few:
+            yield Group([chunk], block_size, device)
+        elif alike and (
+            len(chunk) != len(alike[0]) or alike[0].end - chunk.end > max(chunk.end // 2, 64)
+        ):
+            yield kind(alike, block_size, device)
+            alike = [chunk]
+        else:
+            alike.append(chunk)
+    if alike:
+        yield kind(alike, block_size, device)
 
 
 def _paged_attention(

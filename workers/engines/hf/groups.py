@@ -1,7 +1,4 @@
-"""The chunks of a step that attend in one call, and the two ways in which they do."""
-
-import warnings
-from collections.abc import Iterator
+"""Attention for a group of a step's chunks, in one call."""
 
 import numpy as np
 import torch
@@ -9,11 +6,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from corral.workers.engines.hf.sequence import Chunk
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-
-# Up to here, reading the cache once for each token is cheaper than copying it once for all.
-_FEW_TOKENS = 4
 
 
 class Group:
@@ -79,72 +71,6 @@ class Group:
                 hidden |= columns <= positions - window
             self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
-
-
-class InPlaceGroup(Group):
-    """Reads the cache where it lies: on a CPU, a copy takes longer than the attention itself.
-
-    The scores are a product sampled at each head's own keys, and the output is a weighted bag of
-    its values. Torch has a kernel for each.
-    """
-
-    def __init__(self, chunks: list[Chunk], block_size: int, device: torch.device) -> None:
-        super().__init__(chunks, block_size, device)
-        self._plans: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor]] = {}
-
-    def attend(
-        self,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Tensor:
-        if softcap or query.dtype != torch.float32:
-            return super().attend(query, keys, values, window, scale, softcap)
-        tokens, heads, size = query.shape
-        if (shape := (heads, keys.shape[1], window)) not in self._plans:
-            self._plans[shape] = self._plan(heads, keys, window)
-        mask, rows, starts = self._plans[shape]
-        scores = torch.sparse.sampled_addmm(
-            mask, query.reshape(-1, size), keys.view(-1, size).T, alpha=scale
-        )
-        weights = scores.values().view(tokens * heads, -1).softmax(-1).view(-1)
-        bags = torch.embedding_bag(values.flatten(0, 1), rows, starts, False, 0, False, weights)
-        return bags[0].view(tokens, heads, -1)
-
-    def _plan(self, heads: int, keys: Tensor, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """For each token and head: its mask, its rows of the flat cache, and where they start."""
-        slots, key_heads = keys.shape[:2]
-        (chunks, each), span = self.positions.shape, self._slots.shape[1]
-        shape = chunks, each, heads, span
-        key_head = torch.arange(heads) // (heads // key_heads)
-        rows = (self._slots[:, None, None] * key_heads + key_head[:, None]).expand(shape).flatten()
-        bounds = torch.arange(0, len(rows) + 1, span)
-        hidden = self._mask(window, keys).transpose(1, 2).expand(shape).flatten()
-        size = len(bounds) - 1, slots * key_heads
-        # Its columns are in the sequence's order, not sorted, which this product does not need.
-        mask = torch.sparse_csr_tensor(bounds, rows, hidden, size, check_invariants=False)
-        return mask, rows, bounds[:-1]
-
-
-def grouped(chunks: list[Chunk], block_size: int, device: torch.device) -> Iterator[Group]:
-    """A group is padded to its longest sequence, so sequences of unlike length stay apart."""
-    kind, few = (InPlaceGroup, _FEW_TOKENS) if device.type == "cpu" else (Group, 1)
-    alike: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda chunk: (len(chunk), -chunk.end)):
-        if len(chunk) > few:
-            yield Group([chunk], block_size, device)
-        elif alike and (
-            len(chunk) != len(alike[0]) or alike[0].end - chunk.end > max(chunk.end // 2, 64)
-        ):
-            yield kind(alike, block_size, device)
-            alike = [chunk]
-        else:
-            alike.append(chunk)
-    if alike:
-        yield kind(alike, block_size, device)
 
 
 def _attention(
