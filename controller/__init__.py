@@ -1,1 +1,1 @@
-"""The controller knows who serves what. It is off the request path."""
+"""The controller tracks which workers serve which models. It is off the request path."""

@@ -1,4 +1,4 @@
-"""The controller's routes. `corral.protocol.controller_client` is their other side."""
+"""The controller's HTTP routes. `corral.protocol.controller_client` is their client."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ from corral.settings import ControllerSettings
 
 log = logging.getLogger(__name__)
 
-# How often a watch looks for what nothing announces: an expired lease, or the server closing.
+# How often a watch polls for changes that do not wake it: an expired lease, or the server closing.
 _RECHECK_SECONDS = 0.25
 
 
@@ -60,8 +60,8 @@ def create_app(store: Store) -> FastAPI:
         body = await request.body()
         if json.decode(body, type=Profile).revision != revision:
             raise InvalidRequest(f"The body is not the profile of revision {revision}.")
-        # The first stays: library versions may spell one tokenizer differently, and all
-        # gateways must use the same.
+        # Keep the first one published: library versions may serialize one tokenizer differently,
+        # and all gateways must use the same.
         if not await store.has_profile(revision):
             await store.put_profile(revision, body)
 
@@ -84,6 +84,7 @@ def create_app(store: Store) -> FastAPI:
 
 
 async def _register(store: Store, worker: WorkerInfo) -> None:
+    """Admit a new or changed worker, and point the names that it wins at its revision."""
     members = await store.workers()
     # A worker restarted on its old address replaces its old entry without waiting for the lease.
     others = [member for member in members if member.url != worker.url]
@@ -101,6 +102,7 @@ async def _register(store: Store, worker: WorkerInfo) -> None:
 async def running_controller(
     listener: Listener, settings: ControllerSettings
 ) -> AsyncIterator[None]:
+    """Serve a controller during the block."""
     store: Store = RedisStore(settings.redis) if settings.redis else MemoryStore()
     app = create_app(store)
     async with contextlib.aclosing(store), serving(app, listener):

@@ -1,4 +1,4 @@
-"""The store through which several controllers are one."""
+"""The controller's state in Redis, so that several controllers can share it."""
 
 import asyncio
 import contextlib
@@ -16,11 +16,13 @@ _MODELS = f"{KEY_PREFIX}:models"
 
 
 class RedisStore:
+    """A `Store` in Redis. A worker's lease is the expiry of its key."""
+
     def __init__(self, url: str) -> None:
         self._redis: Any = connect(url)
 
     async def workers(self) -> list[WorkerInfo]:
-        with _reachable():
+        with _translate_errors():
             ids = [worker_id.decode() for worker_id in await self._redis.smembers(_WORKER_IDS)]
             records = await self._redis.mget(map(_worker_key, ids)) if ids else []
             if expired := [
@@ -30,46 +32,46 @@ class RedisStore:
         return [json.decode(record, type=WorkerInfo) for record in records if record]
 
     async def worker(self, worker_id: str) -> WorkerInfo | None:
-        with _reachable():
+        with _translate_errors():
             record = await self._redis.get(_worker_key(worker_id))
         return json.decode(record, type=WorkerInfo) if record else None
 
     async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
-        with _reachable():
+        with _translate_errors():
             both = self._redis.pipeline().set(
                 _worker_key(worker.id), json.encode(worker), px=int(lease * 1000)
             )
             await both.sadd(_WORKER_IDS, worker.id).execute()
 
     async def remove_worker(self, worker_id: str) -> None:
-        with _reachable():
+        with _translate_errors():
             await self._redis.delete(_worker_key(worker_id))
 
     async def models(self) -> list[ModelInfo]:
-        with _reachable():
+        with _translate_errors():
             return [
                 json.decode(record, type=ModelInfo) for record in await self._redis.hvals(_MODELS)
             ]
 
     async def put_model(self, model: ModelInfo) -> None:
-        with _reachable():
+        with _translate_errors():
             await self._redis.hset(_MODELS, model.name, json.encode(model))
 
     async def has_profile(self, revision: str) -> bool:
-        with _reachable():
+        with _translate_errors():
             return bool(await self._redis.exists(_profile_key(revision)))
 
     async def profile(self, revision: str) -> bytes | None:
-        with _reachable():
+        with _translate_errors():
             profile: bytes | None = await self._redis.get(_profile_key(revision))
         return profile
 
     async def put_profile(self, revision: str, profile: bytes) -> None:
-        with _reachable():
+        with _translate_errors():
             await self._redis.set(_profile_key(revision), profile)
 
     async def wait_for_change(self, seconds: float) -> None:
-        """Watches ask again four times a second, which is soon enough."""
+        """Only sleep: watches poll four times a second, which is soon enough."""
         await asyncio.sleep(seconds)
 
     async def aclose(self) -> None:
@@ -77,7 +79,8 @@ class RedisStore:
 
 
 @contextlib.contextmanager
-def _reachable() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Turn Redis and connection errors in the block into `Unavailable`."""
     from redis.exceptions import RedisError  # An extra, which `connect` has checked for.
 
     try:

@@ -10,7 +10,10 @@ from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
 
 
 def check_admission(newcomer: WorkerInfo, members: Iterable[WorkerInfo]) -> None:
-    """Refuse a worker that would give one of its names a second meaning."""
+    """Refuse a worker if one of its names is already served in another revision.
+
+    A higher generation may take the name over.
+    """
     for member in members:
         shared = [name for name in newcomer.names if name in member.names]
         if (
@@ -31,7 +34,7 @@ def check_admission(newcomer: WorkerInfo, members: Iterable[WorkerInfo]) -> None
 def names_to_claim(
     newcomer: WorkerInfo, members: list[WorkerInfo], models: Iterable[ModelInfo], now: int
 ) -> list[ModelInfo]:
-    """The names that stand for this worker's revision from now on."""
+    """Return an entry for each name that stands for this worker's revision from now on."""
     known = {model.name: model for model in models}
 
     def rank(worker: WorkerInfo) -> tuple[bool, int]:
@@ -50,6 +53,7 @@ def names_to_claim(
 
 
 def take_snapshot(models: Iterable[ModelInfo], workers: Iterable[WorkerInfo]) -> Snapshot:
+    """Return the models and workers in a fixed order, with their digest as the version."""
     models = sorted(models, key=lambda model: model.name)
     workers = sorted(workers, key=lambda worker: worker.id)
     return Snapshot(

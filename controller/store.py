@@ -1,4 +1,4 @@
-"""Where the controller keeps what it knows."""
+"""The interface to the controller's state, and its in-memory implementation."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,10 @@ from corral.protocol.membership import ModelInfo, WorkerInfo
 
 
 class Store(Protocol):
+    """Holds the controller's workers, model names and profiles."""
+
     async def workers(self) -> list[WorkerInfo]:
-        """Those whose lease has not run out."""
+        """Return the workers whose lease has not run out."""
 
     async def worker(self, worker_id: str) -> WorkerInfo | None: ...
 
@@ -35,6 +37,8 @@ class Store(Protocol):
 
 
 class MemoryStore:
+    """A `Store` in the memory of a single controller."""
+
     def __init__(self) -> None:
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
         self._models: dict[str, ModelInfo] = {}
@@ -54,18 +58,18 @@ class MemoryStore:
         previous = self._workers.get(worker.id)
         self._workers[worker.id] = worker, time.monotonic() + lease
         if previous is None or previous[0] != worker:
-            self._announce()
+            self._notify_watchers()
 
     async def remove_worker(self, worker_id: str) -> None:
         if self._workers.pop(worker_id, None):
-            self._announce()
+            self._notify_watchers()
 
     async def models(self) -> list[ModelInfo]:
         return list(self._models.values())
 
     async def put_model(self, model: ModelInfo) -> None:
         self._models[model.name] = model
-        self._announce()
+        self._notify_watchers()
 
     async def has_profile(self, revision: str) -> bool:
         return revision in self._profiles
@@ -81,8 +85,8 @@ class MemoryStore:
             await asyncio.wait_for(self._changed.wait(), seconds)
 
     async def aclose(self) -> None:
-        """It holds nothing outside this process."""
+        """Do nothing, because this store holds nothing outside the process."""
 
-    def _announce(self) -> None:
+    def _notify_watchers(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

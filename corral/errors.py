@@ -26,70 +26,96 @@ class SetupError(CorralError):
 
 
 class InvalidRequest(CorralError):
+    """The request is malformed, or exceeds a limit."""
+
     status = 400
     code = "invalid_request"
 
 
 class ContextLengthExceeded(InvalidRequest):
+    """The request does not fit the model's context."""
+
     code = "context_length_exceeded"
 
 
 class BodyTooLarge(InvalidRequest):
+    """The request's body is larger than the gateway accepts."""
+
     status = 413
     code = "body_too_large"
 
 
 class Unauthorized(CorralError):
+    """The API key is missing or not valid."""
+
     status = 401
     code = "invalid_api_key"
 
 
 class Forbidden(CorralError):
+    """The API key may not use this model or route."""
+
     status = 403
     code = "model_not_allowed"
 
 
 class NotFound(CorralError):
+    """What the request refers to does not exist."""
+
     status = 404
     code = "not_found"
 
 
 class ModelNotFound(NotFound):
+    """No model has the requested name."""
+
     code = "model_not_found"
 
 
 class RevisionConflict(CorralError):
+    """A worker's model name is already served in another revision."""
+
     status = 409
     code = "revision_conflict"
 
 
 class Overloaded(CorralError):
+    """There is no capacity for the request now. The client may retry."""
+
     status = 429
     code = "overloaded"
     retry_after = 1
 
 
 class QuotaSpent(Overloaded):
+    """The API key has used up a quota."""
+
     code = "rate_limit_exceeded"
 
 
 class WorkerFailed(CorralError):
+    """A worker could not finish the request."""
+
     status = 502
     code = "worker_failed"
 
 
 class Unavailable(CorralError):
+    """A model or service cannot answer for now. The client may retry."""
+
     status = 503
     code = "model_unavailable"
     retry_after = 2
 
 
 class StoreUnavailable(Unavailable):
+    """The store of shared state does not answer."""
+
     code = "store_unavailable"
 
 
 def quote(value: object, width: int = 80) -> str:
-    """Spell a value for an error message, which must stay short however long the value is."""
+    """Return a value as JSON for an error message, cut short however long the value is."""
     text = json.dumps(
         value[:width] if isinstance(value, str | list) else value, ensure_ascii=False, default=str
     )
@@ -97,5 +123,5 @@ def quote(value: object, width: int = 80) -> str:
 
 
 def first_line(error: BaseException | str) -> str:
-    """The gist of a library's error, which often runs to a page."""
+    """Return the first line of an error. A library's message often runs to a page."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

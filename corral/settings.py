@@ -13,6 +13,8 @@ Routing = Literal["prefix", "least-loaded", "round-robin"]
 
 @dataclass(frozen=True)
 class Flag:
+    """Describes the command-line flag of a setting."""
+
     help: str
     aliases: tuple[str, ...] = ()
     minimum: int | None = None
@@ -28,6 +30,8 @@ RedisUrl = Annotated[str | None, Flag("The URL of a Redis in which to share stat
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """How a role listens and logs."""
+
     host: Annotated[str, Flag("The address to listen on.")] = "127.0.0.1"
     tls_cert: Annotated[str | None, Flag("A PEM certificate chain, to serve HTTPS.")] = None
     tls_key: Annotated[str | None, Flag("Its private key, if that is in another file.")] = None
@@ -36,12 +40,14 @@ class ServerSettings:
 
 @dataclass(frozen=True)
 class ControllerSettings:
+    """Where the controller keeps its state."""
+
     redis: RedisUrl = None
 
 
 @dataclass(frozen=True)
 class ProfileSettings:
-    """What changes a model's profile, and so its revision."""
+    """The settings that change a model's profile, and so its revision."""
 
     chat_template: Annotated[
         str | None, Flag("A built-in template's name, or a Jinja file, in place of the model's.")
@@ -58,6 +64,8 @@ class ProfileSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """Which engine runs a model, and how."""
+
     engine: Annotated[
         Literal["auto", "hf", "vllm", "synthetic"],
         Flag("auto is vllm if it is installed and has a GPU, else hf."),
@@ -85,6 +93,8 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """All the settings of a worker, including those of its profile and engine."""
+
     name: Annotated[
         list[str],
         Flag("The name that clients ask for. May repeat. Default: MODEL.", ("--model-names",)),
@@ -102,6 +112,8 @@ class WorkerSettings:
 
 @dataclass(frozen=True)
 class Limits:
+    """The bounds that a gateway puts on one request."""
+
     max_body_bytes: Annotated[int, Flag("Size of a request body.", minimum=1)] = 32 * 2**20
     max_nesting: Annotated[int, Flag("Depth of a request's JSON.", minimum=1)] = 128
     max_values: Annotated[int, Flag("Objects and lists in a request.", minimum=1)] = 200_000
@@ -127,6 +139,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class GatewaySettings:
+    """All the settings of a gateway, including its limits."""
+
     api_key: Annotated[list[str], Flag("A key that clients must send. May repeat.")] = field(
         default_factory=list, repr=False
     )
@@ -158,12 +172,13 @@ def flag_name(setting: str) -> str:
 
 
 def flat_fields(kind: Any) -> Iterator[Field[Any]]:
+    """Yield the fields of a settings class, with nested settings classes flattened."""
     for each in fields(kind):
         yield from flat_fields(each.type) if is_dataclass(each.type) else [each]
 
 
 def flat_values(settings: Any) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """Return the settings that differ from their defaults, with nested ones flattened."""
     values: dict[str, Any] = {}
     for each in fields(settings):
         if is_dataclass(value := getattr(settings, each.name)):
@@ -174,7 +189,7 @@ def flat_values(settings: Any) -> dict[str, Any]:
 
 
 def as_flags(values: Mapping[str, Any]) -> Iterator[str]:
-    """For the commands that we start."""
+    """Yield the values as command-line flags, for the commands that Corral starts."""
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not False:

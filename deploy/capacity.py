@@ -1,4 +1,4 @@
-"""Whether a cluster's nodes can hold the replicas at all. Placing them is Ray's work."""
+"""Checks whether a cluster's nodes can hold the replicas at all. Ray itself places them."""
 
 from corral.deploy.serve_config import App, label_of, replicas_of
 
@@ -6,8 +6,11 @@ Resources = dict[str, float]
 
 
 def shortfall(apps: list[App], nodes: list[Resources], extra: App | None = None) -> str | None:
-    """What is missing, if anything is. `extra` stands for one more replica of that part."""
-    # A part that takes a node for each replica needs that node's one place for it.
+    """Return a sentence on what the nodes lack, or None if all the replicas fit.
+
+    With `extra`, one more replica of that part must fit too.
+    """
+    # Each node has one `place` for each part, which models a limit of one replica on a node.
     free = [node | {f"place:{app['name']}": 1.0 for app in apps} for node in nodes]
     wanted = [(app, number) for app in apps for number in range(replicas_of(app))]
     wanted += [(extra, replicas_of(extra))] if extra else []
@@ -26,9 +29,9 @@ def shortfall(apps: list[App], nodes: list[Resources], extra: App | None = None)
                     f"and there are {len(nodes)} nodes."
                 )
             return (
-                f"replica {number + 1} of {label_of(app)} needs {_spell(asked)} on one node. "
+                f"replica {number + 1} of {label_of(app)} needs {_describe(asked)} on one node. "
                 "The most that any node has left is "
-                f"{_spell({key: max(n.get(key, 0) for n in free) for key in asked})}."
+                f"{_describe({key: max(n.get(key, 0) for n in free) for key in asked})}."
             )
         node = min(fitting, key=_scarcity)
         for key, amount in needs.items():
@@ -37,6 +40,7 @@ def shortfall(apps: list[App], nodes: list[Resources], extra: App | None = None)
 
 
 def _needs(app: App) -> Resources:
+    """Return the resources that one replica needs."""
     (deployment,) = app["deployments"]
     options = deployment["ray_actor_options"]
     needs = {"CPU": options.get("num_cpus", 0), "GPU": options.get("num_gpus", 0)}
@@ -51,7 +55,7 @@ def _scarcity(resources: Resources) -> tuple[float, float]:
     return resources.get("GPU", 0), resources.get("CPU", 0)
 
 
-def _spell(resources: Resources) -> str:
+def _describe(resources: Resources) -> str:
     return " and ".join(
         f"{'a' if amount else 'no'} GPU of type {key.partition(':')[2]}"
         if ":" in key

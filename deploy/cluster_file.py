@@ -1,4 +1,4 @@
-"""The file that describes a fleet. It is checked whole before anything is started."""
+"""Reads the file that describes a fleet, and checks all of it before anything is started."""
 
 import difflib
 import re
@@ -28,12 +28,14 @@ SECRET = re.compile(r"env:([A-Za-z_]\w*)")
 
 
 def _secret(value: str) -> str:
+    """Refuse a secret that is written out, and not given as `env:NAME`."""
     if not SECRET.fullmatch(value):
         raise ValueError("is a secret, so name the variable that holds it, as env:NAME")
     return value
 
 
 def _redis_url(value: str) -> str:
+    """Accept a Redis URL that has no password. Anything else must be given as `env:NAME`."""
     return (
         _secret(value)
         if "@" in value
@@ -54,7 +56,7 @@ class _Section(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     def flags(self) -> dict[str, Any]:
-        """The values that are flags of the role's command."""
+        """Return the values that were set and are flags of the role's command."""
         own = type(self).__annotations__
         return {
             name: getattr(self, name) for name in sorted(self.model_fields_set) if name not in own
@@ -62,7 +64,7 @@ class _Section(BaseModel):
 
 
 def _with_flags(*settings: type, without: tuple[str, ...]) -> Any:
-    """A section that takes every flag of a role, under the flag's name."""
+    """Return a section class that takes a role's flags as keys, except those in `without`."""
     fields: dict[str, Any] = {}
     for field in (
         field for kind in settings for field in flat_fields(kind) if field.name not in without
@@ -77,6 +79,8 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class Autoscaling(_Section):
+    """The range of a model's replicas, and when their number changes."""
+
     min: Count = 1
     max: Count
     target_requests: Annotated[float, Field(gt=0)] = 16
@@ -91,6 +95,8 @@ class Autoscaling(_Section):
 
 
 class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "engine_arg"))):  # type: ignore[misc]
+    """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
+
     model: Annotated[str, Field(min_length=1)]
     name: str = ""
     engine_args: dict[str, Any] = {}
@@ -101,7 +107,7 @@ class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "e
 
     @property
     def other_ranks(self) -> int:
-        """By what tensor parallelism is multiplied, or 0 if that is no whole number."""
+        """The pipeline parallel size times the data parallel size, or 0 if one is no integer."""
         sizes = [self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data")]
         return int(sizes[0] * sizes[1]) if all(isinstance(size, int) for size in sizes) else 0
 
@@ -126,21 +132,29 @@ class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "e
 
 
 class GatewaySection(_with_flags(GatewaySettings, ServerSettings, without=("redis", "api_key"))):  # type: ignore[misc]
+    """The `gateway` section: its port, replicas and flags."""
+
     port: Port = 8000
     replicas: Count = 1
     api_key: Annotated[str, AfterValidator(_secret)] | None = None
 
 
 class ControllerSection(_Section):
+    """The `controller` section."""
+
     replicas: Count = 1
 
 
 class UiSection(_Section):
+    """The `ui` section: where the browser UI listens."""
+
     host: str = "127.0.0.1"
     port: Port = 7860
 
 
 class ClusterFile(_Section):
+    """The checked content of a cluster file."""
+
     version: Annotated[int, Field(ge=1, le=1)] = 1
     controller: ControllerSection = ControllerSection()
     gateway: GatewaySection = GatewaySection()
@@ -159,6 +173,7 @@ class ClusterFile(_Section):
 
 
 def read_cluster_file(path: Path) -> ClusterFile:
+    """Read and check a cluster file. An error names the line that is wrong."""
     try:
         text = decode(path.read_bytes())
         root, data = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
@@ -179,7 +194,7 @@ def read_cluster_file(path: Path) -> ClusterFile:
     except ValidationError as error:
         fault = main_fault(data, error.errors(), mapping="a mapping")
         raise SetupError(f"{path}, {_explain(fault, lines)}") from None
-    _anchor_paths(cluster, path.parent)
+    _resolve_paths(cluster, path.parent)
     return cluster
 
 
@@ -230,16 +245,16 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 }
 
 
-def _anchor_paths(cluster: ClusterFile, folder: Path) -> None:
-    """Paths are relative to the file. Replicas open them on their own nodes."""
+def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
+    """Make paths that are relative to the file absolute. Replicas open them on their own nodes."""
 
-    def anchored(value: str) -> str:
+    def resolved(value: str) -> str:
         return str((folder / Path(value).expanduser()).absolute())
 
     for name in {"keys", "tls_cert", "tls_key"} & cluster.gateway.model_fields_set:
-        setattr(cluster.gateway, name, anchored(getattr(cluster.gateway, name)))
+        setattr(cluster.gateway, name, resolved(getattr(cluster.gateway, name)))
     for model in cluster.models:
         if model.chat_template and model.chat_template not in FORMATS:
-            model.chat_template = anchored(model.chat_template)
+            model.chat_template = resolved(model.chat_template)
         if model.model.startswith((".", "~")) or (folder / model.model).is_dir():
-            model.model = anchored(model.model)
+            model.model = resolved(model.model)

@@ -1,6 +1,6 @@
-"""What replicas must know of each other, and their secrets, in Ray's own key-value store.
+"""Shares replicas' addresses and secrets through Ray's own key-value store.
 
-Secrets go this way so that they stand in no config, which Ray's dashboard shows.
+Secrets go this way so that they appear in no config, which Ray's dashboard shows.
 """
 
 import hmac
@@ -16,11 +16,11 @@ from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE
 
 _NAMESPACE = b"corral-v1"
-# Taken along if they are set, without being named in the cluster file.
-_CUSTOMARY = {"worker": ["HF_TOKEN"], "gateway": ["CORRAL_API_KEY"]}
+# Variables that a role gets if they are set, even if the cluster file does not name them.
+_IMPLICIT_SECRETS = {"worker": ["HF_TOKEN"], "gateway": ["CORRAL_API_KEY"]}
 
 
-def post(key: str, value: str, *, overwrite: bool = True) -> None:
+def put(key: str, value: str, *, overwrite: bool = True) -> None:
     kv._internal_kv_put(key, value, overwrite=overwrite, namespace=_NAMESPACE)
 
 
@@ -34,41 +34,45 @@ def clear() -> None:
 
 
 def share_secrets(parts: list[dict[str, Any]]) -> list[str]:
-    """Store this shell's secrets, and return those for which an earlier value stays.
+    """Store this shell's secrets, and return the names of those that keep an earlier value.
 
     Each part's arguments get a stamp that changes when its secrets do, so that Serve restarts it.
     """
     kept = []
     for name in dict.fromkeys(name for args in parts for name in _secrets_of(args)):
         if name in os.environ and (os.environ[name] or name != TOKEN_VARIABLE):
-            post(f"secret/{name}", os.environ[name])
+            put(f"secret/{name}", os.environ[name])
         elif name != TOKEN_VARIABLE and read(f"secret/{name}"):
             kept.append(name)
     for args in parts:
         values = json.dumps(environment(args), sort_keys=True).encode()
-        args["secrets"] = hmac.new(_made_once("salt").encode(), values, "sha256").hexdigest()[:12]
+        args["secrets"] = hmac.new(_get_or_create("salt").encode(), values, "sha256").hexdigest()[
+            :12
+        ]
     return kept
 
 
-def secrets_now() -> dict[str, str]:
+def stored_secrets() -> dict[str, str]:
+    """Return all the stored secrets, for `restore_secrets`."""
     keys = (key.decode() for key in kv._internal_kv_list("secret/", namespace=_NAMESPACE))
     return {key: read(key) or "" for key in keys}
 
 
 def restore_secrets(earlier: dict[str, str]) -> None:
-    for key in secrets_now() if earlier else ():
-        post(key, earlier.get(key, ""))
+    """Put the secrets back as they were, unless there were none before."""
+    for key in stored_secrets() if earlier else ():
+        put(key, earlier.get(key, ""))
 
 
 def environment(args: dict[str, Any]) -> dict[str, str]:
-    """A part's variables. What `corral up` stored comes before the node's own environment."""
+    """Return a part's environment variables. What `corral up` stored overrides the node's own."""
     found = {
         name: value
         for name in _secrets_of(args)
         if (value := read(f"secret/{name}") or os.environ.get(name))
     }
     found.setdefault(
-        TOKEN_VARIABLE, _made_once(f"secret/{TOKEN_VARIABLE}", os.environ.get(TOKEN_VARIABLE))
+        TOKEN_VARIABLE, _get_or_create(f"secret/{TOKEN_VARIABLE}", os.environ.get(TOKEN_VARIABLE))
     )
     for variable, value in args.get("env", {}).items():
         if (secret := SECRET.fullmatch(value)) and secret[1] not in found:
@@ -83,9 +87,10 @@ def _secrets_of(args: dict[str, Any]) -> list[str]:
     named = [
         secret[1] for value in args.get("env", {}).values() if (secret := SECRET.fullmatch(value))
     ]
-    return [TOKEN_VARIABLE, *_CUSTOMARY.get(args["role"], ()), *named]
+    return [TOKEN_VARIABLE, *_IMPLICIT_SECRETS.get(args["role"], ()), *named]
 
 
-def _made_once(key: str, value: str | None = None) -> str:
-    post(key, value or secrets.token_urlsafe(32), overwrite=False)
+def _get_or_create(key: str, value: str | None = None) -> str:
+    """Return a key's value. If it has none, first store `value` or a random one."""
+    put(key, value or secrets.token_urlsafe(32), overwrite=False)
     return read(key) or ""

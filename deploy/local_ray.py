@@ -1,4 +1,4 @@
-"""A Ray on this machine, for when the user has none. It contacts nothing outside."""
+"""Starts and stops a Ray on this machine, for a user who has none. It contacts nothing outside."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from corral.errors import SetupError
 from corral.runtime.server import listen
 
 HOME_VARIABLE = "CORRAL_USER_HOME"
-_QUIET = {
+_OFFLINE_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With statistics off, a head still reports that they are off, unless it has no address for it.
     "RAY_USAGE_STATS_REPORT_URL": "none",
@@ -27,6 +27,8 @@ _QUIET = {
 
 
 class _Record(msgspec.Struct):
+    """What the state file says of the local Ray's head process."""
+
     version: Literal[1]
     address: str
     pid: int
@@ -35,24 +37,30 @@ class _Record(msgspec.Struct):
 
 
 def running_address() -> str | None:
+    """Return the address of the local Ray, or None if it is not running."""
     return record.address if (record := _read()) and _head(record) else None
 
 
 def client_environment(address: str) -> dict[str, str]:
-    """What a process needs before it imports Ray, to connect to this address."""
+    """Return the variables to set before importing Ray, to connect to this address."""
     if (record := _read()) and record.address == address:
-        return _access(Path(record.folder))
-    return _QUIET if address.startswith(("127.", "localhost:")) else {}
+        return _access_environment(Path(record.folder))
+    return _OFFLINE_ENV if address.startswith(("127.", "localhost:")) else {}
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Even with statistics off, a head asks cloud metadata addresses if this file is missing."""
+    """Prepare `home` for a head that contacts nothing, and return the head's variables.
+
+    Even with statistics off, a head asks cloud metadata addresses if its home has no
+    `ray_bootstrap_config.yaml`.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / "token").write_text(secrets.token_hex(32))
-    return {**_access(home), "HOME": str(home), HOME_VARIABLE: str(Path.home())}
+    return {**_access_environment(home), "HOME": str(home), HOME_VARIABLE: str(Path.home())}
 
 
 def start() -> str:
+    """Start a Ray head in the background, and return its address once it is up."""
     # Short, because Ray keeps sockets in it, whose paths have a limit.
     folder = Path(tempfile.mkdtemp(prefix="corral-", dir="/tmp"))
     with listen().socket as probe:
@@ -89,7 +97,7 @@ def start() -> str:
 
 
 def stop() -> None:
-    """Only our own processes: `ray stop` would end every Ray on the machine."""
+    """Stop the local Ray's own processes. `ray stop` would end every Ray on the machine."""
     if not (record := _read()):
         return
     if head := _head(record):
@@ -104,8 +112,8 @@ def stop() -> None:
     _record_file().unlink()
 
 
-def _access(folder: Path) -> dict[str, str]:
-    return {**_QUIET, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
+def _access_environment(folder: Path) -> dict[str, str]:
+    return {**_OFFLINE_ENV, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
 
 
 def _record_file() -> Path:
@@ -126,7 +134,7 @@ def _read() -> _Record | None:
 
 
 def _head(record: _Record) -> psutil.Process | None:
-    """The process, unless its id has passed to another."""
+    """Return the head process, or None if it has ended or its id has passed to another."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(record.pid)
         if (

@@ -23,12 +23,18 @@ from corral.runtime.server import listen
 
 
 def build(args: dict[str, Any]) -> Any:
-    """Serve calls this once for each version of a part, so the time orders the versions."""
+    """Return the Serve application of one part.
+
+    Serve calls this once for each version of a part, so the time orders the versions.
+    """
     return Replica.bind(args, generation=int(time.time()))  # type: ignore[attr-defined]
 
 
 def by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
-    """The autoscaling policy. Serve's own counts its requests, and none pass through it."""
+    """Return how many replicas the running and waiting sequences need.
+
+    This is the autoscaling policy. Serve's own counts its requests, and none pass through it.
+    """
     sequences = (context.aggregated_metrics or {}).get("sequences")
     if not sequences:
         return context.target_num_replicas, {}
@@ -37,6 +43,8 @@ def by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
 
 @serve.deployment(max_constructor_retry_count=2)
 class Replica:
+    """Runs one role as a child process, and reports its health and load to Serve."""
+
     async def __init__(self, args: dict[str, Any], generation: int) -> None:  # type: ignore[misc]
         self._role, self._gateway = args["role"], ""
         self._folder = tempfile.TemporaryDirectory(prefix="corral-")
@@ -52,12 +60,12 @@ class Replica:
         )
         self._child = await Child.start([self._role, *flags], env, stderr=asyncio.subprocess.PIPE)
         self._relaying = asyncio.create_task(self._relay_log())
-        self._syncing = asyncio.create_task(self._keep_in_touch())
+        self._syncing = asyncio.create_task(self._sync_addresses())
         while not await self._get("/" if self._role == "ui" else "/health"):
             await self.check_health()
             await asyncio.sleep(0.2)
         if self._role == "worker":
-            # For gateways to link to it, before Serve stops its predecessor.
+            # Give gateways time to link to it before Serve stops its predecessor.
             await asyncio.sleep(1)
 
     async def check_health(self) -> None:
@@ -73,7 +81,7 @@ class Replica:
                 if line.startswith("Error: ")
             ]
             reason = (reasons or self._last_lines or [""])[-1]
-            raise RuntimeError(f"The {self._role} {self._child.fate}. {reason}")
+            raise RuntimeError(f"The {self._role} {self._child.exit_description}. {reason}")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         response = await self._get("/health")
@@ -81,7 +89,7 @@ class Replica:
         return {"sequences": load.get("running", 0) + load.get("waiting", 0)}
 
     async def report(self) -> dict[str, Any] | None:
-        """Its address and, of a gateway, its `/status`."""
+        """Return the replica's URL. A gateway adds its `/status`, or gives None if that fails."""
         if self._role != "gateway":
             return {"url": self._url}
         response = await self._get("/status")
@@ -90,12 +98,14 @@ class Replica:
     async def __del__(self) -> None:
         if child := getattr(self, "_child", None):
             self._syncing.cancel()
-            await child.stop(grace=3600)  # It drains by its own clock, and Serve's is the limit.
+            # The child has its own drain timeout, and Serve's shutdown timeout is the real limit.
+            await child.stop(grace=3600)
         self._folder.cleanup()
 
     async def _command(
         self, args: dict[str, Any], generation: int
     ) -> tuple[list[str], dict[str, str]]:
+        """Choose the child's address, and return its flags and environment variables."""
         env, flags = kv_store.environment(args), args.get("flags", [])
         node = ray.util.get_node_ip_address()
         if home := os.environ.get(HOME_VARIABLE):
@@ -125,12 +135,12 @@ class Replica:
             env["CORRAL_API_KEY"] = f"{env.get('CORRAL_API_KEY', '')} {self._secret}".strip()
         return [*ours, *flags], env
 
-    async def _keep_in_touch(self) -> None:
-        """Say where this replica is, and tell its child where a controller is now."""
+    async def _sync_addresses(self) -> None:
+        """Publish a controller's or gateway's URL, and keep the child's controller file current."""
         while True:
-            with contextlib.suppress(Exception):  # With Ray's store away, the last word stands.
+            with contextlib.suppress(Exception):  # If Ray's store is down, keep the last values.
                 if self._role in ("controller", "gateway"):
-                    await asyncio.to_thread(kv_store.post, self._role, self._url)
+                    await asyncio.to_thread(kv_store.put, self._role, self._url)
                 if controller := await asyncio.to_thread(kv_store.read, "controller"):
                     draft = self._controller_file.with_suffix(".new")
                     draft.write_text(controller)

@@ -1,4 +1,4 @@
-"""Brings Ray Serve to a set of applications, and watches until they answer."""
+"""Deploys a set of applications on Ray Serve, and watches until they answer."""
 
 import contextlib
 import copy
@@ -21,13 +21,15 @@ from corral.deploy.capacity import shortfall
 from corral.deploy.serve_config import GATEWAY, PREFIX, App, label_of, model_of, serve_config
 from corral.errors import SetupError, first_line
 
-_PATIENCE_SECONDS = 30
+_WAIT_SECONDS = 30
 """How long a replica may wait for a node that has room."""
 _ANSI = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
 class RolloutOptions:
+    """What a rollout may do when the cluster has no room."""
+
     wait_for_nodes: bool = False
     allow_downtime: bool = False
 
@@ -45,28 +47,33 @@ def connect(address: str) -> None:
 
 
 def deployed() -> list[App]:
-    """Corral's parts, as they were last given to Serve."""
+    """Return Corral's parts, as they were last given to Serve."""
     return [app for app in _configs() if app["name"].startswith(PREFIX)]
 
 
 def roll_out(
     apps: list[App],
     options: RolloutOptions,
-    say: Callable[[str], None],
+    progress: Callable[[str], None],
     *,
     keep_secrets: bool = False,
 ) -> dict[str, Any]:
-    """Return the gateway's report. If a part fails, all go back to what they were."""
+    """Deploy the apps, and return the gateway's report once every model has a worker.
+
+    If a part fails, all go back to what they were. On a first deployment, the others stay.
+    """
     before = {app["name"]: app for app in deployed()}
     removed = [app for name, app in before.items() if all(new["name"] != name for new in apps)]
     _check_capacity(apps, before, options)
-    old_secrets = kv_store.secrets_now()
+    old_secrets = kv_store.stored_secrets()
     if not keep_secrets:
         for name in kv_store.share_secrets([app["args"] for app in apps]):
-            say(f"{name} is not set here, so its earlier value stays. Set it empty to remove it.")
+            progress(
+                f"{name} is not set here, so its earlier value stays. Set it empty to remove it."
+            )
     # A renamed model goes on serving until its successor does, if there is room for both.
     lingering = [] if shortfall([*apps, *removed], _nodes()) else removed
-    if failures := _watch(apps, _apply([*apps, *lingering]), options, say):
+    if failures := _watch(apps, _apply([*apps, *lingering]), options, progress):
         kv_store.restore_secrets(old_secrets)
         _apply(
             list(before.values())
@@ -77,9 +84,9 @@ def roll_out(
             "\n".join(failures.values()) + "\nThe fleet stays as it was." * bool(before)
         )
     for app in removed:
-        say(f"{label_of(app)}: removing")
+        progress(f"{label_of(app)}: removing")
     if lingering:
-        _watch(apps, _apply(apps), options, say)
+        _watch(apps, _apply(apps), options, progress)
     names, deadline = set(filter(None, map(model_of, apps))), time.monotonic() + 60
     while time.monotonic() < deadline:
         if (status := report()) and names <= {
@@ -93,9 +100,10 @@ def roll_out(
 
 
 def take_down() -> None:
+    """Remove Corral's parts, wait until they are gone, and clear the key-value store."""
     if _details():
         drains = (app["deployments"][0]["graceful_shutdown_timeout_s"] for app in deployed())
-        deadline = max(drains, default=0) + _PATIENCE_SECONDS + _apply([])
+        deadline = max(drains, default=0) + _WAIT_SECONDS + _apply([])
         while left := [name for name in _details() if name.startswith(PREFIX)]:
             if time.monotonic() > deadline:
                 raise SetupError(
@@ -106,6 +114,7 @@ def take_down() -> None:
 
 
 def report(part: str = GATEWAY) -> dict[str, Any] | None:
+    """Return a replica's `Replica.report`, or None if the part is absent or does not answer."""
     if part in _details():
         with contextlib.suppress(TimeoutError):
             status: dict[str, Any] | None = (
@@ -116,6 +125,7 @@ def report(part: str = GATEWAY) -> dict[str, Any] | None:
 
 
 def replicas() -> list[dict[str, Any]]:
+    """Return the part, id, node and state of each of Corral's replicas."""
     return [
         {
             "part": label_of(app["deployed_app_config"]),
@@ -160,11 +170,13 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def _restarts(old: App, new: App) -> bool:
+    """Return whether the flags or resources differ, so that replicas must be replaced."""
     options = [app["deployments"][0]["ray_actor_options"] for app in (old, new)]
     return bool(old["args"]["flags"] != new["args"]["flags"] or options[0] != options[1])
 
 
 def _apply(apps: list[App]) -> float:
+    """Give Serve these apps in place of Corral's current ones, and return the time."""
     if not _get_global_client(raise_if_no_controller_running=False):
         serve.start(proxy_location="Disabled")
     # Serve deletes what a config leaves out, and the cluster may run other people's applications.
@@ -175,9 +187,9 @@ def _apply(apps: list[App]) -> float:
 
 
 def _watch(
-    apps: list[App], since: float, options: RolloutOptions, say: Callable[[str], None]
+    apps: list[App], since: float, options: RolloutOptions, progress: Callable[[str], None]
 ) -> dict[str, str]:
-    """Why each part that failed did."""
+    """Report progress until every part runs or has failed, and return each failure's reason."""
     labels = {app["name"]: label_of(app) for app in apps}
     states, failures = dict[str, str](), dict[str, str]()
     while True:
@@ -187,14 +199,14 @@ def _watch(
         for replica in current:
             if states.get(replica["id"]) != replica["state"]:
                 states[replica["id"]], since = replica["state"], now
-                say(
+                progress(
                     f"{replica['part']} {replica['id']}: {replica['state']}"
                     + f" on {replica['node']}" * bool(replica["node"])
                 )
             if replica["state"] == "waiting for a node":
                 waiting.add(replica["part"])
         details = {name: app for name, app in _details().items() if name.startswith(PREFIX)}
-        stuck = now - since > _PATIENCE_SECONDS and not options.wait_for_nodes
+        stuck = now - since > _WAIT_SECONDS and not options.wait_for_nodes
         for name in labels.keys() - failures.keys():
             if details[name]["status"] == "DEPLOY_FAILED":
                 failures[name] = f"{labels[name]} failed. {_reason(details[name])}"
@@ -222,7 +234,7 @@ def _state(replica: dict[str, Any]) -> str:
 
 
 def _reason(app: dict[str, Any]) -> str:
-    """The process's own words, out of Ray's traceback."""
+    """Return the process's own error message, taken out of Ray's traceback."""
     text = _ANSI.sub(
         "", "\n".join([app["message"], *(d["message"] for d in app["deployments"].values())])
     )

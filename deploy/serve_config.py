@@ -1,4 +1,4 @@
-"""A cluster file as Ray Serve's own config: an application for each part, to update alone."""
+"""Turns a cluster file into Ray Serve's config. Each part is an application, to update alone."""
 
 import hashlib
 import json
@@ -20,13 +20,16 @@ def serve_config(applications: list[App]) -> dict[str, Any]:
 
 
 def applications(cluster: ClusterFile) -> list[App]:
+    """Return the Serve applications of the controller, the gateway, the UI and each model."""
     gateway, redis = cluster.gateway, {"CORRAL_REDIS": cluster.redis} if cluster.redis else {}
     gateway_env = redis | ({"CORRAL_API_KEY": gateway.api_key} if gateway.api_key else {})
-    # A response that only one of several gateways had would be found by chance.
+    # Several gateways without Redis store no responses: a client would find one only by chance.
     unshared = {"store_bytes": 0} if gateway.replicas > 1 and not cluster.redis else {}
     apps = [
         _app(
-            "controller", {"role": "controller", "env": redis}, _spread(cluster.controller.replicas)
+            "controller",
+            {"role": "controller", "env": redis},
+            _placement(cluster.controller.replicas),
         ),
         _app(
             "gateway",
@@ -36,28 +39,32 @@ def applications(cluster: ClusterFile) -> list[App]:
                 "flags": list(as_flags(gateway.flags() | unshared)),
                 "env": gateway_env,
             },
-            _spread(gateway.replicas),
+            _placement(gateway.replicas),
             gateway.drain_seconds,
         ),
     ]
     if cluster.ui:
         ui = UiSection() if cluster.ui is True else cluster.ui
         apps.append(
-            _app("ui", {"role": "ui", "port": ui.port, "flags": [f"--host={ui.host}"]}, _spread(1))
+            _app(
+                "ui", {"role": "ui", "port": ui.port, "flags": [f"--host={ui.host}"]}, _placement(1)
+            )
         )
     return [*apps, *map(_model_app, cluster.models)]
 
 
 def model_of(app: App) -> str | None:
+    """Return the name of the model that an app serves, or None if it serves none."""
     return app["args"].get("name") if app["name"].startswith(PREFIX) else None
 
 
 def label_of(app: App) -> str:
+    """Return what messages call an app: its model's name, or its role."""
     return model_of(app) or str(app["name"]).removeprefix(PREFIX)
 
 
 def replicas_of(app: App) -> int:
-    """The fewest that it must have."""
+    """Return the fewest replicas that an app must have."""
     (deployment,) = app["deployments"]
     return int(deployment.get("num_replicas") or deployment["autoscaling_config"]["min_replicas"])
 
@@ -110,8 +117,11 @@ def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
     }
 
 
-def _spread(replicas: int) -> dict[str, Any]:
-    """One alone stays on the head, whose address lasts. Several take a node each."""
+def _placement(replicas: int) -> dict[str, Any]:
+    """Return the placement of a controller, gateway or UI.
+
+    A single replica stays on the head, whose address lasts. Several take a node each.
+    """
     if replicas == 1:
         return {"num_replicas": 1, "ray_actor_options": _ON_HEAD}
     return {

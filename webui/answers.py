@@ -1,4 +1,4 @@
-"""Streaming answers to a page, and stopping them."""
+"""Streams answers to a page, and stops them."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import gradio as gr
 
 from corral.client.gateway import GatewayClient
 from corral.errors import CorralError
-from corral.webui.errors import chosen
+from corral.webui.errors import require_model
 
 _FRAME_SECONDS = 0.05
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -24,7 +24,7 @@ _OUTPUTS = {
 
 
 def settings_controls() -> list[Any]:
-    """Their values, in order, are the arguments of `request_for`."""
+    """Create the settings' controls. Their values, in order, end the arguments of `request_for`."""
     system = gr.Textbox(label="System prompt", lines=2)
     with gr.Row():
         temperature = gr.Slider(0, 2, value=0.7, step=0.05, label="Temperature", min_width=200)
@@ -42,11 +42,12 @@ def settings_controls() -> list[Any]:
 
 
 def options_in(text: str) -> list[str]:
+    """Return the lines that are not blank, stripped."""
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def with_system(system: str | None, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The original texts, without what only the page needs."""
+    """Return the messages after the system prompt, without the keys that only the page needs."""
     turns = [{"role": message["role"], "content": message["content"]} for message in messages]
     return [{"role": "system", "content": system}, *turns] if system else turns
 
@@ -61,7 +62,8 @@ def request_for(
     output: str,
     constraint: str | None,
 ) -> dict[str, Any]:
-    body = {"model": chosen(model), "messages": with_system(system, messages)}
+    """Return the body of a chat request for the values of the page's controls."""
+    body = {"model": require_model(model), "messages": with_system(system, messages)}
     body |= {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}  # type: ignore[dict-item]
     if output not in _OUTPUTS:
         return body
@@ -77,16 +79,19 @@ def request_for(
 
 @dataclass
 class Answer:
+    """One request to the gateway, and the message that has arrived for it so far."""
+
     request: dict[str, Any]
     message: dict[str, Any] = field(default_factory=lambda: {"role": "assistant", "content": ""})
     error: CorralError | None = None
-    is_whole: bool = False
+    is_complete: bool = False
 
     @property
     def is_empty(self) -> bool:
         return not (self.message["content"] or self.message.get("reasoning_content"))
 
     async def receive(self, gateway: GatewayClient, key: str) -> None:
+        """Stream the reply into `message`. A failure is kept in `error`, not raised."""
         message, start, first, ending = self.message, time.perf_counter(), 0.0, ""
         message["verbatim"] = "structured_outputs" in self.request
         try:
@@ -106,7 +111,7 @@ class Answer:
                             f"{tokens} tokens · {speed:.0f} tokens/s · "
                             f"first token in {first - start:.2f} s{ending}"
                         )
-            self.is_whole = True
+            self.is_complete = True
         except CorralError as error:
             self.error = error
         finally:
@@ -124,7 +129,7 @@ class Streams:
     async def frames(
         self, page: gr.Request, tab: str, key: str, answers: list[Answer]
     ) -> AsyncIterator[None]:
-        """Fill the answers, pausing whenever there is something new to draw."""
+        """Receive the answers, and yield whenever there is something new to draw."""
         tasks = [asyncio.create_task(answer.receive(self._gateway, key)) for answer in answers]
         self._running[page.session_hash, tab], drawn = tasks, ""
         try:
@@ -140,6 +145,7 @@ class Streams:
         return (page.session_hash, tab) in self._running
 
     def stop(self, page: gr.Request, tab: str | None = None) -> None:
+        """Cancel a page's answers, in one tab or in all."""
         for (owner, place), tasks in self._running.items():
             if owner == page.session_hash and tab in (None, place):
                 for task in tasks:

@@ -18,13 +18,14 @@ from corral.webui.fleet import fleet_tab
 from corral.webui.page import Page, model_picker
 from corral.webui.tokens import tokens_tab
 
-# The browser itself then refuses whatever would load from another host.
+# This content security policy makes the browser refuse to load anything from another host.
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _HOUR = 3600
 
 
 @contextlib.asynccontextmanager
 async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
+    """Yield the UI as an ASGI app that serves under `path`."""
     assets = files("corral.webui")
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),

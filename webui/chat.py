@@ -10,8 +10,8 @@ import gradio as gr
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import Answer, request_for, settings_controls, with_system
-from corral.webui.errors import chosen
-from corral.webui.page import QUIETLY, Page
+from corral.webui.errors import require_model
+from corral.webui.page import NO_PROGRESS, Page
 
 _ON_EDIT_CLICK = """
 element.addEventListener("click", (event) => {
@@ -22,6 +22,8 @@ element.addEventListener("click", (event) => {
 
 
 class ChatTab:
+    """Builds the Chat tab's components, and handles their events."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
         self._chat = gr.Textbox(visible=False)
@@ -76,29 +78,36 @@ class ChatTab:
                 self._asker(retry=False),
                 asking,
                 answering,
-                **QUIETLY,
+                **NO_PROGRESS,
             ),
-            retry.click(self._asker(retry=True), asking, answering, **QUIETLY),
-            new.click(lambda: self._open(""), None, shown, **QUIETLY),
+            retry.click(self._asker(retry=True), asking, answering, **NO_PROGRESS),
+            new.click(lambda: self._open(""), None, shown, **NO_PROGRESS),
             clear.click(
-                self._open, self._chat, shown, js="(chat) => corral.forget(chat)", **QUIETLY
+                self._open, self._chat, shown, js="(chat) => corral.forget(chat)", **NO_PROGRESS
             ),
             self._saved.input(
-                self._open, self._saved, shown, js="(id) => corral.load(id)", **QUIETLY
+                self._open, self._saved, shown, js="(id) => corral.load(id)", **NO_PROGRESS
             ),
-            page.blocks.load(self._open, self._chat, shown, js="() => corral.load()", **QUIETLY),
+            page.blocks.load(
+                self._open, self._chat, shown, js="() => corral.load()", **NO_PROGRESS
+            ),
         ):
             change.then(
-                _choices, self._chat, self._saved, js="(chat) => corral.save(chat)", **QUIETLY
-            ).then(self._measure, measuring, self._meter, **QUIETLY)
+                _choices, self._chat, self._saved, js="(chat) => corral.save(chat)", **NO_PROGRESS
+            ).then(self._measure, measuring, self._meter, **NO_PROGRESS)
         typed = [self._box.change, page.model.change, settings[0].change]
-        gr.on(typed, self._measure, measuring, self._meter, trigger_mode="always_last", **QUIETLY)
-        self._stop.click(self._halt, **QUIETLY)
+        gr.on(
+            typed, self._measure, measuring, self._meter, trigger_mode="always_last", **NO_PROGRESS
+        )
+        self._stop.click(self._halt, **NO_PROGRESS)
         editor = [self._box, self._editing, draft]
-        self._log.click(_edit, [self._chat, *editor], editor, **QUIETLY)
-        cancel.click(lambda kept: (kept, None), draft, editor[:2], **QUIETLY)
+        self._log.click(_edit, [self._chat, *editor], editor, **NO_PROGRESS)
+        cancel.click(lambda kept: (kept, None), draft, editor[:2], **NO_PROGRESS)
         self._editing.change(
-            lambda turn: gr.update(visible=turn is not None), self._editing, editing_bar, **QUIETLY
+            lambda turn: gr.update(visible=turn is not None),
+            self._editing,
+            editing_bar,
+            **NO_PROGRESS,
         )
         export.click(
             None, [self._chat, settings[0]], js="(chat, system) => corral.download(chat, system)"
@@ -143,7 +152,10 @@ class ChatTab:
         settings: tuple[Any, ...],
         typed: str | None,
     ) -> AsyncIterator[dict[Any, Any]]:
-        """If no answer comes, the conversation and what was typed are as they were."""
+        """Yield the page's updates as an answer streams in.
+
+        If no answer comes, the conversation and what was typed stay as they were.
+        """
         try:
             answer = Answer(request_for(model, messages, *settings))
         except CorralError as error:
@@ -162,7 +174,7 @@ class ChatTab:
             self._notice: markup.failure(answer.error) if answer.error else "",
             **self._controls(busy=False),
         }
-        if answer.is_empty and not answer.is_whole:
+        if answer.is_empty and not answer.is_complete:
             update |= {self._box: typed} if typed else {}
         else:
             chat["messages"] = [*messages, answer.message]
@@ -181,10 +193,10 @@ class ChatTab:
     ) -> str:
         messages = [*_parse(stored)["messages"][:editing], {"role": "user", "content": typed or ""}]
         try:
-            body = {"model": chosen(model), "inputs": [with_system(system, messages)]}
+            body = {"model": require_model(model), "inputs": [with_system(system, messages)]}
             reply = await self._page.gateway.call("/tokenlen", body, api_key=key)
         except CorralError:
-            return ""  # Sending says why.
+            return ""  # The error is shown when the message is sent.
         used, context = reply["results"][0]["count"], reply["context_length"]
         full = " · the context is full" * (used >= context)
         return (

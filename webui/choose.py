@@ -5,8 +5,8 @@ import gradio as gr
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import options_in
-from corral.webui.errors import chosen
-from corral.webui.page import QUIETLY, Page
+from corral.webui.errors import require_model
+from corral.webui.page import NO_PROGRESS, Page
 
 _ANSWERS, _CONTINUES = "Each answers the question", "Each continues the text"
 
@@ -30,7 +30,7 @@ def choose_tab(page: Page) -> None:
             body = {"prompt": text if text[-1].isspace() else f"{text} ", "options": lines}
         try:
             reply = await page.gateway.call(
-                "/v1/choose", {"model": chosen(model), **body}, api_key=key
+                "/v1/choose", {"model": require_model(model), **body}, api_key=key
             )
         except CorralError as error:
             return markup.failure(error)
@@ -45,4 +45,4 @@ def choose_tab(page: Page) -> None:
         doubt = " The model would rather say something else." * (reply["coverage"] < 0.1)
         return f'<div class="chart">{bars}</div>{markup.remark(verdict + doubt)}'
 
-    button.click(score, [page.key, page.model, question, options, manner], chart, **QUIETLY)
+    button.click(score, [page.key, page.model, question, options, manner], chart, **NO_PROGRESS)

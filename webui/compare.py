@@ -8,7 +8,7 @@ import gradio as gr
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.answers import Answer, request_for, settings_controls
-from corral.webui.page import QUIETLY, Page, model_picker
+from corral.webui.page import NO_PROGRESS, Page, model_picker
 
 
 def compare_tab(page: Page) -> None:
@@ -44,8 +44,8 @@ def compare_tab(page: Page) -> None:
     async def halt(visitor: gr.Request) -> None:
         page.streams.stop(visitor, "compare")
 
-    gr.on([run.click, prompt.submit], compare, [page.key, prompt, *controls], panels, **QUIETLY)
-    stop.click(halt, **QUIETLY)
+    gr.on([run.click, prompt.submit], compare, [page.key, prompt, *controls], panels, **NO_PROGRESS)
+    stop.click(halt, **NO_PROGRESS)
 
 
 def _draw(answer: Answer) -> str:

@@ -1,4 +1,4 @@
-"""Failures in words for a visitor, who has a page and no command line."""
+"""Explains errors to a visitor, who has a page and no command line."""
 
 from corral.client.errors import ConnectionBroken, StreamCut, UnexpectedReply, Unreachable
 from corral.errors import CorralError, Unavailable
@@ -21,7 +21,7 @@ def explain(error: CorralError) -> str:
     return str(error)
 
 
-def chosen(model: str | None) -> str:
+def require_model(model: str | None) -> str:
     """Return the value of a model picker, which is empty until a model is ready."""
     if not model:
         raise Unavailable(NO_MODEL)

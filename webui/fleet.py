@@ -7,10 +7,11 @@ import gradio as gr
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.errors import NO_MODEL
-from corral.webui.page import QUIETLY, Page
+from corral.webui.page import NO_PROGRESS, Page
 
 
 def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
+    """Build the Fleet tab, and refresh it, the banner and the model pickers from `/status`."""
     tables, listed = markup.panel(elem_id="fleet"), gr.State(None)
     pickers = [page.model, *page.model_pickers]
 
@@ -32,7 +33,7 @@ def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
             update[banner] = markup.notice(
                 f"{picked[0]} has no ready worker. Wait, or pick another model."
             )
-        if names != before:  # Or an open list would close under the visitor's hand.
+        if names != before:  # Only on a change, because an update closes an open list.
             defaults = [*names[:1] * 2, *names[-1:]] or [None] * len(pickers)
             for picker, value, default in zip(pickers, picked, defaults, strict=True):
                 update[picker] = gr.update(choices=names, value=value or default)
@@ -44,7 +45,7 @@ def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
         refresh,
         [page.key, listed, *pickers],
         [banner, tables, listed, page.key, *pickers],
-        **QUIETLY,
+        **NO_PROGRESS,
     )
 
 

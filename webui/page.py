@@ -11,12 +11,14 @@ from corral.errors import CorralError
 from corral.webui.answers import Streams
 from corral.webui.errors import NO_ANSWER
 
-QUIETLY: dict[str, Any] = {"show_progress": "hidden"}
+NO_PROGRESS: dict[str, Any] = {"show_progress": "hidden"}
 _STATUS_SECONDS = 10
 
 
 @dataclass
 class Page:
+    """The client, the running answers and the components that all tabs use."""
+
     blocks: gr.Blocks
     gateway: GatewayClient
     streams: Streams
@@ -34,5 +36,5 @@ class Page:
 
 
 def model_picker(label: str, **options: Any) -> gr.Dropdown:
-    # The list changes under the page, so the gateway judges the value, not Gradio.
+    # The list changes under the page, so the gateway checks the value, not Gradio.
     return gr.Dropdown([], label=label, allow_custom_value=True, interactive=True, **options)

@@ -11,8 +11,8 @@ from corral.errors import CorralError
 from corral.records import Record, read_records
 from corral.records.record import make_record
 from corral.webui import markup
-from corral.webui.errors import chosen
-from corral.webui.page import QUIETLY, Page
+from corral.webui.errors import require_model
+from corral.webui.page import NO_PROGRESS, Page
 
 _SHOWN = 2000
 _BATCH = 500
@@ -52,7 +52,7 @@ def tokens_tab(page: Page) -> None:
     verdicts = markup.panel(elem_id="verdicts")
 
     async def describe(key: str, model: str) -> dict[str, Any]:
-        name = chosen(model)
+        name = require_model(model)
         known = {each["id"]: each for each in (await page.status(key))["models"]}
         if name not in known:
             raise CorralError(f"The model {name} is not served.")
@@ -63,7 +63,7 @@ def tokens_tab(page: Page) -> None:
             return ""
         try:
             body = _input(text, kind) | {
-                "model": chosen(model),
+                "model": require_model(model),
                 "with_pieces": True,
                 "return_token_strs": False,
             }
@@ -119,10 +119,10 @@ def tokens_tab(page: Page) -> None:
         [page.key, page.model, source, reading],
         split,
         trigger_mode="always_last",
-        **QUIETLY,
+        **NO_PROGRESS,
     )
-    check.click(check_table, [page.key, page.model, limit, rows], verdicts, **QUIETLY)
-    upload.upload(check_file, [page.key, page.model, limit, upload], verdicts, **QUIETLY)
+    check.click(check_table, [page.key, page.model, limit, rows], verdicts, **NO_PROGRESS)
+    upload.upload(check_file, [page.key, page.model, limit, upload], verdicts, **NO_PROGRESS)
 
 
 def _input(text: str, kind: str) -> dict[str, Any]:

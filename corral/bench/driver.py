@@ -1,4 +1,4 @@
-"""Sends a workload's requests, and notes when their tokens come."""
+"""Sends a workload's requests, and records when their tokens arrive."""
 
 import asyncio
 import contextlib
@@ -35,15 +35,15 @@ async def first_model(client: GatewayClient) -> str:
         ) from error
 
 
-async def drive(client: GatewayClient, work: Workload, note: Callable[[Sample], None]) -> None:
-    """Run the workload. `note` hears of each request as it ends, so an interrupt loses none."""
+async def drive(client: GatewayClient, work: Workload, record: Callable[[Sample], None]) -> None:
+    """Run the workload. Call `record` as each request ends, so that an interrupt loses none."""
 
     async def chat(questions: list[str], due: float) -> None:
         messages = []
         for turn, question in enumerate(questions):
             messages.append({"role": "user", "content": question})
             sample, answer = await _ask(client, work.body(messages), Sample(turn), due)
-            note(sample)
+            record(sample)
             if sample.error:
                 return
             messages.append({"role": "assistant", "content": answer})
@@ -87,7 +87,7 @@ async def _ask(
                             sample.arrivals.append(now)
         if not finished:
             raise CorralError("The stream ended with no finish reason.")
-        # An answer can be all stop token, and still has a time to it.
+        # An answer that is only a stop token has no output, so time it by its last event.
         sample.arrivals = sample.arrivals or [now] * min(sample.tokens, 1)
     except CorralError as error:
         sample.error = first_line(_cause(error, client))[:200]

@@ -1,4 +1,4 @@
-"""From what each request saw to throughput and percentiles."""
+"""Computes throughput and latency percentiles from the requests' samples."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass
 class Sample:
-    """One request."""
+    """The measurements of one request."""
 
     turn: int
     arrivals: list[float] = field(default_factory=list)
@@ -25,7 +25,7 @@ class Sample:
 
 
 def summarize(samples: list[Sample], seconds: float) -> dict[str, Any]:
-    """Failed requests are counted by their cause, and are in no other figure."""
+    """Return a run's figures. Failed requests are counted by cause, and in no other figure."""
     good = [sample for sample in samples if sample.error is None]
     timed = [sample for sample in good if sample.arrivals]
     usages = [sample.usage for sample in good if sample.usage]
@@ -42,23 +42,26 @@ def summarize(samples: list[Sample], seconds: float) -> dict[str, Any]:
             (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for usage in usages
         ),
         "requests_without_usage": len(good) - len(usages),
-        "first_token_ms": _spread([sample.arrivals[0] for sample in timed]),
+        "first_token_ms": _percentiles([sample.arrivals[0] for sample in timed]),
         "first_token_ms_by_turn": [
-            _spread([sample.arrivals[0] for sample in timed if sample.turn == turn])
+            _percentiles([sample.arrivals[0] for sample in timed if sample.turn == turn])
             for turn in range(max((sample.turn + 1 for sample in timed), default=0))
         ],
-        "between_tokens_ms": _spread(
+        "between_tokens_ms": _percentiles(
             [b - a for sample in timed for a, b in itertools.pairwise(sample.arrivals)]
         ),
-        "per_token_ms": _spread(
+        "per_token_ms": _percentiles(
             [(s.arrivals[-1] - s.arrivals[0]) / (s.tokens - 1) for s in timed if s.tokens > 1]
         ),
-        "whole_answer_ms": _spread([sample.arrivals[-1] for sample in timed]),
+        "whole_answer_ms": _percentiles([sample.arrivals[-1] for sample in timed]),
     }
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
-    """By nearest rank, so every figure is a time that some request really saw."""
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+    """Return the percentiles and the maximum, in milliseconds.
+
+    They go by nearest rank, so every figure is a time that some request really saw.
+    """
     if not seconds:
         return None
     ranked = sorted(seconds)

@@ -9,10 +9,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Workload:
+    """The chats of a load test: how many there are, how long, and when they start."""
+
     model: str
     chats: int
     clients: int = 1
-    """Each starts its next chat when the last one ends."""
+    """Chats that run at once. Each client starts its next chat when its last one ends."""
     rate: float | None = None
     """Chats a second that start on time whatever the server does, in place of `clients`."""
     turns: int = 1
@@ -23,12 +25,13 @@ class Workload:
     """Added to every request."""
 
     def questions(self) -> Iterator[list[str]]:
-        """Each chat's user messages."""
-        chance, turns = random.Random(self.seed), range(self.turns)
-        _english()  # Now, and not in the first chat's time.
-        return ([prose(self.prompt_words, chance) for _ in turns] for _ in range(self.chats))
+        """Return an iterator over the chats, each as the list of its user messages."""
+        rng, turns = random.Random(self.seed), range(self.turns)
+        _english_words()  # Load the words now, so that the first chat's time does not include it.
+        return ([prose(self.prompt_words, rng) for _ in turns] for _ in range(self.chats))
 
     def body(self, messages: list[dict[str, str]]) -> dict[str, Any]:
+        """Return the body of a streamed chat request for these messages."""
         return {
             "model": self.model,
             "messages": messages,
@@ -40,17 +43,17 @@ class Workload:
         }
 
 
-def prose(words: int, chance: random.Random | None = None) -> str:
-    """Real English after a random number, so that no prefix cache has it."""
-    chance, source = chance or random.Random(), _english()
-    start = chance.randrange(len(source))
+def prose(words: int, rng: random.Random | None = None) -> str:
+    """Return English text that starts with a random number, so that no prefix cache has it."""
+    rng, source = rng or random.Random(), _english_words()
+    start = rng.randrange(len(source))
     rest = (source[at % len(source)] for at in range(start, start + words - 1))
-    return " ".join([f"{chance.randrange(1000, 10_000)}.", *rest])
+    return " ".join([f"{rng.randrange(1000, 10_000)}.", *rest])
 
 
 @functools.cache
-def _english() -> list[str]:
-    """The language reference, which comes with every Python."""
+def _english_words() -> list[str]:
+    """Return the words of the language reference, which comes with every Python."""
     from pydoc_data.topics import topics
 
     words = " ".join(topics.values()).split()

@@ -12,7 +12,7 @@ from corral.cli import bench, chat, choose, cluster, count, inspect, key, roles,
 from corral.cli.flags import register
 from corral.cli.terminal import set_up_output
 from corral.errors import CorralError
-from corral.runtime.child import follow_parent
+from corral.runtime.child import exit_with_parent
 
 app = typer.Typer(
     help="Serve language models behind one OpenAI-compatible address.",
@@ -41,12 +41,13 @@ register(
 
 
 def main() -> NoReturn:
+    """Run the command line, and print a `CorralError` as a message with exit code 2."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # At Python's 700, collecting takes a tenth of the time that importing torch does.
+    # At the default threshold of 700, garbage collection takes a tenth of torch's import time.
     gc.set_threshold(20_000)
     set_up_output()
-    follow_parent()
+    exit_with_parent()
     code = 0
     try:
         app(prog_name="corral")

@@ -82,13 +82,13 @@ def bench(
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bar = progress.add_task(work.model, total=work.chats * turns)
 
-        def note(sample: Sample) -> None:
+        def record(sample: Sample) -> None:
             samples.append(sample)
             progress.advance(bar, turns - sample.turn if sample.error else 1)
 
         start = time.perf_counter()
         with contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
-            uvloop.run(drive(server, work, note))
+            uvloop.run(drive(server, work, record))
         report = summarize(samples, time.perf_counter() - start)
         report["interrupted"] = not progress.finished
     if json:

@@ -50,7 +50,7 @@ def up(
 
     try:
         status = rollout.roll_out(
-            apps, rollout.RolloutOptions(wait_for_nodes, allow_downtime), _say
+            apps, rollout.RolloutOptions(wait_for_nodes, allow_downtime), _print_progress
         )
     except SetupError:
         if started_here and not rollout.deployed():
@@ -80,7 +80,9 @@ def scale(
     (deployment,) = models[name]["deployments"]
     deployment.pop("autoscaling_config", None)
     deployment["num_replicas"] = replicas
-    rollout.roll_out(apps, rollout.RolloutOptions(wait_for_nodes), _say, keep_secrets=True)
+    rollout.roll_out(
+        apps, rollout.RolloutOptions(wait_for_nodes), _print_progress, keep_secrets=True
+    )
     print(f"{name} has {replicas} replica{'s' * (replicas > 1)}.")
 
 
@@ -103,7 +105,7 @@ def down(address: Address = None) -> None:
 
 
 def connect(address: str | None, *, may_start: bool = False) -> bool:
-    """Return whether a local Ray had to be started."""
+    """Connect to Ray, and return whether a local one had to be started."""
     from corral.deploy import local_ray
 
     if not importlib.util.find_spec("ray"):
@@ -114,7 +116,7 @@ def connect(address: str | None, *, may_start: bool = False) -> bool:
             raise SetupError(
                 "No Ray that `corral up` started is running. For another, pass --address."
             )
-        _say("Starting Ray on this machine")
+        _print_progress("Starting Ray on this machine")
         address, started = local_ray.start(), True
     os.environ.update(local_ray.client_environment(address))
     from corral.deploy import rollout
@@ -124,11 +126,12 @@ def connect(address: str | None, *, may_start: bool = False) -> bool:
 
 
 def _resolve(address: str | None) -> str | None:
+    """Return the given address, else RAY_ADDRESS. For none or `auto`, prefer the local Ray."""
     from corral.deploy.local_ray import running_address
 
     given = address or os.environ.get("RAY_ADDRESS") or None
     return (running_address() or given) if given in (None, "auto") else given
 
 
-def _say(line: str) -> None:
+def _print_progress(line: str) -> None:
     print(line, flush=True)

@@ -94,7 +94,7 @@ def count(
             for number, (record, size) in enumerate(zip(records, counts, strict=True), 1)
         )
     over = sum(not row["fits"] for row in rows)
-    with contextlib.suppress(BrokenPipeError):  # `| head` must not change the verdict.
+    with contextlib.suppress(BrokenPipeError):  # `| head` must not change the exit code.
         if json:
             print(
                 dumps(
@@ -124,7 +124,7 @@ def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -
         except SetupError:
             raise
         except CorralError:
-            # One by one, to find the record that is to blame.
+            # Count them one by one, to find the record that failed.
             for record, given in zip(batch, inputs, strict=True):
                 try:
                     yield from counter.count([given])
@@ -147,7 +147,7 @@ def _batches(records: list[Record]) -> Iterator[list[Record]]:
 
 
 def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
-    """By hand, because rich takes a minute over 100,000 rows."""
+    """Yield the table's lines. Rich is not used, because it takes a minute over 100,000 rows."""
     width = max(len("file"), *(len(row["file"]) for row in rows))
     layout = (
         f"{{file:<{width}}}  {{record:>6}}  {{count:>8}}  {{limit:>7}}  {{fits:<4}}  {{opening}}"

@@ -10,6 +10,8 @@ from corral.settings import Limits, ProfileSettings
 
 
 class Counter(Protocol):
+    """Counts the tokens of inputs for one model."""
+
     model: str
     context_length: int
     has_template: bool
@@ -18,9 +20,11 @@ class Counter(Protocol):
 
 
 class RemoteCounter:
+    """Counts by calling a gateway's `/tokenlen`."""
+
     def __init__(self, client: GatewayClient, model: str | None) -> None:
         self._client = client
-        # Not /v1/models: a model needs no worker to be counted for.
+        # Ask /status, not /v1/models, because counting also works for a model with no worker.
         models = {known["id"]: known for known in call(client, "/status")["models"]}
         if model is None and len(models) == 1:
             (model,) = models
@@ -38,11 +42,13 @@ class RemoteCounter:
 
 
 class LocalCounter:
+    """Counts in this process, with the gateway's own code."""
+
     def __init__(self, model: str, settings: ProfileSettings) -> None:
         from corral.gateway.prompt.model import Model
-        from corral.model.profile_builder import do_without_torch, read_profile
+        from corral.model.profile_builder import block_torch_import, read_profile
 
-        do_without_torch(settings)
+        block_torch_import(settings)
         self.model = model
         self._model = Model(read_profile(model, settings))
         self.context_length = self._model.own_context_length

@@ -1,4 +1,4 @@
-"""Settings classes as command-line flags."""
+"""Turns settings classes into command-line flags, and checks the flags that commands share."""
 
 import dataclasses
 import functools
@@ -22,11 +22,13 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def register(app: typer.Typer, *commands: Callable[..., None]) -> None:
+    """Add commands to the app. Each flag can also be set by a `CORRAL_` variable."""
     for command in commands:
         app.command(context_settings={"auto_envvar_prefix": "CORRAL"})(_flattened(command))
 
 
 def parse_url(text: str, flag: str) -> str:
+    """Return a flag's value as an HTTP URL with no trailing slash, or refuse it."""
     url = (text if "://" in text else f"http://{text}").strip().rstrip("/")
     try:
         parts = urlsplit(url)
@@ -44,13 +46,14 @@ def gateway_root(url: str) -> str:
 
 
 def check_key(key: str | None) -> str | None:
+    """Return the API key, or refuse it if it is not printable ASCII."""
     if key and not (key.isascii() and key.isprintable()):
         raise SetupError("--api-key holds characters that no key has. Copy it again.")
     return key
 
 
 def _flattened(command: Callable[..., None]) -> Callable[..., None]:
-    """The command with a flag for each field of each parameter that is a settings class."""
+    """Wrap a command so that each field of a settings parameter becomes a flag."""
     kinds = {name: p.annotation for name, p in inspect.signature(command).parameters.items()}
     parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():
@@ -92,6 +95,7 @@ def _flags(settings: Any) -> Iterator[inspect.Parameter]:
 
 
 def _gather(kind: Any, name: str, values: dict[str, Any]) -> Any:
+    """Return a parameter's value, rebuilding a settings class from the values of its flags."""
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return values[name]
     return kind(

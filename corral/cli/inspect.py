@@ -1,4 +1,4 @@
-"""`corral inspect`: what Corral makes of a model, with no weights loaded."""
+"""`corral inspect`: shows a model's profile, with no weights loaded."""
 
 from json import dumps
 from typing import Annotated, Any
@@ -45,9 +45,9 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
     from corral.gateway.output.text import Decoder
     from corral.gateway.prompt.conversation import Conversation, Message
     from corral.gateway.prompt.model import Model
-    from corral.model.profile_builder import do_without_torch, read_profile
+    from corral.model.profile_builder import block_torch_import, read_profile
 
-    do_without_torch(settings)
+    block_torch_import(settings)
     profile = read_profile(name, settings)
     model = Model(profile)
     tokenizer, sample, tools = model.tokenizer, None, None

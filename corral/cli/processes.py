@@ -1,4 +1,4 @@
-"""Several copies of a server on one socket."""
+"""Runs several copies of a server on one socket."""
 
 import asyncio
 import multiprocessing
@@ -19,7 +19,10 @@ Serve = Callable[["Stop"], Coroutine[Any, Any, None]]
 
 
 def run_copies(serve: Serve, count: int) -> None:
-    """This process is one of them. They end together, so that a supervisor restarts them all."""
+    """Run `serve` in `count` processes, of which this is one.
+
+    They end together, so that a supervisor restarts them all.
+    """
     if count == 1:
         uvloop.run(_serve(serve, []))
         return
@@ -44,18 +47,18 @@ def _run_child(serve: Serve) -> None:
     uvloop.run(_serve(serve, [multiprocessing.parent_process()]))
 
 
-async def _serve(serve: Serve, relatives: list[Any]) -> None:
+async def _serve(serve: Serve, watched: list[Any]) -> None:
     stop, loop = stop_on_signal(), asyncio.get_running_loop()
 
     def on_exit(sentinel: int) -> None:
         loop.remove_reader(sentinel)
         stop.set()
 
-    async def pass_on() -> None:
+    async def stop_children() -> None:
         await stop.wait()
         for child in multiprocessing.active_children():
             child.terminate()
 
-    for relative in relatives:
-        loop.add_reader(relative.sentinel, on_exit, relative.sentinel)
-    await asyncio.gather(serve(stop), pass_on())
+    for process in watched:
+        loop.add_reader(process.sentinel, on_exit, process.sentinel)
+    await asyncio.gather(serve(stop), stop_children())

@@ -61,7 +61,7 @@ def gateway(
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
     from corral.gateway.prompt.model import Model
-    from corral.model.profile_builder import do_without_torch, read_profile
+    from corral.model.profile_builder import block_torch_import, read_profile
     from corral.runtime.server import Stop, listen
 
     if profile != ProfileSettings() and not tokenizer:
@@ -75,7 +75,7 @@ def gateway(
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else _urls(controller)
     listener = listen(port, server)
-    do_without_torch(profile)
+    block_torch_import(profile)
     offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
 
     async def run(stop: Stop) -> None:
@@ -106,7 +106,7 @@ def worker(
 ) -> None:
     """Run one model for a controller's gateways."""
     from corral.model.checkpoint import Checkpoint
-    from corral.model.profile_builder import build_profile, do_without_torch
+    from corral.model.profile_builder import block_torch_import, build_profile
     from corral.runtime.server import listen_for_cluster
     from corral.workers.engines.selection import check_installed, create_engine
     from corral.workers.worker import run_worker
@@ -118,9 +118,9 @@ def worker(
     controllers = _urls(controller)
     check_installed(settings.engine)
     if settings.engine.engine == "synthetic":
-        do_without_torch(settings.profile)
+        block_torch_import(settings.profile)
     url = parse_url(advertise, "--advertise") if advertise else ""
-    # A free port of our choosing would not be the one that gateways are sent to.
+    # Default to the advertised port, because that is where gateways will connect.
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
     log.info("Reading %s", model)
     checkpoint = Checkpoint.open(model, with_code=settings.profile.trust_remote_code)
@@ -143,7 +143,10 @@ def worker(
 
 
 def model_names(model: str, settings: WorkerSettings) -> list[str]:
-    """FastChat's --model-names takes a list with commas."""
+    """Return the names to serve a model under.
+
+    Values are split at commas, because FastChat's --model-names takes such a list.
+    """
     return [
         name.strip() for names in settings.name for name in names.split(",") if name.strip()
     ] or [model]

@@ -52,7 +52,7 @@ def serve(
     if worker.name and len(models) > 1:
         raise SetupError("--name goes with one model. For more, start a `corral worker` for each.")
     check_installed(worker.engine)
-    worker = _with_fair_threads(worker, len(models) * replicas)
+    worker = _with_divided_threads(worker, len(models) * replicas)
     with_ui = not no_ui and ui.is_installed()
     if not (with_ui or no_ui):
         logging.getLogger(__name__).info("%s", SetupError.missing_extra("The browser UI", "ui"))
@@ -74,7 +74,7 @@ def serve(
                 for each in models * replicas
             ]
             async with contextlib.AsyncExitStack() as stack:
-                wrap = await stack.enter_async_context(ui.beside_gateway(url)) if with_ui else None
+                wrap = await stack.enter_async_context(ui.gateway_wrapper(url)) if with_ui else None
                 fleet = await stack.enter_async_context(
                     running_gateway(public, [controller], gateway, stop, wrap)
                 )
@@ -92,8 +92,11 @@ def serve(
         raise SystemExit(2) from None
 
 
-def _with_fair_threads(worker: WorkerSettings, workers: int) -> WorkerSettings:
-    """Workers that each spin on every core slow one another down many times over."""
+def _with_divided_threads(worker: WorkerSettings, workers: int) -> WorkerSettings:
+    """Divide the cores among the workers, unless --threads is given.
+
+    Workers that each spin on every core slow one another down many times over.
+    """
     if worker.engine.threads or workers == 1:
         return worker
     cores = (
@@ -110,6 +113,7 @@ async def _announce(
     with_ui: bool,
     announced: asyncio.Event,
 ) -> None:
+    """Wait until all the workers are ready, and print how to reach the gateway."""
     while sum(link.ready for link in fleet.links.values()) < len(names) * replicas:
         await asyncio.sleep(0.02)
     announced.set()

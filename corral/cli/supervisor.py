@@ -10,16 +10,19 @@ from corral.runtime.child import Child
 
 log = logging.getLogger(__name__)
 
-_EXPLAINED = 2
+_EXIT_ERROR_PRINTED = 2
 """The exit code of a command that has printed why it failed."""
 
 
 class ChildFailed(Exception):
-    """The child has said why."""
+    """A worker failed to start, and has already printed why."""
 
 
 async def supervise(model: str, arguments: list[str], has_served: Callable[[], bool]) -> None:
-    """Run a worker until cancelled. One that never came up is not worth restarting."""
+    """Run a worker until cancelled, and restart it when it exits.
+
+    Raise instead if it exits before `has_served`: one that never came up is not worth restarting.
+    """
     pause = 0.5
     while True:
         started, child = time.monotonic(), await Child.start(["worker", *arguments])
@@ -28,9 +31,11 @@ async def supervise(model: str, arguments: list[str], has_served: Callable[[], b
         finally:
             await child.stop(grace=3)
         if not has_served():
-            if code == _EXPLAINED:
+            if code == _EXIT_ERROR_PRINTED:
                 raise ChildFailed
-            raise SetupError(f"While loading, the worker for {model} {child.fate}.")
+            raise SetupError(f"While loading, the worker for {model} {child.exit_description}.")
         pause = 0.5 if time.monotonic() - started > 60 else min(pause * 2, 30)
-        log.warning("The worker for %s %s; restarting it in %g s", model, child.fate, pause)
+        log.warning(
+            "The worker for %s %s; restarting it in %g s", model, child.exit_description, pause
+        )
         await asyncio.sleep(pause)

@@ -1,4 +1,4 @@
-"""How commands write to the terminal, and how they hear that they should stop."""
+"""Sets up the commands' output, logging and signal handling."""
 
 import asyncio
 import io
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def set_up_output() -> None:
+    """Make standard output and standard error write UTF-8."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # Answers hold emoji whatever the locale says.
@@ -20,7 +21,10 @@ def set_up_output() -> None:
 
 
 def set_up_logging(*, as_json: bool) -> None:
-    """A record's `fields` become keys of its JSON, or `key=value` after its text."""
+    """Log to standard error, as text or as JSON.
+
+    A record's `fields` become keys of its JSON, or `key=value` after its text.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(
         _JsonFormatter()
@@ -32,13 +36,13 @@ def set_up_logging(*, as_json: bool) -> None:
 
 
 def stop_on_signal() -> "Stop":
-    """An event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once."""
+    """Return an event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once."""
     from corral.runtime.server import Stop
 
     stop, loop = Stop(), asyncio.get_running_loop()
 
     def interrupt() -> None:
-        stop.hurry = True
+        stop.immediate = True
         stop.set()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 

@@ -44,14 +44,17 @@ def is_installed() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def beside_gateway(url: str) -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
-    """What puts the UI in front of the gateway's app. Its page needs no key; its calls do."""
-    # It takes seconds, which the workers can spend loading.
+async def gateway_wrapper(url: str) -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
+    """Yield a wrapper that adds the UI at /ui to the gateway's app.
+
+    The UI's page needs no API key; its calls do.
+    """
+    # The import takes seconds, so it runs in a thread while the workers load.
     await asyncio.to_thread(importlib.import_module, "corral.webui.app")
     from corral.client.gateway import GatewayClient
     from corral.webui.app import ui_app
 
-    # It calls its own process, under a name that a certificate need not have.
+    # TLS is not verified: the UI calls its own process, under a name the certificate may lack.
     async with ui_app(GatewayClient(url, verify_tls=False), "/ui") as page:
 
         def wrap(api: "ASGIApp") -> "ASGIApp":

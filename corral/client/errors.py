@@ -10,7 +10,7 @@ class Refused(CorralError):
         super().__init__(message)
         self.code = code
         self.http_status = http_status
-        """None in a stream."""
+        """None if the error came in the middle of a stream."""
 
 
 class Unreachable(SetupError):
@@ -18,7 +18,7 @@ class Unreachable(SetupError):
 
 
 class UnexpectedReply(SetupError):
-    """Whatever answered is not a gateway."""
+    """The reply is not one that a gateway would send."""
 
     def __init__(self, url: str, failure: str | None = None) -> None:
         super().__init__(f"{url} does not answer as a Corral gateway. Check --url.")

@@ -15,6 +15,7 @@ class EventReader:
         self.done = False
 
     def feed(self, received: bytes) -> list[Any]:
+        """Take more bytes, and return the events that they complete."""
         *lines, self._pending = (self._pending + received).split(b"\n")
         payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
         self.done |= b"[DONE]" in payloads

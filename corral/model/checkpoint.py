@@ -20,11 +20,13 @@ _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files in a local folder, which may be the hub's cache."""
+
     model: str
-    """As the user named it."""
+    """The hub id or folder, as the user gave it."""
     folder: Path
     commit: str | None
-    """None for a folder of the user's."""
+    """The hub's commit, or None for a folder of the user's."""
 
     @classmethod
     def open(cls, model: str, *, with_code: bool = False) -> "Checkpoint":
@@ -38,6 +40,7 @@ class Checkpoint:
         return cls(model, folder, commit=folder.name)
 
     def fetch_weights(self) -> None:
+        """Download the weights if the model is from the hub, and refuse one that has none."""
         for pattern in _WEIGHTS:
             if self.commit:
                 # Embedding models keep further layers in numbered folders.
@@ -50,7 +53,7 @@ class Checkpoint:
         )
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The file's content, or nothing if the checkpoint has no such file."""
+        """Return the object in a JSON file, or an empty one if there is no such file."""
         try:
             content = json.loads((self.folder / name).read_bytes())
         except FileNotFoundError:
@@ -62,6 +65,7 @@ class Checkpoint:
         return content
 
     def weights_identity(self) -> str:
+        """Return the hub commit or, for a folder, a digest of samples of the weights."""
         if self.commit:
             return self.commit
         # Hashing every byte would add minutes to a start. Training changes whole tensors, so

@@ -20,12 +20,15 @@ FORMATS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class ChosenTemplate:
+    """A chat template's source, where it came from, and the text that ends its turns."""
+
     source: str
     origin: str
     stops: tuple[str, ...] = ()
 
 
 def choose_template(name_or_file: str) -> ChosenTemplate:
+    """Return the built-in template of this name, or else the template in this file."""
     if name_or_file in FORMATS:
         source = (files("corral.model") / "templates" / f"{name_or_file}.jinja").read_text("utf-8")
         return ChosenTemplate(source, f"built-in {name_or_file}", FORMATS[name_or_file])

@@ -38,13 +38,17 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def do_without_torch(settings: ProfileSettings) -> None:
-    """For a process that runs no model: transformers takes seconds to import torch if it can."""
+def block_torch_import(settings: ProfileSettings) -> None:
+    """Keep torch from being imported, in a process that runs no model.
+
+    transformers takes seconds to import it if it can.
+    """
     if not settings.trust_remote_code:  # A checkpoint's own code may need it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def read_profile(model: str, settings: ProfileSettings) -> Profile:
+    """Return the profile of a model that is given by its hub id or folder."""
     return build_profile(Checkpoint.open(model, with_code=settings.trust_remote_code), settings)
 
 
@@ -74,7 +78,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         "tokenizer": loaded.eos_token_id,
         "config.json": config.get("eos_token_id"),
         "generation_config.json": generation_config.get("eos_token_id"),
-        "chat template": list(_turn_enders(chosen, tokens, tokenizer)) if chosen else None,
+        "chat template": list(_end_of_turn_ids(chosen, tokens, tokenizer)) if chosen else None,
         "--stop-id": _checked_stop_ids(settings.stop_id, tokenizer),
     }.items():
         for token_id in dict.fromkeys(ids if isinstance(ids, list) else [ids]):
@@ -125,6 +129,7 @@ def _read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
 
 
 def explain_load_failure(checkpoint: Checkpoint, part: str, error: Exception) -> SetupError:
+    """Turn an error from loading a part of a checkpoint into a message for the user."""
     if "trust_remote_code" in str(error):
         return SetupError(
             f"{checkpoint.model} needs Python code that comes with it. "
@@ -134,7 +139,10 @@ def explain_load_failure(checkpoint: Checkpoint, part: str, error: Exception) ->
 
 
 def _kind(checkpoint: Checkpoint, config: dict[str, Any]) -> Kind:
-    """It embeds if sentence-transformers saved it, or if it has no head that generates."""
+    """Return whether the model embeds or generates.
+
+    It embeds if sentence-transformers saved it, or if it has no head that generates.
+    """
     architecture = (config.get("architectures") or ["ForCausalLM"])[0]
     headless = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith(
         "LMHeadModel"
@@ -145,7 +153,7 @@ def _kind(checkpoint: Checkpoint, config: dict[str, Any]) -> Kind:
 
 
 def _text_start(tokenizer: Tokenizer) -> dict[str, str]:
-    """What built-in templates write so that a text starts as it did in training.
+    """Return the BOS and space that built-in templates write, to start a text as in training.
 
     SentencePiece puts a space before a text, but not all its ports do so after a special token.
     """
@@ -154,10 +162,10 @@ def _text_start(tokenizer: Tokenizer) -> dict[str, str]:
     return {"leading_bos": bos, "leading_space": space}
 
 
-def _turn_enders(
+def _end_of_turn_ids(
     chosen: ChosenTemplate, tokens: dict[str, str], tokenizer: Tokenizer
 ) -> Iterator[int]:
-    """The marker that the template writes after an answer, and those that its format names."""
+    """Yield the ids of the format's stop markers, and of the marker written after an answer."""
     yield from (tokenizer.marker_ids[s] for s in chosen.stops if s in tokenizer.marker_ids)
     answer = "Zq7answer"
     dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
@@ -203,6 +211,7 @@ def _default_sampling(generation_config: dict[str, Any]) -> Sampling:
 def _sources(
     checkpoint: Checkpoint, settings: ProfileSettings, override: ChosenTemplate | None
 ) -> dict[str, str]:
+    """Return what the revision is made from: the weights, the small files and the overrides."""
     sources = {"weights": checkpoint.weights_identity()[:16]}
     for name in _SOURCE_FILES:
         if (path := checkpoint.folder / name).exists():

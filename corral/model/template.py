@@ -1,4 +1,4 @@
-"""Chat templates: other people's code, run in Jinja's sandbox within bounds of time and size."""
+"""Renders chat templates. They are untrusted code, so they run sandboxed and within a budget."""
 
 import json
 import time
@@ -32,6 +32,7 @@ class Budget:
         self._deadline = time.thread_time() + limits.max_template_seconds
 
     def check(self, size: int = 0) -> None:
+        """Refuse the request if `size` is over the limit, or if the time has run out."""
         self._limits.check("max_template_chars", "The rendered prompt", size, "characters or more")
         if time.thread_time() > self._deadline:
             raise InvalidRequest(
@@ -45,7 +46,7 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 
 
 class Template:
-    """Renders as transformers' `apply_chat_template` does, without importing transformers."""
+    """A chat template that renders like `apply_chat_template`, without importing transformers."""
 
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         try:
@@ -99,7 +100,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _with_checks(tree: nodes.Template) -> nodes.Template:
-    """Check the budget wherever work can repeat or a value can grow."""
+    """Add a budget check wherever work can repeat or a value can grow."""
 
     def checked(value: nodes.Expr) -> nodes.Filter:
         return nodes.Filter(value, "within_budget", [], [], None, None, lineno=value.lineno)
@@ -124,7 +125,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML, which models never saw in training."""
+    """Return JSON with no HTML escapes. Jinja's filter adds them, and models never saw those."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -1,4 +1,4 @@
-"""Text to token ids and token ids to bytes, with control over what may become a control token."""
+"""Turns text into token ids and ids into bytes, and controls what may become a control token."""
 
 import functools
 import hashlib
@@ -57,16 +57,16 @@ class Tokenizer:
         """The same for all markers."""
         self.token_bytes = _byte_table(self._backend, spec)
         """What each id stands for in a text. Special tokens have their spelling."""
-        self.bos_ids, self.eos_ids = self._frame()
+        self.bos_ids, self.eos_ids = self._bos_and_eos_ids()
         """What the tokenizer puts before and after a text. Only embeddings take the second."""
         self.drops_leading_space = self._drops_leading_space()
-        """SentencePiece starts each text with a space that is not part of it."""
+        """Whether decoding drops a first space, which SentencePiece adds to each text."""
 
     def __len__(self) -> int:
         return len(self.token_bytes)
 
     def encode(self, text: str) -> list[int]:
-        """The text as written: nothing is added, and unescaped markers are control tokens."""
+        """Encode the text as written. Nothing is added; unescaped markers are control tokens."""
         ids: list[int] = []
         start = 0
         for end in (*self._cuts(text), len(text)):
@@ -75,16 +75,19 @@ class Tokenizer:
         return ids
 
     def is_quick_with(self, text: str) -> bool:
-        """Whether encoding it is likely to take less time than handing it to a thread."""
+        """Return whether encoding the text is likely quicker than handing it to a thread."""
         return self._words is not None and len(text) < _PIECE // 2 and _BREAK not in text
 
     def _cuts(self, text: str) -> Iterator[int]:
-        """In one piece, a text takes 100 times its size in memory, and more than linear time."""
+        """Return the offsets at which to split a long text before encoding it.
+
+        In one piece, a text takes 100 times its size in memory, and more than linear time.
+        """
         starts = range(_PIECE, len(text), _PIECE)
         return filter(None, (self._find_cut(text, start, start + _PIECE // 2) for start in starts))
 
     def _find_cut(self, text: str, start: int, end: int) -> int:
-        """A place in the range where a cut changes no token, or 0."""
+        """Return an offset in the range at which a cut changes no token, or 0."""
         for gap in islice(_WORD_GAP.finditer(text, start, end), 3):
             cut = gap.start()
             before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
@@ -95,16 +98,19 @@ class Tokenizer:
 
     def _encode_whole(self, text: str) -> list[int]:
         if _BREAK in text:
-            return encode_with(self._unbreaking_backend, text)
+            return encode_with(self._escape_aware_backend, text)
         return self._words.encode(text) if self._words else encode_with(self._backend, text)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """A raw prompt, with a BOS if the tokenizer adds one and the text has none."""
+        """Encode a raw prompt, with a BOS if the tokenizer adds one and the text has none."""
         ids = self.encode(text)
         return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
 
     def encode_prompts(self, stem: str, endings: list[str]) -> tuple[list[int], list[list[int]]]:
-        """`encode_prompt` of the stem with each ending: a head that all share, and their tails."""
+        """Encode the stem with each ending, as `encode_prompt` would.
+
+        Return a head of ids that all the prompts share, and the tail of each.
+        """
         start = max(len(stem) - 4 * _CONTEXT, _CONTEXT)
         if cut := self._find_cut(stem, start, len(stem) - _CONTEXT):
             return self.encode_prompt(stem[:cut]), [
@@ -117,13 +123,16 @@ class Tokenizer:
         return self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
 
     def pieces(self, token_ids: list[int]) -> list[str]:
-        """The vocabulary's own spellings, such as `Ġworld`."""
+        """Return the tokens as the vocabulary spells them, such as `Ġworld`."""
         spelt = {token_id: self._backend.id_to_token(token_id) or "" for token_id in set(token_ids)}
         return [spelt[token_id] for token_id in token_ids]
 
     @functools.cached_property
-    def _unbreaking_backend(self) -> tokenizers.Tokenizer:
-        """A third slower, and few texts need it."""
+    def _escape_aware_backend(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that reads escaped markers as plain text.
+
+        It is a third slower, so only texts that have one use it.
+        """
         spec = json.loads(self._backend.to_str())
         for token in spec["added_tokens"]:
             # Markers must be looked for before the normalizer runs, not after.
@@ -133,7 +142,8 @@ class Tokenizer:
         spec["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _bos_and_eos_ids(self) -> tuple[list[int], list[int]]:
+        """Return the ids that the tokenizer adds before a text, and those that it adds after."""
         encoding = self._backend.encode("a", add_special_tokens=True)
         inner = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
@@ -157,10 +167,12 @@ def load_tokenizer(definition: str) -> Tokenizer:
 
 
 def unescape(text: str) -> str:
+    """Undo the escaping of markers in a text."""
     return text.replace(_BREAK, "")
 
 
 def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
+    """Return a function that escapes these spellings, so that they encode as plain text."""
     words = [word for word in spellings if len(word) > 1]
     if not words:
         return str
@@ -186,7 +198,7 @@ def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
 
 
 def _any_of(words: list[str]) -> str:
-    """A pattern that matches where any word starts, as a trie: there can be thousands."""
+    """Return a pattern that matches where any word starts, as a trie: there can be thousands."""
     if "" in words:
         return ""
     groups: dict[str, list[str]] = {}
@@ -200,6 +212,7 @@ def _any_of(words: list[str]) -> str:
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """Return the steps of a normalizer or decoder, with nested sequences flattened."""
     if stage is None:
         return []
     if stage["type"] != "Sequence":
@@ -208,7 +221,7 @@ def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 
 def _byte_table(backend: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes]:
-    spell = _speller({step["type"]: step for step in _steps(spec["decoder"], "decoders")})
+    spell = _piece_decoder({step["type"]: step for step in _steps(spec["decoder"], "decoders")})
     vocabulary: dict[str, int] = backend.get_vocab(with_added_tokens=True)
     table = [b""] * (max(vocabulary.values()) + 1)
     for piece, token_id in vocabulary.items():
@@ -220,7 +233,8 @@ def _byte_table(backend: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[byt
     return table
 
 
-def _speller(decoders: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
+def _piece_decoder(decoders: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
+    """Return a function that turns a vocabulary entry into the bytes that it stands for."""
     if "ByteLevel" in decoders:
         # Bytes that print as themselves keep their code point; the rest count up from U+0100.
         hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]

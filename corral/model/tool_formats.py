@@ -8,21 +8,25 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Calls are `opener before CALL between CALL after closer`, and each CALL is a JSON object."""
+    """The text that a model writes around its tool calls.
+
+    Calls are `opener before CALL between CALL after closer`, and each CALL is a JSON object.
+    """
 
     name: str
     sign: str
     """A pattern that shows this format in a template's rendering of a call."""
     opener: str = ""
-    """Without one, only the very start of an answer can be a call."""
+    """The marker that starts calls. Without one, only the very start of an answer can be a call."""
     before: str = ""
     between: str = ""
-    """Without it, the model makes one call at a time."""
+    """The text between two calls. Without it, the model makes one call at a time."""
     after: str = ""
     closer: str = ""
     arguments_key: str = "arguments"
 
     def spell(self, calls: list[tuple[str, Any]]) -> str:
+        """Return the text of calls, each a name and its arguments, in this format."""
         bodies = (
             json.dumps({"name": n, self.arguments_key: a}, ensure_ascii=False) for n, a in calls
         )
@@ -60,4 +64,5 @@ TOOL_FORMATS = {form.name: form for form in (HERMES, _MISTRAL, _LLAMA)}
 
 
 def recognise(sample_call: str) -> ToolFormat | None:
+    """Return the format of a call that a template has rendered, or None if it is unknown."""
     return next((form for form in TOOL_FORMATS.values() if re.search(form.sign, sample_call)), None)

@@ -20,6 +20,8 @@ class ControllerAway(CorralError):
 
 
 class ControllerClient:
+    """Calls one controller. A failure that may pass raises `ControllerAway`."""
+
     def __init__(self, address: str) -> None:
         self.address = self.url = address
         """A URL, or @ and a file that holds the current one, for a controller that moves."""
@@ -39,10 +41,11 @@ class ControllerClient:
             await self._call("PUT", path, body)
 
     async def leave(self, worker_id: str) -> None:
+        """Remove a worker's registration."""
         await self._call("DELETE", f"/workers/{worker_id}", seconds=1)
 
     async def snapshot(self, after: str) -> Snapshot:
-        """Wait a while for a version other than `after`."""
+        """Return a snapshot once its version differs from `after`, or when the watch times out."""
         response = await self._call("GET", f"/snapshot?after={after}", seconds=WATCH_SECONDS + 5)
         return self._read(response, Snapshot)
 

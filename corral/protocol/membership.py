@@ -10,7 +10,7 @@ WATCH_SECONDS = 20.0
 
 
 class WorkerInfo(Struct, frozen=True):
-    """A whole registration. Every heartbeat repeats it, so an empty controller relearns it."""
+    """A worker's registration. Every heartbeat repeats it, so an empty controller relearns it."""
 
     id: str
     url: str
@@ -23,11 +23,14 @@ class WorkerInfo(Struct, frozen=True):
     generation: int
     context_length: int
     cache_tokens: int = 0
-    """How much its prefix cache holds."""
+    """How many tokens its prefix cache holds."""
 
 
 class ModelInfo(Struct, frozen=True):
-    """What a name last stood for. It outlives the workers, so counting does too."""
+    """A model's name, and the revision that it last stood for.
+
+    It outlives the workers, so that tokens can still be counted without them.
+    """
 
     name: str
     revision: str
@@ -36,6 +39,8 @@ class ModelInfo(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
+    """All the models and workers that a controller knows at one moment."""
+
     version: str
     """A digest of the rest, so it means the same to every controller, restarted or not."""
     models: list[ModelInfo]

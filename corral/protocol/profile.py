@@ -8,11 +8,13 @@ from corral.protocol.wire import Sampling
 
 Kind = Literal["generation", "embedding"]
 
-# Recurrent models state no limit.
+# The context length of a model that states none, as recurrent models do.
 UNSTATED_CONTEXT = 8192
 
 
 class Profile(Struct, frozen=True, kw_only=True):
+    """A model's tokenizer, templates and defaults, as a worker publishes them for gateways."""
+
     format: Literal[1] = 1
     revision: str
     """A digest of `sources`. Workers with one revision are interchangeable."""
@@ -20,14 +22,14 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The identity of the weights, of each file that the profile is built from, and overrides."""
     kind: Kind
     lowercase: bool
-    """Some embedding models want it, and leave it to the caller of their tokenizer."""
+    """Whether to lowercase input. Some embedding models leave that to their tokenizer's caller."""
     tokenizer: str
     """In the JSON format of `tokenizers`, as transformers has set it up."""
     context_length: int | None
     """The checkpoint's own, where it states one. A worker may offer less."""
     chat_template: str | None
     tool_template: str | None
-    """A few checkpoints keep a second template for requests with tools."""
+    """A second template for requests with tools, which a few checkpoints have."""
     template_origin: str | None
     template_tokens: dict[str, str]
     """The variables by which templates name special tokens, such as `bos_token`."""

@@ -9,6 +9,8 @@ LINK_PATH = "/link/v1"
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
+    """The parameters by which a sequence's tokens are sampled."""
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -46,26 +48,28 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
 
 
 class Cancel(Struct, frozen=True, tag=True):
+    """Stop the sequence with this id."""
+
     id: int
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """The model's own opinion at one position, before penalties, bias and temperature."""
+    """A token's log-probability and its alternatives, before penalties, bias and temperature."""
 
     value: float
     alternatives: list[tuple[int, float]]
 
 
-# No worker sends the last two: a gateway says them when a link ends, or a client falls behind.
+# No worker sends the last two: a gateway sets them when a link ends, or a client falls behind.
 Finish = Literal["stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused"]
 
 
 class Output(Struct, omit_defaults=True, gc=False):
-    """News of one sequence. A stop id that ends it is the last of `token_ids`."""
+    """What one step produced for one sequence. A stop id that ends it is last in `token_ids`."""
 
     id: int
     token_ids: list[int] = []
-    # An empty list would be made anew for every token.
+    # These default to tuples, because an empty list would be made anew for every token.
     logprobs: Sequence[Logprob] = ()
     prompt_logprobs: Sequence[Logprob] = ()
     """All of them, on the first output."""
@@ -78,13 +82,15 @@ class Output(Struct, omit_defaults=True, gc=False):
 
 
 class Load(Struct, frozen=True, array_like=True):
+    """A worker's counts of running and waiting sequences, and of preemptions."""
+
     running: int = 0
     waiting: int = 0
     preemptions: int = 0
 
 
 class Step(Struct, frozen=True, array_like=True):
-    """One engine step's outputs for one gateway, and how the worker stands after it."""
+    """One engine step's outputs for one gateway, and the worker's load after it."""
 
     outputs: list[Output]
     load: Load

@@ -22,14 +22,14 @@ _SUFFIXES = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
 }
 # How ZIP (and so xlsx and docx), gzip, PDF, Parquet and old Office files begin.
-_OTHER_KINDS = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
 
 
 def read_records(
     name: str, content: bytes, format: str | None = None, encoding: str | None = None
 ) -> list[Record]:
-    """The records of the file called `name`. Any file of an unknown kind is one text."""
-    if content.startswith(_OTHER_KINDS):
+    """Return the records of the file called `name`. A file of an unknown kind is one text."""
+    if content.startswith(_BINARY_SIGNATURES):
         raise RecordError(
             f"{name}, line 1: this is an archive or a document, not text. "
             "Export it as text, CSV or JSON."

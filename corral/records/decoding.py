@@ -12,7 +12,7 @@ _LINE_END = re.compile(r"\r+\n|\r")
 
 def decode(content: bytes, encoding: str | None = None) -> str:
     """Return a file's text with Unix line ends. A byte-order mark outranks `encoding`."""
-    # Not a detector that weighs the text: those take some short files for UTF-16.
+    # No statistical detector is used, because those take some short files for UTF-16.
     detected = json.detect_encoding(content)
     if not encoding or detected in _WITH_BYTE_ORDER_MARK:
         encoding = detected.removesuffix("-sig")

@@ -1,4 +1,4 @@
-"""A record, and how the fields of a row or an object make one."""
+"""Defines a record, and makes one from the fields of a row or an object."""
 
 import json
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 from corral.errors import CorralError, quote
 
-_MEANINGS = {
+_STANDARD_NAMES = {
     **dict.fromkeys(("question", "questions", "instruction", "prompt", "query", "q"), "question"),
     **dict.fromkeys(("answer", "answers", "response", "completion", "output", "a"), "answer"),
     **dict.fromkeys(("messages", "conversations"), "messages"),
@@ -22,6 +22,8 @@ EXPECTED = "messages, question and answer, prompt, or text"
 
 
 class RecordError(CorralError):
+    """A file's records cannot be read or counted."""
+
     @classmethod
     def at(cls, line: int, problem: str) -> "RecordError":
         return cls(f"line {line}: {problem}")
@@ -39,7 +41,10 @@ class Record:
     """Fields that mean nothing to a model, such as an id."""
 
     def as_input(self, *, plain: bool) -> Any:
-        """As `/tokenlen` takes it. A finished conversation is counted as it would be trained on."""
+        """Return the record as an input of `/tokenlen`.
+
+        A finished conversation is counted as it would be trained on.
+        """
         if self.messages is None or (plain and self.text is not None):
             return self.text
         finished = self.messages[-1].get("role") == "assistant"
@@ -50,7 +55,7 @@ class Record:
         }
 
     def opening(self, width: int = 40) -> str:
-        """Its first words, by which a person can find it."""
+        """Return the record's first words, by which a person can find it."""
         asked = (m.get("content") for m in self.messages or () if m.get("role") == "user")
         text = self.text if self.text is not None else next(asked, "")
         words = " ".join(text[:1000].split()) if isinstance(text, str) else ""
@@ -58,8 +63,9 @@ class Record:
         return words if len(words) <= width else f"{words[: width - 1]}…"
 
 
-def meaning_of(name: str) -> str | None:
-    return _MEANINGS.get(
+def standard_name(name: str) -> str | None:
+    """Return the standard name of a field or column, such as `answer` for `Response`, or None."""
+    return _STANDARD_NAMES.get(
         "_".join(name.casefold().strip(" \t\xa0\ufeff#*:").replace("-", " ").split())
     )
 
@@ -73,6 +79,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def make_record(value: Any, line: int) -> Record:
+    """Make a record from a string, a list of messages, or an object with known fields."""
     if isinstance(value, str):
         return Record(line, text=value)
     if is_conversation(value):
@@ -94,18 +101,18 @@ def make_record(value: Any, line: int) -> Record:
         content = {"text": fields.take_text("text")}
     else:
         raise RecordError.at(line, f"a record has {EXPECTED}; this one has {quote(list(value))}.")
-    return Record(line, **content, uncounted=fields.untaken())
+    return Record(line, **content, uncounted=fields.unused_names())
 
 
 class _Fields:
-    """A record's values by what they mean, whatever they are called."""
+    """A record's values under their standard names, whatever the file calls them."""
 
     def __init__(self, items: Iterable[tuple[str, Any]], line: int) -> None:
         self.line = line
         self._unknown: list[str] = []
         self._known: dict[str, tuple[str, Any]] = {}
         for name, value in items:
-            if (meaning := meaning_of(name)) is None:
+            if (meaning := standard_name(name)) is None:
                 self._unknown.append(name)
             elif meaning in self._known:
                 both = f"{quote(self._known[meaning][0])} and {quote(name)}"
@@ -132,18 +139,19 @@ class _Fields:
         return value if isinstance(value, str) else json.dumps(value)
 
     def take_json(self, meaning: str) -> Any:
-        """In a table, a list is JSON inside a cell."""
+        """Remove and return a value, parsing it if it is a string: a table's cells hold JSON."""
         value = self.take(meaning)
         try:
             return json.loads(value or "null") if isinstance(value, str) else value
         except ValueError as error:
             raise RecordError.at(self.line, f"{meaning} is not valid JSON: {error}.") from error
 
-    def leave(self, names: Iterable[str]) -> None:
+    def note_unused(self, names: Iterable[str]) -> None:
         """Note fields of nested objects that are not counted either."""
         self._unknown += names
 
-    def untaken(self) -> tuple[str, ...]:
+    def unused_names(self) -> tuple[str, ...]:
+        """Return the names of the fields that are unknown, or that nothing has taken."""
         return (*self._unknown, *(name for name, _ in self._known.values()))
 
 
@@ -153,7 +161,7 @@ def _messages(fields: _Fields) -> list[Any]:
         raise RecordError.at(
             fields.line, f"messages should be a list of messages; it is {quote(messages)}."
         )
-    fields.leave(
+    fields.note_unused(
         f"messages.{key}" for message in messages for key in message if key not in _MESSAGE_KEYS
     )
     system = fields.take_text("system")
@@ -166,7 +174,10 @@ def _messages(fields: _Fields) -> list[Any]:
 
 
 def _questions_and_answers(fields: _Fields) -> dict[str, Any]:
-    """The context goes before the first question, in the same turn."""
+    """Return question-and-answer fields both as text and as messages.
+
+    The context goes before the first question, in the same turn.
+    """
     pairs = [fields]
     if "questions_and_answers" in fields:
         given = fields.take_json("questions_and_answers")
@@ -183,7 +194,7 @@ def _questions_and_answers(fields: _Fields) -> dict[str, Any]:
         turns += [("user", "\n\n".join(asked)), ("assistant", pair.take_text("answer"))]
         context = ""
         if pair is not fields:
-            fields.leave(f"questions_and_answers.{name}" for name in pair.untaken())
+            fields.note_unused(f"questions_and_answers.{name}" for name in pair.unused_names())
     return {
         "text": "\n\n".join(text for _, text in turns if text),
         "messages": [

@@ -1,4 +1,4 @@
-"""Records in JSON, JSON Lines and YAML."""
+"""Reads records from JSON, JSON Lines and YAML."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from corral.errors import quote
-from corral.records.record import Record, RecordError, is_conversation, make_record, meaning_of
+from corral.records.record import Record, RecordError, is_conversation, make_record, standard_name
 
 # Joining files that each begin with a byte-order mark leaves marks between the values.
 _GAP = re.compile(r"[\s\ufeff]*")
@@ -17,7 +17,7 @@ _ARRAY_GAP = re.compile(r"[\s,]*")
 
 
 def read_json(text: str) -> list[Record]:
-    """Any number of values in a row, so JSON and JSON Lines are one format."""
+    """Read records from any number of JSON values in a row, which also covers JSON Lines."""
     records: list[Record] = []
     for value, start, end, line in _json_values(text, 0, len(text), 1, _GAP):
         if isinstance(value, list) and not is_conversation(value):
@@ -58,7 +58,7 @@ def _records_in(value: Any, line: int) -> Iterator[Record]:
 
 
 def _key_of_records(value: dict[str, Any]) -> str | None:
-    """Records often stand in a list under one key, such as InstructLab's `seed_examples`."""
+    """Return the key of a list of records, such as InstructLab's `seed_examples`, or None."""
     lists = [
         key
         for key, item in value.items()
@@ -68,7 +68,8 @@ def _key_of_records(value: dict[str, Any]) -> str | None:
     if examples := [key for key in lists if key.casefold() == "seed_examples"]:
         return examples[0]
     is_record = any(
-        meaning_of(key) and (key not in lists or meaning_of(key) != "question") for key in value
+        standard_name(key) and (key not in lists or standard_name(key) != "question")
+        for key in value
     )
     return lists[0] if len(lists) == 1 and not is_record else None
 
@@ -76,7 +77,7 @@ def _key_of_records(value: dict[str, Any]) -> str | None:
 def _json_values(
     text: str, at: int, stop: int, line: int, gap: re.Pattern[str]
 ) -> Iterator[tuple[Any, int, int, int]]:
-    """Each value between two offsets, with its start, its end and its line."""
+    """Yield each value between two offsets, with its start, its end and its line."""
     decoder, counted = json.JSONDecoder(object_pairs_hook=lambda pairs: _unique(pairs, line)), at
     while (at := gap.match(text, at).end()) < stop:  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
@@ -95,7 +96,10 @@ def _json_values(
 
 
 def _unique(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
-    """Parsers keep the last of two equal keys, and the first one's text would go uncounted."""
+    """Return the pairs as a dict, and refuse a key that is given twice.
+
+    Parsers keep the last of two equal keys, and the first one's text would go uncounted.
+    """
     unique: dict[str, Any] = {}
     for key, value in pairs:
         if key in unique:
@@ -111,7 +115,7 @@ class _Mapping(dict[str, Any]):
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Every scalar stays text: an answer of `no` or `1.10` is not a boolean or a number."""
+    """Loads every scalar as text: an answer of `no` or `1.10` is not a boolean or a number."""
 
     def construct_scalar(self, node: Any) -> str:
         return str(node.value).strip()

@@ -1,4 +1,4 @@
-"""Records in CSV and TSV, as spreadsheets and people write them."""
+"""Reads records from CSV and TSV, as spreadsheets and people write them."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Literal
 
 from corral.errors import quote
-from corral.records.record import EXPECTED, Record, RecordError, make_record, meaning_of
+from corral.records.record import EXPECTED, Record, RecordError, make_record, standard_name
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
@@ -16,6 +16,7 @@ _LEADING = ("messages", "question", "input", "text")
 
 
 def read_table(text: str) -> list[Record]:
+    """Read a record from each row, after finding the header and the delimiter."""
     csv.field_size_limit(sys.maxsize)
     lines = io.StringIO(text).readlines()
     first, delimiter = _find_header(lines)
@@ -27,7 +28,7 @@ def read_table(text: str) -> list[Record]:
         # Plain TSV has no quoting, and a quote is part of the text.
         (_, header), *rows = _rows(lines, first, delimiter, csv.QUOTE_NONE)
     named = [name for name in header if name]
-    if repeated := [name for name in named if named.count(name) > 1 and meaning_of(name)]:
+    if repeated := [name for name in named if named.count(name) > 1 and standard_name(name)]:
         raise RecordError.at(first + 1, f"two columns are called {quote(repeated[0])}. Rename one.")
     last_named = max(index for index, name in enumerate(header) if name)
 
@@ -47,16 +48,17 @@ def read_table(text: str) -> list[Record]:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The first line that names a column to count, and the delimiter that makes most of it.
+    """Return the header's line index, and the delimiter that finds most known columns in it.
 
-    A plural such as "Questions" is more often a title, so it counts only if nothing else does.
+    The header is the first line that names a column to count. A plural such as "Questions" is more
+    often a title, so it counts only if nothing else does.
     """
     candidates = []
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip().casefold() for cell in cells if meaning_of(cell)]
-            if leading := [name for name in names if meaning_of(name) in _LEADING]:
+            names = [cell.strip().casefold() for cell in cells if standard_name(cell)]
+            if leading := [name for name in names if standard_name(name) in _LEADING]:
                 candidates.append((leading == ["questions"], index, -len(names), delimiter))
     if not candidates:
         raise RecordError.at(1, f"no header row names the columns. They can be {EXPECTED}.")

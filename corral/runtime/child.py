@@ -1,4 +1,4 @@
-"""A `corral` process that cannot outlive the one that started it."""
+"""Starts `corral` processes that cannot outlive their parent."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,8 @@ _FOLLOW_VARIABLE = "CORRAL_FOLLOW_PARENT"
 
 
 class Child:
+    """A `corral` subprocess in a process group of its own."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
 
@@ -19,7 +21,7 @@ class Child:
     async def start(
         cls, arguments: list[str], env: Mapping[str, str] = {}, stderr: int | None = None
     ) -> "Child":
-        # The parent's flags in the environment are not the child's: its port, for one.
+        # Leave out the variables that set the parent's own flags, such as its port.
         inherited = {
             k: v
             for k, v in os.environ.items()
@@ -30,13 +32,14 @@ class Child:
             stdin=asyncio.subprocess.PIPE,
             stderr=stderr,
             env={**inherited, **env, _FOLLOW_VARIABLE: "1"},
-            # Out of the terminal's reach, and in a group with whatever it starts in turn.
+            # The terminal's signals then miss it, and its own children share its process group.
             start_new_session=True,
         )
         return cls(process)
 
     @property
-    def fate(self) -> str:
+    def exit_description(self) -> str:
+        """How the process ended, as a phrase such as "exited with code 1"."""
         code = self.process.returncode or 0
         if code >= 0:
             return f"exited with code {code}"
@@ -44,6 +47,7 @@ class Child:
         return f"was killed by {signal.Signals(-code).name}{hint}"
 
     async def stop(self, grace: float) -> None:
+        """Send SIGTERM, wait up to `grace` seconds, and then kill the whole process group."""
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             self.process.terminate()
             await asyncio.wait_for(self.process.wait(), grace)
@@ -52,8 +56,11 @@ class Child:
         await self.process.wait()
 
 
-def follow_parent() -> None:
-    """In a child: end when the parent does, even if it was killed. Its pipe closes either way."""
+def exit_with_parent() -> None:
+    """If this process is a `Child`, make it end when its parent does.
+
+    It watches the parent's pipe, which closes even if the parent was killed.
+    """
 
     def wait() -> None:
         os.read(sys.stdin.fileno(), 1)

@@ -1,4 +1,4 @@
-"""Middleware that keeps strangers away from controllers and workers."""
+"""Middleware that checks the cluster token for controllers and workers."""
 
 import hmac
 

@@ -12,7 +12,10 @@ KEY_PREFIX = "corral:v1"
 
 
 def connect(url: str) -> "Redis":
-    """Connects on first use. It gives up quickly: every caller can do without it for a while."""
+    """Return a Redis client that connects on first use.
+
+    Its timeouts are short, because every caller can do without Redis for a while.
+    """
     try:
         from redis.asyncio import BlockingConnectionPool, Redis
     except ImportError as error:
@@ -22,6 +25,6 @@ def connect(url: str) -> "Redis":
             url, socket_timeout=2, socket_connect_timeout=1, timeout=2
         )
     except ValueError as error:
-        # Not the URL itself, which may hold a password.
+        # The message leaves out the URL, which may hold a password.
         raise SetupError("--redis is not a URL such as redis://127.0.0.1:6379/0.") from error
     return Redis.from_pool(pool)

@@ -1,4 +1,4 @@
-"""Listening and serving, the same way for every role."""
+"""Opens a port and serves an ASGI app on it, the same way for every role."""
 
 import asyncio
 import contextlib
@@ -22,17 +22,20 @@ _LOOPBACK = ServerSettings()
 
 
 class Stop(asyncio.Event):
-    """Set when a process should end."""
+    """An event that is set when the process should end."""
 
-    hurry = False
-    """A person is waiting, so running answers are not."""
+    immediate = False
+    """Whether to stop without waiting for running answers, because a person pressed Ctrl-C."""
 
     def grace(self, seconds: float) -> float:
-        return 0 if self.hurry else seconds
+        """Return how long running answers may go on: `seconds`, or 0 after Ctrl-C."""
+        return 0 if self.immediate else seconds
 
 
 @dataclass(frozen=True)
 class Listener:
+    """A listening socket, with the settings to serve it by."""
+
     socket: socket.socket
     settings: ServerSettings
 
@@ -46,7 +49,7 @@ class Listener:
 
 
 def listen(port: int = 0, settings: ServerSettings = _LOOPBACK) -> Listener:
-    """Take the port now, so that a clash shows before a model is loaded."""
+    """Open the port now, so that a clash shows before a model is loaded."""
     _check_tls(settings)
     host = settings.host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -63,7 +66,7 @@ def listen(port: int = 0, settings: ServerSettings = _LOOPBACK) -> Listener:
 
 
 def listen_for_cluster(port: int, settings: ServerSettings) -> Listener:
-    """Listen as a controller or worker, which only the cluster token may expose to a network."""
+    """Listen as a controller or worker. Without a cluster token, refuse all but loopback."""
     listener = listen(port, settings)
     if not (
         cluster_headers() or ipaddress.ip_address(listener.socket.getsockname()[0]).is_loopback
@@ -122,7 +125,7 @@ async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIter
         server.should_exit = True
         while not (await asyncio.wait([task], timeout=1))[0]:
             if not server.server_state.tasks:
-                # An idle TLS client would be waited for, to confirm the close.
+                # Abort, or the server would wait for idle TLS clients to confirm the close.
                 for connection in list(server.server_state.connections):
                     connection.transport.abort()
         task.result()
