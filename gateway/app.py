@@ -72,13 +72,17 @@ async def running_gateway(
     stop: Stop,
     wrap: Callable[[ASGIApp], ASGIApp] | None = None,
 ) -> AsyncIterator[Fleet]:
-    """Serve during the block. Then answers get the time that `stop` allows, and a clear error."""
+    """Run a gateway for the duration of the block.
+
+    On exit, running answers get the time that `stop` allows, and then end with a clear error.
+    """
     async with (
         contextlib.aclosing(Services(settings)) as services,
         asyncio.TaskGroup() as group,
     ):
         app = create_app(services)
-        gc.freeze()  # Or each full collection stalls every stream to walk over the libraries.
+        # Without this, each full collection stalls every stream to walk the libraries' objects.
+        gc.freeze()
         watching = group.create_task(services.fleet.watch(controllers))
         async with serving(wrap(app) if wrap else app, listener, int(settings.drain_seconds) + 3):
             yield services.fleet

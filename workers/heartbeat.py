@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeat:
+    """Sends a worker's registration to each controller, at intervals and on every change."""
+
     def __init__(self, controllers: list[str], worker: WorkerInfo, profile: Profile) -> None:
         self._worker = worker
         self._profile = profile
@@ -27,7 +29,7 @@ class Heartbeat:
             waker.set()
 
     async def run(self) -> None:
-        """Beat until cancelled or refused, then leave."""
+        """Send heartbeats until cancelled or refused, and then deregister."""
         async with asyncio.TaskGroup() as group:
             for controller, waker in self._wakers.items():
                 group.create_task(self._beat(controller, waker))

@@ -21,16 +21,18 @@ Outbox = asyncio.Queue[list[Output]]
 
 
 class LinkServer:
+    """Serves a WebSocket to each gateway, and connects them all to one engine."""
+
     def __init__(self, worker_id: str, engine: Engine, max_waiting: int) -> None:
         self._engine = engine
         self._max_waiting = max_waiting
         self._outboxes: set[Outbox] = set()
         self._owners: dict[int, tuple[Outbox, str]] = {}
         """The link and the tenant of each sequence."""
-        self._shares = Counter[str]()
+        self._tenant_counts = Counter[str]()
         self.delivered = 0
         self._draining = False
-        # The id in the path keeps a gateway from taking a successor on this port for us.
+        # With the id in the path, no gateway mistakes a later worker on this port for this one.
         route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
         self.app = Starlette(
             routes=[route, Route("/health", self._health)], middleware=[Middleware(ClusterGuard)]
@@ -39,21 +41,21 @@ class LinkServer:
     def has_work(self) -> bool:
         return bool(self._owners)
 
-    async def pump(self) -> None:
-        """Deliver the engine's outputs for as long as it lives."""
+    async def forward_outputs(self) -> None:
+        """Send each output to the gateway that asked for it, for as long as the engine lives."""
         reported = self._engine.load
         async for outputs in self._engine.steps():
-            parcels: defaultdict[Outbox, list[Output]] = defaultdict(list)
+            by_outbox: defaultdict[Outbox, list[Output]] = defaultdict(list)
             for output in outputs:
                 outbox, tenant = self._owners[output.id]
-                parcels[outbox].append(output)
+                by_outbox[outbox].append(output)
                 if output.finish:
                     del self._owners[output.id]
-                    self._shares -= Counter([tenant])
+                    self._tenant_counts -= Counter([tenant])
             self.delivered += len(outputs)
             for outbox in self._outboxes:
-                if outbox in parcels or self._engine.load != reported:
-                    outbox.put_nowait(parcels[outbox])
+                if outbox in by_outbox or self._engine.load != reported:
+                    outbox.put_nowait(by_outbox[outbox])
             reported = self._engine.load
 
     async def drain(self, seconds: float) -> None:
@@ -77,7 +79,7 @@ class LinkServer:
         writer = asyncio.create_task(self._write(socket, outbox))
         try:
             async for message in socket.iter_bytes():
-                self._obey(wire.decode_command(message), outbox)
+                self._handle_command(wire.decode_command(message), outbox)
         finally:
             writer.cancel()
             self._outboxes.remove(outbox)
@@ -93,7 +95,7 @@ class LinkServer:
                     wire.encode(Step(outputs, self._engine.load, self._draining))
                 )
 
-    def _obey(self, command: Submit | Cancel, outbox: Outbox) -> None:
+    def _handle_command(self, command: Submit | Cancel, outbox: Outbox) -> None:
         if isinstance(command, Cancel):
             if command.id in self._owners:
                 self._engine.cancel(command.id)
@@ -101,18 +103,22 @@ class LinkServer:
             outbox.put_nowait([refusal])
         else:
             self._owners[command.id] = outbox, command.tenant
-            self._shares[command.tenant] += 1
+            self._tenant_counts[command.tenant] += 1
             self._engine.submit(command)
 
     def _has_room_for(self, tenant: str) -> bool:
-        """A full queue still takes a tenant up to its share, or one could lock the others out."""
+        """Return whether the queue takes another sequence of this tenant.
+
+        A full queue still takes a tenant up to its share, or one could lock the others out.
+        """
         waiting = len(self._owners) - self._engine.load.running
         if waiting < self._max_waiting:
             return True
-        share = self._max_waiting / (len(self._shares) + (tenant not in self._shares))
-        return waiting < 2 * self._max_waiting and self._shares[tenant] < share
+        share = self._max_waiting / (len(self._tenant_counts) + (tenant not in self._tenant_counts))
+        return waiting < 2 * self._max_waiting and self._tenant_counts[tenant] < share
 
     def _refusal(self, submit: Submit) -> Output | None:
+        """Return the output that refuses a submit as busy or invalid, or None to accept it."""
         if self._draining or not self._has_room_for(submit.tenant):
             return Output(submit.id, finish="busy")
         size, context = len(submit.prompt_ids) + submit.max_tokens, self._engine.context_length

@@ -16,7 +16,10 @@ _BUSY_SHARE = 0.02
 
 
 def engine_cpu_seconds() -> float:
-    """Of this process and its children, less the event loop's thread, which is the caller."""
+    """Return the CPU time of this process and its children, less the calling thread's.
+
+    The caller is the event loop, whose work is not the engine's.
+    """
     total = time.process_time() - time.thread_time()
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -30,9 +33,10 @@ async def watch(
     cpu_seconds: Callable[[], float] = engine_cpu_seconds,
     tick: float = _TICK_SECONDS,
 ) -> None:
-    """Raise if the engine has work but neither answers nor computes. A long prefill computes.
+    """Raise if the engine has work, but neither gives outputs nor uses the CPU.
 
-    It counts ticks, not time, so a process that was suspended does not blame its engine.
+    A long prefill uses the CPU, so it gets far more time. This counts ticks, not seconds, so that a
+    process that was suspended does not blame its engine.
     """
     outputs, cpu, silent, idle = outputs_so_far(), 0.0, 0, 0
     while idle < _IDLE_TICKS and silent < _SILENT_TICKS:

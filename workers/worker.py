@@ -26,7 +26,7 @@ async def run_worker(
     url: str,
     stop: Stop,
 ) -> None:
-    """Serve until `stop` is set. Raises if the worker is refused or its engine dies."""
+    """Serve until `stop` is set. Raise if the worker is refused or its engine dies."""
     worker = WorkerInfo(
         id=f"w-{secrets.token_hex(4)}",
         url=url,
@@ -49,9 +49,9 @@ async def run_worker(
         if not stop.is_set():
             loading.result()
             async with serving(links.app, listener, grace=1):
-                chores = [group.create_task(links.pump())]
-                if engine.name != "synthetic":  # Its work is to sleep.
-                    chores.append(group.create_task(watch(lambda: links.delivered, links.has_work)))
+                tasks = [group.create_task(links.forward_outputs())]
+                if engine.name != "synthetic":  # It only sleeps, which would look like a hang.
+                    tasks.append(group.create_task(watch(lambda: links.delivered, links.has_work)))
                 heartbeat.update(
                     state="ready",
                     context_length=engine.context_length,
@@ -61,7 +61,7 @@ async def run_worker(
                 await stopping
                 heartbeat.update(state="draining")
                 await links.drain(stop.grace(settings.drain_seconds))
-                for chore in chores:
-                    chore.cancel()
+                for task in tasks:
+                    task.cancel()
         loading.cancel()
         beating.cancel()

@@ -14,6 +14,8 @@ from corral.gateway.accounts.keys import Key
 
 
 class KeyFile(Struct, forbid_unknown_fields=True):
+    """The contents of a key file. No two keys may share a name or a hash."""
+
     version: Literal[1]
     keys: list[Key] | None = None
     """Null once the last entry is deleted."""
@@ -59,6 +61,7 @@ def add_key(path: Path, entry: dict[str, Any]) -> None:
 
 
 def _with_key(content: bytes, key: Key) -> bytes:
+    """Return the file's content with the key appended."""
     editor, edited = YAML(), io.BytesIO()
     editor.preserve_quotes, editor.width = True, 4096
     document = editor.load(content)

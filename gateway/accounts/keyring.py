@@ -14,7 +14,7 @@ _RECHECK_SECONDS = 0.5
 
 
 class Keyring:
-    """The keys from the flags, and those of a file as it is now."""
+    """Holds the keys from --api-key and from the key file, which it reloads on a change."""
 
     def __init__(self, secrets: list[str], file: str | None) -> None:
         if not all(secret.strip() and secret.isascii() for secret in secrets):
@@ -24,14 +24,15 @@ class Keyring:
             Key(f"key-{number}", digest(secret)) for number, secret in enumerate(secrets, 1)
         ]
         self._path = Path(file).expanduser() if file else None
-        self._seen, self._next_look = self._stamp(), 0.0
+        self._seen_version, self._next_check = self._file_version(), 0.0
         self._load()
 
     def find(self, secret: str) -> Key | None:
-        if self._path and (now := time.monotonic()) > self._next_look:
-            self._next_look = now + _RECHECK_SECONDS
-            if (stamp := self._stamp()) != self._seen:
-                self._seen = stamp
+        """Return the key with this secret, or None. Reload the file first if it has changed."""
+        if self._path and (now := time.monotonic()) > self._next_check:
+            self._next_check = now + _RECHECK_SECONDS
+            if (version := self._file_version()) != self._seen_version:
+                self._seen_version = version
                 try:
                     self._load()
                 except SetupError as error:
@@ -42,7 +43,8 @@ class Keyring:
         listed = KeyFile.read(self._path).keys if self._path else []
         self._keys = {key.sha256: key for key in (*self._fixed, *(listed or ()))}
 
-    def _stamp(self) -> tuple[int, ...]:
+    def _file_version(self) -> tuple[int, ...]:
+        """Return a value that changes whenever the key file does."""
         try:
             status = self._path.stat() if self._path else None
         except OSError:

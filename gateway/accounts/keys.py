@@ -8,10 +8,12 @@ from msgspec import Meta, Struct
 
 
 class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """An API key's name and hash, the models that it may use, and its quotas."""
+
     name: Annotated[str, Meta(pattern=r"^[\w.@-]{1,64}\Z")]
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
     models: list[str] | None = None
-    """None allows all."""
+    """The models that it may use. None allows all."""
     requests: str | None = None
     """A quota, such as `60/minute` or `60/minute; 5000/day`."""
     tokens: str | None = None

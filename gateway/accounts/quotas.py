@@ -28,7 +28,10 @@ _parse = functools.lru_cache(maxsize=1024)(parse_many)
 
 
 class Quotas:
-    """Counts in Redis and here. While Redis is away, this gateway's own counts decide."""
+    """Counts usage both in Redis and in this process.
+
+    While Redis is unreachable, this gateway's own counts decide.
+    """
 
     def __init__(self, redis: "Redis | None") -> None:
         self._local = FixedWindowRateLimiter(MemoryStorage())
@@ -42,44 +45,50 @@ class Quotas:
                 key_prefix=f"{KEY_PREFIX}:quota",
             )
             self._shared = FixedWindowRateLimiter(storage)
-        self._away_until = 0.0
+        self._skip_redis_until = 0.0
         self._charges: set[asyncio.Task[None]] = set()
 
     async def admit(self, key: Key) -> None:
-        """Count a request, or refuse it. Its size is not known yet, so any token left will do."""
+        """Count a request, or raise `QuotaSpent`.
+
+        Its size is not known yet, so one token left in the quota is enough.
+        """
         if not (key.tokens or key.requests):
             return
-        if refusal := await self._everywhere(lambda limiter: _admit(limiter, key)):
+        if refusal := await self._count_in_both(lambda limiter: _admit(limiter, key)):
             raise refusal
 
     def charge(self, key: Key, tokens: int) -> None:
+        """Count tokens against the key's quotas, in the background."""
+
         async def spend(limiter: FixedWindowRateLimiter) -> None:
             for quota in _parse(key.tokens):
                 await limiter.hit(quota, key.sha256, "tokens", cost=tokens)
 
         if key.tokens and tokens:
-            self._charges.add(task := asyncio.create_task(self._everywhere(spend)))
+            self._charges.add(task := asyncio.create_task(self._count_in_both(spend)))
             task.add_done_callback(self._charges.discard)
 
     async def aclose(self) -> None:
         await asyncio.gather(*self._charges)
 
-    async def _everywhere(self, count: Callable[[FixedWindowRateLimiter], Awaitable[T]]) -> T:
+    async def _count_in_both(self, count: Callable[[FixedWindowRateLimiter], Awaitable[T]]) -> T:
+        """Run `count` locally and in Redis. Return Redis's result, or else the local one."""
         local = await count(self._local)
-        if self._shared is None or time.monotonic() < self._away_until:
+        if self._shared is None or time.monotonic() < self._skip_redis_until:
             return local
         try:
             async with asyncio.timeout(_PAUSE_SECONDS):
                 shared = await count(self._shared)
         except Exception as error:  # Whatever is wrong with Redis, requests go on.
-            if not self._away_until:
+            if not self._skip_redis_until:
                 log.warning(
                     "Redis does not answer (%s); quotas count this gateway alone",
                     type(error).__name__,
                 )
-            self._away_until = time.monotonic() + _PAUSE_SECONDS
+            self._skip_redis_until = time.monotonic() + _PAUSE_SECONDS
             return local
-        self._away_until = 0
+        self._skip_redis_until = 0
         return shared
 
 

@@ -1,1 +1,1 @@
-"""From what a request demands of its answer to one grammar for llguidance."""
+"""Compiles a request's constraints on its answer into one grammar for llguidance."""

@@ -24,6 +24,7 @@ _EXTENSIONS = re.compile(r"\b(?:max_tokens|stop)\s*=|%json|%lark|<[^<>\s]+>")
 
 
 def compile_recipe(recipe: Recipe) -> str:
+    """Return the recipe as one grammar for llguidance, or raise `InvalidRequest`."""
     grammars = [{"lark_grammar": recipe.outline}]
     grammars += (
         {"name": name, "lark_grammar": _checked(part)} for name, part in recipe.parts.items()
@@ -37,6 +38,7 @@ def compile_recipe(recipe: Recipe) -> str:
 
 
 def _checked(part: Part) -> str:
+    """Return a part as Lark, or refuse it with the place of its fault."""
     place = ""
     try:
         lark = _to_lark(part)
@@ -86,6 +88,7 @@ def _to_lark(part: Part) -> str:
 
 
 def _fault(grammar: str) -> str:
+    """Return why llguidance cannot enforce the grammar, or "" if it can."""
     matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
         matcher.compute_bitmask()

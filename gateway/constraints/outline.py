@@ -19,7 +19,7 @@ class ToolUse:
 
     format: ToolFormat
     tools: dict[str, Tool]
-    """By their place in the request."""
+    """The tools that may be called, by their place in the request, such as `tools[0]`."""
     required: bool
     parallel: bool
 
@@ -33,7 +33,10 @@ class ToolUse:
 def outline(
     answer: Part | None, use: ToolUse | None, thinking: Thinking, *, space_first: bool
 ) -> Recipe | None:
-    """None if the model may say what it likes. `space_first` is for SentencePiece."""
+    """Return the recipe for a whole turn's grammar, or None if the turn is unconstrained.
+
+    `space_first` is for SentencePiece tokenizers, whose decoder drops one leading space.
+    """
     if answer is None and not (use and use.needs_grammar):
         return None
     parts: dict[str, Part] = {}
@@ -63,6 +66,7 @@ def outline(
 
 
 def _call_rules(use: ToolUse, parts: dict[str, Part]) -> list[str]:
+    """Return the rules for tool calls, and add each tool's schema to `parts`."""
     form, bodies = use.format, []
     for index, (param, tool) in enumerate(use.tools.items()):
         schema = _arguments_schema(tool) if use.required or tool.strict else {"type": "object"}
@@ -83,7 +87,7 @@ def _call_rules(use: ToolUse, parts: dict[str, Part]) -> list[str]:
 
 
 def _prose_rules(use: ToolUse) -> list[str]:
-    """Free text, up to the point where it becomes a call."""
+    """Return the rules for free text, up to the point where it becomes a call."""
     if not use.format.opener:
         return [r"prose: /\s*([^{\s](?s:.*))?/"]
     return [
@@ -93,7 +97,10 @@ def _prose_rules(use: ToolUse) -> list[str]:
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A function takes the parameters that it lists, unless its schema says more."""
+    """Return the schema of a tool's arguments.
+
+    It allows only the listed parameters, unless the tool's own schema says otherwise.
+    """
     schema: dict[str, Any] = {"type": "object", **(tool.parameters or {"properties": {}})}
     listed, required = schema.get("properties"), schema.get("required", [])
     combined = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}

@@ -1,4 +1,4 @@
-"""What a client can demand of a text."""
+"""The kinds of constraint that a client can put on a text."""
 
 from typing import Any
 
@@ -11,20 +11,26 @@ class _Part(Struct, frozen=True, tag=True):
 
 
 class Choice(_Part, frozen=True):
+    """The text must be one of the options."""
+
     options: list[str]
     case_sensitive: bool = True
 
 
 class Regex(_Part, frozen=True):
+    """The text must match a Python regular expression."""
+
     pattern: str
 
 
 class Schema(_Part, frozen=True):
+    """The text must be JSON that is valid under a JSON Schema."""
+
     schema: dict[str, Any]
 
 
 class Grammar(_Part, frozen=True):
-    """In Lark or GBNF."""
+    """The text must follow a grammar, written in Lark or GBNF."""
 
     text: str
 

@@ -26,7 +26,7 @@ class CompilerPool:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._turns = asyncio.Semaphore(_HELPERS)
+        self._slots = asyncio.Semaphore(_HELPERS)
         self._idle: list[Process] = []
         self._grammars = LRUCache[bytes, str](
             _CACHE_BYTES, getsizeof=lambda grammar: 2 * len(grammar)
@@ -41,7 +41,7 @@ class CompilerPool:
         key = msgspec.json.encode(recipe)
         if key in self._grammars:
             return self._grammars[key]
-        async with self._turns:
+        async with self._slots:
             grammar = self._grammars.get(key) or await self._ask_helper(key, recipe)
         with contextlib.suppress(ValueError):  # Larger than the whole cache.
             self._grammars[key] = grammar

@@ -1,4 +1,4 @@
-"""Python's regular expressions in llguidance's dialect, so that the output matches in `re`."""
+"""Translates Python's regexes to llguidance's dialect, so that the output matches in `re`."""
 
 import re
 
@@ -12,7 +12,8 @@ _ESCAPES = {
     r"\<": "<",
     r"\>": ">",
 }
-# Nobody who asks for a digit wants a Thai one, and nobody who forbids digits does either.
+# A pattern that asks for a digit gets only ASCII ones, and one that forbids digits forbids those of
+# every script: nobody wants a Thai digit in either case.
 _WANTED = _ESCAPES | {r"\d": "[0-9]", r"\D": r"\P{Nd}"}
 _FORBIDDEN = _ESCAPES | {r"\d": r"\p{Nd}", r"\D": "[^0-9]"}
 _TOKEN = re.compile(
@@ -43,7 +44,10 @@ def translate(pattern: str) -> str:
 
 
 def any_case(text: str) -> str:
-    """Not `(?i)`, which also takes the Kelvin sign for a K."""
+    """Return a pattern that matches the text in any case.
+
+    It does not use `(?i)`, which also takes the Kelvin sign for a K.
+    """
     spellings = (
         {c for c in (char, char.lower(), char.upper()) if c.lower() == char.lower()}
         for char in text

@@ -1,4 +1,4 @@
-"""JSON Schemas made ready for llguidance, which must then enforce all of one or refuse it."""
+"""Prepares JSON Schemas for llguidance, which must enforce all of a schema or refuse it."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _MANY = (
     "oneOf",
 )
 # llguidance refuses these keywords even with values that restrict nothing.
-_VACUOUS: dict[str, Any] = {"uniqueItems": False, "propertyNames": {"type": "string"}}
+_NO_OP_VALUES: dict[str, Any] = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 
 # llguidance holds numbers as floats.
 _EXACT = 2**53
@@ -27,11 +27,11 @@ Subschema = tuple[str, dict[str, Any]]
 
 
 class Unenforceable(Exception):
-    """Its arguments are the JSON pointer of the place, and the problem."""
+    """A schema cannot be enforced. The arguments are the place's JSON pointer and the problem."""
 
 
 def prepare(root: dict[str, Any]) -> None:
-    """Change the schema in place, and refuse what llguidance would take but not hold to."""
+    """Adapt the schema in place, and refuse what llguidance would accept but not enforce."""
     pending, seen = [("#", root)], set()
     while pending:
         pointer, schema = pending.pop()
@@ -44,7 +44,7 @@ def prepare(root: dict[str, Any]) -> None:
 def _prepare_one(schema: dict[str, Any], pointer: str) -> None:
     # Under an older draft, llguidance passes over the keywords of newer ones.
     schema.pop("$schema", None)
-    for keyword, value in _VACUOUS.items():
+    for keyword, value in _NO_OP_VALUES.items():
         if schema.get(keyword) == value:
             del schema[keyword]
     least, required = schema.get("minProperties"), schema.get("required")
@@ -71,7 +71,7 @@ def _prepare_one(schema: dict[str, Any], pointer: str) -> None:
 
 
 def to_lark(schema: dict[str, Any]) -> str:
-    """JSON on one line, spaced as `json.dumps` does.
+    """Return a Lark grammar for the schema's JSON, on one line and spaced as by `json.dumps`.
 
     llguidance's flexible whitespace has no bound, and fixed punctuation can be fed in one step.
     """
@@ -80,7 +80,10 @@ def to_lark(schema: dict[str, Any]) -> str:
 
 
 def locate(schema: dict[str, Any], fails_alike: Callable[[dict[str, Any]], bool]) -> str:
-    """The deepest subschema that shows a fault by itself. llguidance names no place."""
+    """Return the JSON pointer of the deepest subschema that shows the fault by itself.
+
+    llguidance's own errors name no place.
+    """
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     pointer, current = "#", schema
     while True:
@@ -105,7 +108,10 @@ def _children(schema: dict[str, Any], pointer: str) -> Iterator[Subschema]:
 
 
 def _referred(root: dict[str, Any], reference: Any) -> Iterator[Subschema]:
-    """A reference may lead outside `$defs`, as in OpenAPI's `#/components/schemas`."""
+    """Yield the subschema that a local `$ref` points to, if there is one.
+
+    It may lie outside `$defs`, as in OpenAPI's `#/components/schemas`.
+    """
     if isinstance(reference, str) and reference.startswith("#/"):
         target: Any = root
         for key in reference[2:].split("/"):

@@ -29,14 +29,14 @@ class Fleet:
         self.closed = False
         self._links_by_name: dict[str, list[Link]] = {}
         self._listed: dict[str, dict[str, WorkerInfo]] = {}
-        """Each controller's latest word."""
-        self._away: set[str] = set()
+        """The workers in each controller's latest snapshot."""
+        self._unreachable: set[str] = set()
         self._known: dict[str, ModelInfo] = {}
         self._models: dict[str, Model] = {}
         self._controllers: list[str] = []
 
     def offer(self, name: str, model: Model) -> None:
-        """Know a model for counting, whether or not a worker ever serves it."""
+        """Add a model for counting tokens, whether or not a worker ever serves it."""
         self._models[model.revision] = model
         self._known[name] = ModelInfo(
             name, model.revision, model.own_context_length, int(time.time())
@@ -44,7 +44,7 @@ class Fleet:
 
     @property
     def is_informed(self) -> bool:
-        """False until a controller has been heard, when no name can be called unknown yet."""
+        """Whether the list of models is known. Until it is, no name can be called unknown."""
         return bool(self._known or self._listed or not self._controllers)
 
     @property
@@ -52,7 +52,10 @@ class Fleet:
         return self._known.keys()
 
     def pool(self, name: str) -> Pool:
-        """A model of `names`, with or without workers."""
+        """Return the pool of one of `names`, whether or not it has workers.
+
+        It has the revision of the newest ready worker, and the least context among that revision's.
+        """
         known = self._known[name]
         workers = [link.worker for link in self._links_by_name.get(name, ()) if link.ready]
         if not workers:
@@ -81,6 +84,7 @@ class Fleet:
             self.closed = bool(controllers)
 
     async def _follow(self, controller: ControllerClient) -> None:
+        """Poll one controller for snapshots and apply each, retrying while it is unreachable."""
         version = ""
         try:
             while True:
@@ -89,16 +93,16 @@ class Fleet:
                     await self._fetch_models(controller, snapshot)
                 except (ControllerAway, SetupError) as error:
                     if isinstance(error, SetupError) and not self._listed:
-                        raise  # A wrong token. Once we are serving, nothing is worth stopping for.
-                    if controller.address not in self._away:
+                        raise  # A wrong token is fatal only before the first snapshot.
+                    if controller.address not in self._unreachable:
                         log.warning("%s; will keep trying", error)
                     version = ""
-                    self._away.add(controller.address)
+                    self._unreachable.add(controller.address)
                     await asyncio.sleep(_RETRY_SECONDS)
                 else:
                     version = snapshot.version
-                    self._away.discard(controller.address)
-                    self._adopt(controller.address, snapshot)
+                    self._unreachable.discard(controller.address)
+                    self._apply_snapshot(controller.address, snapshot)
         finally:
             await controller.aclose()
 
@@ -112,7 +116,7 @@ class Fleet:
                 )
         self._models |= {revision: model for revision, model in fetched.items() if model}
 
-    def _adopt(self, controller: str, snapshot: Snapshot) -> None:
+    def _apply_snapshot(self, controller: str, snapshot: Snapshot) -> None:
         self._listed[controller] = {worker.id: worker for worker in snapshot.workers}
         self._known |= {model.name: model for model in snapshot.models}
         for worker in snapshot.workers:
@@ -120,11 +124,14 @@ class Fleet:
                 link.worker = worker
             else:
                 link = self.links[worker.id] = Link(worker)
-                self._tasks.create_task(self._keep(link))
+                self._tasks.create_task(self._maintain_link(link))
         self._reindex()
 
-    async def _keep(self, link: Link) -> None:
-        """A live link outweighs a controller that has forgotten the worker."""
+    async def _maintain_link(self, link: Link) -> None:
+        """Keep a link connected while its worker is listed, and then remove it.
+
+        An open connection is kept even if the controllers have forgotten the worker.
+        """
         while self._is_listed(link.worker.id):
             if link.worker.state == "ready":
                 await link.run()
@@ -133,11 +140,15 @@ class Fleet:
         self._reindex()
 
     def _is_listed(self, worker_id: str) -> bool:
-        """A controller that is away has the last word only while all are."""
-        heard = (self._listed.keys() - self._away) or self._listed.keys()
+        """Return whether any controller lists the worker.
+
+        An unreachable controller's last snapshot is ignored while another controller answers.
+        """
+        heard = (self._listed.keys() - self._unreachable) or self._listed.keys()
         return any(worker_id in self._listed[controller] for controller in heard)
 
     def _reindex(self) -> None:
+        """Rebuild the index of links by name, and drop the revisions that nothing uses."""
         self._links_by_name = defaultdict(list)
         for link in self.links.values():
             for name in link.worker.names:

@@ -23,16 +23,18 @@ log = logging.getLogger(__name__)
 
 Receiver = Callable[[Output], None]
 
-# From a random start, so that ids from different gateways do not meet at a worker.
+# Ids start at a random number, so that those of different gateways do not collide at a worker.
 _submit_ids = itertools.count(secrets.randbits(62))
 
 
 class Link:
+    """A WebSocket connection to one worker, which carries all this gateway's sequences for it."""
+
     def __init__(self, worker: WorkerInfo) -> None:
         self.worker = worker
         self.load = Load()
         self.prompt_tokens = self.cached_tokens = 0
-        """Of what this gateway has sent."""
+        """Totals over the sequences that this gateway has sent."""
         self.prefixes = PrefixIndex()
         self.connected = False
         self.draining = False
@@ -40,7 +42,7 @@ class Link:
         """The step being delivered was already waiting when the last one was done."""
         self._receivers: dict[int, Receiver] = {}
         self._outbox = asyncio.Queue[Submit | Cancel]()
-        self._complained = False
+        self._failure_logged = False
 
     @property
     def ready(self) -> bool:
@@ -54,7 +56,10 @@ class Link:
 
     @property
     def queue_depth(self) -> int:
-        """The worker's last report covers all gateways; our own count is never late."""
+        """The number of sequences on the worker: its last report or our own count, if higher.
+
+        The report covers all gateways, but only our own count is never late.
+        """
         return max(self.load.running + self.load.waiting, len(self._receivers))
 
     @property
@@ -70,12 +75,12 @@ class Link:
         return submit.id
 
     def cancel(self, submit_id: int) -> None:
-        """Stop a sequence. Its receiver hears no more."""
+        """Stop a sequence. Its receiver gets no more outputs."""
         if self._receivers.pop(submit_id, None):
             self._outbox.put_nowait(Cancel(submit_id))
 
     async def run(self) -> None:
-        """Connect and deliver until the connection ends."""
+        """Connect, and deliver outputs until the connection ends."""
         address = f"ws{self.worker.url.removeprefix('http')}{wire.LINK_PATH}/{self.worker.id}"
         try:
             async with connect(
@@ -89,16 +94,17 @@ class Link:
                 ping_timeout=6,
                 close_timeout=0.2,
             ) as connection:
-                await self._exchange(connection)
+                await self._run_connection(connection)
         except (OSError, WebSocketException, DecodeError) as error:
-            if not (self._complained or self.draining):
+            if not (self._failure_logged or self.draining):
                 worker = self.worker
                 log.warning(
                     "No link to worker %s at %s: %s", worker.id, worker.url, first_line(error)
                 )
-            self._complained = True
+            self._failure_logged = True
 
-    async def _exchange(self, connection: ClientConnection) -> None:
+    async def _run_connection(self, connection: ClientConnection) -> None:
+        """Send commands and deliver steps. When that ends, report running sequences as lost."""
         writer = asyncio.create_task(self._write(connection))
         try:
             while True:
@@ -112,7 +118,7 @@ class Link:
 
     def _deliver(self, step: wire.Step) -> None:
         self.load, self.draining = step.load, step.draining
-        self.connected, self._complained = True, False
+        self.connected, self._failure_logged = True, False
         for output in step.outputs:
             self.cached_tokens += output.cached_tokens
             if receiver := self._receivers.get(output.id):

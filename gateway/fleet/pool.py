@@ -9,7 +9,7 @@ from corral.protocol.profile import Kind
 
 @dataclass(frozen=True)
 class Pool:
-    """What a name stands for at the start of a request, and so for all of that request."""
+    """A model name with its revision and context length, fixed for the whole of one request."""
 
     name: str
     model: Model

@@ -1,4 +1,4 @@
-"""Which worker gets a sequence."""
+"""Chooses the worker for each sequence."""
 
 import itertools
 from bisect import bisect_left
@@ -14,17 +14,21 @@ _MAX_CHUNKS = 2**15
 
 
 class PrefixIndex:
-    """What this gateway has sent to one worker, as a guess at what that worker's cache holds."""
+    """The prefixes that this gateway has sent to one worker, as a guess at that worker's cache."""
 
     def __init__(self) -> None:
         self.last_turn = -1
         self._chunks: OrderedDict[int, None] = OrderedDict()
 
     def held(self, keys: list[int]) -> int:
-        """How many tokens. Ends are forgotten before their starts, so what is held is a prefix."""
+        """Return how many leading tokens of a prompt the worker probably has cached.
+
+        A prompt's end is forgotten before its start, so a binary search finds the boundary.
+        """
         return _CHUNK * bisect_left(keys, True, key=lambda key: key not in self._chunks)
 
     def add(self, keys: list[int], cache_tokens: int) -> None:
+        """Record a prompt's chunks, and forget the oldest beyond what the cache can hold."""
         for key in reversed(keys):
             self._chunks[key] = None
             self._chunks.move_to_end(key)
@@ -33,6 +37,8 @@ class PrefixIndex:
 
 
 class Candidate(Protocol):
+    """What the router needs to know of a worker."""
+
     prefixes: PrefixIndex
 
     @property
@@ -46,6 +52,8 @@ C = TypeVar("C", bound=Candidate)
 
 
 class Router:
+    """Chooses among workers by a policy: in turn, by load, or by cached prefix and then load."""
+
     def __init__(self, policy: Routing) -> None:
         self._policy = policy
         self._turns = itertools.count()
@@ -56,7 +64,7 @@ class Router:
             chosen = min(candidates, key=lambda candidate: candidate.prefixes.last_turn)
         else:
             if keys and len(candidates) > 1:
-                candidates = _warmest(candidates, keys)
+                candidates = _with_longest_prefix(candidates, keys)
             chosen = min(
                 candidates,
                 key=lambda candidate: (candidate.queue_depth, candidate.prefixes.last_turn),
@@ -66,8 +74,8 @@ class Router:
         return chosen
 
 
-def _warmest(candidates: Sequence[C], keys: list[int]) -> list[C]:
-    """Those that hold the longest prefix, among those that are not much busier than the rest."""
+def _with_longest_prefix(candidates: Sequence[C], keys: list[int]) -> list[C]:
+    """Return the candidates with about the longest cached prefix, leaving out very busy ones."""
     tolerable = min(candidate.queue_depth for candidate in candidates) * 3 // 2 + 8
     held = [(c.prefixes.held(keys), c) for c in candidates if c.queue_depth <= tolerable]
     # A short system prompt in common is no reason to send every new chat to one worker.
@@ -76,7 +84,7 @@ def _warmest(candidates: Sequence[C], keys: list[int]) -> list[C]:
 
 
 def _keys(ids: list[int]) -> list[int]:
-    """A key for each whole chunk, which stands for all tokens up to its end."""
+    """Return a key for each whole chunk, which stands for all tokens up to that chunk's end."""
     chunks = zip(*[iter(ids)] * _CHUNK, strict=False)
     return list(
         itertools.accumulate(map(hash, chunks), lambda before, chunk: hash((before, chunk)))

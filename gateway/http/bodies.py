@@ -1,4 +1,4 @@
-"""Reading a request's JSON into its model, and saying what is wrong with it."""
+"""Reads a request's JSON into its model, and says what is wrong with it."""
 
 import codecs
 import re
@@ -21,19 +21,19 @@ def _whole(value: Any) -> Any:
 
 
 Int = Annotated[int, BeforeValidator(_whole)]
-"""JSON does not tell 5 from 5.0, and neither do some clients."""
+"""An integer that may be written as 5.0: JSON does not tell that from 5, nor do some clients."""
 
 
 Refused = Mapping[str, tuple[Any, ...]]
 
 
 class Body(BaseModel):
-    """A request or a part of one. Null means absent, and unknown fields are kept to be named."""
+    """A request or a part of one. Null means absent, and unknown fields are kept for reporting."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
     refused: ClassVar[Refused] = {}
-    """Fields of other servers that would change the answer, with their values that would not."""
+    """Other servers' fields that would change the answer, each with its harmless values."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,6 +41,7 @@ class Body(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        """Yield the names of unknown fields at any depth. Raise for one that is `refused`."""
         for name, value in (self.model_extra or {}).items():
             if name in self.refused and value not in self.refused[name]:
                 raise InvalidRequest(
@@ -65,7 +66,7 @@ B = TypeVar("B", bound=Body)
 
 
 def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
-    """The request, and the fields in it that mean nothing here."""
+    """Parse and validate a body. Return it with the names of its unknown fields."""
     containers = raw.count(b"[") + raw.count(b"{")
     if containers > limits.max_values:
         # Before parsing: three bytes of JSON can take a hundred times that in memory.
@@ -95,7 +96,7 @@ def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
 
 
 def _count_containers(raw: bytes) -> int:
-    """The brackets that are not inside strings."""
+    """Count the objects and lists in JSON text, by the opening brackets outside strings."""
     marks = (
         raw.replace(b"\\\\", b"")
         .replace(b'\\"', b"")

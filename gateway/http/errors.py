@@ -1,4 +1,4 @@
-"""Errors as each dialect's clients expect them."""
+"""Writes errors in the form that each dialect's clients expect."""
 
 from typing import Any, NoReturn
 

@@ -1,1 +1,1 @@
-"""From token ids to events: text, stops, reasoning and tool calls."""
+"""Turns token ids into an answer's events: text, stops, reasoning and tool calls."""

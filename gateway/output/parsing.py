@@ -14,7 +14,10 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class ReasoningParser:
-    """Only a <think> at the very start is reasoning. Later, it is a word like any other."""
+    """Splits a stream of text into reasoning and answer.
+
+    Only a <think> at the very start opens reasoning. Later, it is a word like any other.
+    """
 
     def __init__(self, *, opened: bool) -> None:
         self._state = "thinking" if opened else "undecided"
@@ -32,7 +35,7 @@ class ReasoningParser:
 
     @property
     def is_done(self) -> bool:
-        """From here on it would pass all text through."""
+        """Whether the parser would pass all further text through unchanged."""
         return self._state == "answering" and not self._line_breaks_to_drop
 
     def feed(self, text: str, *, final: bool) -> tuple[str, str]:
@@ -56,7 +59,7 @@ class ReasoningParser:
         return reasoning, self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:
-        """The line breaks that follow a tag belong to the tag."""
+        """Drop the line breaks that follow a tag, since they belong to the tag."""
         while self._line_breaks_to_drop and text:
             if text[0] == "\n":
                 text, self._line_breaks_to_drop = text[1:], self._line_breaks_to_drop - 1
@@ -72,9 +75,10 @@ class _WrittenCall(msgspec.Struct):
 
 
 class CallParser:
-    """A call is reported once its JSON is whole. What only looked like one is delivered as text.
+    """Splits a stream of text into plain text and tool calls.
 
-    Whitespace beside a call is layout, not text.
+    A call is reported once its JSON is whole. What only looked like one is delivered as text.
+    Whitespace beside a call is layout, and is dropped.
     """
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, after_text: bool) -> None:
@@ -116,7 +120,7 @@ class CallParser:
         return taken
 
     def _skip_closer(self, final: bool) -> bool:
-        """False while it is not yet clear what follows the call."""
+        """Drop the marker that closes a call. Return False while it is unclear what follows."""
         closer = self._form.closer or ";"
         self._held = self._held.lstrip().removeprefix(closer).lstrip()
         if closer.startswith(self._held):
@@ -128,7 +132,7 @@ class CallParser:
         return True
 
     def _next_opener(self, final: bool) -> int:
-        """How much of the held text is sure to be neither a call nor the space before one."""
+        """Return how much of the held text is sure to be neither a call nor the space before it."""
         opener = self._form.opener or "{"
         start = self._held.find(opener)
         if start < 0:
@@ -138,7 +142,10 @@ class CallParser:
         return len(self._held[:start].rstrip())
 
     def _read_calls(self, may_close: bool) -> list[ToolCall] | None:
-        """The calls that the held text starts with: none if it does not, None if it still may."""
+        """Take the calls that the held text starts with.
+
+        Return an empty list if it starts with none, and None if more text is needed to tell.
+        """
         text = self._held.lstrip()
         if not text.startswith(self._form.opener):
             return None

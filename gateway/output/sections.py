@@ -1,4 +1,4 @@
-"""An answer as a row of sections, for the dialects that reply in items or blocks."""
+"""Splits an answer into sections, for the dialects that reply in items or blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass(slots=True)
 class Section:
+    """One part of an answer: its reasoning, its text or one tool call."""
+
     index: int
     kind: Kind
     call: ToolCall | None = None
@@ -20,19 +22,21 @@ class Section:
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """The text so far. For a call, that is its arguments."""
         return "".join(self.pieces)
 
 
 class Change(NamedTuple):
+    """An event in which a section was opened, grew or was closed."""
+
     what: Literal["opened", "grew", "closed"]
     section: Section
 
 
 class Sections:
-    """Reasoning, then text, then calls, however the answer was split into deltas.
+    """Arranges deltas into reasoning, then text, then calls, however the answer was split.
 
-    Text may follow a call, so calls wait for the end, before which no client would run them.
+    Text may follow a call, so calls are held until the end. No client would run them sooner.
     """
 
     def __init__(self) -> None:
@@ -42,7 +46,10 @@ class Sections:
         self._calls: list[ToolCall] = []
 
     def feed(self, delta: Delta) -> Iterator[Change]:
-        """A section is as its change says only until the next change is taken."""
+        """Yield the changes that a delta makes.
+
+        Sections change in place, so use each change before taking the next.
+        """
         self.end = delta
         self._calls += delta.calls
         if delta.reasoning:

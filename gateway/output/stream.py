@@ -26,7 +26,7 @@ class Usage:
 
 
 class OutputStream:
-    """The one way from workers' outputs to deltas, for streamed and unstreamed replies alike.
+    """Turns workers' outputs into deltas, for streamed and unstreamed replies alike.
 
     Sequences are numbered with the `n` answers to the first prompt first.
     """

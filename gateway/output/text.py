@@ -1,4 +1,4 @@
-"""From a stream of token ids to a stream of whole characters, and where that stream stops."""
+"""Decodes a stream of token ids into whole characters, and finds stop strings in it."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -71,7 +71,7 @@ class StopScanner:
 
 
 def _possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+    """Return the index of the longest suffix of `text` that could grow into `stop`."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -1,1 +1,1 @@
-"""From a conversation to the token ids of its prompt."""
+"""Turns a conversation into the token ids of its prompt."""

@@ -23,6 +23,8 @@ _MAX_PATTERNS = 256
 
 
 class PromptBuilder:
+    """Renders conversations with one chat template, and reshapes those that it cannot take."""
+
     def __init__(self, source: str, profile: Profile, tokenizer: Tokenizer) -> None:
         self._template = Template(source, profile.template_tokens)
         self._reserved = _RESERVED | profile.template_tokens.keys()
@@ -41,20 +43,20 @@ class PromptBuilder:
         self._complete_patterns: set[Hashable] = set()
 
     def render(self, conversation: Conversation, limits: Limits) -> str:
-        """The prompt as text for `Tokenizer.encode`."""
+        """Return the prompt as text for `Tokenizer.encode`."""
         if clash := sorted(self._reserved & conversation.template_kwargs.keys()):
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {quote(clash[0])}.", param="chat_template_kwargs"
             )
         budget = Budget(limits)
         refusals = []
-        for shape in self._shapes(conversation):
+        for variant in self._variants(conversation):
             try:
-                if (pattern := _pattern(shape)) not in self._complete_patterns:
-                    self._check_complete(shape, budget)
+                if (pattern := _pattern(variant)) not in self._complete_patterns:
+                    self._check_complete(variant, budget)
                     if pattern and len(self._complete_patterns) < _MAX_PATTERNS:
                         self._complete_patterns.add(pattern)
-                return self._render(shape, budget)
+                return self._render(variant, budget)
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
         raise InvalidRequest(
@@ -63,7 +65,7 @@ class PromptBuilder:
         )
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
-        """The request's fields that this template has no use for."""
+        """Yield the request's fields that this template has no use for."""
         for key in sorted(conversation.template_kwargs.keys() - self._template.variables):
             yield f"chat_template_kwargs.{key}"
         if not self.traits.shows_names and any(
@@ -73,8 +75,8 @@ class PromptBuilder:
         if not self._reads_reasoning and any(m.reasoning for m in conversation.messages):
             yield "messages.reasoning_content"
 
-    def _shapes(self, conversation: Conversation) -> Iterator[Conversation]:
-        """Ever plainer shapes of the conversation.
+    def _variants(self, conversation: Conversation) -> Iterator[Conversation]:
+        """Yield ever plainer variants of the conversation, to try until the template takes one.
 
         What a template takes often depends on the order of the turns, which no probe can cover.
         """
@@ -86,12 +88,15 @@ class PromptBuilder:
         elif self.traits.sample_call is None:
             conversation = repairs.calls_as_text(conversation, self.tool_format)
         yield conversation
-        for repair in repairs.ladder(self.tool_format):
+        for repair in repairs.fallbacks(self.tool_format):
             if (repaired := repair(conversation)) != conversation:
                 yield (conversation := repaired)
 
     def _check_complete(self, conversation: Conversation, budget: Budget) -> None:
-        """Render it with a tag in place of each text: templates drop things without a word."""
+        """Raise `TemplateRefusal` if the template leaves out a message, a call or a tool.
+
+        Templates drop things silently, so this renders a tag in place of each and looks for it.
+        """
         labels: list[str] = []
 
         def tag(label: str) -> str:
@@ -128,7 +133,10 @@ class PromptBuilder:
 
 
 def _pattern(conversation: Conversation) -> Hashable:
-    """For a chat of plain texts, all that is left of it once tags stand in for them. Else None."""
+    """Return a key under which to cache the completeness check, or None if there is none.
+
+    For a chat of plain texts, only the roles and the ending are left once tags replace the texts.
+    """
     messages = conversation.messages
     if conversation.tools or conversation.template_kwargs or len(messages) > _MAX_PATTERNS:
         return None

@@ -1,4 +1,4 @@
-"""What every dialect's request comes down to."""
+"""The types for a conversation, into which every dialect's request is converted."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +8,8 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """An assistant's call of a tool."""
+
     id: str
     name: str
     arguments: str
@@ -16,6 +18,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One turn of a conversation."""
+
     role: Role
     content: str
     calls: tuple[ToolCall, ...] = ()
@@ -27,13 +31,15 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
     def definition(self) -> dict[str, Any]:
-        """In OpenAI's shape, which templates expect."""
+        """Return the tool in OpenAI's shape, which templates expect."""
         function = {
             "name": self.name,
             "description": self.description,
@@ -47,6 +53,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """Everything that a chat prompt is built from."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     ending: Literal["new_turn", "continued", "closed"] = "new_turn"

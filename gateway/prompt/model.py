@@ -12,7 +12,10 @@ from corral.settings import Limits
 
 
 class Model:
-    """Slow to build, so that happens off the event loop."""
+    """A model's tokenizer, prompt builders and defaults, made from its profile.
+
+    It is slow to build, so that is done off the event loop.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.revision = profile.revision
@@ -29,6 +32,7 @@ class Model:
         )
 
     def builder(self, *, with_tools: bool) -> PromptBuilder:
+        """Return the prompt builder for a chat. Refuse if the model has no chat template."""
         builder = (self._chat_with_tools if with_tools else None) or self._chat
         if builder is None:
             raise InvalidRequest(
@@ -39,7 +43,7 @@ class Model:
         return builder
 
     def raw_ids(self, text: str) -> list[int]:
-        """A text that no template shapes: a completion's prompt, or an embedding's input."""
+        """Tokenize a text without a template: a completion's prompt, or an embedding's input."""
         tokenizer = self.tokenizer
         if self.kind == "generation":
             return tokenizer.encode_prompt(text)
@@ -56,9 +60,11 @@ class Model:
         return self.builder(with_tools=bool(conversation.tools)).render(conversation, limits)
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
+        """Yield the conversation's fields that the chat template has no use for."""
         return self.builder(with_tools=bool(conversation.tools)).unused(conversation)
 
     def check_ids(self, token_ids: list[int], param: str) -> list[int]:
+        """Return the ids unchanged, or refuse them if one is outside the vocabulary."""
         size = len(self.tokenizer)
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
             stray = next(token_id for token_id in token_ids if not 0 <= token_id < size)

@@ -25,6 +25,8 @@ _GARBLED = re.compile(r"""\\"zq7key|'zq7key': """)
 
 @dataclass(frozen=True)
 class Traits:
+    """What a chat template was found to support."""
+
     style: Style
     has_developer_role: bool
     shows_names: bool
@@ -34,6 +36,8 @@ class Traits:
 
 
 def probe(renderer: Renderer) -> Traits:
+    """Find a template's traits by rendering sample conversations with it."""
+
     def attempt(style: Style, *messages: Message, tools: tuple[Tool, ...] = ()) -> str:
         try:
             return replace(renderer, style=style).render(

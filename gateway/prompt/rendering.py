@@ -27,12 +27,14 @@ class Style:
 
 @dataclass(frozen=True)
 class Renderer:
+    """Renders conversations with one template, in that template's style."""
+
     template: Template
     tokenizer: Tokenizer
     style: Style = Style()
 
     def render(self, conversation: Conversation, budget: Budget) -> str:
-        """The prompt's text, in which only the template's own markers are control tokens."""
+        """Return the prompt's text, in which only the template's own markers are control tokens."""
         escape = self.tokenizer.escape_special
         names = {call.id: call.name for message in conversation.messages for call in message.calls}
         variables = {
@@ -59,7 +61,7 @@ class Renderer:
         shaped = {"role": message.role, "content": content} | {
             k: v for k, v in optional.items() if v
         }
-        # The model's own turns hold markers such as <think> by right; other people's do not.
+        # The model's own turns may hold markers such as <think>. Users' and tools' may not.
         untrusted = message.role in ("user", "tool")
         tokenizer = self.tokenizer
         return _escaped(shaped, tokenizer.escape_markers if untrusted else tokenizer.escape_special)

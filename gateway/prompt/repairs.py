@@ -1,4 +1,4 @@
-"""Ways to say the same conversation in a shape that a stricter template takes. None loses text."""
+"""Rewrites a conversation into a shape that a stricter template takes. No rewrite loses text."""
 
 import itertools
 import json
@@ -26,7 +26,10 @@ def developer_as_system(conversation: Conversation) -> Conversation:
 
 
 def results_in_call_order(conversation: Conversation) -> Conversation:
-    """Most templates show no ids, so only its place says which call a result answers."""
+    """Sort tool results into the order of their calls.
+
+    Most templates show no ids, so only a result's place says which call it answers.
+    """
     messages: list[Message] = []
     for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
         if are_results:
@@ -40,6 +43,7 @@ def results_in_call_order(conversation: Conversation) -> Conversation:
 
 
 def describe_tools(conversation: Conversation) -> Conversation:
+    """Give every tool a description and parameters, empty ones where it has none."""
     tools = (
         replace(
             tool,
@@ -52,6 +56,8 @@ def describe_tools(conversation: Conversation) -> Conversation:
 
 
 def merge_neighbours(conversation: Conversation) -> Conversation:
+    """Merge consecutive messages of the same role, other than calls and their results."""
+
     def kind(message: Message) -> object:
         return object() if message.calls or message.role == "tool" else message.role
 
@@ -65,12 +71,13 @@ def merge_neighbours(conversation: Conversation) -> Conversation:
 
 
 def later_system_as_user(conversation: Conversation) -> Conversation:
+    """Turn every system message but a leading one into a user message."""
     first, *rest = merge_neighbours(developer_as_system(conversation)).messages
     return merge_neighbours(_with(conversation, [first, *map(_system_as_user, rest)]))
 
 
 def one_call_per_turn(conversation: Conversation) -> Conversation:
-    """Each call is followed by its own result."""
+    """Split a turn with several calls, so that each call is followed by its own result."""
     messages: list[Message] = []
     pending: list[Message] = []
     for message in conversation.messages:
@@ -87,6 +94,7 @@ def one_call_per_turn(conversation: Conversation) -> Conversation:
 
 
 def text_apart_from_calls(conversation: Conversation) -> Conversation:
+    """Split a message that has both text and calls into two."""
     messages = []
     for message in conversation.messages:
         if message.calls and message.content:
@@ -101,7 +109,7 @@ def system_as_user(conversation: Conversation) -> Conversation:
 
 
 def user_first(conversation: Conversation) -> Conversation:
-    """An empty user turn goes before an assistant who speaks first."""
+    """Insert an empty user turn if the first turn after the system message is not the user's."""
     messages = list(conversation.messages)
     first = int(messages[0].role == "system")
     if first == len(messages) or messages[first].role != "user":
@@ -110,6 +118,7 @@ def user_first(conversation: Conversation) -> Conversation:
 
 
 def calls_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
+    """Write calls into the assistant's text, and turn their results into user messages."""
     messages: list[Message] = []
     for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
         if are_results:
@@ -121,7 +130,7 @@ def calls_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
 
 
 def tools_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
-    """The generic tool prompt, for a template that knows no tools."""
+    """Describe the tools in the system message, for a template that knows no tools."""
     definitions = (
         json.dumps(t.definition()["function"], ensure_ascii=False) for t in conversation.tools
     )
@@ -135,8 +144,8 @@ def tools_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
     return replace(conversation, messages=(*opening, *rest), tools=())
 
 
-def ladder(form: ToolFormat) -> list[Callable[[Conversation], Conversation]]:
-    """To apply one on top of the other until the template takes the result: the mildest first."""
+def fallbacks(form: ToolFormat) -> list[Callable[[Conversation], Conversation]]:
+    """Return the repairs, mildest first, to apply cumulatively until the template accepts."""
     return [
         describe_tools,
         merge_neighbours,

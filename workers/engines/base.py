@@ -1,4 +1,4 @@
-"""What a worker needs of the thing that runs its model."""
+"""The interface between a worker and its engine, and helpers that all engines use."""
 
 import json
 from collections.abc import AsyncIterator
@@ -10,7 +10,10 @@ from corral.protocol.wire import Load, Output, Submit
 
 
 class Engine(Protocol):
-    """All methods are called on the event loop, and must not block it."""
+    """Runs a model for a worker.
+
+    All methods are called on the event loop, and must not block it.
+    """
 
     name: str
     context_length: int
@@ -24,7 +27,7 @@ class Engine(Protocol):
         """Load the model. The attributes are final after this."""
 
     def close(self) -> None:
-        """End whatever it started outside this process."""
+        """End whatever the engine started outside this process."""
 
     def submit(self, submit: Submit) -> None: ...
 
@@ -32,11 +35,11 @@ class Engine(Protocol):
         """End the sequence soon, with the finish `cancelled`, unless it has ended."""
 
     def steps(self) -> AsyncIterator[list[Output]]:
-        """Each step's outputs, for ever. Raises if the engine dies."""
+        """Yield each step's outputs, without end. Raise if the engine dies."""
 
 
 def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
-    """Values are JSON where they can be, and text otherwise."""
+    """Parse KEY=VALUE pairs. Values are read as JSON where they can be, and else as text."""
     arguments = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -51,7 +54,10 @@ def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
 
 
 def choose_context(profile: Profile, asked: int | None) -> int:
-    """The context to offer: the one asked for, which the model must have, or the model's own."""
+    """Return the context length to offer: the one asked for, or else the model's own.
+
+    Refuse one that is longer than the model's.
+    """
     own = profile.context_length
     if asked and own and asked > own:
         raise SetupError(f"--max-context {asked} is more than the model's {own} tokens.")

@@ -1,4 +1,4 @@
-"""Where a model runs, in which precision, and how much room there is."""
+"""Chooses a model's device and precision, and measures free memory."""
 
 import contextlib
 import ctypes
@@ -21,6 +21,7 @@ def choose_device(asked: str) -> torch.device:
 
 
 def choose_dtype(asked: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """Return the dtype that was asked for, or for `auto`, one that is fast on the device."""
     if asked != "auto":
         return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[
             asked
@@ -47,7 +48,10 @@ def free_bytes(device: torch.device) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, and every layer would fault them in again."""
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns large blocks to the system, and every layer would fault them in again.
+    """
     trim_threshold, mmap_threshold = -1, -3
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

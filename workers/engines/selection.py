@@ -1,4 +1,4 @@
-"""Which engine runs a model. Engines are imported only once chosen: each takes seconds."""
+"""Chooses and creates a model's engine. Only that one is imported, since each takes seconds."""
 
 import importlib.util
 import logging
@@ -16,7 +16,7 @@ _NEEDS = {"hf": ("torch", "sentence_transformers"), "vllm": ("vllm",), "syntheti
 
 
 def check_installed(settings: EngineSettings) -> None:
-    """Fail before anything is downloaded."""
+    """Refuse an engine that is not installed, before anything is downloaded."""
     if settings.engine != "auto" or not _is_installed("vllm"):
         _require("hf" if settings.engine == "auto" else settings.engine)
 
@@ -73,9 +73,9 @@ def _require(engine: str) -> None:
 
 
 def _prepare_for_vllm(settings: EngineSettings) -> None:
-    """vLLM and its engine core read these from the environment."""
+    """Set the environment variables that vLLM and its engine core read. Refuse `cuda:N`."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    # Or it listens on, and looks for, an address that the network can reach.
+    # Without this, vLLM looks for an address that the network can reach, and listens on it.
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     # A fork would copy our event loop, and keep our port open after we are gone.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

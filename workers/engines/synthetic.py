@@ -16,7 +16,10 @@ TEXT = " one two three 🦩 four five six 鬱 seven eight nine."
 
 
 class SyntheticEngine:
-    """The answer depends only on the position, so a client can check every stream."""
+    """The engine that repeats `TEXT` in place of running a model.
+
+    A token depends only on its position, so a client can check every stream.
+    """
 
     name = "synthetic"
 
@@ -45,10 +48,10 @@ class SyntheticEngine:
         return Load(len(self._running), len(self._waiting))
 
     async def start(self) -> None:
-        """There is nothing to load."""
+        """Do nothing: there is no model to load."""
 
     def close(self) -> None:
-        """It holds nothing outside this process."""
+        """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
         self._waiting.add(submit.id, submit.tenant, submit)

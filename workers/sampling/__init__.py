@@ -1,1 +1,1 @@
-"""From logits to the next token, on any engine: grammars, penalties and seeds."""
+"""Chooses the next token from logits, on any engine: grammars, penalties and seeds."""

@@ -11,22 +11,23 @@ from corral.protocol.wire import Submit
 
 
 class Matcher:
-    """One sequence's place in its grammar. It is never shared, and never used again."""
+    """Tracks one sequence's place in its grammar. It is never shared or reused."""
 
     def __init__(self, state: LLMatcher) -> None:
         self._state = state
 
     @property
     def complete(self) -> bool:
-        """Only a stop id can follow."""
+        """Whether only a stop id can follow."""
         return self._state.is_stopped()
 
     @property
     def satisfied(self) -> bool:
+        """Whether the text so far is a valid whole, though more may be allowed."""
         return self._state.is_accepting()
 
     def allowed(self) -> bytearray:
-        """A byte for each token id: zero if it may not come next."""
+        """Return a byte for each token id, which is zero if that token may not come next."""
         mask = bytearray(self._state.compute_logit_bias())
         self._check()
         return mask
@@ -48,7 +49,10 @@ class Matcher:
 
 
 class Grammars:
-    """Compiles each grammar once. Compiling releases the GIL, so any thread may ask."""
+    """Makes matchers, and caches compiled grammars.
+
+    Compiling releases the GIL, so any thread may ask.
+    """
 
     def __init__(self, profile: Profile, vocab_size: int) -> None:
         self._compiled = functools.lru_cache(maxsize=64)(self._compile)
@@ -58,7 +62,7 @@ class Grammars:
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.stop_ids)
 
     def matcher(self, submit: Submit) -> Matcher:
-        """A new matcher, brought to where a lost worker had got to."""
+        """Return a new matcher, advanced past the tokens that the submit resumes from."""
         matcher = Matcher(self._compiled(submit.grammar or "").deep_copy())
         matcher.consume(submit.resume_ids)
         return matcher
@@ -70,7 +74,10 @@ class Grammars:
 
 
 class _Vocabulary:
-    """The gateway's own table of bytes, so what a grammar accepts is what the client reads."""
+    """The tokenizer as llguidance needs it.
+
+    It uses the gateway's own table of bytes, so what a grammar accepts is what the client reads.
+    """
 
     bos_token_id = None
 
@@ -89,7 +96,7 @@ class _Vocabulary:
         }
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokens that spell exactly this, which stands in the middle of an answer."""
+        """Return tokens that spell exactly `text`, which stands in the middle of an answer."""
         tokenizer = self._tokenizer
         # After a character that merges with nothing, SentencePiece adds no space.
         lead = "\x02" if tokenizer.drops_leading_space else ""

@@ -5,6 +5,8 @@ from corral.workers.sampling.grammar import Matcher
 
 
 class History:
+    """A sequence's settings, its tokens so far and its place in its grammar."""
+
     def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
         self.submit = submit
         self.matcher = matcher

@@ -1,4 +1,4 @@
-"""From logits to tokens, each row by its own sequence's settings."""
+"""Samples tokens from logits, each row by its own sequence's settings."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ _GREEDY_BELOW = 1e-5
 
 
 def constrain(row: Tensor, sequence: History) -> None:
-    """Rule out what the grammar forbids. Raises if the grammar proves too costly."""
+    """Mask the tokens that the grammar forbids. Raise if the grammar proves too costly."""
     if sequence.matcher:
         allowed = torch.frombuffer(sequence.matcher.allowed(), dtype=torch.uint8)
         row.masked_fill_(allowed.to(row.device) == 0, -torch.inf)
 
 
 def sample(logits: Tensor, sequences: Sequence[History]) -> list[int | None]:
-    """One token for each row, or None where no token has a chance. Overwrites `logits`."""
+    """Return a token for each row, or None where no token has a chance. Overwrite `logits`."""
     for row, sequence in zip(logits, sequences, strict=True):
         _adjust(row, sequence)
     best, tokens = logits.max(dim=-1)
@@ -35,7 +35,7 @@ def sample(logits: Tensor, sequences: Sequence[History]) -> list[int | None]:
 
 
 def score(logits: Tensor, token_ids: list[int], alternatives: int) -> list[Logprob]:
-    """Each row's log-probability of its token, with the likeliest alternatives."""
+    """Return each row's log-probability of its token, with the likeliest alternatives."""
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
     asked = torch.tensor([[token] for token in token_ids], device=logits.device)
     ids = torch.cat([logprobs.topk(min(alternatives, logits.shape[1])).indices, asked], dim=1)
@@ -46,6 +46,7 @@ def score(logits: Tensor, token_ids: list[int], alternatives: int) -> list[Logpr
 
 
 def _adjust(row: Tensor, sequence: History) -> None:
+    """Apply the logit bias, the penalties and `min_tokens` to a row, in place."""
     submit, sampling = sequence.submit, sequence.submit.sampling
     if sampling.logit_bias:
         row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
@@ -64,10 +65,10 @@ def _adjust(row: Tensor, sequence: History) -> None:
 
 
 def _draw(logits: Tensor, sequences: Sequence[History]) -> Tensor:
-    """Let the tokens race, each with its probability as its rate.
+    """Draw a token for each row by an exponential race, with each probability as a rate.
 
-    Unlike a walk along cumulative probabilities, the winner hardly ever depends on the last bits
-    of the logits, which vary with the batch. So a seed gives the same text under any load.
+    Unlike a walk along cumulative probabilities, the winner hardly ever depends on the last bits of
+    the logits, which vary with the batch. So a seed gives the same text under any load.
     """
     settings = [sequence.submit.sampling for sequence in sequences]
     temperatures = logits.new_tensor([[sampling.temperature] for sampling in settings])
@@ -86,7 +87,7 @@ def _draw(logits: Tensor, sequences: Sequence[History]) -> Tensor:
 
 
 def _least_kept(probabilities: Tensor, settings: list[Sampling], width: int = 128) -> Tensor:
-    """The lowest probability that top-k and then top-p keep in each row.
+    """Return the lowest probability that top-k and then top-p keep in each row.
 
     Sorting a whole vocabulary is slow and seldom needed, so this looks at the `width` likeliest
     tokens, and further only for the rows that need it.

@@ -27,7 +27,7 @@ _NEEDS = {
 
 
 class Block(Body):
-    """`type` says which fields apply."""
+    """A content block of a message. `type` says which fields apply."""
 
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
@@ -41,6 +41,7 @@ class Block(Body):
     is_error: bool = False
 
     def check(self, role: str, param: str) -> None:
+        """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""
         for field in set(_NEEDS[self.type]) - self.model_fields_set:
             raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
         if self.type != "text" and role != ("user" if self.type == "tool_result" else "assistant"):
@@ -49,6 +50,7 @@ class Block(Body):
             )
 
     def result(self, param: str) -> Message:
+        """Return a `tool_result` block as a tool message."""
         text = join_parts(self.content, f"{param}.content")
         # Chat templates have no place for the flag, and the model must not miss it.
         return Message(
@@ -63,6 +65,7 @@ class AnthropicMessage(Body):
     content: str | list[Block]
 
     def to_messages(self, param: str) -> Iterator[Message]:
+        """Yield a message for each tool result, and then one for all other blocks."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
@@ -105,6 +108,8 @@ class OutputConfig(Body):
 
 
 class MessagesInput(Body):
+    """The fields of a Messages request that make up the prompt."""
+
     refused: ClassVar[Refused] = {
         **CHAT_ENDINGS,
         "container": (),
@@ -126,7 +131,10 @@ class MessagesInput(Body):
             yield "system.x-anthropic-billing-header"
 
     def _has_billing_line(self) -> bool:
-        """Claude Code starts with one that changes every time, so no prefix would be cached."""
+        """Return whether the system prompt starts with Claude Code's billing line.
+
+        That line is dropped: it changes with every request, so no prefix would be cached.
+        """
         first = self.system[0].text if self.system and isinstance(self.system, list) else None
         return bool(first and re.fullmatch(r"x-anthropic-billing-header:.*\s*", first))
 

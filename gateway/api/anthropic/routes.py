@@ -83,6 +83,7 @@ class MessageTokens(TypedDict):
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, context: Context) -> Response:
+    """Generate the next message of a conversation, whole or as a stream of events."""
     generation = await generate(context, await body.to_request(context))
     writer = MessageWriter(generation, body.stop_strings())
     return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
@@ -90,5 +91,6 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
 
 @router.post("/v1/messages/count_tokens", tags=["Counting"])
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
+    """Count the tokens of the prompt that `/v1/messages` would build from this input."""
     ids = await chat_ids(context, context.models.find(body.model), body.conversation())
     return MessageTokens(input_tokens=len(ids))

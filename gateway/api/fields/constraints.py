@@ -1,4 +1,4 @@
-"""Every spelling of a constraint in a request."""
+"""The request fields that constrain an answer, in every API's spelling."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -17,7 +17,10 @@ SchemaOrText = dict[str, Any] | str
 
 
 class ClosedBody(Body):
-    """Here a field that we do not know may be a constraint, and none is ever ignored."""
+    """An object that refuses unknown fields.
+
+    Such a field may be a constraint, and a constraint is never ignored.
+    """
 
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         for name in self.model_extra or ():
@@ -58,7 +61,7 @@ class ResponseFormat(ClosedBody):
 
 
 class FlatFormat(NamedSchema):
-    """The same, as the Responses and Anthropic APIs spell it."""
+    """The format of the answer, as the Responses and Anthropic APIs spell it."""
 
     type: Literal["text", "json_object", "json_schema"]
 
@@ -75,6 +78,8 @@ class FlatFormat(NamedSchema):
 
 
 class StructuredOutputs(ClosedBody):
+    """A constraint on the answer, as vLLM spells it. Set only one kind."""
+
     choice: Options | None = None
     case_sensitive: bool = True
     regex: str | None = None
@@ -100,6 +105,8 @@ class StructuredOutputs(ClosedBody):
 
 
 class ConstraintFields(Body):
+    """The constraint fields that every dialect takes."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_choice: Options | None = None
@@ -108,7 +115,10 @@ class ConstraintFields(Body):
     guided_grammar: str | None = None
 
     def constraint(self, limits: Limits, *own: Part) -> Part | None:
-        """`own` holds what the dialect's own fields demand."""
+        """Return the request's constraint, if any, and refuse a request that has several.
+
+        `own` holds the constraints from the dialect's own fields.
+        """
         for name in self.model_extra or ():
             if (
                 name.startswith(("guided_", "structured_", "structural_"))

@@ -11,7 +11,7 @@ from corral.gateway.http.bodies import Body, Refused
 from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
 
 CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
-"""For other dialects to refuse."""
+"""The fields that set how a chat prompt ends, which the other dialects refuse."""
 
 
 class ContentPart(Body):
@@ -85,7 +85,7 @@ class PromptOptions(Body):
     reasoning_effort: str | None = Field(None, description="Given to templates that use it.")
 
     def prompt_options_set(self) -> list[str]:
-        """To name as ignored beside a raw prompt."""
+        """Return the names of the options that were given, which a raw prompt ignores."""
         return sorted(self.model_fields_set & PromptOptions.model_fields.keys())
 
     def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
@@ -102,13 +102,13 @@ class PromptOptions(Body):
                 kwargs,
             )
         if self.add_generation_prompt or turns[-1].calls:
-            obstacle = (
+            conflict = (
                 "add_generation_prompt"
                 if self.add_generation_prompt
                 else "tool_calls in that message"
             )
             raise InvalidRequest(
-                f"continue_final_message does not go with {obstacle}.",
+                f"continue_final_message does not go with {conflict}.",
                 param="continue_final_message",
             )
         return Conversation(turns, tools, "continued", kwargs)
@@ -121,6 +121,7 @@ def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, .
 
 
 def join_parts(content: str | list[ContentPart], param: str) -> str:
+    """Return the content as one text, and refuse parts that are not text."""
     if isinstance(content, str):
         return content
     texts = []
@@ -137,6 +138,7 @@ def join_parts(content: str | list[ContentPart], param: str) -> str:
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:
+    """Return a call's arguments as JSON text. Blank arguments become `{}`."""
     if isinstance(arguments, dict):
         return json.dumps(arguments, ensure_ascii=False)
     return arguments.strip() or "{}"

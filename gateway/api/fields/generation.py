@@ -70,7 +70,10 @@ class GenerationFields(ConstraintFields):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def stops(self, model: Model, limits: Limits, *, in_chat: bool) -> Stops:
-        """Return the request's stops with the model's own. Its stop strings end only a turn."""
+        """Return the request's stops together with the model's own.
+
+        The model's stop strings mark the end of a turn, so they apply only in chat.
+        """
         strings = self.stop_strings()
         limits.check("max_stop_strings", "stop", len(strings), "strings")
         ids = frozenset(model.check_ids(self.stop_token_ids, "stop_token_ids"))

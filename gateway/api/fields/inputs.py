@@ -9,13 +9,15 @@ from corral.settings import Limits
 
 T = TypeVar("T")
 
-# Or each of a million items would be reported once for every member of the union that it is not.
+# Validation stops at the first bad item. Otherwise each of a million items would be reported once
+# for every member of the union that it does not match.
 Many = Annotated[list[T], Field(fail_fast=True)]
 
 Inputs = str | Many[str] | Many[int] | Many[Many[int]]
 
 
 def each_input(inputs: Inputs, param: str, limits: Limits) -> list[str | list[int]]:
+    """Return the inputs as a list in which each item is one text or one list of token ids."""
     if inputs == []:
         raise InvalidRequest(f"{param} is an empty list; it needs text or token ids.", param=param)
     if isinstance(inputs, str):

@@ -14,7 +14,10 @@ Alternatives = Annotated[Int, Field(ge=0)]
 
 
 def alternatives(top_logprobs: int, limits: Limits, *, asked: bool, how: str) -> int | None:
-    """A generation's `logprobs`. `how` says how the dialect asks for them."""
+    """Return how many alternatives to report for each token, or None for no log-probabilities.
+
+    `how` tells the client, in an error, how this dialect asks for log-probabilities.
+    """
     limits.check("max_top_logprobs", "top_logprobs", top_logprobs)
     if top_logprobs and not asked:
         raise InvalidRequest(
@@ -24,11 +27,13 @@ def alternatives(top_logprobs: int, limits: Limits, *, asked: bool, how: str) ->
 
 
 def finite(logprob: float) -> float:
-    """JSON has no minus infinity. OpenAI writes this instead."""
+    """Clamp a log-probability to -9999, as OpenAI does, because JSON has no minus infinity."""
     return max(logprob, -9999.0)
 
 
 def entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Return the tokens as entries of OpenAI's `logprobs` list, without stop tokens."""
+
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         spelling = tokenizer.bytes_of(token_id)
         text = spelling.decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""`/v1/choose`: how likely the model finds each whole option."""
+"""The route `/v1/choose`, which scores how likely the model finds each whole option."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -51,6 +51,8 @@ class Chosen(TypedDict):
 
 @dataclass(frozen=True)
 class _Question:
+    """A request as token ids: the prefix that all options share, and each one's ending."""
+
     shared: list[int]
     endings: list[tuple[int, ...]]
     """For each option, the tokens that are scored."""
@@ -60,7 +62,11 @@ class _Question:
 
 @router.post("/v1/choose")
 async def choose(body: ChooseRequest, context: Context) -> Chosen:
-    """`coverage` is the share of the model's probability that the options hold together."""
+    """Score each option as the continuation of a prompt or the reply to messages, and pick one.
+
+    `coverage` is the share of the model's probability that the options hold together. `choice` is
+    the likeliest option, or null if `coverage` is below `min_coverage`.
+    """
     pool = context.models.find(body.model, "generation")
     context.limits.check("max_choose_options", "options", len(body.options), "items")
     question = await _tokenize(body, context, pool)
@@ -109,7 +115,10 @@ async def _tokenize(body: ChooseRequest, context: RequestContext, pool: Pool) ->
 
 
 def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Question:
-    """Scoring starts at the first token that any option changes, so all are comparable."""
+    """Tokenize options that continue a raw prompt.
+
+    Scoring starts at the first token that any option changes, so all scores are comparable.
+    """
     stem = prompt.rstrip() or prompt
     endings = [prompt[len(stem) :] + tokenizer.escape_special(option) for option in options]
     head, tails = tokenizer.encode_prompts(stem, ["", *endings])
@@ -124,7 +133,10 @@ def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Que
 async def _score(
     context: RequestContext, pool: Pool, question: _Question
 ) -> tuple[dict[tuple[int, ...], float], Usage]:
-    """One sequence for each option. The worker's prefix cache computes what they share once."""
+    """Return each ending's log-probability, and the usage.
+
+    Each distinct ending is one sequence. The worker's prefix cache computes what they share once.
+    """
     endings = list(dict.fromkeys(question.endings))
     submits = (
         Submit(
@@ -147,7 +159,10 @@ async def _score(
 
 
 def _without_extensions(endings: Iterable[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
-    """The probability of "New" already holds that of "New York"."""
+    """Yield the endings that do not start with another one.
+
+    The probability of "New" already includes that of "New York".
+    """
     kept = None
     for ending in sorted(endings):
         if kept is None or ending[: len(kept)] != kept:

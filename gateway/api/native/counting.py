@@ -20,7 +20,7 @@ Reserve = Annotated[Int, Field(ge=-1, description="Room to leave for the answer.
 
 
 class Chat(PromptOptions):
-    """Messages with options that take the place of the request's."""
+    """A conversation with prompt options of its own, which override the request's."""
 
     messages: list[ChatMessage]
 
@@ -31,7 +31,7 @@ class TokenlenRequest(PromptOptions):
     max_tokens: Reserve = 0
 
     def counts(self, model: Model, limits: Limits) -> tuple[list[int], set[str]]:
-        """Each input's count, and the fields that the template has no use for."""
+        """Return each input's token count, and the fields that the template has no use for."""
         counts, unused = [], set[str]()
         for index, given in enumerate(self.inputs):
             if isinstance(given, str):
@@ -86,7 +86,11 @@ class TokenCheckReply(TypedDict):
 
 @router.post("/tokenlen")
 async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
-    """Each input is a raw prompt or a conversation. `remaining` is negative beyond the context."""
+    """Count the tokens of each input, and say whether it fits in the context with `max_tokens`.
+
+    An input is a raw prompt or a conversation. `remaining` is negative if the input is longer than
+    the context.
+    """
     pool = context.models.find(body.model)
     counts, unused = await run_in_thread(
         context.size, lambda: body.counts(pool.model, context.limits)
@@ -98,7 +102,7 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
 
 @router.post("/api/v1/token_check")
 async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckReply:
-    """FastChat's route."""
+    """Count each prompt's tokens and say whether it fits in the context, as FastChat does."""
     pools = [context.models.find(item.model) for item in body.prompts]
 
     def check() -> list[TokenCheck]:

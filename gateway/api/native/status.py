@@ -44,7 +44,7 @@ class Status(TypedDict):
 
 @router.get("/health")
 async def health() -> Health:
-    """Answer whenever the process runs."""
+    """Answer 200 as long as the gateway's process runs."""
     return Health(status="ok")
 
 
@@ -94,7 +94,7 @@ async def status(context: Context) -> Status:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
-    """Give the metrics in Prometheus' text format."""
+    """Return the metrics in Prometheus' text format."""
     if context.key and context.key.models is not None:
         raise Forbidden("/metrics covers every model, so it needs a key that may use them all.")
     return Response(context.services.metrics.exposition(), media_type="text/plain; version=0.0.4")

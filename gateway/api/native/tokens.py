@@ -1,4 +1,4 @@
-"""Text to token ids and back, in vLLM's shape. These need no worker."""
+"""The routes that turn text into token ids and back, in vLLM's shape. They need no worker."""
 
 from typing import NotRequired
 
@@ -52,6 +52,7 @@ class Detokenized(TypedDict):
 
 @router.post("/tokenize", response_model=Tokenized)
 async def tokenize(body: TokenizeRequest, context: Context) -> Response:
+    """Return the token ids of a raw prompt, or of the chat prompt that `messages` become."""
     pool = context.models.find(body.model)
     tokenizer = pool.model.tokenizer
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
@@ -79,6 +80,7 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
+    """Return the text that the token ids spell."""
     model = context.models.find(body.model).model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(

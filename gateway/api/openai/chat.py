@@ -80,6 +80,7 @@ class ChatRequest(CompletionFields, PromptOptions):
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, context: Context) -> Response:
+    """Generate the next assistant message of a conversation, whole or as a stream of chunks."""
     generation = await generate(context, await body.to_request(context))
     writer = ChatWriter(generation, streams_usage=body.streams_usage)
     return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())

@@ -1,4 +1,4 @@
-"""The frame around the choices, which the replies of chat and text completions share."""
+"""Writes the parts of a reply that chat completions and text completions share."""
 
 import secrets
 import time

@@ -63,6 +63,7 @@ class CompletionRequest(CompletionFields):
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, context: Context) -> Response:
+    """Continue one or more raw prompts, with no chat template, whole or as a stream of chunks."""
     generation = await generate(context, await body.to_request(context))
     writer = CompletionWriter(generation, streams_usage=body.streams_usage)
     return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
@@ -93,7 +94,10 @@ class CompletionWriter(ChoicesWriter):
         }
 
     def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:
-        """The likeliest tokens and the actual one. Of two with one spelling, the likelier stays."""
+        """Return the log-probabilities of the likeliest tokens and the actual one, by spelling.
+
+        Of two tokens with the same spelling, the likelier is kept.
+        """
         if token.logprob is None:
             return None
         spelt: dict[str, float] = {}

@@ -88,7 +88,7 @@ def _ids(pool: Pool, index: int, given: str | list[int]) -> list[int]:
 
 
 def _shortened(vector: "array[float]", dimensions: int | None) -> "array[float]":
-    """A unit vector stays one, as at OpenAI."""
+    """Cut a vector to `dimensions`. A unit vector is normalized again, as at OpenAI."""
     if dimensions is None or dimensions == len(vector):
         return vector
     if dimensions > len(vector):

@@ -34,6 +34,7 @@ async def list_models(context: Context) -> ModelList:
 
 @router.get("/v1/models/{model:path}")
 async def get_model(model: str, context: Context) -> ModelCard:
+    """Describe one model. Answer 503 if it has no ready worker."""
     pool = context.models.find(model)
     if not context.services.fleet.ready_links(pool):
         raise pool.unavailable()

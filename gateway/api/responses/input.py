@@ -28,7 +28,10 @@ class ReasoningPart(Body):
 
 
 class InputItem(Body):
-    """A message, a call, its output, reasoning or a reference. `type` says which fields apply."""
+    """A message, a function call, a call's output, reasoning or a reference to a stored item.
+
+    `type` says which fields apply.
+    """
 
     refused = {"tool_calls": ([],)}
 
@@ -99,6 +102,8 @@ class ReasoningOptions(Body):
 
 
 class ResponsesInput(Body):
+    """The fields of a Responses request that make up the prompt."""
+
     refused: ClassVar[Refused] = {
         **CHAT_ENDINGS,
         "system": ("",),
@@ -117,7 +122,10 @@ class ResponsesInput(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     async def items(self, context: RequestContext, store: ResponseStore) -> dict[str, InputItem]:
-        """The whole conversation, with what it takes from the store, by where each item stands."""
+        """Return all items of the conversation, with stored ones fetched.
+
+        Each is keyed by its place in the request, such as `input[2]`, for error messages.
+        """
         owner, earlier = context.owner, {}
         if self.previous_response_id is not None:
             record = await store.get(owner, self.previous_response_id, "previous_response_id")
@@ -156,12 +164,15 @@ class ResponsesInput(Body):
 
 
 def _turns(items: dict[str, InputItem]) -> list[Message]:
-    """One assistant turn comes as several items: its reasoning, its text and each call."""
+    """Return the items as messages, and merge those that belong to one assistant turn.
+
+    Such a turn comes as several items: its reasoning, its text and each call.
+    """
     turns: list[Message] = []
     for param, item in items.items():
         message = item.to_message(param)
         if item.type == "reasoning" and not message.reasoning:
-            continue  # Another server's, of which there is only encrypted_content.
+            continue  # Another server's reasoning, which has only encrypted_content.
         last = turns[-1] if turns and turns[-1].role == message.role == "assistant" else None
         if last and (message.calls or last.calls or not last.content):
             turns[-1] = Message(

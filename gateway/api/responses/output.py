@@ -1,4 +1,4 @@
-"""An answer as a response of OpenAI's Responses API, and as its stream of typed events."""
+"""Writes an answer for OpenAI's Responses API, as one response or as a stream of typed events."""
 
 import itertools
 import secrets
@@ -47,7 +47,7 @@ class ResponseWriter:
     async def whole(self) -> dict[str, Any]:
         for _ in self._changes(*await self._generation.whole()):
             pass
-        return await self._conclude()
+        return await self._final_response()
 
     def opening(self) -> bytes:
         response = self._response()
@@ -59,10 +59,10 @@ class ResponseWriter:
         )
 
     async def closing(self) -> bytes:
-        return self._status(await self._conclude())
+        return self._status(await self._final_response())
 
     def failure(self, error: CorralError) -> bytes:
-        """Some clients look for the first event and some for the second."""
+        """Return an `error` event and a `response.failed` event. Clients look for either one."""
         message, number = str(error), next(self._numbers)
         code = "invalid_prompt" if error.status < 500 else "server_error"
         failed = {"status": "failed", "store": False, "error": {"code": code, "message": message}}
@@ -70,15 +70,18 @@ class ResponseWriter:
             "error", code=error.code, message=message, param=error.param, sequence_number=number
         ) + self._status(self._response() | failed)
 
-    async def _conclude(self) -> dict[str, Any]:
-        """Stored before the client hears of it, so that its next request finds it."""
+    async def _final_response(self) -> dict[str, Any]:
+        """Return the final response, after storing it if that was asked for.
+
+        It is stored before the client gets it, so that the client's next request finds it.
+        """
         response = self._response()
         if self._keep:
             response["store"] = await self._keep(response)
         return response
 
     def _response(self) -> dict[str, Any]:
-        """As it stands now."""
+        """Return the response object as it stands now."""
         output, finish, usage = (
             self._sections.all,
             self._sections.end.finish,

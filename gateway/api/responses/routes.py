@@ -132,6 +132,11 @@ class Deleted(TypedDict):
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, context: Context, store: Store) -> Response:
+    """Generate a response, whole or as a stream of events.
+
+    Unless `store` is false, it is stored if there is room, so that `previous_response_id` can
+    continue from it.
+    """
     pool = context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
@@ -150,6 +155,7 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
 
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
 async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
+    """Count the tokens of the prompt that `/v1/responses` would build from this input."""
     pool = context.models.find(body.model)
     ids = await chat_ids(context, pool, body.conversation(await body.items(context, store)))
     return InputTokens(object="response.input_tokens", input_tokens=len(ids))
@@ -159,6 +165,7 @@ async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> 
 async def get_response(
     response_id: str, context: Context, store: Store, stream: str = "false"
 ) -> Response:
+    """Return a stored response. Only the key that made it can read it."""
     if stream.lower() != "false":
         raise InvalidRequest(
             f"stream is {quote(stream)}, but a stored response is only sent whole.", param="stream"
@@ -169,5 +176,6 @@ async def get_response(
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, context: Context, store: Store) -> Deleted:
+    """Delete a stored response. Only the key that made it can delete it."""
     await store.delete(context.owner, response_id)
     return Deleted(id=response_id, object="response", deleted=True)

@@ -1,4 +1,4 @@
-"""The responses that `previous_response_id` goes on from. Each key sees only its own."""
+"""Stores responses, for `previous_response_id` to continue from. Each key sees only its own."""
 
 import asyncio
 import logging
@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 2
+_REDIS_TIMEOUT_SECONDS = 2
 
-# Beside the records, an owner has their names in order of age, and their sizes with the total.
+# Beside the records, Redis holds for each owner a list of their names, oldest first (KEYS[2]), and
+# a hash of their sizes with the total (KEYS[3]).
 _FORGET = """
 local function forget(name)
     redis.call('LREM', KEYS[2], 1, name)
@@ -53,6 +54,8 @@ redis.call('EXPIRE', KEYS[3], seconds)
 
 
 class Record(Struct):
+    """A stored response, with the input that led to it."""
+
     version: Literal[1]
     response: dict[str, Any]
     input: list[dict[str, Any]]
@@ -60,12 +63,15 @@ class Record(Struct):
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names the response, so that an item can be found with no index of its own."""
+    """Return an output item's id. It holds the response's id, so finding it needs no index."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 class ResponseStore:
-    """In Redis if there is one. What cannot be written there is kept here, for this gateway."""
+    """Keeps responses in Redis if there is one.
+
+    A response that cannot be written there is kept in memory, where only this gateway finds it.
+    """
 
     def __init__(self, redis: "Redis | None", room: int, seconds: int) -> None:
         self._redis = redis
@@ -75,7 +81,7 @@ class ResponseStore:
         )
 
     async def put(self, owner: str, record: Record) -> bool:
-        """False if it is larger than all of the owner's room."""
+        """Store a record. Return False if it is larger than all of the owner's room."""
         response_id, encoded = record.response["id"], json.encode(record)
         if len(encoded) > self.room:
             return False
@@ -91,7 +97,7 @@ class ResponseStore:
     async def get(self, owner: str, response_id: str, param: str) -> Record:
         encoded: bytes | str | None = self._local[owner].get(response_id)
         if encoded is None and self._redis:
-            encoded = await _answer_to(self._redis.get(_keys(owner, response_id)[0]))
+            encoded = await _await_redis(self._redis.get(_keys(owner, response_id)[0]))
         if encoded is None:
             raise self._missing(response_id, param)
         try:
@@ -102,7 +108,10 @@ class ResponseStore:
             ) from error
 
     async def get_items(self, owner: str, wanted: dict[str, str]) -> dict[str, dict[str, Any]]:
-        """The items of these ids, by the same fields of the request. Each record is read once."""
+        """Look up output items, given and returned by the request field that names each.
+
+        Each record is read only once.
+        """
         outputs: dict[str, dict[str, Any]] = {}
         items = {}
         for param, name in wanted.items():
@@ -129,7 +138,7 @@ class ResponseStore:
 
     async def _run(self, script: str, owner: str, response_id: str, *arguments: Any) -> Any:
         assert self._redis
-        return await _answer_to(
+        return await _await_redis(
             self._redis.register_script(script)(_keys(owner, response_id), arguments)
         )
 
@@ -147,11 +156,12 @@ def _keys(owner: str, response_id: str) -> list[str]:
     return [f"{KEY_PREFIX}:responses:{owner}:{end}" for end in (f"id:{response_id}", "age", "size")]
 
 
-async def _answer_to(request: Awaitable[T]) -> T:
+async def _await_redis(request: Awaitable[T]) -> T:
+    """Await a Redis call. Raise `StoreUnavailable` if it fails or takes too long."""
     from redis.exceptions import RedisError
 
     try:
-        return await asyncio.wait_for(request, _PATIENCE_SECONDS)
+        return await asyncio.wait_for(request, _REDIS_TIMEOUT_SECONDS)
     except (RedisError, OSError) as error:
         raise StoreUnavailable(
             "Redis, which holds the stored responses, does not answer."

@@ -19,7 +19,10 @@ _FEW_TOKENS = 4
 
 
 class KVCache:
-    """Keys and values by slot: a block's number times the block size, plus the place in it."""
+    """Holds each layer's keys and values by slot.
+
+    A token's slot is its block's number times the block size, plus its place in the block.
+    """
 
     def __init__(self, blocks: int, block_size: int) -> None:
         self.block_size = block_size
@@ -31,6 +34,7 @@ class KVCache:
         return sum(tensor[0].nbytes for layer in self._layers for tensor in layer)
 
     def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write new keys and values to their slots, and return the layer's whole cache."""
         if layer == len(self._layers):
             # Shaped by what the model hands over, so no config has to be understood.
             keys = key.new_empty(self._slots, *key.shape[1:])
@@ -40,7 +44,7 @@ class KVCache:
 
 
 class Batch:
-    """Where each of a step's tokens stands: in the packed row, its sequence and the cache."""
+    """One step's tokens, with each one's place in the packed row, its sequence and the cache."""
 
     def __init__(self, chunks: list[Chunk], cache: KVCache, device: torch.device) -> None:
         self._cache = cache
@@ -69,6 +73,7 @@ class Batch:
         scale: float,
         softcap: float | None = None,
     ) -> Tensor:
+        """Cache the next layer's keys and values, and return its attention output."""
         keys, values = self._cache.store(len(self.windows), self._new_slots, key, value)
         self.windows.append(window)
         if len(self._groups) == 1:
@@ -83,7 +88,10 @@ class Batch:
 
 
 def _grouped(chunks: list[Chunk], block_size: int, device: torch.device) -> Iterator[Group]:
-    """A group is padded to its longest sequence, so sequences of unlike length stay apart."""
+    """Yield the chunks in groups that can attend in one call.
+
+    A group is padded to its longest sequence, so sequences of unlike length stay apart.
+    """
     kind, few = (InPlaceGroup, _FEW_TOKENS) if device.type == "cpu" else (Group, 1)
     alike: list[Chunk] = []
     for chunk in sorted(chunks, key=lambda chunk: (len(chunk), -chunk.end)):
@@ -113,7 +121,7 @@ def _paged_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """What transformers calls in each layer, with [1, heads, tokens, size]."""
+    """Compute one layer's attention. transformers calls this with [1, heads, tokens, size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = scaling or query.shape[-1] ** -0.5
     output = corral_batch.attend(query, key, value, sliding_window, scale, softcap)

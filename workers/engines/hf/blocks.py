@@ -1,4 +1,4 @@
-"""Which blocks of the KV cache are in use, and which still hold a prefix worth reusing."""
+"""Tracks which blocks of the KV cache are in use, and which still hold a reusable prefix."""
 
 import hashlib
 from array import array
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 
 class BlockPool:
+    """Allocates the KV cache's blocks, and shares those that hold the same prefix."""
+
     def __init__(self, count: int, block_size: int) -> None:
         self.count = count
         self.block_size = block_size
@@ -33,6 +35,7 @@ class BlockPool:
             keys.append(hashlib.sha256((keys[-1] if keys else b"") + content).digest())
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """Return the cached blocks for as many of the leading keys as have one."""
         found = []
         for key in keys:
             if (block := self._block_of.get(key)) is None:
@@ -41,7 +44,7 @@ class BlockPool:
         return found
 
     def take(self, shared: list[int], fresh: int) -> list[int] | None:
-        """Use the `shared` blocks and `fresh` more, or nothing if there are too few."""
+        """Reserve the `shared` blocks and `fresh` new ones. Return None if too few are free."""
         if fresh + sum(block in self._idle for block in shared) > self.available:
             return None
         for block in shared:
@@ -54,6 +57,7 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
+        """Offer a full block for reuse under its key."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddingEngine:
+    """The engine that runs an embedding model with sentence-transformers."""
+
     name = "hf"
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
@@ -46,7 +48,7 @@ class EmbeddingEngine:
         self.vocab_size = self._model[0].auto_model.get_input_embeddings().num_embeddings
 
     def close(self) -> None:
-        """It holds nothing outside this process."""
+        """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
         self._waiting[submit.id] = submit
@@ -69,7 +71,7 @@ class EmbeddingEngine:
             yield outputs
 
     def _take_batch(self) -> list[Submit]:
-        """The oldest input, and others that are about as long, so that little is padding."""
+        """Take the oldest input and others of about its length, so that little is padding."""
         if not self._waiting:
             return []
         length = len(next(iter(self._waiting.values())).prompt_ids)
@@ -93,7 +95,7 @@ class EmbeddingEngine:
                 trust_remote_code=self._settings.profile.trust_remote_code,
                 model_kwargs={"dtype": choose_dtype(engine.dtype, device, stored=torch.float16)},
             ).eval()
-        except Exception as error:  # As many ways as there are kinds of module.
+        except Exception as error:  # Each kind of module fails in its own way.
             raise explain_load_failure(checkpoint, "weights", error) from error
 
     @torch.inference_mode()

@@ -17,7 +17,10 @@ from corral.workers.sampling.grammar import Grammars
 
 
 class HfEngine:
-    """Bookkeeping runs on the event loop and tensors on one thread, so nothing needs a lock."""
+    """The engine that generates text with a transformers model, in continuous batches.
+
+    Bookkeeping runs on the event loop and tensors on one thread, so nothing needs a lock.
+    """
 
     name = "hf"
 
@@ -46,7 +49,7 @@ class HfEngine:
         self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
 
     def close(self) -> None:
-        """It holds nothing outside this process."""
+        """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
         if submit.grammar is None:
@@ -82,7 +85,7 @@ class HfEngine:
         self._has_work.set()
 
     async def _add_constrained(self, submit: Submit) -> None:
-        """The batch goes on while the grammar compiles."""
+        """Add a sequence once its grammar has compiled, in a thread so that the batch goes on."""
         try:
             self._add(
                 await asyncio.to_thread(lambda: Sequence(submit, self._grammars.matcher(submit)))

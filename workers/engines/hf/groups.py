@@ -9,7 +9,10 @@ from corral.workers.engines.hf.sequence import Chunk
 
 
 class Group:
-    """Chunks of one length, padded to the longest sequence. It copies their keys and values."""
+    """Chunks of one length that attend in one call, padded to the longest sequence.
+
+    It copies their keys and values out of the cache.
+    """
 
     def __init__(self, chunks: list[Chunk], block_size: int, device: torch.device) -> None:
         self.chunks = chunks
@@ -37,7 +40,7 @@ class Group:
         scale: float,
         softcap: float | None,
     ) -> Tensor:
-        """From and to [tokens, heads, size]."""
+        """Return the attention output. Both it and `query` are [tokens, heads, size]."""
         key, value = self._gather(keys), self._gather(values)
         mask, (chunks, each) = self._mask(window, query), self.positions.shape
         # Query heads that share a key head are folded into another axis, so no key is copied.
@@ -62,7 +65,7 @@ class Group:
         return rows.view(*self._slots.shape, *cache.shape[1:]).transpose(1, 2)
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        """[chunks, 1, tokens of each, span]."""
+        """Return the additive causal mask, as [chunks, 1, tokens of each, span]."""
         if window not in self._masks:
             positions = torch.from_numpy(self.positions).to(like.device)[:, None, :, None]
             columns = torch.arange(self._slots.shape[1], device=like.device)

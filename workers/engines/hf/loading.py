@@ -1,4 +1,4 @@
-"""From a checkpoint to a runner and a scheduler that fit the machine."""
+"""Loads a checkpoint, and builds a runner and a scheduler that fit the machine."""
 
 import logging
 import sys
@@ -29,7 +29,7 @@ from corral.workers.engines.hf.cpu.linear import (
     Projection,
     exact_kernel,
     int8_kernel,
-    stand_in_for_linears,
+    replace_linears,
 )
 from corral.workers.engines.hf.packing import PackingTrial
 from corral.workers.engines.hf.runners import (
@@ -70,6 +70,8 @@ class Options(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Loaded:
+    """A loaded model's runner and scheduler, and the sizes that they support."""
+
     runner: Runner
     scheduler: Scheduler
     context_length: int
@@ -81,6 +83,7 @@ class Loaded:
 def load(
     checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
 ) -> Loaded:
+    """Load the model, choose the fastest runner that is exact for it, and size the KV cache."""
     device = choose_device(settings.engine.device)
     if settings.engine.quantize and (
         device.type != "cpu" or settings.engine.dtype not in ("auto", "float32")
@@ -89,18 +92,18 @@ def load(
     model = load_model(checkpoint, settings, device)
 
     trial = PackingTrial(model, context)
-    if obstacle := trial.switch_model():
-        log.warning("%s runs on its stock cache, unbatched, because %s", checkpoint.model, obstacle)
+    if problem := trial.switch_model():
+        log.warning("%s runs on its stock cache, unbatched, because %s", checkpoint.model, problem)
     config = model.config.get_text_config()
     decoder, projections = stock_decoder(model), list[Projection]()
     head = model.get_output_embeddings()
-    if not obstacle and device.type == "cpu":
+    if not problem and device.type == "cpu":
         decoder, projections = _prepare_for_cpu(model, trial)
     _pack(projections, settings.engine.quantize, head)
     del head
     keep_freed_memory()
 
-    token_bytes = _stock_bytes_per_token(model) if obstacle else trial.cache.bytes_per_token
+    token_bytes = _stock_bytes_per_token(model) if problem else trial.cache.bytes_per_token
     tokens = _cache_tokens(options, device, token_bytes, context, settings.engine.max_context)
     pool = BlockPool(-(-tokens // options.block_size), options.block_size)
     scheduler = Scheduler(
@@ -108,32 +111,32 @@ def load(
         max_running=options.max_num_seqs,
         # On a CPU a longer step gains no speed, and makes running streams wait.
         step_tokens=options.max_num_batched_tokens or (512 if device.type == "cpu" else 2048),
-        reuse_prefixes=not obstacle,
+        reuse_prefixes=not problem,
     )
     runner = (
         StockRunner(model)
-        if obstacle
+        if problem
         else PackedRunner(decoder, KVCache(pool.count, pool.block_size), device)
     )
     return Loaded(
-        runner, scheduler, min(context, tokens), config.vocab_size, 0 if obstacle else tokens
+        runner, scheduler, min(context, tokens), config.vocab_size, 0 if problem else tokens
     )
 
 
 def _prepare_for_cpu(model: Any, trial: PackingTrial) -> tuple[Decoder, list[Projection]]:
-    """The quickest decoder that proves exact, and its projections, which are not packed yet."""
+    """Return the fastest decoder that proves exact, and its projections, not yet packed."""
     if can_fuse(model):
         fused = FusedDecoder(model, trial.windows)
-        if not (obstacle := trial.obstacle_in_run(fused)):
+        if not (problem := trial.problem_in_run(fused)):
             del model.model.layers[:], model.lm_head  # Or the weights would be held twice.
             return fused, fused.projections
-        log.warning("The model runs in its stock layers, because when fused %s", obstacle)
+        log.warning("The model runs in its stock layers, because when fused %s", problem)
     decoder = stock_decoder(model)
-    return decoder, stand_in_for_linears(model, lambda: not trial.obstacle_in_run(decoder))
+    return decoder, replace_linears(model, lambda: not trial.problem_in_run(decoder))
 
 
 def _pack(projections: list[Projection], quantize: str | None, head: Any) -> None:
-    # Rounding costs most in the layer that gives the logits.
+    # The output layer is not quantized, because rounding costs most there.
     rounded = [each for each in projections if quantize and head not in each.originals]
     if quantize and not rounded:
         raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
@@ -144,6 +147,7 @@ def _pack(projections: list[Projection], quantize: str | None, head: Any) -> Non
 def load_model(
     checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device
 ) -> PreTrainedModel:
+    """Load the weights onto the device. Refuse a model that is too large or incomplete."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     trust: dict[str, Any] = {"trust_remote_code": settings.profile.trust_remote_code}
@@ -193,6 +197,7 @@ def _cache_tokens(
     context: int,
     asked_context: int | None,
 ) -> int:
+    """Return how many tokens the KV cache should hold. Refuse if memory is too short."""
     free = free_bytes(device)
     if options.kv_cache_tokens:
         tokens = options.kv_cache_tokens
@@ -221,7 +226,7 @@ def _cache_tokens(
 
 
 def _stock_bytes_per_token(model: PreTrainedModel) -> int:
-    """An estimate, as if every layer had attention."""
+    """Estimate the stock cache's bytes for each token, as if every layer had attention."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads

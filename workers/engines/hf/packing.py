@@ -32,16 +32,17 @@ class PackingTrial:
         ]
 
     def switch_model(self) -> str | None:
-        """Set the model to our attention, or leave it as it was and say why."""
-        if obstacle := self._obstacle_in_config():
-            return obstacle
+        """Switch the model to our attention, or leave it as it was and return the reason."""
+        if problem := self._problem_in_config():
+            return problem
         stock = self._model.config._attn_implementation
         self._model.set_attn_implementation(IMPLEMENTATION)
-        if obstacle := self.obstacle_in_run(stock_decoder(self._model)):
+        if problem := self.problem_in_run(stock_decoder(self._model)):
             self._model.set_attn_implementation(stock)
-        return obstacle
+        return problem
 
-    def obstacle_in_run(self, decoder: Decoder) -> str | None:
+    def problem_in_run(self, decoder: Decoder) -> str | None:
+        """Run the decoder on packed input. Return why it is not exact, or None if it is."""
         runner = PackedRunner(decoder, self.cache, self._model.device)
         sequences = [
             Sequence(Submit(prompt, max_tokens=1, score_from=1)) for prompt in self._prompts
@@ -65,8 +66,8 @@ class PackingTrial:
             return "its logits differ when sequences are packed"
         return None
 
-    def _obstacle_in_config(self) -> str | None:
-        """What a short trial would not show."""
+    def _problem_in_config(self) -> str | None:
+        """Return a reason against packing that a short trial would not show, or None."""
         config = self._model.config.get_text_config()
         if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
             return f"it has {' and '.join(sorted(others))} layers"

@@ -13,16 +13,18 @@ from corral.workers.engines.hf.sequence import Chunk
 
 
 class Runner(Protocol):
+    """Computes the logits of one step."""
+
     def run(self, chunks: list[Chunk]) -> Tensor:
-        """A row of logits for each of each chunk's `logit_positions`, in order."""
+        """Return a row of logits for each of each chunk's `logit_positions`, in order."""
 
 
 Decoder = Callable[[Batch, Tensor], Tensor]
-"""The logits of the given rows of a batch."""
+"""Returns the logits of the given rows of a batch."""
 
 
 def stock_decoder(model: PreTrainedModel) -> Decoder:
-    """The model must be set to our attention."""
+    """Return a decoder that calls the model's own layers, which must use our attention."""
     return lambda batch, rows: model(
         input_ids=batch.token_ids,
         position_ids=batch.positions,
@@ -33,7 +35,7 @@ def stock_decoder(model: PreTrainedModel) -> Decoder:
 
 
 class PackedRunner:
-    """One forward pass for the whole step."""
+    """Runs all chunks of a step in one forward pass."""
 
     def __init__(self, decoder: Decoder, cache: KVCache, device: torch.device) -> None:
         self._decoder = decoder
@@ -49,7 +51,7 @@ class PackedRunner:
 
 
 class StockRunner:
-    """One sequence at a time, fed as `generate` feeds it, so any architecture is exact."""
+    """Runs one sequence at a time, fed as `generate` feeds it, so any architecture is exact."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -60,9 +62,10 @@ class StockRunner:
         return torch.stack(rows) if rows else torch.empty(0, 0)
 
     def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
-        """Recurrent layers take many tokens only from a blank state, and single ones after that.
+        """Return a chunk's rows of logits, computed with the model's own cache.
 
-        So a prompt is put off until its logits are needed, and then runs whole.
+        Recurrent layers take many tokens only from a blank state, and single ones after that. So a
+        prompt is put off until its logits are needed, and then runs whole.
         """
         sequence, wanted = chunk.sequence, chunk.logit_positions
         if not wanted:

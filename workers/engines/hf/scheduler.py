@@ -7,7 +7,10 @@ from corral.workers.queue import FairQueue
 
 
 class Scheduler:
-    """Tenants take turns to start. Every sequence must fit in the pool by itself."""
+    """Chooses each step's chunks, and gives their sequences blocks of the KV cache.
+
+    Tenants take turns to start. Every sequence must fit in the pool by itself.
+    """
 
     def __init__(
         self, pool: BlockPool, *, max_running: int, step_tokens: int, reuse_prefixes: bool
@@ -18,7 +21,7 @@ class Scheduler:
         self._reuse_prefixes = reuse_prefixes
         self._waiting = FairQueue[Sequence]()
         self._preempted: list[Sequence] = []
-        """They go on before anything new starts, the oldest first, from the end of the list."""
+        """These resume before anything new starts. The oldest is last, and resumes first."""
         self._running: list[Sequence] = []
         self._preemptions = 0
 
@@ -38,7 +41,7 @@ class Scheduler:
         self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """The next step's work, which the caller must then compute."""
+        """Return the next step's chunks, which the caller must then compute."""
         chunks: list[Chunk] = []
         budget = self._step_tokens
         preemptions = self._preemptions
@@ -55,6 +58,7 @@ class Scheduler:
         return chunks
 
     def _grow(self, sequence: Sequence) -> bool:
+        """Give a sequence blocks for all its tokens. Return False if too few are free."""
         missing = self._pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
         if missing:
             if (blocks := self._pool.take([], missing)) is None:
@@ -63,6 +67,7 @@ class Scheduler:
         return True
 
     def _admit(self) -> bool:
+        """Start the next preempted or waiting sequence. Return False if none can start."""
         if not (self._preempted or self._waiting) or len(self._running) >= self._max_running:
             return False
         pool = self._pool

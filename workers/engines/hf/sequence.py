@@ -1,4 +1,4 @@
-"""One answer in the making, and the part of it that a step computes."""
+"""A sequence that is being generated, and the part of it that one step computes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ from corral.workers.sampling.history import History
 
 
 class Sequence(History):
+    """A sequence in the HF engine: its tokens, its cache blocks and what it has reported."""
+
     def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
         super().__init__(submit, matcher)
         self.computed = 0
@@ -66,6 +68,8 @@ class Sequence(History):
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """The tokens of one sequence, from `start` to `end`, that a step computes."""
+
     sequence: Sequence
     start: int
     end: int

@@ -12,6 +12,7 @@ from corral.workers.sampling.sampler import constrain, sample, score
 
 @torch.inference_mode()
 def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
+    """Run the chunks, and return an output for each that reaches its sequence's last token."""
     logits = runner.run(chunks)
     sequences, last_rows, row = [], [], 0
     for chunk in chunks:
@@ -42,6 +43,7 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
 
 
 def _constrain(row: Tensor, sequence: Sequence) -> Output | None:
+    """Apply the grammar to a row of logits. Return an error output if the grammar fails."""
     try:
         constrain(row, sequence)
     except InvalidRequest as error:

@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 class TensorThread:
-    """Loading uses it too: a second thread would bring a second OpenMP pool, and slow both."""
+    """Runs all of an engine's tensor work on one thread.
+
+    Loading uses it too: a second thread would bring a second OpenMP pool, and slow both.
+    """
 
     def __init__(self, threads: int | None) -> None:
         self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class VllmEngine:
+    """The engine that runs a model with vLLM, with one task for each sequence."""
+
     name = "vllm"
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
@@ -35,14 +37,14 @@ class VllmEngine:
         self._llm: Any = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._answering: set[int] = set()
-        self._shares = Counter[str]()
-        """Each tenant's sequences. The more it has, the later its next one starts."""
+        self._tenant_counts = Counter[str]()
+        """How many sequences each tenant has. The more, the later its next one starts."""
         self._outputs: list[Output] = []
-        self._has_news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def load(self) -> Load:
-        """A request counts as waiting until its first token."""
+        """The running and waiting requests. One counts as waiting until its first token."""
         return Load(len(self._answering), len(self._tasks) - len(self._answering))
 
     async def start(self) -> None:
@@ -62,7 +64,7 @@ class VllmEngine:
 
     def submit(self, submit: Submit) -> None:
         self._tasks[submit.id] = asyncio.create_task(self._serve(submit))
-        self._has_news.set()
+        self._changed.set()
 
     def cancel(self, submit_id: int) -> None:
         if task := self._tasks.get(submit_id):
@@ -73,31 +75,31 @@ class VllmEngine:
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
-                    await self._has_news.wait()
+                    await self._changed.wait()
             if self._llm.errored:
                 # Ending the links is what makes gateways move the running requests.
                 raise SetupError("vLLM's engine core has died. Its log above has the cause.")
-            if self._has_news.is_set():
-                self._has_news.clear()
+            if self._changed.is_set():
+                self._changed.clear()
                 outputs, self._outputs = self._outputs, []
                 yield outputs
 
     async def _serve(self, submit: Submit) -> None:
-        self._shares[submit.tenant] += 1
+        self._tenant_counts[submit.tenant] += 1
         try:
             async for output in self._outputs_of(submit):
                 self._emit(output)
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
             if self._llm.errored:
-                self._has_news.set()
+                self._changed.set()
             elif isinstance(cause, InvalidRequest | VLLMValidationError | ValueError):
                 self._emit(Output(submit.id, finish="invalid", error=first_line(cause)))
             else:
                 log.exception("vLLM failed on a request")
                 self._emit(Output(submit.id, finish="error", error="vLLM failed on this request."))
         finally:
-            self._shares -= Counter([submit.tenant])
+            self._tenant_counts -= Counter([submit.tenant])
 
     def _outputs_of(self, submit: Submit) -> AsyncIterator[Output]:
         if self._profile.kind == "embedding":
@@ -113,13 +115,18 @@ class VllmEngine:
         return (
             self._constrained(submit)
             if submit.grammar
-            else requests.generate(self._llm, submit, self._shares[submit.tenant])
+            else requests.generate(self._llm, submit, self._tenant_counts[submit.tenant])
         )
 
     async def _constrained(self, submit: Submit) -> AsyncIterator[Output]:
-        """The core cannot report a grammar that fails, so a matcher of ours follows along."""
+        """Yield a constrained sequence's outputs, and check them against its grammar.
+
+        vLLM's engine core cannot report a grammar that fails, so a matcher here follows along.
+        """
         matcher = await asyncio.to_thread(self._grammars.matcher, submit)
-        async for output in requests.generate(self._llm, submit, self._shares[submit.tenant]):
+        async for output in requests.generate(
+            self._llm, submit, self._tenant_counts[submit.tenant]
+        ):
             stopped = output.finish == "stop"
             matcher.consume(output.token_ids[:-1] if stopped else output.token_ids)
             if stopped and not matcher.satisfied:
@@ -128,7 +135,7 @@ class VllmEngine:
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
-        self._has_news.set()
+        self._changed.set()
         if output.finish:
             del self._tasks[output.id]
             self._answering.discard(output.id)

@@ -8,6 +8,8 @@ from corral.workers.engines.vllm.steering import Steer, SteeringFactory
 
 
 class SteeringProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
+    """A logits processor that applies each steered request's `Steer`."""
+
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
         self._steering = SteeringFactory(vllm_config.model_config.get_vocab_size())

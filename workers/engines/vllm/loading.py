@@ -20,7 +20,7 @@ from corral.workers.engines.device import choose_device
 from corral.workers.engines.vllm.steering import PROFILE_VARIABLE
 
 # These would make the worker's answers differ from its profile, or have a flag of Corral's.
-_OURS = {
+_RESERVED_ARGUMENTS = {
     "model",
     "tokenizer",
     "revision",
@@ -32,7 +32,10 @@ _OURS = {
 
 
 def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Any:
-    """Read by vLLM's own parser, so that a value means what it means to `vllm serve`."""
+    """Return vLLM's engine arguments, from Corral's settings and --engine-arg.
+
+    vLLM's own parser reads them, so that a value means what it means to `vllm serve`.
+    """
     engine, device = settings.engine, choose_device(settings.engine.device)
     fixed_context = engine.max_context or profile.kind == "embedding"
     chosen = {
@@ -51,7 +54,7 @@ def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerS
     parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
     defaults = vars(parser.parse_args([]))
     for key in given:
-        if key in _OURS:
+        if key in _RESERVED_ARGUMENTS:
             raise SetupError(f"--engine-arg {key} is set by Corral itself.")
         if key.partition(".")[0] not in defaults:
             similar = difflib.get_close_matches(key, defaults, n=1)
@@ -68,6 +71,7 @@ def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerS
 
 
 def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
+    """Fetch the weights and start vLLM, with our logits processor where it can be used."""
     checkpoint.fetch_weights()
     try:
         config = arguments.create_engine_config()

@@ -13,6 +13,8 @@ from corral.workers.engines.vllm.steering import Steer, SteeringFactory
 
 
 class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]
+    """A logits processor that applies each steered request's `Steer`."""
+
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
         self._steering = SteeringFactory(req_states.vocab_size)
         self._requests = req_states
@@ -23,7 +25,7 @@ class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]
         return self._steers[req_idx] is not None
 
     def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:
-        """Without speculative decoding, each request has one row."""
+        """Overwrite the steered requests' rows. Without speculative decoding, each has one."""
         slots: list[int] = ctx.idx_mapping_np.tolist()
         if not any(map(self._steers.get, slots)):
             return logits

@@ -1,4 +1,4 @@
-"""One submit as requests to vLLM, and their results as outputs."""
+"""Turns one submit into requests to vLLM, and their results into outputs."""
 
 import asyncio
 import itertools
@@ -61,10 +61,10 @@ async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Out
 
 
 async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
-    """For a submit that generates nothing.
+    """Yield the one output of a submit that generates nothing, with its prompt's scores.
 
     vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
-    prompt's end is not sent as prompt: vLLM is made to say it.
+    prompt's end is not sent as prompt: vLLM is forced to generate it.
     """
     output, prompt = Output(submit.id, finish="length"), submit.prompt_ids
     if submit.score_from is not None:
@@ -76,7 +76,9 @@ async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(
-                    _say(llm, submit, prompt[:split], ending, with_prompt=whole and index == 0)
+                    _force_tokens(
+                        llm, submit, prompt[:split], ending, with_prompt=whole and index == 0
+                    )
                 )
                 for index, ending in enumerate(filter(None, endings))
             ]
@@ -98,9 +100,10 @@ async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
             )
 
 
-async def _say(
+async def _force_tokens(
     llm: Any, submit: Submit, prompt: list[int], tokens: list[int], *, with_prompt: bool
 ) -> tuple[list[Logprob], int]:
+    """Force vLLM to generate `tokens`. Return their scores and the count of cached tokens."""
     alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
     async for result in _request(
         llm,
@@ -130,7 +133,7 @@ def _request(llm: Any, prompt: list[int], priority: int = 0, **settings: Any) ->
 
 
 def _logprobs(token_ids: list[int], positions: Any, submit: Submit) -> list[Logprob]:
-    """vLLM mixes the actual token in with the likeliest ones."""
+    """Convert vLLM's log-probabilities, which mix the actual token in with the likeliest."""
     logprobs = []
     for token_id, position in zip(token_ids, positions or (), strict=bool(positions)):
         ranked = sorted(

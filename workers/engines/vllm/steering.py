@@ -31,6 +31,7 @@ Steer = Callable[[list[int], Tensor], Tensor]
 
 
 def needs_steering(submit: Submit) -> bool:
+    """Return whether Corral's sampler must choose this submit's tokens in place of vLLM's."""
     sampling = submit.sampling
     seeded = sampling.seed is not None and sampling.temperature > 0
     penalized = sampling.presence_penalty or sampling.frequency_penalty
@@ -40,7 +41,7 @@ def needs_steering(submit: Submit) -> bool:
 
 
 def steer_by_sampling(submit: Submit) -> dict[str, Any]:
-    """The `extra_args` of such a request."""
+    """Return the `extra_args` that make Corral's sampler choose a request's tokens."""
     if submit.sampling.seed is None:
         # Every rank of a tensor-parallel engine must draw the same token. vLLM never sees this.
         submit = replace(submit, sampling=replace(submit.sampling, seed=secrets.randbits(56)))
@@ -48,7 +49,7 @@ def steer_by_sampling(submit: Submit) -> dict[str, Any]:
 
 
 def steer_through(tokens: list[int]) -> dict[str, Any]:
-    """The `extra_args` of a request that must say these tokens, so that we learn their scores."""
+    """Return the `extra_args` that force a request to generate these tokens, to score them."""
     return {"corral_forced": tokens}
 
 

@@ -12,7 +12,7 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
 class InPlaceGroup(Group):
-    """Reads the cache where it lies: on a CPU, a copy takes longer than the attention itself.
+    """A group that reads the cache in place: on a CPU, a copy takes longer than the attention.
 
     The scores are a product sampled at each head's own keys, and the output is a weighted bag of
     its values. Torch has a kernel for each.
@@ -45,7 +45,7 @@ class InPlaceGroup(Group):
         return bags[0].view(tokens, heads, -1)
 
     def _plan(self, heads: int, keys: Tensor, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """For each token and head: its mask, its rows of the flat cache, and where they start."""
+        """Return each token and head's mask, its rows of the flat cache, and where they start."""
         slots, key_heads = keys.shape[:2]
         (chunks, each), span = self.positions.shape, self._slots.shape[1]
         shape = chunks, each, heads, span

@@ -1,4 +1,4 @@
-"""Llama and its close kin in a third of the operations, from the stock model's own weights.
+"""Runs Llama-like models in a third of the operations, from the stock model's own weights.
 
 On a CPU each matrix product sweeps the processor's caches, so the small operations between the
 products run cold, and in the stock layers they take longer than the products do.
@@ -14,15 +14,16 @@ from torch.nn.functional import silu
 from corral.workers.engines.hf.attention import Batch
 from corral.workers.engines.hf.cpu.linear import Projection
 
-# By name, because a short trial would not show a difference that only some inputs bring out.
-_KIN = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
+# Listed by name, because a short trial would miss a difference that only some inputs bring out.
+_FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
 _STOCK = ("torch.nn.", "transformers.")
 
 
 def can_fuse(model: Any) -> bool:
+    """Return whether `FusedDecoder` supports this model."""
     config = model.config
     return (
-        config.model_type in _KIN
+        config.model_type in _FUSABLE_MODEL_TYPES
         # Remote code and adapters have layers that do more than their weights say.
         and all(type(each).__module__.startswith(_STOCK) for each in model.modules())
         and config.hidden_act == "silu"
@@ -34,7 +35,10 @@ def can_fuse(model: Any) -> bool:
 
 
 class FusedDecoder:
-    """It holds no stock layer, so each weight is freed once its projection is packed."""
+    """Computes a batch's logits with fused layers in place of the model's own.
+
+    It holds no stock layer, so each weight is freed once its projection is packed.
+    """
 
     def __init__(self, model: Any, windows: list[int | None]) -> None:
         config, body = model.config, model.model
@@ -48,9 +52,9 @@ class FusedDecoder:
     def __call__(self, batch: Batch, rows: Tensor) -> Tensor:
         hidden = self._embedding[batch.token_ids[0]] * self._embedding_scale
         cos, sin = (half[0].chunk(2, dim=-1)[0] for half in self._rotary(hidden, batch.positions))
-        turns = torch.complex(cos, sin)[:, None]
+        rotations = torch.complex(cos, sin)[:, None]
         for layer in self._layers:
-            attended = layer.attend(hidden, turns, batch)
+            attended = layer.attend(hidden, rotations, batch)
             if layer is self._layers[-1]:
                 # The other rows have given their keys and values, and nothing more needs them.
                 hidden, attended = hidden[rows], attended[rows]
@@ -73,6 +77,8 @@ class _Norm:
 
 
 class _Layer:
+    """One decoder layer, with one product for Q, K and V and one for the MLP's gate and up."""
+
     def __init__(self, stock: Any, window: int | None) -> None:
         attention = stock.self_attn
         size = self._head_size = attention.head_dim
@@ -104,12 +110,12 @@ class _Layer:
         self._residual_scale = getattr(stock, "residual_multiplier", 1)
         self.projections = [self._qkv, self._out, self._gate_up, self._down]
 
-    def attend(self, hidden: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+    def attend(self, hidden: Tensor, rotations: Tensor, batch: Batch) -> Tensor:
         heads = self._qkv.forward(self._first_norm(hidden)).view(len(hidden), -1, self._head_size)
         query, key, value = heads.split_with_sizes(self._heads, dim=1)
         for part, norm in zip((query, key), self._head_norms, strict=False):
             part.copy_(norm(part))
-        heads.view(torch.complex64)[:, : self._rotated].mul_(turns)
+        heads.view(torch.complex64)[:, : self._rotated].mul_(rotations)
         return batch.attend(query, key, value, self._window, self._scale).flatten(1)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> None:

@@ -13,10 +13,10 @@ _TINY = 1e-20
 
 
 class Projection(nn.Module):
-    """Stands in for linear layers of one input, with their outputs side by side and in `order`.
+    """Replaces linear layers that share an input, with their outputs side by side in `order`.
 
-    It keeps them until `pack` is called, so that a trial which fails has cost nothing. It has no
-    `weight`, so the trial shows whether a model reaches around `forward`.
+    It keeps the originals until `pack` is called, so that a trial which fails has cost nothing. It
+    has no `weight`, so the trial shows whether a model bypasses `forward`.
     """
 
     def __init__(self, *linears: nn.Linear, order: Tensor | slice = slice(None)) -> None:
@@ -25,6 +25,7 @@ class Projection(nn.Module):
         self.forward: Kernel = self._unpacked
 
     def pack(self, make_kernel: Callable[[Tensor, Tensor | None], Kernel]) -> None:
+        """Switch to a kernel made from the joined weights, and free the original layers."""
         weight = self._joined([each.weight for each in self.originals])
         biases = [each.bias for each in self.originals if each.bias is not None]
         self.forward = make_kernel(weight, self._joined(biases) if biases else None)
@@ -38,8 +39,11 @@ class Projection(nn.Module):
         return outputs[..., self._order].contiguous()
 
 
-def stand_in_for_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[Projection]:
-    """The projections that the model now has, if it tolerates them."""
+def replace_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[Projection]:
+    """Replace the model's float32 linear layers with projections, and return those.
+
+    If the model is then no longer exact, put the layers back and return an empty list.
+    """
     places = [
         (parent, name, Projection(child))
         for parent in model.modules()
@@ -56,7 +60,11 @@ def stand_in_for_linears(model: nn.Module, still_exact: Callable[[], bool]) -> l
 
 
 def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
-    """Decoding is bound by reading weights, so 16 bits halve it. Arithmetic stays float32."""
+    """Return the fastest kernel that keeps float32's precision.
+
+    Weights are kept in 16 bits where that loses nothing: decoding is bound by reading them, so this
+    halves its time. Arithmetic stays float32.
+    """
     if _has_fbgemm() and _fits_float16(weight):
         with warnings.catch_warnings(action="ignore"):
             packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
@@ -70,7 +78,7 @@ def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
 
 
 def int8_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
-    """Weights in 8 bits with a scale for each output, and inputs with a scale for each token."""
+    """Return an 8-bit kernel, with a scale for each output's weights and each token's input."""
     if torch.backends.quantized.engine == "none":
         torch.backends.quantized.engine = "qnnpack"  # On ARM it is there, but not chosen.
     scales = weight.abs().amax(1).clamp(min=_TINY) / 127
@@ -98,7 +106,10 @@ def int8_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    """True of 16-bit checkpoints: the weights move less than float32's own rounding moves them."""
+    """Return whether float16 changes the weights less than float32's own rounding does.
+
+    That is true of 16-bit checkpoints.
+    """
     # In pieces that stay in the processor's cache.
     errors = [(piece - piece.half()).norm() for piece in weight.flatten().split(2**17)]
     return bool(torch.stack(errors).norm() <= weight.norm() * torch.finfo(torch.float32).eps / 2)
