@@ -174,6 +174,45 @@ def test_compare_tokens_choose_and_fleet(real, visit, tmp_path):
     )
 
 
+TYPE_AS_SOON_AS_SHOWN = """
+([opener, selector, value]) => new Promise((done) => {
+  const usable = (box) => box.checkVisibility({ visibilityProperty: true });
+  const shown = () => [...document.querySelectorAll(selector)].filter(usable);
+  const before = shown();
+  const watcher = new MutationObserver(type);
+  let typed = false;
+  function type() {
+    const box = shown().find((it) => !before.includes(it));
+    if (typed || !box) return;
+    typed = true;
+    watcher.disconnect();
+    box.value = value;
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+    requestAnimationFrame(() => requestAnimationFrame(() => done(box.value)));
+  }
+  const eachFrame = () => typed || (type(), requestAnimationFrame(eachFrame));
+  watcher.observe(document.body, { childList: true, subtree: true, attributes: true });
+  opener.click();
+  eachFrame();
+})
+"""
+
+
+def test_what_is_typed_in_the_moment_that_a_tab_or_section_opens_is_kept(standalone, visit):
+    page = visit(standalone.page)
+    expect(message_box(page)).to_be_focused()
+    for role, name, selector in [
+        ("button", "Settings", "input[aria-label='Max tokens']"),
+        ("tab", "Compare", "textarea"),
+        ("button", "Sampling of A", "input[aria-label='Max tokens']"),
+        ("button", "Sampling of B", "input[aria-label='Max tokens']"),
+        ("tab", "Choose", "textarea"),
+        ("tab", "Tokens", "textarea"),
+    ]:
+        opener = page.get_by_role(role, name=name).element_handle()
+        assert page.evaluate(TYPE_AS_SOON_AS_SHOWN, [opener, selector, "7"]) == "7", name
+
+
 def test_the_model_list_follows_the_fleet(standalone, visit):
     page = visit(standalone.page)
     expect(page.get_by_role("alert")).to_contain_text("No model is ready")
