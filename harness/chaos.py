@@ -9,14 +9,15 @@ from collections import Counter
 import aiohttp
 
 from harness.cluster import Cluster, metric, ready, recited
+from harness.processes import CORRAL
 
 TOKENS = 60
 PACE = "--token-interval=0.02"
 
 
-def run_chaos(streams, clients):
+def run_chaos(streams, clients, program=CORRAL):
     """How the streams ended, what was done to the fleet, and how many streams moved."""
-    with Cluster(redis=True) as cluster:
+    with Cluster(redis=True, program=program) as cluster:
         api = cluster.gateway()
         workers = ready(api, *(cluster.worker(PACE) for _ in range(4)))
         havoc = Counter()

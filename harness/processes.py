@@ -50,12 +50,16 @@ def call(*command, cwd=None):
 
 
 class Process:
-    """A process that keeps its output, and ends with its `with` block."""
+    """A process that keeps its output, and ends with its `with` block.
+
+    `program` is the start of a command line, or a function that stands in for `Popen`.
+    """
 
     def __init__(self, *arguments, env=None, program=CORRAL, cwd=None):
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed on exit)
-        self.popen = subprocess.Popen(
-            [*map(str, program), *map(str, arguments)],
+        self._log = tempfile.NamedTemporaryFile("a+b")  # noqa: SIM115 (closed on exit)
+        start, command = (program, []) if callable(program) else (subprocess.Popen, program)
+        self.popen = start(
+            [*map(str, command), *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -20,6 +20,7 @@ from harness.cluster import Cluster, interrupted, metric, ready, recited
 from harness.processes import wait_until
 from tests.support import models
 from tests.support.dialogues import TOOL, json_format, object_of
+from tests.support.forks import Forked
 from tests.support.scripted import Stack
 
 STORY = object_of(
@@ -41,7 +42,7 @@ def test_kill_9_of_a_real_worker_changes_no_answer():
         },
         {"messages": "Describe a book.", "response_format": json_format(STORY)},
     ]
-    with Cluster() as cluster:
+    with Cluster(program=Forked) as cluster:
         api = cluster.gateway("--routing=round-robin")
         workers = ready(api, *(cluster.worker("--threads=1", engine="hf") for _ in range(4)))
         for moved, fields in enumerate(requests, 1):
@@ -55,13 +56,14 @@ def test_kill_9_of_a_real_worker_changes_no_answer():
 
 @pytest.mark.slow
 def test_no_stream_fails_in_a_short_chaos_run():
-    outcomes, havoc, resumes = run_chaos(streams=200, clients=20)
+    outcomes, havoc, resumes = run_chaos(streams=200, clients=20, program=Forked)
     assert outcomes.keys() == {"whole"} and outcomes["whole"] >= 200
     assert len(havoc) == 5 and resumes > 0
 
 
 @pytest.mark.parametrize("death", range(1, 12))
 def test_a_move_at_any_token_keeps_stop_strings_and_calls_whole(pair, death):
+    moves = 0
     for text, fields in [
         ("a🦩 green pepper soup, and more", {"stop": "pepper soup,"}),
         (HERMES.spell([("set_lamp", {"on": True})]), {"tools": [TOOL]}),
@@ -72,7 +74,12 @@ def test_a_move_at_any_token_keeps_stop_strings_and_calls_whole(pair, death):
         calm = pair.chat(n=2, **fields)
         for engine in pair.engines:
             engine.drop_after = death
+        resumes = metric(pair, "corral_resumes_total")
         moved = pair.chat(n=2, **fields)
+        # Both answers move, unless they have ended before the token at which they are dropped.
+        if death < calm.usage.completion_tokens // 2:
+            assert metric(pair, "corral_resumes_total") == resumes + 2
+            moves += 2
         assert moved.usage == calm.usage
         for before, after in zip(calm.choices, moved.choices, strict=True):
             assert (after.message.content, after.finish_reason) == (
@@ -82,6 +89,7 @@ def test_a_move_at_any_token_keeps_stop_strings_and_calls_whole(pair, death):
             assert [c.function for c in after.message.tool_calls or ()] == [
                 c.function for c in before.message.tool_calls or ()
             ]
+    assert moves
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +97,6 @@ def pair():
     with Stack() as stack:
         stack.engines = [stack.add("smol", models.profile(models.SMOL)) for _ in range(2)]
         yield stack
-        assert metric(stack, "corral_resumes_total") > 10
 
 
 def test_with_no_worker_left_an_answer_waits_for_one_but_not_for_ever():
@@ -106,7 +113,7 @@ def test_with_no_worker_left_an_answer_waits_for_one_but_not_for_ever():
 
 @pytest.mark.slow
 def test_a_frozen_worker_loses_its_stream_and_a_draining_one_finishes_it():
-    with Cluster() as cluster:
+    with Cluster(program=Forked) as cluster:
         api = cluster.gateway()
         workers = ready(api, cluster.worker(), cluster.worker())
         assert interrupted(api, workers, signal.SIGSTOP, max_tokens=50)[0] == [recited(50)]
@@ -147,7 +154,7 @@ def test_a_higher_generation_takes_over_with_no_failed_request(stack):
 
 @pytest.mark.slow
 def test_controllers_share_a_fleet_through_redis_and_all_rejoin_after_it_restarts_empty():
-    with Cluster(controllers=2, redis=True) as cluster:
+    with Cluster(controllers=2, redis=True, program=Forked) as cluster:
         api = cluster.gateway(controller=1)
         ready(api, cluster.worker("--token-interval=0", controller=0))
         cluster.redis.stop(signal.SIGKILL)
@@ -161,7 +168,7 @@ def test_controllers_share_a_fleet_through_redis_and_all_rejoin_after_it_restart
 
 @pytest.mark.slow
 def test_a_dead_controllers_last_word_does_not_keep_a_dead_worker_listed():
-    with Cluster(controllers=2) as cluster:
+    with Cluster(controllers=2, program=Forked) as cluster:
         api = cluster.gateway()
         (worker,) = ready(api, cluster.worker()).values()
         wait_until(

@@ -1,11 +1,7 @@
-"""vLLM beside the HF engine, its failures, and the official release that users get."""
+"""vLLM beside the HF engine, and its failures."""
 
-import ast
 import contextlib
-import re
-import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import psutil
@@ -18,11 +14,11 @@ from harness.processes import Process, call, wait_until
 from harness.programs import ROOT, program, vllm_worker
 from tests.support import models
 from tests.support.dialogues import assistant, user
+from tests.support.forks import Forked
 from tests.support.scripted import Stack
 
 pytestmark = pytest.mark.slow
 
-OFFICIAL = "0.35.0"
 SEEDED = {
     "temperature": 1,
     "seed": 5,
@@ -53,7 +49,7 @@ def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways():
 
         def start_hf():
             return workers.enter_context(
-                stack.joined_by(Process("worker", models.SMOL, *flags, "--name=hf"))
+                stack.joined_by(Process("worker", models.SMOL, *flags, "--name=hf", program=Forked))
             )
 
         vllm = workers.enter_context(
@@ -100,72 +96,6 @@ def test_the_processor_for_the_current_model_runner_steers_each_row_by_its_own_h
         "untouched",
         "'bc'",
     ]
-
-
-def test_all_extras_resolve_with_the_official_vllm(tmp_path):
-    (tmp_path / "wanted.txt").write_text(f"{ROOT}[vllm,hf,ui,ray,redis]\nvllm=={OFFICIAL}\n")
-    command = [
-        sys.executable,
-        "-m",
-        "uv",
-        "pip",
-        "compile",
-        "--python-platform=x86_64-manylinux_2_34",
-        "wanted.txt",
-    ]
-    assert f"vllm=={OFFICIAL}" in call(*command, cwd=tmp_path)
-
-
-def test_every_vllm_name_that_we_use_is_in_the_official_source():
-    folder = Path(sys.prefix) / f"vllm-{OFFICIAL}"
-    if not list(folder.glob("*.whl")):
-        download = [
-            "pip",
-            "download",
-            "--no-deps",
-            "--only-binary=:all:",
-            "--platform=manylinux_2_28_x86_64",
-        ]
-        subprocess.run(
-            [sys.executable, "-m", *download, f"vllm=={OFFICIAL}", "--dest", folder], check=True
-        )
-    wheel = zipfile.ZipFile(next(folder.glob("*.whl")))
-
-    def source(module):
-        path = module.replace(".", "/")
-        return wheel.read(
-            f"{path}.py" if f"{path}.py" in wheel.namelist() else f"{path}/__init__.py"
-        ).decode()
-
-    # The legacy processor is loaded only by releases that still have the legacy runner.
-    ours = [
-        path
-        for path in (ROOT / "workers/engines/vllm").glob("*.py")
-        if path.stem != "legacy_processor"
-    ]
-    nodes = [node for path in ours for node in ast.walk(ast.parse(path.read_text()))]
-    imports = [
-        n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.partition(".")[0] == "vllm"
-    ]
-    used = {
-        "vllm.sampling_params": """temperature top_k top_p min_p repetition_penalty presence_penalty
-            frequency_penalty logit_bias max_tokens stop_token_ids logprobs prompt_logprobs
-            ignore_eos detokenize output_kind extra_args""",
-        "vllm.outputs": "num_cached_tokens prompt_logprobs finish_reason token_ids finished data",
-        "vllm.v1.engine.async_llm": "from_vllm_config generate encode errored shutdown priority",
-        "vllm.engine.arg_utils": """add_cli_args from_cli_args create_engine_config runner
-            max_logprobs generation_config disable_log_stats scheduling_policy""",
-        "vllm.config.cache": "num_gpu_blocks block_size",
-        "vllm.config.model": "logits_processors get_vocab_size max_model_len",
-        "vllm.v1.worker.gpu.sample.logits_processor.interface": """idx_mapping_np pos prompt_len
-            all_token_ids add_request""",
-    }
-    wanted = [(node.module, alias.name) for node in imports for alias in node.names]
-    wanted += [(module, name) for module, names in used.items() for name in names.split()]
-    assert len(imports) > 4
-    assert [
-        (module, name) for module, name in wanted if not re.search(rf"\b{name}\b", source(module))
-    ] == []
 
 
 @pytest.mark.gpu

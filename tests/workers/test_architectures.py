@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from corral.errors import SetupError
 from corral.gateway.constraints.compiler import compile_recipe
@@ -99,10 +100,24 @@ def test_a_resumed_sequence_goes_on_as_the_undisturbed_one(tiny):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_sixteen_bits_stay_on_the_packed_path(tiny, device, caplog):
-    (outputs,), _ = generate(tiny, [Submit([5, 6, 7], 5)], device=device, dtype="bfloat16")
-    assert len(tokens(outputs)) == 5
+def test_sixteen_bits_stay_on_the_packed_path_and_are_as_close_as_transformers(
+    tiny, device, caplog
+):
+    prompt = random.Random(0).choices(range(20, 40000), k=40)
+    submit = Submit(prompt, 12, sampling=Sampling(temperature=0), logprobs=0, score_from=1)
+    (outputs,), _ = generate(tiny, [submit], device=device, dtype="bfloat16")
+    assert len(tokens(outputs)) == 12
     assert "stock cache" not in caplog.text
+
+    ids = prompt + tokens(outputs)
+    scored = [*outputs[0].prompt_logprobs, *(each for out in outputs for each in out.logprobs)]
+    stock = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).to(device)
+    rounded = stock(torch.tensor([ids], device=device)).logits[0].float().log_softmax(-1).cpu()
+    exact, places = models.reference_logprobs(tiny, ids), (range(len(ids) - 1), ids[1:])
+    our_error = (torch.tensor([each.value for each in scored]) - exact[places]).norm()
+    stock_error = (rounded[places] - exact[places]).norm()
+    # The lower bound shows that the arithmetic was in 16 bits.
+    assert stock_error / 10 < our_error < stock_error * 2
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("gemma2", "float32"), ("llama", "bfloat16")])

@@ -1,0 +1,119 @@
+"""The official vLLM that users get cannot run without a GPU, so its source is read instead."""
+
+import ast
+import functools
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness.processes import call
+from harness.programs import ROOT
+
+pytestmark = pytest.mark.slow
+
+OFFICIAL = "0.35.0"
+RUNNER = "vllm.v1.worker.gpu.sample.logits_processor"
+# The fields and methods that we use, by their class. A method has the keywords that we pass.
+USED = {
+    "vllm.sampling_params.SamplingParams": """temperature top_k top_p min_p repetition_penalty
+        presence_penalty frequency_penalty logit_bias max_tokens stop_token_ids logprobs
+        prompt_logprobs ignore_eos detokenize output_kind extra_args""",
+    "vllm.sampling_params.RequestOutputKind": "DELTA",
+    "vllm.pooling_params.PoolingParams": "task",
+    "vllm.outputs.RequestOutput": "num_cached_tokens prompt_logprobs outputs",
+    "vllm.outputs.CompletionOutput": "finish_reason token_ids logprobs",
+    "vllm.outputs.PoolingRequestOutput": "finished outputs",
+    "vllm.outputs.PoolingOutput": "data",
+    "vllm.v1.engine.async_llm.AsyncLLM": """from_vllm_config(disable_log_stats) generate(priority)
+        encode errored shutdown model_config vllm_config""",
+    "vllm.engine.arg_utils.AsyncEngineArgs": "add_cli_args",
+    "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config model runner dtype
+        max_model_len max_logprobs generation_config trust_remote_code disable_log_stats
+        scheduling_policy""",
+    "vllm.config.vllm.VllmConfig": "cache_config model_config speculative_config",
+    "vllm.config.cache.CacheConfig": "num_gpu_blocks block_size",
+    "vllm.config.model.ModelConfig": "logits_processors get_vocab_size max_model_len",
+    f"{RUNNER}.interface.LogitsContext": "idx_mapping_np pos",
+    f"{RUNNER}.interface.LogitsProcRequestState": "prompt_len all_token_ids vocab_size",
+    f"{RUNNER}.interface.LogitsProcessor": "add_request apply",
+}
+
+
+@pytest.fixture(scope="module")
+def parse():
+    """A function from a module's name to its syntax tree in the official wheel."""
+    folder = Path(sys.prefix) / f"vllm-{OFFICIAL}"
+    if not list(folder.glob("*.whl")):
+        options = ["--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_x86_64"]
+        call(sys.executable, "-m", "pip", "download", *options, f"vllm=={OFFICIAL}", "-d", folder)
+    wheel = zipfile.ZipFile(next(folder.glob("*.whl")))
+
+    @functools.cache
+    def parse(module):
+        path = module.replace(".", "/")
+        is_file = f"{path}.py" in wheel.namelist()
+        return ast.parse(wheel.read(f"{path}.py" if is_file else f"{path}/__init__.py"))
+
+    return parse
+
+
+def names_defined(statements):
+    """The names that these statements bind, with `function(parameter)` for each parameter."""
+    for node in statements:
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                yield node.name
+                yield from (f"{node.name}({a.arg})" for a in node.args.args + node.args.kwonlyargs)
+            case ast.ClassDef():
+                yield node.name
+            case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
+                yield name
+            case ast.ImportFrom():
+                yield from (alias.asname or alias.name for alias in node.names)
+            case ast.If():
+                yield from names_defined(node.body + node.orelse)
+
+
+def members(parse, path):
+    """What a class defines in its body, and what its methods set on `self`."""
+    module, _, name = path.rpartition(".")
+    (definition,) = (n for n in parse(module).body if getattr(n, "name", None) == name)
+    found = set(names_defined(definition.body))
+    for node in ast.walk(definition):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                found.add(node.attr)
+    return found
+
+
+def test_every_name_that_we_import_is_defined_in_its_module(parse):
+    # The legacy processor is loaded only by releases that still have the legacy runner.
+    ours = set(ROOT.glob("workers/engines/vllm/*.py")) - set(ROOT.glob("workers/*/*/legacy_*.py"))
+    imported = [
+        (node.module, alias.name)
+        for path in ours
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "vllm"
+        for alias in node.names
+    ]
+    assert len(imported) > 8
+    assert [it for it in imported if it[1] not in names_defined(parse(it[0]).body)] == []
+
+
+@pytest.mark.parametrize("path", USED)
+def test_every_member_that_we_use_belongs_to_its_class(parse, path):
+    assert set(USED[path].split()) - members(parse, path) == set()
+
+
+def test_a_word_that_only_stands_nearby_is_no_member(parse):
+    assert not {"data", "token_ids", "self"} & members(parse, "vllm.outputs.RequestOutput")
+    assert "encode(output_kind)" not in members(parse, "vllm.v1.engine.async_llm.AsyncLLM")
+
+
+def test_all_extras_resolve_with_the_official_vllm(tmp_path):
+    (tmp_path / "wanted.txt").write_text(f"{ROOT}[vllm,hf,ui,ray,redis]\nvllm=={OFFICIAL}\n")
+    resolve = [sys.executable, "-m", "uv", "pip", "compile", "wanted.txt"]
+    resolved = call(*resolve, "--python-platform=x86_64-manylinux_2_34", cwd=tmp_path)
+    assert f"vllm=={OFFICIAL}" in resolved
