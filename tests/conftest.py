@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -14,6 +15,9 @@ from tests.support.scripted import Stack
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# As in `corral` itself: at Python's 700, collecting slows every import and every model.
+gc.set_threshold(20_000)
 
 settings.register_profile(
     "seeded",
@@ -33,9 +37,9 @@ def pytest_collection_modifyitems(items):
         server = "granite" if "granite" in item.fixturenames else engine
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
-    # Quick files go last, so that neither process waits at the end for the other's slow one.
+    # Quick files go last, so that no process waits at the end for another's slow one.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow_files)
+    items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path not in slow_files))
 
 
 @pytest.fixture(scope="session")

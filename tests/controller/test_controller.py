@@ -13,6 +13,7 @@ from corral.protocol.wire import LINK_PATH
 from harness.api import Api
 from harness.processes import Process, free_port, run, wait_until
 from tests.support import models
+from tests.support.forks import Forked
 
 OLD = WorkerInfo(
     "a", "http://a", ("m",), "hf", "ready", "r1", {"weights": "1", "config.json": "c"}, 0, 100
@@ -67,7 +68,7 @@ def test_parts_start_in_any_order_and_outlive_the_controller(tiny):
     port, env = free_port(), {"CORRAL_CLUSTER_TOKEN": "secret"}
     controller = f"--controller=http://127.0.0.1:{port}"
     with (
-        Process("worker", tiny, "--name=tiny", controller, env=env) as worker,
+        Process("worker", tiny, "--name=tiny", controller, env=env, program=Forked) as worker,
         Process("gateway", "--port=0", controller, env=env) as gateway,
     ):
         api = Api(gateway.wait_for(r"listens at (\S+)/v1")[1], "tiny")
@@ -105,12 +106,12 @@ def test_a_dead_worker_is_passed_over_then_forgotten_and_its_successor_is_listed
     def listed():
         return len(stack.http.get("/status").json()["workers"])
 
-    with Process(*command, fixed_port) as victim, Process(*command):
+    with Process(*command, fixed_port, program=Forked) as victim, Process(*command, program=Forked):
         wait_until(lambda: len(stack.workers()) == 2)
         victim.stop(signal.SIGKILL)
         assert len({stack.say(max_tokens=3) for _ in range(10)}) == 1
         wait_until(lambda: listed() == 1)
-        with Process(*command, fixed_port):
+        with Process(*command, fixed_port, program=Forked):
             wait_until(lambda: len(stack.workers()) == 2)
             assert listed() == 2
     assert "no ready worker" in stack.refusal("/v1/completions", 503, prompt="Hi")["message"]

@@ -29,6 +29,7 @@ from harness.cluster import Cluster, metric, ready, recited
 from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.dialogues import user
+from tests.support.forks import Forked
 from tests.support.scripted import Stack
 
 CHAT = "/v1/chat/completions"
@@ -174,7 +175,7 @@ def test_a_key_is_added_to_any_layout_and_its_name_stays_text(tmp_path, text, en
 def test_gateways_share_quotas_through_redis_and_keep_their_own_without_it(tmp_path):
     path = tmp_path / "keys.yaml"
     key = new_key(path, "ann", "--requests=3/hour")
-    with Cluster(redis=True) as cluster:
+    with Cluster(redis=True, program=Forked) as cluster:
         first, second = (cluster.gateway(f"--keys={path}", key=key) for _ in range(2))
         worker = cluster.worker("--token-interval=0")
         ready(first, worker), ready(second, worker)

@@ -7,22 +7,22 @@ import socket
 import httpx
 import pytest
 
-from harness.api import served
 from harness.processes import wait_until
 from tests.support import models
+from tests.support.scripted import real_worker
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def narrow():
-    with served(models.SMOL, "--max-context=256", "--engine-arg=max_num_seqs=2") as api:
+    with real_worker(models.SMOL, "--max-context=256", "--engine-arg=max_num_seqs=2") as api:
         yield api
 
 
 @pytest.fixture(scope="module")
 def one_slot():
-    with served(models.SMOL, "--engine-arg=max_num_seqs=1", "--max-waiting=1") as api:
+    with real_worker(models.SMOL, "--engine-arg=max_num_seqs=1", "--max-waiting=1") as api:
         yield api
 
 

@@ -6,10 +6,10 @@ from typing import Literal
 import pydantic
 import pytest
 
-from harness.api import served
 from tests.support.dialogues import TOOL, json_format, object_of, result, tool, user
 from tests.support.greedy import TOPICS, answer, answer_all, expected
 from tests.support.models import GRANITE, SMOL
+from tests.support.scripted import real_worker
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def test_greedy_equals_generate_alone_after_a_cache_hit_and_among_sixteen(granit
     ],
 )
 def test_greedy_equals_generate_after_preemption(model):
-    with served(
+    with real_worker(
         model, "--engine-arg=kv_cache_tokens=256", "--engine-arg=max_num_batched_tokens=48"
     ) as api:
         answers = answer_all(api)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from harness.api import served
 from harness.processes import call
 from tests.support.models import SMOL
+from tests.support.scripted import real_worker
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def test_log_likelihoods_equal_those_of_its_hf_backend(tmp_path):
         "doc_to_target": "answer",
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
     }
-    with served(SMOL) as api:
+    with real_worker(SMOL, name=SMOL) as api:
         backends = [
             ("local-completions", f"model={SMOL},base_url={api.url}/v1/completions,batch_size=4"),
             ("hf", f"pretrained={SMOL},dtype=float32,device=cpu"),

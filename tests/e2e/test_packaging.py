@@ -25,10 +25,18 @@ def test_the_wheel_holds_every_source_and_data_file_under_one_name(project, whee
     } == expected
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """Shared, so that torch's bytecode is compiled once."""
+    return tmp_path_factory.mktemp("outside") / "env"
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_outside_the_checkout_answers_a_chat(source, project, wheel, tmp_path):
+def test_an_install_outside_the_checkout_answers_a_chat(
+    source, project, wheel, environment, tmp_path
+):
     origin = wheel.as_uri() if source == "wheel" else f"git+{project.as_uri()}"
-    program = install(tmp_path / "env", f"corral[hf] @ {origin}")
+    program = install(environment, f"corral[hf] @ {origin}")
     with served(models.SMOL, program=program, cwd=tmp_path) as api:
         assert "Paris" in api.say("What is the capital of France?", max_tokens=20)[0]
 

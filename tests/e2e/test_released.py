@@ -1,7 +1,7 @@
 """What the released commit offered and stored works with today's code.
 
 The released program itself makes the files and replies that are compared. Its Serve config is
-deployed in `test_ray.py`, and its browser conversations are opened in `test_ui.py`.
+deployed in `test_ray.py`, and its browser conversations are opened in `webui/test_ui.py`.
 """
 
 import json
@@ -28,6 +28,7 @@ from tests.support.dialogues import (
     object_of,
     user,
 )
+from tests.support.forks import Forked
 from tests.support.openai_spec import events_of
 from tests.support.scripted import Stack
 
@@ -237,7 +238,7 @@ def test_keys_quotas_models_and_responses_outlast_an_upgrade(released, tmp_path)
         for process in (worker, old.process, cluster.controllers[0]):
             process.stop()
 
-        cluster.program = CORRAL
+        cluster.program = Forked
         newer_key = call(*CORRAL, "key", "bob", keys)
         cluster.start_controller()
         new = cluster.gateway(keys, key=key.strip())
@@ -260,11 +261,11 @@ def test_released_and_new_workers_and_gateways_serve_together(released, tiny):
         {"max_tokens": 40, "response_format": json_format(object_of(on={"type": "boolean"}))},
     ]
     # A released controller and one of today's, with both kinds of worker and gateway at each.
-    with Cluster(controllers=2) as cluster:
+    with Cluster(controllers=2, program=Forked) as cluster:
         cluster.controllers[0].stop()
         cluster.program = released
         cluster.start_controller(0)
-        both = (released, CORRAL)
+        both = (released, Forked)
         processes = [cluster.worker(model=tiny, engine="hf", program=it) for it in both]
         apis = [
             cluster.gateway("--routing=round-robin", controller=index, program=it)

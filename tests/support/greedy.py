@@ -1,5 +1,6 @@
 """Greedy answers from a server, and from transformers."""
 
+import collections
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,11 +41,28 @@ def spelling_of(model):
     return load_tokenizer(models.profile(model).tokenizer).bytes_of
 
 
-@functools.cache
 def expected(model, topic):
-    ids = models.reference_ids(model, models.chat_ids(model, ask(topic)), LENGTH)
-    visible = [token for token in ids if token not in models.profile(model).stop_ids]
+    visible = [t for t in _reference_ids(model)[topic] if t not in models.profile(model).stop_ids]
     return list(map(spelling_of(model), visible)), models.reference_tokenizer(model).decode(visible)
+
+
+@functools.cache
+def _reference_ids(model):
+    """Each topic's answer. Prompts of one length are a batch, which needs no padding."""
+    by_length = collections.defaultdict(dict)
+    for topic in TOPICS:
+        prompt = models.chat_ids(model, ask(topic))
+        by_length[len(prompt)][topic] = prompt
+    stop = min(models.profile(model).stop_ids)
+    return {
+        topic: ids
+        for prompts in by_length.values()
+        for topic, ids in zip(
+            prompts,
+            models.reference_batch(model, list(prompts.values()), LENGTH, pad_token_id=stop),
+            strict=True,
+        )
+    }
 
 
 def answer(api, topic):

@@ -22,16 +22,17 @@ def copy_of_project(folder):
 
 
 def install(environment, requirement):
-    """Return the `corral` program of a new environment."""
+    """Return the `corral` program, installed anew in an environment that is made if need be."""
     uv = [sys.executable, "-m", "uv"]
     wheels = [f"--find-links={folder}" for folder in os.environ.get("PIP_FIND_LINKS", "").split()]
-    call(*uv, "venv", "--python", sys.executable, environment)
+    call(*uv, "venv", "--allow-existing", "--python", sys.executable, environment)
     call(
         *uv,
         "pip",
         "install",
         "--python",
         environment,
+        "--reinstall-package=corral",
         *wheels,
         "--constraint",
         ROOT / "constraints.txt",

@@ -85,9 +85,14 @@ def reference_model(model):
 
 
 def reference_ids(model, prompt_ids, max_tokens, **options):
+    return reference_batch(model, [prompt_ids], max_tokens, **options)[0]
+
+
+def reference_batch(model, prompts, max_tokens, **options):
+    """Greedy answers to prompts of one length."""
     import torch
 
-    ids = torch.tensor([prompt_ids])
+    ids = torch.tensor(prompts)
     output = reference_model(model).generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -95,7 +100,7 @@ def reference_ids(model, prompt_ids, max_tokens, **options):
         do_sample=False,
         **options,
     )
-    return output[0, len(prompt_ids) :].tolist()
+    return output[:, ids.shape[1] :].tolist()
 
 
 def reference_logprobs(model, ids):

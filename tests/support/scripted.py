@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 
 from corral.controller.app import running_controller
@@ -12,7 +13,12 @@ from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
 from corral.workers.worker import run_worker
 from harness.api import Api
-from harness.processes import wait_until
+from harness.processes import Process, wait_until
+from harness.programs import vllm_worker
+from tests.support.forks import Forked
+
+# While one is kept, the gateways in this process find it loaded too.
+_kept_tokenizer = functools.cache(load_tokenizer)
 
 
 class ScriptedEngine:
@@ -21,7 +27,7 @@ class ScriptedEngine:
     name = "scripted"
 
     def __init__(self, profile, context_length):
-        self.tokenizer = load_tokenizer(profile.tokenizer)
+        self.tokenizer = _kept_tokenizer(profile.tokenizer)
         self.context_length, self.vocab_size = context_length, len(self.tokenizer)
         self.load = Load()
         self.cache_tokens = 100_000
@@ -178,3 +184,18 @@ class Stack(Api):
                 engine.life.result(60)
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join(60)
+
+
+@contextlib.contextmanager
+def real_worker(model, *flags, engine="hf", name="m"):
+    """A gateway in this process, in front of one real worker."""
+    with Stack() as api:
+        flags = ["--controller", api.controller, f"--name={name}", *flags]
+        worker = (
+            vllm_worker(model, *flags)
+            if engine == "vllm"
+            else Process("worker", model, "--engine=hf", *flags, program=Forked)
+        )
+        with api.joined_by(worker):
+            api.model = name
+            yield api

@@ -1,27 +1,12 @@
 import pytest
 
-from harness.processes import Process
-from harness.programs import vllm_worker
 from tests.support import models
-from tests.support.scripted import Stack
+from tests.support.scripted import real_worker
 
 
 @pytest.fixture(scope="package", params=["hf", "vllm"])
 def engine(request):
     return request.param
-
-
-def serve(engine, model, *flags):
-    with Stack() as api:
-        flags = ["--controller", api.controller, "--name=m", *flags]
-        worker = (
-            vllm_worker(model, *flags)
-            if engine == "vllm"
-            else Process("worker", model, "--engine=hf", *flags)
-        )
-        with api.joined_by(worker):
-            api.model = "m"
-            yield api
 
 
 @pytest.fixture(scope="package")
@@ -36,9 +21,13 @@ def api(engine, tmp_path_factory):
     models.edit_json(
         folder / "generation_config.json", eos_token_id=[0, 2] if engine == "hf" else [2, 0]
     )
-    yield from serve(engine, folder, "--max-context=1024", "--engine-arg=block_size=32")
+    with real_worker(
+        folder, "--max-context=1024", "--engine-arg=block_size=32", engine=engine
+    ) as api:
+        yield api
 
 
 @pytest.fixture(scope="package")
 def embedder(engine):
-    yield from serve(engine, models.MINILM)
+    with real_worker(models.MINILM, engine=engine) as api:
+        yield api

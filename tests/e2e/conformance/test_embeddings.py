@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.e2e.conformance.conftest import serve
 from tests.support import models
 from tests.support.dialogues import user
+from tests.support.scripted import real_worker
 
 pytestmark = pytest.mark.slow
 
@@ -90,5 +90,5 @@ def test_pooling_has_the_right_scale_before_normalisation(engine, tmp_path):
     (folder / "modules.json").write_text(json.dumps(modules[:2]))
     expected = reference(folder).encode(TEXTS)
     assert np.linalg.norm(expected[0]) > 2
-    for api in serve(engine, folder):
+    with real_worker(folder, engine=engine) as api:
         assert vectors(api, TEXTS) == pytest.approx(expected, abs=1e-4)

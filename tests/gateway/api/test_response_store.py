@@ -9,6 +9,7 @@ from corral.gateway.api.responses.store import Record, ResponseStore
 from corral.runtime.redis import connect
 from harness.cluster import Cluster, ready, redis_server
 from harness.processes import free_port
+from tests.support.forks import Forked
 
 # As the first release wrote it.
 VERSION_1 = b'{"version":1,"response":{"id":"resp_a","output":[]},"input":[{"role":"user"}]}'
@@ -86,7 +87,7 @@ def test_the_stored_format_opens_and_a_later_one_is_named(redis_url):
 
 
 def test_gateways_share_responses_and_keep_their_own_while_redis_is_away():
-    with Cluster(redis=True) as cluster:
+    with Cluster(redis=True, program=Forked) as cluster:
         worker, one, other = cluster.worker(), cluster.gateway(), cluster.gateway()
         ready(one, worker), ready(other, worker)
         asked = {"input": "Hi", "max_output_tokens": 2}
