@@ -20,7 +20,7 @@ from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.generation.services import Services
-from corral.gateway.http.errors import refuse_parameter, refuse_route
+from corral.gateway.http.errors import reraise_http_exception, reraise_validation_error
 from corral.gateway.http.middleware import RequestMiddleware
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
@@ -49,8 +49,8 @@ def create_app(services: Services) -> FastAPI:
     )
     for api in _APIS:
         app.include_router(api.router)
-    app.add_exception_handler(HTTPException, refuse_route)
-    app.add_exception_handler(RequestValidationError, refuse_parameter)
+    app.add_exception_handler(HTTPException, reraise_http_exception)
+    app.add_exception_handler(RequestValidationError, reraise_validation_error)
     app.add_middleware(RequestMiddleware, services, Keyring(settings.api_key, settings.keys))
     if settings.cors_origin:
         # Outermost, so that a page can read errors too.

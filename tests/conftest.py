@@ -60,6 +60,12 @@ def sentencepiece(tmp_path_factory):
     return models.make_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
 
 
+@pytest.fixture(params=[models.SMOL, models.GRANITE, "llama3", "sentencepiece"])
+def any_model(request):
+    """A model of each kind of tokenizer."""
+    return request.param if "/" in request.param else request.getfixturevalue(request.param)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return models.make_tiny(tmp_path_factory.mktemp("tiny"), "llama")

@@ -5,6 +5,7 @@ import io
 import json
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator
+from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -84,8 +85,9 @@ class GatewayClient:
                 self.url + path,
                 data=None if body is None else _as_json(body),
                 headers={"authorization": f"Bearer {key}"} if key else None,
+                allow_redirects=False,
             ) as response:
-                if not response.ok:
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                     raise await self._failure(response)
                 yield response
         except aiohttp.ClientSSLError as error:

@@ -1,4 +1,7 @@
-"""Remembers the tokens of words. Most of a prompt's words, and all of earlier turns', are known."""
+"""Caches the tokens of words, because most words of a prompt have come before.
+
+`benchmarks/word_cache.py` measures what that gains, by the kind of text.
+"""
 
 import functools
 import itertools
@@ -33,13 +36,13 @@ _BEGINNINGS = [" ", " a", " A", " 7", " .", " 's", " 東", " \u0301", "  a", " \
 
 
 def encode_with(backend: Tokenizer, text: str) -> list[int]:
-    """A batch of one, which frees the GIL but wakes no pool of threads."""
+    """Encode a text as a batch of one, which frees the GIL but wakes no pool of threads."""
     ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
 
 
 class WordCache:
-    """Safe to share between threads. Only for a tokenizer that `keeps_words_apart`."""
+    """Encodes text word by word, for a tokenizer that `keeps_words_apart`. It is thread-safe."""
 
     def __init__(self, backend: Tokenizer) -> None:
         self._encode = functools.partial(encode_with, backend)
@@ -69,7 +72,7 @@ class WordCache:
 
 
 def keeps_words_apart(backend: Tokenizer, spec: dict[str, Any]) -> bool:
-    """Whether a word's tokens never depend on the words beside it: true of byte-level BPE."""
+    """Return whether a word's tokens never depend on its neighbours, as in byte-level BPE."""
     if (
         not backend.pre_tokenizer
         or spec["model"].get("dropout")

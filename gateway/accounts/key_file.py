@@ -48,15 +48,17 @@ def add_key(path: Path, entry: dict[str, Any]) -> None:
     listed = KeyFile.read(path).keys if path.exists() else None
     try:
         key = msgspec.convert(entry, Key)
-        KeyFile(1, [*(listed or ()), key])  # Refuses a name that is taken.
+        wanted = KeyFile(1, [*(listed or ()), key])  # Refuses a name that is taken.
         content = _with_key(path.read_bytes() if path.exists() else b"version: 1", key)
+        if msgspec.yaml.decode(content, type=KeyFile) != wanted:
+            raise ValueError("rewriting it would change its other keys")
         # In one step, because running gateways read it.
         draft = path.with_name(f".{path.name}.new")
         draft.write_bytes(content)
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path.resolve())
-    except (ValueError, YAMLError, OSError) as error:
+    except (ValueError, msgspec.DecodeError, YAMLError, OSError) as error:
         raise SetupError(f"Cannot add {entry['name']} to {path}: {first_line(error)}.") from error
 
 

@@ -27,7 +27,7 @@ Feed = Callable[[int, Output], bool]
 """Takes a sequence's number and its next output. Returns True to end that sequence."""
 
 Flush = Callable[[], bool]
-"""Passes on what has been fed, if it can without waiting. Returns whether it did."""
+"""Deals with what has been fed, if it can without waiting. Returns whether it did."""
 
 
 @dataclass(eq=False, slots=True)
@@ -193,7 +193,7 @@ class Dispatcher:
             match output.finish:
                 case None | "stop" | "length":
                     self._accept(sequence, link, output)
-                case "invalid" | "error" if self._unflushed:
+                case "invalid" | "error" | "lost" | "cancelled" if self._unflushed:
                     self._inbox.append((sequence, output))  # What came before it goes out first.
                 case "invalid":
                     raise InvalidRequest(output.error)

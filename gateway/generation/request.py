@@ -37,6 +37,7 @@ class GenerationRequest:
     """How many alternatives to report for each token. None reports no log-probabilities."""
     echo: bool = False
     input: ModelInput
+    """Dialects prepare it last, so that any other wrong field is refused before that work."""
 
     def __post_init__(self) -> None:
         if self.input.grammar:

@@ -28,12 +28,14 @@ class Generation:
 
     async def wait(self, flush: Flush | None = None) -> None:
         """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
-        await self._dispatcher.deliver(flush)
+        delivered = await self._dispatcher.deliver(flush)
+        assert delivered, "every sequence has ended, but an answer has not"
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return each answer as one delta."""
         while self.output.unfinished:
-            await self.wait(flush=lambda: True)  # Deltas that are not taken add up.
+            # Deltas that are not taken add up, so no token has to wake this task.
+            await self.wait(flush=lambda: True)
         return sorted(self.output.take(), key=lambda delta: delta.index)
 
 

@@ -1,5 +1,6 @@
 """Writes errors in the form that each dialect's clients expect."""
 
+from http import HTTPStatus
 from typing import Any, NoReturn
 
 from fastapi import Request
@@ -59,21 +60,26 @@ def error_reply(error: CorralError, path: str) -> Response:
     return reply
 
 
-async def refuse_route(request: Request, cause: Exception) -> NoReturn:
-    """Turn the router's 404 or 405 into an error of Corral's."""
+async def reraise_http_exception(request: Request, cause: Exception) -> NoReturn:
+    """Turn an `HTTPException`, such as the router's 404 or 405, into an error of Corral's."""
     assert isinstance(cause, HTTPException)
     allowed = (cause.headers or {}).get("Allow")
-    error = CorralError(
-        f"There is no route {request.method} {quote(request.scope['path'])}. "
-        + (f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1.")
-    )
-    error.status, error.code = cause.status_code, "unknown_route"
+    if allowed or "route" not in request.scope:
+        error = CorralError(
+            f"There is no route {request.method} {quote(request.scope['path'])}. "
+            + (f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1.")
+        )
+        error.code = "unknown_route"
+    else:
+        error = CorralError(cause.detail)
+        error.code = HTTPStatus(cause.status_code).name.lower()
+    error.status = cause.status_code
     raise error
 
 
-async def refuse_parameter(request: Request, cause: Exception) -> NoReturn:
+async def reraise_validation_error(request: Request, cause: Exception) -> NoReturn:
     """Turn FastAPI's 422 for a parameter of the URL or a header into a 400 of Corral's."""
     assert isinstance(cause, RequestValidationError)
     first = cause.errors()[0]
-    name = first["loc"][1]  # The first entry only says where the parameter stands.
+    name = first["loc"][:2][-1]  # A location starts with "query" or the like, and then the name.
     raise explain({name: first["input"]}, [first | {"loc": (name,)}])

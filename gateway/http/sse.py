@@ -58,7 +58,7 @@ class EventStream(Response):
         try:
             while self._output.unfinished:
                 if unsent:
-                    await self._send(send, unsent, more=True)
+                    await send({"type": "http.response.body", "body": unsent, "more_body": True})
                     unsent = b""
                 await generation.wait(self._write_directly)
                 unsent = self._new_events()
@@ -66,12 +66,7 @@ class EventStream(Response):
         except CorralError as error:
             context_of(scope).error = error
             unsent += writer.failure(error)
-        await self._send(send, unsent, more=False)
-
-    async def _send(self, send: Send, events: bytes, *, more: bool) -> None:
-        if self._connection:
-            self._connection.write_queued()
-        await send({"type": "http.response.body", "body": events, "more_body": more})
+        await send({"type": "http.response.body", "body": unsent})
 
     def _new_events(self) -> bytes:
         return b"".join(map(self._writer.events, self._output.take()))
@@ -81,5 +76,5 @@ class EventStream(Response):
         if not (self._connection and self._connection.keeps_up()):
             return False
         for delta in self._output.take():
-            self._connection.queue_chunk(self._writer.events(delta))
+            self._connection.write_chunk(self._writer.events(delta))
         return True

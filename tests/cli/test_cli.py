@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import CompletedProcess
 
 import pexpect
 import psutil
@@ -15,6 +16,7 @@ import pytest
 from harness.api import served
 from harness.processes import CORRAL, Process, free_port, run, wait_until
 from tests.support import models
+from tests.support.forks import Forked
 
 
 def only_error(result):
@@ -94,9 +96,10 @@ def test_too_little_memory_gives_one_message(tiny, tmp_path):
     ],
 )
 def test_a_wrong_flag_gives_one_message(stack, tiny, flag, words):
-    assert words in only_error(
-        run("worker", tiny, "--engine=hf", "--controller", stack.controller, flag)
-    )
+    command = ["worker", tiny, "--engine=hf", "--controller", stack.controller, flag]
+    with Process(*command, program=Forked) as worker:
+        result = CompletedProcess(command, worker.popen.wait(200), stderr=worker.output)
+    assert words in only_error(result)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def test_the_wheel_holds_every_source_and_data_file_under_one_name(project, whee
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """Shared, so that torch's bytecode is compiled once."""
+    """The wheel and the git URL are installed into it in turn."""
     return tmp_path_factory.mktemp("outside") / "env"
 
 

@@ -1,8 +1,10 @@
 """Stop ids, revisions, BOS and control tokens, on real tokenizers."""
 
+import gc
 import json
 import random
 import shutil
+import weakref
 
 import pytest
 from hypothesis import given
@@ -168,3 +170,13 @@ def test_inspect_shows_where_each_stop_id_came_from_without_any_weights(llama3):
         "tokenizer",
         "config.json",
     ]
+
+
+def test_models_with_one_tokenizer_share_it_for_as_long_as_one_of_them_lives():
+    definition = models.profile(models.MINILM).tokenizer + " "
+    first = load_tokenizer(definition)
+    assert load_tokenizer(definition) is first
+    remembered = weakref.ref(first)
+    del first
+    gc.collect()
+    assert remembered() is None

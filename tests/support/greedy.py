@@ -4,7 +4,6 @@ import collections
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from corral.model.tokenizer import load_tokenizer
 from tests.support import models
 
 TOPICS = [
@@ -36,21 +35,21 @@ def ask(topic):
     return [{"role": "user", "content": f"Write a paragraph about {topic}."}]
 
 
-@functools.cache
 def spelling_of(model):
-    return load_tokenizer(models.profile(model).tokenizer).bytes_of
+    return models.tokenizer_of(model).bytes_of
 
 
 def expected(model, topic):
-    visible = [t for t in _reference_ids(model)[topic] if t not in models.profile(model).stop_ids]
+    ids = _reference_ids(model, tuple(TOPICS) if topic in TOPICS else (topic,))[topic]
+    visible = [t for t in ids if t not in models.profile(model).stop_ids]
     return list(map(spelling_of(model), visible)), models.reference_tokenizer(model).decode(visible)
 
 
 @functools.cache
-def _reference_ids(model):
+def _reference_ids(model, topics):
     """Each topic's answer. Prompts of one length are a batch, which needs no padding."""
     by_length = collections.defaultdict(dict)
-    for topic in TOPICS:
+    for topic in topics:
         prompt = models.chat_ids(model, ask(topic))
         by_length[len(prompt)][topic] = prompt
     stop = min(models.profile(model).stop_ids)

@@ -3,6 +3,8 @@
 import os
 import shutil
 import sys
+import sysconfig
+from pathlib import Path
 
 from harness.processes import call
 from harness.programs import ROOT
@@ -38,4 +40,16 @@ def install(environment, requirement):
         ROOT / "constraints.txt",
         requirement,
     )
+    _share_bytecode(next(environment.glob("lib/*/site-packages")))
     return [environment / "bin/corral"]
+
+
+def _share_bytecode(packages):
+    """Offer this environment's bytecode. Python takes it only where the source is the same."""
+    ours = Path(sysconfig.get_path("purelib"))
+    for package in packages.iterdir():
+        for cache in (ours / package.name).rglob("__pycache__"):
+            copy = packages / cache.relative_to(ours)
+            if copy.parent.is_dir() and not copy.exists():
+                # Other processes write there meanwhile, through files with other endings.
+                shutil.copytree(cache, copy, ignore=shutil.ignore_patterns("*.pyc.*"))

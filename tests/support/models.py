@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from corral.model.tokenizer import load_tokenizer
 from harness.models import GPT2, GRANITE, MINILM, SMOL, checkpoint, profile, reference_tokenizer
 
 __all__ = ["GPT2", "GRANITE", "MINILM", "SMOL", "checkpoint", "profile", "reference_tokenizer"]
@@ -175,3 +176,8 @@ def make_sentencepiece(folder):
         folder / "config.json", model_type="llama", eos_token_id=2, max_position_embeddings=4096
     )
     return folder
+
+
+@functools.cache
+def tokenizer_of(model):
+    return load_tokenizer(profile(model).tokenizer)

@@ -51,13 +51,16 @@ def test_every_spelling_constrains_chat_and_completions(api, fields, pattern):
 def test_one_choice_holds_for_200_calls_in_a_row_at_once_and_after_aborts(api):
     options, before = ["Sally", "Bob", "a refrigerator 🦩"], api.say(max_tokens=8)
 
+    # One token more than a cache block, so that nearly all of the prompt is computed only once.
+    question = "Your name?"
+
     def ask(number):
         if number % 10 == 0:
             with api.chat(
-                "Name?", stream=True, guided_choice=options, logprobs=True, temperature=2
+                question, stream=True, guided_choice=options, logprobs=True, temperature=2
             ) as aborted:
                 next(aborted)
-        reply = api.chat("Name?", guided_choice=options, temperature=1.5, n=1 + (number % 4 == 0))
+        reply = api.chat(question, guided_choice=options, temperature=1.5, n=1 + (number % 4 == 0))
         return [(choice.message.content, choice.finish_reason) for choice in reply.choices]
 
     with ThreadPoolExecutor(24) as pool:

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import pytest
-from fastapi import Depends, Header, Request
+from fastapi import Depends, Header, HTTPException, Request
 from fastapi.testclient import TestClient
 
 from corral.errors import Forbidden
@@ -23,6 +23,8 @@ async def page_size(limit: int = 20):
 
 
 async def staff_only(x_team: Annotated[str, Header()] = ""):
+    if not x_team:
+        raise HTTPException(401, "Name your team.")
     if x_team != "staff":
         raise Forbidden("Staff only.")
 
@@ -52,9 +54,12 @@ def test_dependencies_and_typed_parameters_reach_the_endpoint(client):
     assert reply.headers["x-corral-ignored"] == "colour, odd"
 
 
-def test_a_dependency_can_refuse_a_request(client):
-    reply = client.post("/notes/7", json={"text": "a"}, headers={"x-team": "guests"})
-    assert (reply.status_code, reply.json()["error"]["message"]) == (403, "Staff only.")
+@pytest.mark.parametrize(
+    ("team", "refusal"), [("guests", (403, "Staff only.")), ("", (401, "Name your team."))]
+)
+def test_a_dependency_can_refuse_a_request(client, team, refusal):
+    reply = client.post("/notes/7", json={"text": "a"}, headers={"x-team": team})
+    assert (reply.status_code, reply.json()["error"]["message"]) == refusal
 
 
 def test_a_wrong_parameter_is_a_400_that_names_it_and_its_value(client):

@@ -139,3 +139,12 @@ def test_relayed_text_follows_the_role_whatever_it_and_the_models_name_hold(stac
         "".join(chunk.choices[0].text for chunk in stack.complete("Hi", stream=True, max_tokens=50))
         == text
     )
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_client_that_has_closed_its_sending_side_gets_a_finished_reply(scripted, version):
+    for _ in range(20):
+        with socket.create_connection(("127.0.0.1", httpx.URL(scripted.url).port)) as client:
+            client.sendall(f"GET /health HTTP/{version}\r\n\r\n".encode())
+            client.shutdown(socket.SHUT_WR)
+            assert client.makefile("rb").read().endswith(b'{"status":"ok"}')

@@ -41,7 +41,7 @@ TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<
 def family(name):
     """Ours and transformers', over SmolLM2's vocabulary plus the template's markers."""
     if name in FORMATS:
-        source = (files("corral") / f"templates/{name}.jinja").read_text()
+        source = (files("corral.model") / f"templates/{name}.jinja").read_text()
     else:
         source = models.template_source(name)
     reference = AutoTokenizer.from_pretrained(models.checkpoint(models.SMOL).folder)
