@@ -54,16 +54,12 @@ class WordCache:
         found = list(map(self._known.get, words))
         if not all(found):
             places = list(itertools.compress(itertools.count(), map(operator.not_, found)))
-            unknown = list({words[at] for at in places})
-            # Word by word is slower than all at once, so a strange text is learnt only in part.
-            new = self._learn(unknown[: max(len(words) // 16, 64)])
-            if len(new) < len(unknown):
-                return self._encode(text)
+            new = self._learn({words[at] for at in places})
             for at in places:
                 found[at] = new[words[at]]
         return functools.reduce(operator.iadd, found, self._encode(first))
 
-    def _learn(self, words: list[str]) -> dict[str, tuple[int, ...]]:
+    def _learn(self, words: set[str]) -> dict[str, tuple[int, ...]]:
         new = {word: tuple(self._encode(f" {word}")) for word in words}
         if len(self._known) > _MAX_WORDS:
             self._known = {}  # Cheaper than keeping an order, and common words are soon back.
