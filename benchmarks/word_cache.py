@@ -4,6 +4,7 @@ Code is Python's standard library. Other languages are the translations of the s
 """
 
 import contextlib
+import gc
 import gettext
 import sysconfig
 import time
@@ -45,6 +46,7 @@ def ratio(definition, prompts):
     # One each, because a tokenizer has a cache of its own inside.
     inner, backend = (tokenizers.Tokenizer.from_str(definition) for _ in range(2))
     cache, cached, bare = WordCache(inner), 0, 0
+    gc.freeze()  # As in the gateway. One full collection takes longer than all the prompts.
     for prompt in prompts[: len(prompts) // 2]:
         cache.encode(prompt)
         encode_with(backend, prompt)

@@ -30,11 +30,13 @@ class Budget:
         self._limits = limits
         # CPU time, so that a busy gateway does not refuse what an idle one accepts.
         self._deadline = time.thread_time() + limits.max_template_seconds
+        # Reading CPU time is a system call, and it cannot run out before the clock's time has.
+        self._not_before = time.monotonic() + limits.max_template_seconds
 
     def check(self, size: int = 0) -> None:
         """Refuse the request if `size` is over the limit, or if the time has run out."""
         self._limits.check("max_template_chars", "The rendered prompt", size, "characters or more")
-        if time.thread_time() > self._deadline:
+        if time.monotonic() >= self._not_before and time.thread_time() > self._deadline:
             raise InvalidRequest(
                 "The chat template ran for more than "
                 f"{self._limits.max_template_seconds:g} seconds (--max-template-seconds).",

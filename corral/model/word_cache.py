@@ -45,26 +45,28 @@ class WordCache:
     """Encodes text word by word, for a tokenizer that `keeps_words_apart`. It is thread-safe."""
 
     def __init__(self, backend: Tokenizer) -> None:
-        self._encode = functools.partial(encode_with, backend)
-        self._known: dict[str, tuple[int, ...]] = {}
-        """Each word's tokens after a space."""
+        self._backend = backend
+        self._words = _Words(backend)
 
     def encode(self, text: str) -> list[int]:
         first, *words = _WORD_GAP.split(text) if _SECOND_SPACE.search(text) else text.split(" ")
-        found = list(map(self._known.get, words))
-        if not all(found):
-            places = list(itertools.compress(itertools.count(), map(operator.not_, found)))
-            new = self._learn({words[at] for at in places})
-            for at in places:
-                found[at] = new[words[at]]
-        return functools.reduce(operator.iadd, found, self._encode(first))
+        ids = encode_with(self._backend, first)
+        return functools.reduce(operator.iadd, map(self._words.__getitem__, words), ids)
 
-    def _learn(self, words: set[str]) -> dict[str, tuple[int, ...]]:
-        new = {word: tuple(self._encode(f" {word}")) for word in words}
-        if len(self._known) > _MAX_WORDS:
-            self._known = {}  # Cheaper than keeping an order, and common words are soon back.
-        self._known.update({word: ids for word, ids in new.items() if len(word) <= _MAX_LENGTH})
-        return new
+
+class _Words(dict[str, tuple[int, ...]]):
+    """Each word's tokens after a space. A word is tokenized when it is first looked up."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+
+    def __missing__(self, word: str) -> tuple[int, ...]:
+        ids = tuple(encode_with(self._backend, f" {word}"))
+        if len(word) <= _MAX_LENGTH:
+            if len(self) >= _MAX_WORDS:
+                self.clear()  # Cheaper than keeping an order, and common words are soon back.
+            self[word] = ids
+        return ids
 
 
 def keeps_words_apart(backend: Tokenizer, spec: dict[str, Any]) -> bool:

@@ -29,10 +29,11 @@ class PrefixIndex:
 
     def add(self, keys: list[int], cache_tokens: int) -> None:
         """Record a prompt's chunks, and forget the oldest beyond what the cache can hold."""
-        for key in reversed(keys):
+        capacity = min(cache_tokens // _CHUNK, _MAX_CHUNKS)
+        for key in reversed(keys[:capacity]):
             self._chunks[key] = None
             self._chunks.move_to_end(key)
-        while len(self._chunks) > min(cache_tokens // _CHUNK, _MAX_CHUNKS):
+        while len(self._chunks) > capacity:
             self._chunks.popitem(last=False)
 
 
