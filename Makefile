@@ -10,8 +10,6 @@ INSTALL := $(BIN)/uv pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LI
 # One thread each, because processes that all spin on every core are slower than one. Three of them,
 # because tests also wait, for leases and for paced tokens.
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup --no-loadscope-reorder
-# These start no server, so nothing in them can time out. They take the processor time that Ray leaves.
-NO_SERVER := tests/workers tests/gateway/prompt tests/gateway/output/test_text.py tests/model/test_word_cache.py
 # A network namespace with only loopback in it, where this user may make one.
 OFF_THE_NETWORK = $(shell unshare -n ip link set lo up 2>/dev/null && \
     echo "unshare -n sh -c 'ip link set lo up && exec \"\$$@\"' --")
@@ -26,13 +24,11 @@ run: $(VENV)/run.stamp  ## Serve the default model, or: make run ARGS="MODEL --p
 	@$(BIN)/corral serve $(ARGS)
 
 test: $(VENV)/dev.stamp $(VENV)/node.stamp $(VENV)/vllm.stamp programs  ## Every test
-	$(IN_PARALLEL) -m "not ray" $(addprefix --ignore=,$(NO_SERVER))
+	$(IN_PARALLEL) -m "not ray"
 	$(BIN)/python -c 'from harness import models; models.checkpoint(models.SMOL).fetch_weights()'
 	@# Ray's start times out on a slow machine if it has to compile itself first.
 	$(BIN)/python -m compileall -q -j 0 -x '/ray/(rllib|tune|train|data|llm|air)/' $(VENV)/lib/*/site-packages/ray
-	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest --quiet $(NO_SERVER) & others=$$!; \
-	HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest --quiet tests/e2e/test_ray.py; ray=$$?; \
-	wait $$others && exit $$ray
+	HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m ray tests/e2e/test_ray.py
 
 quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 	$(IN_PARALLEL) -m "not slow" $(ARGS)

@@ -18,7 +18,9 @@ def install_released(folder):
     call("git", "clone", "--shared", "--no-checkout", ROOT, source)
     call("git", "checkout", COMMIT, cwd=source)
     call(*uv, "venv", "--python", sys.executable, environment)
-    call(*uv, "pip", "install", "--python", environment, "--no-deps", "--compile-bytecode", source)
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    # Built with the borrowed setuptools, because the tests on Ray have no network.
+    options = ["--no-deps", "--no-build-isolation", "--compile-bytecode"]
+    call(*uv, "pip", "install", "--python", environment, *options, source)
     return [environment / "bin/python", "-P", "-m", "corral"]
