@@ -1,5 +1,6 @@
 """The controller's HTTP routes. `corral.protocol.controller_client` is their client."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -12,8 +13,8 @@ from msgspec import DecodeError, json
 from corral.controller import registry
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore, Store
-from corral.errors import CorralError, InvalidRequest
-from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, WorkerInfo
+from corral.errors import CorralError, InvalidRequest, NameInUse, Unavailable
+from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 from corral.runtime.cluster_guard import ClusterGuard
 from corral.runtime.server import Listener, serving
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # How often a watch polls for changes that do not wake it: an expired lease, or the server closing.
 _RECHECK_SECONDS = 0.25
+_SWEEP_SECONDS = 60
 
 
 def create_app(store: Store) -> FastAPI:
@@ -55,6 +57,14 @@ def create_app(store: Store) -> FastAPI:
     async def leave(worker_id: str) -> None:
         await store.remove_worker(worker_id)
 
+    @app.delete("/v1/models/{name:path}", status_code=204)
+    async def forget(name: str) -> None:
+        # Also for a name that is unknown here: gateways may know it from before a restart.
+        for worker in await store.workers():
+            if name in worker.names:
+                raise NameInUse.by(name, worker.id)
+        await store.forget(name)
+
     @app.put("/v1/profiles/{revision}", status_code=204)
     async def publish_profile(revision: str, request: Request) -> None:
         body = await request.body()
@@ -75,12 +85,32 @@ def create_app(store: Store) -> FastAPI:
     async def snapshot(after: str = "") -> Response:
         deadline = time.monotonic() + WATCH_SECONDS
         while True:
-            current = registry.take_snapshot(await store.models(), await store.workers())
+            current = await _snapshot(store)
             if current.version != after or time.monotonic() > deadline or app.state.closing:
                 return Response(json.encode(current), media_type="application/json")
             await store.wait_for_change(_RECHECK_SECONDS)
 
     return app
+
+
+async def _snapshot(store: Store) -> Snapshot:
+    return registry.take_snapshot(
+        await store.models(), await store.workers(), await store.forgotten()
+    )
+
+
+async def remove_unused_profiles(store: Store, interval: float = _SWEEP_SECONDS) -> None:
+    """Keep removing the profiles that no name or worker has used in two sweeps in a row.
+
+    One sweep is not enough, because a worker publishes its profile before it registers.
+    """
+    unused: set[str] = set()
+    while True:
+        await asyncio.sleep(interval)
+        with contextlib.suppress(Unavailable):
+            before, unused = unused, await store.revisions() - (await _snapshot(store)).revisions
+            for revision in before & unused:
+                await store.remove_profile(revision)
 
 
 async def _register(store: Store, worker: WorkerInfo) -> None:
@@ -106,7 +136,9 @@ async def running_controller(
     store: Store = RedisStore(settings.redis) if settings.redis else MemoryStore()
     app = create_app(store)
     async with contextlib.aclosing(store), serving(app, listener):
+        sweeping = asyncio.create_task(remove_unused_profiles(store))
         try:
             yield
         finally:
+            sweeping.cancel()
             app.state.closing = True

@@ -13,6 +13,7 @@ from corral.runtime.redis import KEY_PREFIX, connect
 
 _WORKER_IDS = f"{KEY_PREFIX}:workers"
 _MODELS = f"{KEY_PREFIX}:models"
+_FORGOTTEN = f"{KEY_PREFIX}:forgotten"
 
 
 class RedisStore:
@@ -55,7 +56,21 @@ class RedisStore:
 
     async def put_model(self, model: ModelInfo) -> None:
         with _translate_errors():
-            await self._redis.hset(_MODELS, model.name, json.encode(model))
+            both = self._redis.pipeline().hset(_MODELS, model.name, json.encode(model))
+            await both.srem(_FORGOTTEN, model.name).execute()
+
+    async def forget(self, name: str) -> None:
+        with _translate_errors():
+            await self._redis.pipeline().hdel(_MODELS, name).sadd(_FORGOTTEN, name).execute()
+
+    async def forgotten(self) -> set[str]:
+        with _translate_errors():
+            return {name.decode() for name in await self._redis.smembers(_FORGOTTEN)}
+
+    async def revisions(self) -> set[str]:
+        with _translate_errors():
+            keys = self._redis.scan_iter(_profile_key("*"), count=1000)
+            return {key.decode().removeprefix(_profile_key("")) async for key in keys}
 
     async def has_profile(self, revision: str) -> bool:
         with _translate_errors():
@@ -69,6 +84,10 @@ class RedisStore:
     async def put_profile(self, revision: str, profile: bytes) -> None:
         with _translate_errors():
             await self._redis.set(_profile_key(revision), profile)
+
+    async def remove_profile(self, revision: str) -> None:
+        with _translate_errors():
+            await self._redis.delete(_profile_key(revision))
 
     async def wait_for_change(self, seconds: float) -> None:
         """Only sleep: watches poll four times a second, which is soon enough."""

@@ -6,20 +6,21 @@ from collections.abc import Iterable
 from msgspec import json
 
 from corral.errors import RevisionConflict
-from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
+from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo, same_model
 
 
-def check_admission(newcomer: WorkerInfo, members: Iterable[WorkerInfo]) -> None:
-    """Refuse a worker if one of its names is already served in another revision.
+def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
+    """Refuse a worker if one of its names is already served with another model.
 
     A higher generation may take the name over.
     """
+    identities = same_model(newcomer.identities, members)
     for member in members:
         shared = [name for name in newcomer.names if name in member.names]
         if (
             shared
             and member.state != "draining"
-            and member.revision != newcomer.revision
+            and not member.has_any(identities)
             and member.generation >= newcomer.generation
             # Both were let in before a controller restarted, in the middle of an update.
             and not (newcomer.state != "loading" and member.generation > newcomer.generation)
@@ -35,6 +36,8 @@ def names_to_claim(
     newcomer: WorkerInfo, members: list[WorkerInfo], models: Iterable[ModelInfo], now: int
 ) -> list[ModelInfo]:
     """Return an entry for each name that stands for this worker's revision from now on."""
+    if newcomer.state == "loading":
+        return []
     known = {model.name: model for model in models}
 
     def rank(worker: WorkerInfo) -> tuple[bool, int]:
@@ -52,13 +55,22 @@ def names_to_claim(
     ]
 
 
-def take_snapshot(models: Iterable[ModelInfo], workers: Iterable[WorkerInfo]) -> Snapshot:
-    """Return the models and workers in a fixed order, with their digest as the version."""
-    models = sorted(models, key=lambda model: model.name)
+def take_snapshot(
+    models: Iterable[ModelInfo], workers: Iterable[WorkerInfo], forgotten: Iterable[str]
+) -> Snapshot:
+    """Return the models and workers in a fixed order, with their digest as the version.
+
+    A name whose first worker is still loading is listed, but not stored: the worker may fail.
+    """
     workers = sorted(workers, key=lambda worker: worker.id)
-    return Snapshot(
-        hashlib.sha256(json.encode([models, workers])).hexdigest()[:16], models, workers
-    )
+    by_name = {
+        name: ModelInfo(name, worker.revision, worker.context_length, created=0, provisional=True)
+        for worker in workers
+        for name in worker.names
+    } | {model.name: model for model in models}
+    models, forgotten = [by_name[name] for name in sorted(by_name)], sorted(forgotten)
+    version = hashlib.sha256(json.encode([models, workers, forgotten])).hexdigest()[:16]
+    return Snapshot(version, models, workers, forgotten)
 
 
 def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:

@@ -22,13 +22,24 @@ class Store(Protocol):
 
     async def models(self) -> list[ModelInfo]: ...
 
-    async def put_model(self, model: ModelInfo) -> None: ...
+    async def put_model(self, model: ModelInfo) -> None:
+        """Store a model, and take its name out of `forgotten`."""
+
+    async def forget(self, name: str) -> None:
+        """Remove a model, and add its name to `forgotten`."""
+
+    async def forgotten(self) -> set[str]: ...
+
+    async def revisions(self) -> set[str]:
+        """Return the revisions whose profile is stored."""
 
     async def has_profile(self, revision: str) -> bool: ...
 
     async def profile(self, revision: str) -> bytes | None: ...
 
     async def put_profile(self, revision: str, profile: bytes) -> None: ...
+
+    async def remove_profile(self, revision: str) -> None: ...
 
     async def wait_for_change(self, seconds: float) -> None:
         """Return when workers or models change, or after `seconds`. Expiry need not wake it."""
@@ -42,6 +53,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
         self._models: dict[str, ModelInfo] = {}
+        self._forgotten: set[str] = set()
         self._profiles: dict[str, bytes] = {}
         self._changed = asyncio.Event()
 
@@ -69,7 +81,19 @@ class MemoryStore:
 
     async def put_model(self, model: ModelInfo) -> None:
         self._models[model.name] = model
+        self._forgotten.discard(model.name)
         self._notify_watchers()
+
+    async def forget(self, name: str) -> None:
+        self._models.pop(name, None)
+        self._forgotten.add(name)
+        self._notify_watchers()
+
+    async def forgotten(self) -> set[str]:
+        return set(self._forgotten)
+
+    async def revisions(self) -> set[str]:
+        return set(self._profiles)
 
     async def has_profile(self, revision: str) -> bool:
         return revision in self._profiles
@@ -79,6 +103,9 @@ class MemoryStore:
 
     async def put_profile(self, revision: str, profile: bytes) -> None:
         self._profiles[revision] = profile
+
+    async def remove_profile(self, revision: str) -> None:
+        self._profiles.pop(revision, None)
 
     async def wait_for_change(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

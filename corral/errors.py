@@ -79,6 +79,21 @@ class RevisionConflict(CorralError):
     code = "revision_conflict"
 
 
+class NameInUse(CorralError):
+    """A model's name cannot be forgotten, because it has a worker."""
+
+    status = 409
+    code = "model_in_use"
+
+    @classmethod
+    def by(cls, name: str, worker_id: str) -> "NameInUse":
+        return cls(
+            f"{name} still has the worker {worker_id}. Stop it first; one that was killed stays "
+            "listed for a few seconds.",
+            param="model",
+        )
+
+
 class Overloaded(CorralError):
     """There is no capacity for the request now. The client may retry."""
 

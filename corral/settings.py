@@ -49,6 +49,9 @@ class ControllerSettings:
 class ProfileSettings:
     """The settings that change a model's profile, and so its revision."""
 
+    revision: Annotated[str | None, Flag("A branch, tag or commit on the hub. Default: main.")] = (
+        None
+    )
     chat_template: Annotated[
         str | None, Flag("A built-in template's name, or a Jinja file, in place of the model's.")
     ] = None

@@ -25,6 +25,8 @@ from corral.gateway.http.middleware import RequestMiddleware
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
 
+_CATCH_UP_SECONDS = 10
+
 # Routes are tried in this order, so the busiest come first.
 _APIS = (
     chat,
@@ -84,6 +86,8 @@ async def running_gateway(
         # Without this, each full collection stalls every stream to walk the libraries' objects.
         gc.freeze()
         watching = group.create_task(services.fleet.watch(controllers))
+        # Clients wait in the socket's queue meanwhile, which is better than a 503.
+        await services.fleet.catch_up(_CATCH_UP_SECONDS)
         async with serving(wrap(app) if wrap else app, listener, int(settings.drain_seconds) + 3):
             yield services.fleet
             asyncio.get_running_loop().call_later(

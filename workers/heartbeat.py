@@ -20,6 +20,8 @@ class Heartbeat:
     def __init__(self, controllers: list[str], worker: WorkerInfo, profile: Profile) -> None:
         self._worker = worker
         self._profile = profile
+        self.admitted = asyncio.Event()
+        """Set once a controller has taken the worker as ready."""
         self._wakers = {ControllerClient(url): asyncio.Event() for url in controllers}
 
     def update(self, **changes: Any) -> None:
@@ -40,7 +42,9 @@ class Heartbeat:
             while True:
                 waker.clear()
                 try:
-                    await controller.heartbeat(self._worker, self._profile)
+                    await controller.heartbeat(sent := self._worker, self._profile)
+                    if sent.state == "ready":
+                        self.admitted.set()
                     if away:
                         log.info("Registered with the controller at %s", controller.url)
                     away = False

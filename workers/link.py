@@ -31,6 +31,8 @@ class LinkServer:
         """The link and the tenant of each sequence."""
         self._tenant_counts = Counter[str]()
         self.delivered = 0
+        self.linked = asyncio.Event()
+        """Set once a gateway has been sent its first step."""
         self._draining = False
         # With the id in the path, no gateway mistakes a later worker on this port for this one.
         route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
@@ -94,6 +96,7 @@ class LinkServer:
                 await socket.send_bytes(
                     wire.encode(Step(outputs, self._engine.load, self._draining))
                 )
+                self.linked.set()
 
     def _handle_command(self, command: Submit | Cancel, outbox: Outbox) -> None:
         if isinstance(command, Cancel):

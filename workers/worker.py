@@ -1,6 +1,7 @@
 """A worker's life: register, load, serve, drain, leave."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 
@@ -15,6 +16,8 @@ from corral.workers.watchdog import watch
 
 log = logging.getLogger(__name__)
 
+_GATEWAY_WAIT_SECONDS = 5
+
 
 async def run_worker(
     engine: Engine,
@@ -25,6 +28,7 @@ async def run_worker(
     listener: Listener,
     url: str,
     stop: Stop,
+    content: str = "",
 ) -> None:
     """Serve until `stop` is set. Raise if the worker is refused or its engine dies."""
     worker = WorkerInfo(
@@ -37,6 +41,7 @@ async def run_worker(
         sources=profile.sources,
         generation=settings.generation,
         context_length=engine.context_length,
+        content=content,
     )
     heartbeat = Heartbeat(controllers, worker, profile)
     links = LinkServer(worker.id, engine, settings.max_waiting)
@@ -57,7 +62,7 @@ async def run_worker(
                     context_length=engine.context_length,
                     cache_tokens=engine.cache_tokens,
                 )
-                log.info("Worker %s serves %s", worker.id, ", ".join(worker.names))
+                tasks.append(group.create_task(_announce(worker, heartbeat, links)))
                 await stopping
                 heartbeat.update(state="draining")
                 await links.drain(stop.grace(settings.drain_seconds))
@@ -65,3 +70,12 @@ async def run_worker(
                     task.cancel()
         loading.cancel()
         beating.cancel()
+
+
+async def _announce(worker: WorkerInfo, heartbeat: Heartbeat, links: LinkServer) -> None:
+    """Log that the worker serves, once a controller has admitted it and a gateway can use it."""
+    await heartbeat.admitted.wait()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(links.linked.wait(), _GATEWAY_WAIT_SECONDS)
+    alone = "" if links.linked.is_set() else " (no gateway has connected yet)"
+    log.info("Worker %s serves %s%s", worker.id, ", ".join(worker.names), alone)

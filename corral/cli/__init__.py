@@ -8,7 +8,20 @@ from typing import NoReturn
 
 import typer
 
-from corral.cli import bench, chat, choose, cluster, count, inspect, key, roles, serve, status, ui
+from corral.cli import (
+    bench,
+    chat,
+    choose,
+    cluster,
+    count,
+    forget,
+    inspect,
+    key,
+    roles,
+    serve,
+    status,
+    ui,
+)
 from corral.cli.flags import register
 from corral.cli.terminal import set_up_output
 from corral.errors import CorralError
@@ -27,6 +40,7 @@ register(
     roles.worker,
     roles.gateway,
     status.status,
+    forget.forget,
     chat.chat,
     choose.choose,
     count.count,

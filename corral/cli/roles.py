@@ -73,7 +73,7 @@ def gateway(
     if processes > 1 and not settings.redis:
         log.info("Responses are not stored: only with --redis could the processes share them")
         settings = replace(settings, store_bytes=0)
-    controllers = [] if tokenizer and not controller else _urls(controller)
+    controllers = [] if tokenizer and not controller else controller_urls(controller)
     listener = listen(port, server)
     block_torch_import(profile)
     offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
@@ -106,6 +106,7 @@ def worker(
 ) -> None:
     """Run one model for a controller's gateways."""
     from corral.model.checkpoint import Checkpoint
+    from corral.model.identity import content_digest
     from corral.model.profile_builder import block_torch_import, build_profile
     from corral.runtime.server import listen_for_cluster
     from corral.workers.engines.selection import check_installed, create_engine
@@ -115,7 +116,7 @@ def worker(
         raise SetupError("Name one model, as in: corral worker HuggingFaceTB/SmolLM2-135M-Instruct")
     model = model or model_path or ""
     settings = replace(settings, name=model_names(model, settings))
-    controllers = _urls(controller)
+    controllers = controller_urls(controller)
     check_installed(settings.engine)
     if settings.engine.engine == "synthetic":
         block_torch_import(settings.profile)
@@ -123,9 +124,10 @@ def worker(
     # Default to the advertised port, because that is where gateways will connect.
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
     log.info("Reading %s", model)
-    checkpoint = Checkpoint.open(model, with_code=settings.profile.trust_remote_code)
+    checkpoint = Checkpoint.open(model, settings.profile)
     profile = build_profile(checkpoint, settings.profile)
     engine = create_engine(checkpoint, profile, settings)
+    content = content_digest(checkpoint, profile, with_code=settings.profile.trust_remote_code)
 
     async def run() -> None:
         await run_worker(
@@ -136,6 +138,7 @@ def worker(
             listener=listener,
             url=url or listener.url,
             stop=stop_on_signal(),
+            content=content,
         )
 
     with contextlib.closing(engine):
@@ -152,7 +155,8 @@ def model_names(model: str, settings: WorkerSettings) -> list[str]:
     ] or [model]
 
 
-def _urls(controllers: str | None) -> list[str]:
+def controller_urls(controllers: str | None) -> list[str]:
+    """Return the addresses in a value of --controller."""
     return [
         url if url.startswith("@") else parse_url(url, "--controller")
         for url in (controllers or _CONTROLLER).split(",")

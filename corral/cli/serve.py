@@ -49,8 +49,9 @@ def serve(
     from corral.workers.engines.selection import check_installed
 
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]
-    if worker.name and len(models) > 1:
-        raise SetupError("--name goes with one model. For more, start a `corral worker` for each.")
+    if (worker.name or worker.profile.revision) and len(models) > 1:
+        flag = "--name" if worker.name else "--revision"
+        raise SetupError(f"{flag} goes with one model. For more, start a `corral worker` for each.")
     check_installed(worker.engine)
     worker = _with_divided_threads(worker, len(models) * replicas)
     with_ui = not no_ui and ui.is_installed()

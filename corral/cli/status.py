@@ -76,7 +76,8 @@ def _tables(report: dict[str, Any]) -> Group:
         "id": "worker",
         **{key: key for key in ("model", "engine", "state", "running", "waiting")},
     }
-    return Group(_table(report["models"], models), "", _table(report["workers"], workers))
+    errors = [Text(model["error"]) for model in report["models"] if model.get("error")]
+    return Group(_table(report["models"], models), *errors, "", _table(report["workers"], workers))
 
 
 def _table(rows: list[dict[str, Any]], headings: dict[str, str]) -> Table:

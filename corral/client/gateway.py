@@ -54,9 +54,18 @@ class GatewayClient:
     async def __aexit__(self, *error: object) -> None:
         await self._session.close()
 
-    async def call(self, path: str, body: Body | None = None, *, api_key: str | None = None) -> Any:
-        """Return the JSON reply to a POST of `body`, or without one, to a GET."""
-        async with self._request(path, body, api_key) as response:
+    async def call(
+        self,
+        path: str,
+        body: Body | None = None,
+        *,
+        api_key: str | None = None,
+        method: str = "GET",
+    ) -> Any:
+        """Return the JSON reply to a POST of `body`, or without one, to `method`."""
+        async with self._request(
+            method if body is None else "POST", path, body, api_key
+        ) as response:
             return json.loads(await response.read())
 
     async def stream(
@@ -64,7 +73,7 @@ class GatewayClient:
     ) -> AsyncGenerator[Any]:
         """Yield the events of a reply to a body that asks for a stream. Closing this cancels it."""
         reader = EventReader()
-        async with self._request(path, body, api_key) as response:
+        async with self._request("POST", path, body, api_key) as response:
             async for received in response.content.iter_any():
                 for event in reader.feed(received):
                     if event.get("error"):
@@ -75,13 +84,13 @@ class GatewayClient:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, path: str, body: Body | None, api_key: str | None
+        self, method: str, path: str, body: Body | None, api_key: str | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
         key = (api_key or self._api_key or "").strip()
         try:
             async with self._session.request(
-                "GET" if body is None else "POST",
+                method,
                 self.url + path,
                 data=None if body is None else _as_json(body),
                 headers={"authorization": f"Bearer {key}"} if key else None,

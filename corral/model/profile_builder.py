@@ -10,6 +10,7 @@ import msgspec
 
 from corral.errors import InvalidRequest, SetupError, first_line
 from corral.model.checkpoint import Checkpoint
+from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
@@ -49,7 +50,7 @@ def block_torch_import(settings: ProfileSettings) -> None:
 
 def read_profile(model: str, settings: ProfileSettings) -> Profile:
     """Return the profile of a model that is given by its hub id or folder."""
-    return build_profile(Checkpoint.open(model, with_code=settings.trust_remote_code), settings)
+    return build_profile(Checkpoint.open(model, settings), settings)
 
 
 def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
@@ -71,6 +72,9 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)
     }
     tokens |= _text_start(tokenizer)
+    tool_template = None if override else own.get("tool_use")
+    if tool_template:
+        Template(tool_template, tokens, "tool_use template")  # Refused here, not at every gateway.
     format_stops = chosen.stops if chosen else ()
 
     stop_ids: dict[int, list[str]] = {}
@@ -95,7 +99,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         context_length=sentence_config.get("max_seq_length")
         or _context_length(config, loaded.model_max_length),
         chat_template=chosen.source if chosen else None,
-        tool_template=None if override else own.get("tool_use"),
+        tool_template=tool_template,
         template_origin=chosen.origin if chosen else None,
         template_tokens=tokens,
         tool_format=settings.tool_format,
@@ -212,7 +216,7 @@ def _sources(
     checkpoint: Checkpoint, settings: ProfileSettings, override: ChosenTemplate | None
 ) -> dict[str, str]:
     """Return what the revision is made from: the weights, the small files and the overrides."""
-    sources = {"weights": checkpoint.weights_identity()[:16]}
+    sources = {"weights": quick_identity(checkpoint)[:16]}
     for name in _SOURCE_FILES:
         if (path := checkpoint.folder / name).exists():
             sources[name] = _digest(path.read_bytes())

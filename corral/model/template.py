@@ -50,16 +50,19 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 class Template:
     """A chat template that renders like `apply_chat_template`, without importing transformers."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str], name: str = "chat template") -> None:
         try:
             tree = _SANDBOX.parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
             self._compiled = _SANDBOX.from_string(_with_checks(tree))
             # Not Jinja's chain of mappings, which is slow to copy for each prompt.
             self._compiled.globals = {**_SANDBOX.globals, **tokens}
-        except jinja2.TemplateSyntaxError as error:
+        except Exception as error:  # One that is nested too deeply fails in Python's compiler.
+            line = (
+                f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            )
             raise SetupError(
-                f"The chat template has an error on line {error.lineno}: {error.message} "
+                f"The {name} has an error{line}: {first_line(error).rstrip('.')}. "
                 "Pass a working one with --chat-template."
             ) from error
 

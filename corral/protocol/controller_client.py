@@ -2,21 +2,23 @@
 
 import ssl
 from pathlib import Path
-from typing import TypeVar
+from urllib.parse import quote
 
 import httpx
 from msgspec import DecodeError, json
 
-from corral.errors import CorralError, RevisionConflict, SetupError, first_line
+from corral.errors import CorralError, NameInUse, RevisionConflict, SetupError, first_line
 from corral.protocol.cluster_token import cluster_headers
 from corral.protocol.membership import WATCH_SECONDS, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 
-T = TypeVar("T")
-
 
 class ControllerAway(CorralError):
     """The controller did not answer, or not as a controller does. It may be back soon."""
+
+
+class UnreadableProfile(CorralError):
+    """A profile is not in a format that this version of Corral reads."""
 
 
 class ControllerClient:
@@ -47,10 +49,23 @@ class ControllerClient:
     async def snapshot(self, after: str) -> Snapshot:
         """Return a snapshot once its version differs from `after`, or when the watch times out."""
         response = await self._call("GET", f"/snapshot?after={after}", seconds=WATCH_SECONDS + 5)
-        return self._read(response, Snapshot)
+        try:
+            return json.decode(response.content, type=Snapshot)
+        except DecodeError as error:
+            raise ControllerAway(f"{self.url} sent no valid snapshot: {error}") from error
 
     async def profile(self, revision: str) -> Profile:
-        return self._read(await self._call("GET", f"/profiles/{revision}"), Profile)
+        response = await self._call("GET", f"/profiles/{revision}")
+        try:
+            return json.decode(response.content, type=Profile)
+        except DecodeError as error:
+            raise UnreadableProfile(f"This version cannot read it: {error}.") from error
+
+    async def forget(self, name: str) -> None:
+        """Remove a model's name, or raise `NameInUse`."""
+        path = f"/models/{quote(name, safe='')}"
+        if not (response := await self._call("DELETE", path, accept=NameInUse.status)).is_success:
+            raise NameInUse(response.text, param="model")
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -77,9 +92,3 @@ class ControllerClient:
         if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             raise ControllerAway(f"The controller at {self.url} says: {response.text[:200]}")
         raise ControllerAway(f"{self.url} answers {response.status_code}; is it a controller?")
-
-    def _read(self, response: httpx.Response, kind: type[T]) -> T:
-        try:
-            return json.decode(response.content, type=kind)
-        except DecodeError as error:
-            raise ControllerAway(f"{self.url} sent no valid {kind.__name__}: {error}") from error

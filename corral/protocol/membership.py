@@ -1,5 +1,6 @@
 """What workers tell the controller, and what it tells gateways."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -24,6 +25,21 @@ class WorkerInfo(Struct, frozen=True):
     context_length: int
     cache_tokens: int = 0
     """How many tokens its prefix cache holds."""
+    content: str = ""
+    """A digest of the model's content, which is the same for all commits and copies of it."""
+
+    @property
+    def identities(self) -> frozenset[str]:
+        """Its revision and its content. Workers that share either one serve the same model."""
+        return frozenset([self.revision, self.content or self.revision])
+
+    def has_any(self, identities: frozenset[str]) -> bool:
+        return self.revision in identities or self.content in identities
+
+
+def same_model(identities: frozenset[str], workers: Iterable[WorkerInfo]) -> frozenset[str]:
+    """Return a model's identities, with the others under which these workers know it."""
+    return identities.union(*(w.identities for w in workers if w.has_any(identities)))
 
 
 class ModelInfo(Struct, frozen=True):
@@ -36,6 +52,8 @@ class ModelInfo(Struct, frozen=True):
     revision: str
     context_length: int
     created: int
+    provisional: bool = False
+    """No worker has been ready under this name, so it ends with the workers that are loading."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -45,3 +63,9 @@ class Snapshot(Struct, frozen=True):
     """A digest of the rest, so it means the same to every controller, restarted or not."""
     models: list[ModelInfo]
     workers: list[WorkerInfo]
+    forgotten: list[str] = []
+    """The names that were removed on purpose. Gateways keep any other that goes missing."""
+
+    @property
+    def revisions(self) -> set[str]:
+        return {m.revision for m in self.models} | {w.revision for w in self.workers}

@@ -24,21 +24,30 @@ class AllowedModels:
 
     def find(self, name: str | None, kind: Kind | None = None) -> Pool:
         """Return the pool of the named model, or with no name, of the only allowed one."""
-        if name is None:
-            name = self._only_name()
-        elif name not in self.fleet.names:
+        pool = self.fleet.pool(self.check(self._only_name() if name is None else name))
+        if kind:
+            pool.check_kind(kind)
+        return pool
+
+    def check(self, name: str) -> str:
+        """Return the name, or refuse it if it is unknown or not allowed."""
+        if name not in self.fleet.names:
             raise ModelNotFound(
                 f"The model {quote(name)} is not served. {_served(self._names())}", param="model"
             )
         if not self.allows(name):
             raise Forbidden(f"This key may not use the model {name}.", param="model")
-        pool = self.fleet.pool(name)
-        if kind:
-            pool.check_kind(kind)
-        return pool
+        return name
+
+    def check_all_allowed(self, action: str) -> None:
+        """Refuse a key that is limited to some models."""
+        if self.key and self.key.models is not None:
+            raise Forbidden(f"{action} needs a key that may use every model.")
 
     def _only_name(self) -> str:
-        if len(names := self._names()) != 1:
+        names = self._names()
+        names = [name for name in names if not self.fleet.fault(name)] or names
+        if len(names) != 1:
             raise InvalidRequest(f"model is required. {_served(names)}", param="model")
         return names[0]
 

@@ -1,23 +1,27 @@
 """What the gateway knows of models and workers, kept current from the controllers."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection
 
-from corral.errors import SetupError
+from corral.errors import CorralError, InvalidRequest, NameInUse, SetupError, Unavailable
+from corral.gateway.fleet.catalog import Catalog
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.fleet.revisions import Revisions
 from corral.gateway.fleet.routing import Router
 from corral.gateway.prompt.model import Model
 from corral.protocol.controller_client import ControllerAway, ControllerClient
-from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo
+from corral.protocol.membership import ModelInfo, Snapshot, same_model
 from corral.settings import Routing
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_POLL_SECONDS = 0.02
 
 
 class Fleet:
@@ -26,99 +30,141 @@ class Fleet:
     def __init__(self, routing: Routing) -> None:
         self.router = Router(routing)
         self.links: dict[str, Link] = {}
+        self.known: dict[str, ModelInfo] = {}
         self.closed = False
         self._links_by_name: dict[str, list[Link]] = {}
-        self._listed: dict[str, dict[str, WorkerInfo]] = {}
-        """The workers in each controller's latest snapshot."""
-        self._unreachable: set[str] = set()
-        self._known: dict[str, ModelInfo] = {}
-        self._models: dict[str, Model] = {}
-        self._controllers: list[str] = []
+        self._catalog = Catalog()
+        self._offered: dict[str, ModelInfo] = {}
+        self._controllers: dict[str, ControllerClient] = {}
+        self._revisions = Revisions(
+            lambda revision: [
+                self._controllers[address] for address in self._catalog.controllers_with(revision)
+            ]
+        )
 
     def offer(self, name: str, model: Model) -> None:
         """Add a model for counting tokens, whether or not a worker ever serves it."""
-        self._models[model.revision] = model
-        self._known[name] = ModelInfo(
+        self._revisions.models[model.revision] = model
+        self._offered[name] = ModelInfo(
             name, model.revision, model.own_context_length, int(time.time())
         )
+        self._reindex()
 
     @property
     def is_informed(self) -> bool:
         """Whether the list of models is known. Until it is, no name can be called unknown."""
-        return bool(self._known or self._listed or not self._controllers)
+        return bool(self.known or self._catalog.snapshots or not self._controllers)
 
     @property
     def names(self) -> Collection[str]:
-        return self._known.keys()
+        return self.known.keys()
 
     def pool(self, name: str) -> Pool:
         """Return the pool of one of `names`, whether or not it has workers.
 
-        It has the revision of the newest ready worker, and the least context among that revision's.
+        It has the model of the newest ready worker, and the least context among that model's.
         """
-        known = self._known[name]
+        known, models = self.known[name], self._revisions.models
         workers = [link.worker for link in self._links_by_name.get(name, ()) if link.ready]
-        if not workers:
-            return Pool(name, self._models[known.revision], known.context_length, known.created)
-        revision = max(workers, key=lambda worker: worker.generation).revision
-        context = min(worker.context_length for worker in workers if worker.revision == revision)
-        return Pool(name, self._models[revision], context, known.created)
+        if workers:
+            newest = max(workers, key=lambda worker: worker.generation)
+            identities = same_model(newest.identities, workers)
+            context = min(w.context_length for w in workers if w.has_any(identities))
+            return Pool(name, models[newest.revision], identities, context, known.created)
+        if model := models.get(known.revision):
+            identities = frozenset([known.revision])
+            return Pool(name, model, identities, known.context_length, known.created)
+        if fault := self.fault(name):
+            raise Unavailable(f"{name} is disabled, because its profile cannot be used: {fault}")
+        raise Unavailable(f"The gateway is still loading the profile of {name}.")
 
     def pools(self) -> list[Pool]:
-        return [self.pool(name) for name in sorted(self._known)]
+        """Return the pools of all names whose profile is loaded."""
+        pools = []
+        for name in sorted(self.known):
+            with contextlib.suppress(Unavailable):
+                pools.append(self.pool(name))
+        return pools
+
+    def fault(self, name: str) -> str | None:
+        """Return why a name is disabled, or None if it is not."""
+        if any(link.ready for link in self._links_by_name.get(name, ())):
+            return None
+        return self._revisions.faults.get(self.known[name].revision)
 
     def ready_links(self, pool: Pool) -> list[Link]:
         links = self._links_by_name.get(pool.name, ())
-        return [
-            link for link in links if link.ready and link.worker.revision == pool.model.revision
-        ]
+        return [link for link in links if link.ready and link.worker.has_any(pool.identities)]
+
+    async def forget(self, name: str) -> None:
+        """Have the controllers remove one of `names` that has no worker."""
+        if name in self._offered:
+            raise InvalidRequest(f"{name} is offered by this gateway's --tokenizer.", param="model")
+        if live := [link for link in self._links_by_name.get(name, ()) if link.connected]:
+            raise NameInUse.by(name, live[0].worker.id)
+        try:
+            for controller in self._controllers.values():
+                await controller.forget(name)
+        except (ControllerAway, SetupError) as error:
+            log.warning("%s", error)
+            raise Unavailable(
+                f"A controller did not forget {name}. The gateway's log has the cause."
+            ) from error
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                while name in self.known:
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def watch(self, controllers: list[str]) -> None:
         """Follow the controllers, and keep a link to every worker, until cancelled."""
-        self._controllers = controllers
+        self._controllers = {address: ControllerClient(address) for address in controllers}
         try:
             async with asyncio.TaskGroup() as self._tasks:
-                for url in controllers:
-                    self._tasks.create_task(self._follow(ControllerClient(url)))
+                for controller in self._controllers.values():
+                    self._tasks.create_task(self._follow(controller))
         finally:
             self.closed = bool(controllers)
+            self._revisions.keep_only(list(self._revisions.models))
+
+    async def catch_up(self, seconds: float) -> None:
+        """Wait until the fleet that already runs can be used, or has failed to answer."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(0)  # Let `watch` begin.
+                while not self._has_caught_up():
+                    await asyncio.sleep(_POLL_SECONDS)
+
+    def _has_caught_up(self) -> bool:
+        catalog = self._catalog
+        return (
+            bool(catalog.snapshots or catalog.unreachable == self._controllers.keys())
+            and not self._revisions.is_loading
+            and not any(link.state == "connecting" for link in self.links.values())
+        )
 
     async def _follow(self, controller: ControllerClient) -> None:
         """Poll one controller for snapshots and apply each, retrying while it is unreachable."""
-        version = ""
+        version, catalog = "", self._catalog
         try:
             while True:
                 try:
                     snapshot = await controller.snapshot(after=version)
-                    await self._fetch_models(controller, snapshot)
-                except (ControllerAway, SetupError) as error:
-                    if isinstance(error, SetupError) and not self._listed:
+                except CorralError as error:
+                    if isinstance(error, SetupError) and not catalog.snapshots:
                         raise  # A wrong token is fatal only before the first snapshot.
-                    if controller.address not in self._unreachable:
+                    if controller.address not in catalog.unreachable:
                         log.warning("%s; will keep trying", error)
                     version = ""
-                    self._unreachable.add(controller.address)
+                    catalog.unreachable.add(controller.address)
                     await asyncio.sleep(_RETRY_SECONDS)
                 else:
                     version = snapshot.version
-                    self._unreachable.discard(controller.address)
                     self._apply_snapshot(controller.address, snapshot)
         finally:
             await controller.aclose()
 
-    async def _fetch_models(self, controller: ControllerClient, snapshot: Snapshot) -> None:
-        revisions = {m.revision for m in snapshot.models} | {w.revision for w in snapshot.workers}
-        fetched = {revision: self._models.get(revision) for revision in revisions}
-        for revision, model in fetched.items():
-            if model is None:
-                fetched[revision] = await asyncio.to_thread(
-                    Model, await controller.profile(revision)
-                )
-        self._models |= {revision: model for revision, model in fetched.items() if model}
-
     def _apply_snapshot(self, controller: str, snapshot: Snapshot) -> None:
-        self._listed[controller] = {worker.id: worker for worker in snapshot.workers}
-        self._known |= {model.name: model for model in snapshot.models}
+        self._catalog.update(controller, snapshot)
         for worker in snapshot.workers:
             if link := self.links.get(worker.id):
                 link.worker = worker
@@ -132,27 +178,22 @@ class Fleet:
 
         An open connection is kept even if the controllers have forgotten the worker.
         """
-        while self._is_listed(link.worker.id):
-            if link.worker.state == "ready":
+        while self._catalog.lists_worker(link.worker.id):
+            link.fault = self._revisions.faults.get(link.worker.revision)
+            if link.worker.state == "ready" and link.worker.revision in self._revisions.models:
                 await link.run()
-            await asyncio.sleep(_RETRY_SECONDS if link.worker.state == "ready" else 0.05)
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                await asyncio.sleep(_POLL_SECONDS)
         del self.links[link.worker.id]
         self._reindex()
 
-    def _is_listed(self, worker_id: str) -> bool:
-        """Return whether any controller lists the worker.
-
-        An unreachable controller's last snapshot is ignored while another controller answers.
-        """
-        heard = (self._listed.keys() - self._unreachable) or self._listed.keys()
-        return any(worker_id in self._listed[controller] for controller in heard)
-
     def _reindex(self) -> None:
-        """Rebuild the index of links by name, and drop the revisions that nothing uses."""
+        """Rebuild the names and their links, and keep only the revisions that they use."""
+        self.known = self._offered | self._catalog.models
         self._links_by_name = defaultdict(list)
         for link in self.links.values():
             for name in link.worker.names:
                 self._links_by_name[name].append(link)
-        in_use = {model.revision for model in self._known.values()}
-        in_use |= {link.worker.revision for link in self.links.values()}
-        self._models = {revision: self._models[revision] for revision in in_use}
+        in_use = {model.revision for model in (*self._offered.values(), *self.known.values())}
+        self._revisions.keep_only(in_use | {link.worker.revision for link in self.links.values()})

@@ -38,11 +38,13 @@ class Link:
         self.prefixes = PrefixIndex()
         self.connected = False
         self.draining = False
+        self.fault: str | None = None
+        """Why this gateway cannot use the worker's profile."""
         self.is_behind = False
         """The step being delivered was already waiting when the last one was done."""
         self._receivers: dict[int, Receiver] = {}
         self._outbox = asyncio.Queue[Submit | Cancel]()
-        self._failure_logged = False
+        self._has_failed = False
 
     @property
     def ready(self) -> bool:
@@ -52,7 +54,11 @@ class Link:
     def state(self) -> str:
         if self.connected:
             return "draining" if self.draining else "ready"
-        return "unreachable" if self.worker.state == "ready" else self.worker.state
+        if self.fault:
+            return "unusable"
+        if self.worker.state != "ready":
+            return self.worker.state
+        return "unreachable" if self._has_failed else "connecting"
 
     @property
     def queue_depth(self) -> int:
@@ -96,12 +102,12 @@ class Link:
             ) as connection:
                 await self._run_connection(connection)
         except (OSError, WebSocketException, DecodeError) as error:
-            if not (self._failure_logged or self.draining):
+            if not (self._has_failed or self.draining):
                 worker = self.worker
                 log.warning(
                     "No link to worker %s at %s: %s", worker.id, worker.url, first_line(error)
                 )
-            self._failure_logged = True
+            self._has_failed = True
 
     async def _run_connection(self, connection: ClientConnection) -> None:
         """Send commands and deliver steps. When that ends, report running sequences as lost."""
@@ -118,7 +124,7 @@ class Link:
 
     def _deliver(self, step: wire.Step) -> None:
         self.load, self.draining = step.load, step.draining
-        self.connected, self._failure_logged = True, False
+        self.connected, self._has_failed = True, False
         for output in step.outputs:
             self.cached_tokens += output.cached_tokens
             if receiver := self._receivers.get(output.id):

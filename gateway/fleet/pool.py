@@ -13,6 +13,8 @@ class Pool:
 
     name: str
     model: Model
+    identities: frozenset[str]
+    """A worker with any of these revisions or contents serves the same model."""
     context_length: int
     created: int
 

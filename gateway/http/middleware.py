@@ -72,6 +72,7 @@ class RequestMiddleware:
                 await error_reply(error, scope["path"])(scope, receive, reply.send)
         finally:
             context.close()
+            del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
 
     def _authenticate(self, path: str, headers: Headers) -> Key | None:

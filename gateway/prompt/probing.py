@@ -19,6 +19,8 @@ _HISTORY = (
     Message("tool", "Zq7result", call_id=_CALL.id),
 )
 _TOOL = Tool("zq7tool", "Does it.", {"type": "object", "properties": {"on": {"type": "boolean"}}})
+# A template that never ends must not keep a gateway from loading other models.
+_LIMITS = Limits(max_template_seconds=0.2)
 # Quoted twice, or printed as a Python dict.
 _GARBLED = re.compile(r"""\\"zq7key|'zq7key': """)
 
@@ -41,7 +43,7 @@ def probe(renderer: Renderer) -> Traits:
     def attempt(style: Style, *messages: Message, tools: tuple[Tool, ...] = ()) -> str:
         try:
             return replace(renderer, style=style).render(
-                Conversation(messages, tools), Budget(Limits())
+                Conversation(messages, tools), Budget(_LIMITS)
             )
         except InvalidRequest:
             return ""

@@ -43,6 +43,12 @@ def test_a_name_passes_to_a_higher_generation_only_once_it_is_ready():
     assert model.revision == "r2"
 
 
+def test_a_name_is_stored_only_once_a_worker_is_ready_under_it():
+    assert registry.names_to_claim(NEW, [], [], now=0) == []
+    (listed,) = registry.take_snapshot([], [NEW], []).models
+    assert (listed.name, listed.provisional) == ("m", True)
+
+
 def test_a_refused_worker_ends_and_the_live_one_goes_on(stack):
     stack.add("smol", models.profile(models.SMOL))
     other = stack.add("smol", models.profile(models.SMOL, "chatml"), wait=False)

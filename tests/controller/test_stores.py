@@ -7,6 +7,7 @@ import pytest
 import redis
 from msgspec.structs import replace
 
+from corral.controller.app import remove_unused_profiles
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore
 from corral.protocol.membership import ModelInfo, WorkerInfo
@@ -76,5 +77,27 @@ def test_models_and_profiles_outlive_workers(check):
         await store.wait_for_change(0.01)
         assert (await store.has_profile("r1"), await store.profile("r1")) == (True, b"profile")
         assert await store.models() == [ModelInfo("m", "r1", 20, 1)]
+
+    check(scenario)
+
+
+def test_a_forgotten_name_loses_its_profile_and_can_be_used_again(check):
+    async def scenario(store):
+        for revision in ("r1", "r2", "r3"):
+            await store.put_profile(revision, b"profile")
+        await store.put_worker(WORKER, lease=600)
+        await store.put_model(ModelInfo("kept", "r2", 10, 1))
+        await store.put_model(ModelInfo("typo", "r3", 10, 1))
+        await store.forget("typo")
+        assert [model.name for model in await store.models()] == ["kept"]
+        assert await store.forgotten() == {"typo"}
+
+        sweeping = asyncio.create_task(remove_unused_profiles(store, interval=0))
+        while await store.has_profile("r3"):
+            await asyncio.sleep(0.01)
+        sweeping.cancel()
+        assert await store.revisions() == {"r1", "r2"}
+        await store.put_model(ModelInfo("typo", "r2", 10, 1))
+        assert await store.forgotten() == set()
 
     check(scenario)

@@ -3,7 +3,8 @@
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
-from corral.errors import Forbidden, Unavailable
+from corral.errors import Unavailable
+from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.http.routing import Context, new_router
 
 router = new_router("Fleet")
@@ -21,6 +22,8 @@ class ModelStatus(TypedDict):
     chat: bool
     stop_ids: list[int]
     workers: int
+    error: str | None
+    """Why the gateway cannot use the model."""
 
 
 class WorkerStatus(TypedDict):
@@ -35,6 +38,7 @@ class WorkerStatus(TypedDict):
     preemptions: int
     prompt_tokens: int
     cached_tokens: int
+    error: str | None
 
 
 class Status(TypedDict):
@@ -60,18 +64,7 @@ async def ready(context: Context) -> Health:
 async def status(context: Context) -> Status:
     """List the models that the key may use, and their workers."""
     fleet = context.services.fleet
-    models = [
-        ModelStatus(
-            id=pool.name,
-            revision=pool.model.revision,
-            context_length=pool.context_length,
-            kind=pool.model.kind,
-            chat=pool.model.has_template,
-            stop_ids=sorted(pool.model.stop_ids),
-            workers=len(fleet.ready_links(pool)),
-        )
-        for pool in context.models.all()
-    ]
+    models = [_model(fleet, name) for name in sorted(fleet.names) if context.models.allows(name)]
     workers = [
         WorkerStatus(
             id=link.worker.id,
@@ -85,6 +78,7 @@ async def status(context: Context) -> Status:
             preemptions=link.load.preemptions,
             prompt_tokens=link.prompt_tokens,
             cached_tokens=link.cached_tokens,
+            error=link.fault,
         )
         for link in fleet.links.values()
         if (names := list(filter(context.models.allows, link.worker.names)))
@@ -95,6 +89,31 @@ async def status(context: Context) -> Status:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
     """Return the metrics in Prometheus' text format."""
-    if context.key and context.key.models is not None:
-        raise Forbidden("/metrics covers every model, so it needs a key that may use them all.")
+    context.models.check_all_allowed("/metrics")
     return Response(context.services.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+
+def _model(fleet: Fleet, name: str) -> ModelStatus:
+    try:
+        pool = fleet.pool(name)
+    except Unavailable as error:
+        return ModelStatus(
+            id=name,
+            revision=fleet.known[name].revision,
+            context_length=fleet.known[name].context_length,
+            kind="unknown",
+            chat=False,
+            stop_ids=[],
+            workers=0,
+            error=str(error),
+        )
+    return ModelStatus(
+        id=name,
+        revision=pool.model.revision,
+        context_length=pool.context_length,
+        kind=pool.model.kind,
+        chat=pool.model.has_template,
+        stop_ids=sorted(pool.model.stop_ids),
+        workers=len(fleet.ready_links(pool)),
+        error=None,
+    )

@@ -22,6 +22,12 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
+class DeletedModel(TypedDict):
+    id: str
+    object: str
+    deleted: bool
+
+
 @router.get("/v1/models")
 async def list_models(context: Context) -> ModelList:
     """List the models that have a ready worker."""
@@ -39,6 +45,14 @@ async def get_model(model: str, context: Context) -> ModelCard:
     if not context.services.fleet.ready_links(pool):
         raise pool.unavailable()
     return _card(pool)
+
+
+@router.delete("/v1/models/{model:path}")
+async def forget_model(model: str, context: Context) -> DeletedModel:
+    """Remove a model's name from every controller and gateway. Answer 409 if it has a worker."""
+    context.models.check_all_allowed("Forgetting a model")
+    await context.services.fleet.forget(context.models.check(model))
+    return DeletedModel(id=model, object="model", deleted=True)
 
 
 def _card(pool: Pool) -> ModelCard:
