@@ -38,6 +38,7 @@ class GatewayClient:
         self.url = url
         self.silence_seconds = silence_seconds
         self._api_key = api_key
+        self._url_has_login = "@" in urlsplit(url).netloc
         self._timeout = aiohttp.ClientTimeout(connect=connect_seconds, sock_read=silence_seconds)
         self._proxy = _proxy_for(url) if use_proxy else None
         self._verify_tls = verify_tls
@@ -46,6 +47,7 @@ class GatewayClient:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self._verify_tls),
             cookie_jar=aiohttp.DummyCookieJar(),  # One client may call for many people.
+            max_field_size=100 * 1024,  # A proxy's cookies and policies can pass aiohttp's 8 KiB.
             proxy=self._proxy,
             timeout=self._timeout,
         )
@@ -87,7 +89,8 @@ class GatewayClient:
         self, method: str, path: str, body: Body | None, api_key: str | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
-        key = (api_key or self._api_key or "").strip()
+        # A user and password in the URL take the header that the key would go in.
+        key = "" if self._url_has_login else (api_key or self._api_key or "").strip()
         try:
             async with self._session.request(
                 method,
@@ -101,7 +104,8 @@ class GatewayClient:
                 yield response
         except aiohttp.ClientSSLError as error:
             raise Unreachable(
-                f"TLS to {self.url} failed: {first_line(error)}. See SSL_CERT_FILE."
+                f"TLS to {self.url} failed: {first_line(error.__cause__ or error)}. "
+                "See SSL_CERT_FILE."
             ) from error
         except aiohttp.ClientConnectorError as error:
             raise Unreachable(
@@ -109,16 +113,22 @@ class GatewayClient:
             ) from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ConnectionBroken(
-                f"The connection to {self.url} broke: {first_line(error)}"
+                f"The connection to {self.url} broke: {_why_broken(error)}"
             ) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UnexpectedReply(self.url) from error
 
     async def _failure(self, response: aiohttp.ClientResponse) -> CorralError:
         try:
-            return _refusal(json.loads(await response.read()), response.status)
+            reply = json.loads(await response.read())
+            if isinstance(reply["error"], dict):
+                return _refusal(reply, response.status)
+            reason = reply["error"]  # Another kind of server: a gateway's error is an object.
         except (ValueError, LookupError, TypeError):
-            return UnexpectedReply(self.url, f"HTTP {response.status}: {response.reason or ''}")
+            reason = None
+        return UnexpectedReply(
+            self.url, f"HTTP {response.status}: {reason or response.reason or ''}"
+        )
 
 
 def _as_json(body: Body) -> aiohttp.BytesIOPayload:
@@ -136,6 +146,16 @@ def _refusal(reply: Any, http_status: int | None) -> Refused:
     if not isinstance(error, dict):  # Some of the servers that `corral bench` measures.
         error = {"message": error}
     return Refused(str(error["message"]), str(error.get("code")), http_status)
+
+
+def _why_broken(error: Exception) -> str:
+    """Return why a connection broke."""
+    # For these two, aiohttp's own words cite a status 400 that nobody sent.
+    if isinstance(error, aiohttp.ClientPayloadError):
+        return "the reply stopped before it was complete."
+    if type(error) is aiohttp.ClientResponseError:  # Its subclasses carry a proxy's real status.
+        return "the reply is not valid HTTP. Check --url."
+    return first_line(error)
 
 
 def _proxy_for(url: str) -> str | None:
