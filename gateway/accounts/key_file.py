@@ -1,6 +1,8 @@
 """Reads the YAML file that lists keys, and adds to it."""
 
 import io
+import re
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +13,9 @@ from ruamel.yaml.error import YAMLError
 
 from corral.errors import SetupError, first_line
 from corral.gateway.accounts.keys import Key
+
+# The `---` that may open a file, with the comments above it.
+_OPENING = re.compile(rb"(?:#.*\n|\r?\n)*---\r?\n")
 
 
 class KeyFile(Struct, forbid_unknown_fields=True):
@@ -52,12 +57,7 @@ def add_key(path: Path, entry: dict[str, Any]) -> None:
         content = _with_key(path.read_bytes() if path.exists() else b"version: 1", key)
         if msgspec.yaml.decode(content, type=KeyFile) != wanted:
             raise ValueError("rewriting it would change its other keys")
-        # In one step, because running gateways read it.
-        draft = path.with_name(f".{path.name}.new")
-        draft.write_bytes(content)
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path.resolve())
+        _replace(path.resolve(), content)  # A link may lead to another file system.
     except (ValueError, msgspec.DecodeError, YAMLError, OSError) as error:
         raise SetupError(f"Cannot add {entry['name']} to {path}: {first_line(error)}.") from error
 
@@ -73,5 +73,22 @@ def _with_key(content: bytes, key: Key) -> bytes:
         document["keys"].extend(entries)
     else:
         document["keys"] = entries
+    if opening := _OPENING.match(content):  # The editor would drop it.
+        edited.write(opening[0])
     editor.dump(document, edited)
     return edited.getvalue()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Write a file in one step, because running gateways read it. It keeps its permissions."""
+    draft, exists = path.with_name(f".{path.name}.new"), path.exists()
+    draft.unlink(missing_ok=True)
+    try:
+        # Private from the start, because whoever opens it early can still read it after a chmod.
+        draft.touch(0o600 if exists else 0o666, exist_ok=False)
+        draft.write_bytes(content)
+        if exists:
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """Keys, their file, their permissions and their quotas."""
 
 import signal
+import stat
+from pathlib import Path
 
 import httpx
 import pytest
@@ -151,6 +153,34 @@ def test_a_key_is_added_to_any_layout_and_its_name_stays_text(tmp_path, text, en
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("opening", ["---\n", "# Ours\n\n# Too\n---\n", "# Ours\n---\n# Too\n"])
+def test_adding_a_key_keeps_a_document_marker_and_the_comments_around_it(tmp_path, opening):
+    path, text = tmp_path / "keys.yaml", f"{opening}version: 1\nkeys:\n- {{{ANN}}}\n"
+    path.write_text(text)
+    add_key(path, {"name": "bob", "sha256": digest("bob")})
+    assert path.read_text() == f"{text}- name: bob\n  sha256: {digest('bob')}\n"
+
+
+def test_a_linked_key_file_is_drafted_in_private_beside_its_target(tmp_path, monkeypatch):
+    link, target = tmp_path / "keys.yaml", tmp_path / "volume" / "keys.yaml"
+    target.parent.mkdir()
+    target.write_text("version: 1\n")
+    target.chmod(0o640)
+    link.symlink_to(target)
+    drafts, write = [], Path.write_bytes
+
+    def watched(path, content):
+        write(path, content)
+        drafts.append((path.parent, stat.S_IMODE(path.stat().st_mode)))
+
+    monkeypatch.setattr(Path, "write_bytes", watched)
+    add_key(link, {"name": "bob", "sha256": digest("bob")})
+    assert drafts == [(target.parent, 0o600)]
+    assert link.is_symlink() and [key.name for key in KeyFile.read(link).keys] == ["bob"]
+    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+    assert list(target.parent.iterdir()) == [target]
+
+
 def test_gateways_share_quotas_through_redis_and_keep_their_own_without_it(tmp_path):
     path = tmp_path / "keys.yaml"
     key = new_key(path, "ann", "--requests=3/hour")
