@@ -120,14 +120,22 @@ class Limits:
     max_body_bytes: Annotated[int, Flag("Size of a request body.", minimum=1)] = 32 * 2**20
     max_nesting: Annotated[int, Flag("Depth of a request's JSON.", minimum=1)] = 128
     max_values: Annotated[int, Flag("Objects and lists in a request.", minimum=1)] = 200_000
+    max_items: Annotated[int, Flag("Items in all of a request's lists.", minimum=1)] = 2**21
+    max_fields: Annotated[int, Flag("Fields in all of a request's objects.", minimum=1)] = 2**19
     max_inputs: Annotated[int, Flag("Messages or inputs in a request.", minimum=1)] = 10_000
     max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
     max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
+    max_reply_tokens: Annotated[
+        int, Flag("Tokens in a reply: echoed, or generated without streaming.", minimum=1)
+    ] = 2**24
+    max_reply_logprobs: Annotated[
+        int, Flag("Log-probabilities of those tokens, with their alternatives.", minimum=1)
+    ] = 2**21
     max_stop_strings: Annotated[int, Flag("Stop strings, or ids, in a request.", minimum=0)] = 64
     max_constraint_options: Annotated[int, Flag("Options in a choice.", minimum=1)] = 10_000
     max_choose_options: Annotated[int, Flag("Options in /v1/choose.", minimum=1)] = 1000
     max_grammar_bytes: Annotated[int, Flag("Size of a schema or grammar.", minimum=1)] = 2**20
-    max_grammar_seconds: Annotated[float, Flag("Time to compile one.", minimum=0)] = 5
+    max_grammar_seconds: Annotated[float, Flag("CPU time to compile one.", minimum=0)] = 5
     max_template_seconds: Annotated[float, Flag("Time to render one prompt.", minimum=0)] = 5
     max_template_chars: Annotated[int, Flag("Length of a rendered prompt.", minimum=1)] = 2**26
 

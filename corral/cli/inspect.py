@@ -58,7 +58,7 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
             Message("assistant", "Hi."),
             Message("user", "Name a bird."),
         )
-        ids = model.chat_ids(Conversation(turns), Limits())
+        ids = model.tokenizer.encode(model.chat_text(Conversation(turns), Limits()))
         sample = {"ids": ids, "text": Decoder(tokenizer, at_start=False).decode(ids)}
         builder = model.builder(with_tools=True)
         prompt = "the generic prompt" if builder.uses_generic_tool_prompt else "the template"
@@ -70,9 +70,9 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
         "sources": profile.sources,
         "context_length": model.own_context_length,
         "vocabulary": len(tokenizer),
-        "bos": tokenizer.pieces(tokenizer.bos_ids),
+        "bos": list(map(tokenizer.piece, tokenizer.bos_ids)),
         "stop_ids": [
-            {"id": token_id, "token": tokenizer.pieces([token_id])[0], "origins": origins}
+            {"id": token_id, "token": tokenizer.piece(token_id), "origins": origins}
             for token_id, origins in sorted(profile.stop_ids.items())
         ],
         "stop_strings": profile.stop_strings,

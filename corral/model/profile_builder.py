@@ -161,8 +161,8 @@ def _text_start(tokenizer: Tokenizer) -> dict[str, str]:
 
     SentencePiece puts a space before a text, but not all its ports do so after a special token.
     """
-    bos = "".join(tokenizer.pieces(tokenizer.bos_ids))
-    space = "" if tokenizer.encode(f"{bos}a") == tokenizer.encode_prompt("a") else " "
+    bos = "".join(map(tokenizer.piece, tokenizer.bos_ids))
+    space = "" if tokenizer.encode(f"{bos}a") == tokenizer.bos_ids + tokenizer.encode("a") else " "
     return {"leading_bos": bos, "leading_space": space}
 
 

@@ -3,18 +3,20 @@
 import functools
 import hashlib
 import json
+import operator
 import os
 import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import pairwise
 from typing import Any
 
 import tokenizers
 
 from corral.errors import SetupError
 from corral.model.tool_formats import TOOL_FORMATS
+from corral.model.windows import encode_in_windows, find_seam
 from corral.model.word_cache import WordCache, encode_with, keeps_words_apart
 
 # Put inside a control token's spelling, this keeps the tokenizer from recognising the token. The
@@ -22,8 +24,10 @@ from corral.model.word_cache import WordCache, encode_with, keeps_words_apart
 # any other text. It is random so that no input holds it, and plain so that no template alters it.
 _BREAK = f"brk{secrets.token_hex(12)}"
 
-_PIECE, _CONTEXT = 2**15, 128
-_WORD_GAP = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\w)")
+_QUICK_CHARS = 2**14
+_STEM_OVERLAP = 512
+# A regular expression holds the GIL for as long as it searches, so it gets this much at a time.
+_SEARCHED_CHARS = 2**16
 
 # Special in some tokenizers, but the gateway must read them to find calls and reasoning.
 _READABLE = {"<think>", "</think>"}.union(*((f.opener, f.closer) for f in TOOL_FORMATS.values()))
@@ -67,65 +71,49 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encode the text as written. Nothing is added; unescaped markers are control tokens."""
-        ids: list[int] = []
-        start = 0
-        for end in (*self._cuts(text), len(text)):
-            ids += self._encode_whole(text[start:end])
-            start = end
-        return ids
+        return joined(self.encode_in_parts(text))
+
+    def encode_in_parts(self, text: str) -> Iterator[list[int]]:
+        """Yield the ids of `encode` a part at a time, so that a caller need not hold them all."""
+        return encode_in_windows(self._encode_whole, text)
 
     def is_quick_with(self, text: str) -> bool:
         """Return whether encoding the text is likely quicker than handing it to a thread."""
-        return self._words is not None and len(text) < _PIECE // 2 and _BREAK not in text
-
-    def _cuts(self, text: str) -> Iterator[int]:
-        """Return the offsets at which to split a long text before encoding it.
-
-        In one piece, a text takes 100 times its size in memory, and more than linear time.
-        """
-        starts = range(_PIECE, len(text), _PIECE)
-        return filter(None, (self._find_cut(text, start, start + _PIECE // 2) for start in starts))
-
-    def _find_cut(self, text: str, start: int, end: int) -> int:
-        """Return an offset in the range at which a cut changes no token, or 0."""
-        for gap in islice(_WORD_GAP.finditer(text, start, end), 3):
-            cut = gap.start()
-            before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
-            apart = self._encode_whole(before) + self._encode_whole(after)
-            if apart == self._encode_whole(before + after):
-                return cut
-        return 0
+        return self._words is not None and len(text) < _QUICK_CHARS and _BREAK not in text
 
     def _encode_whole(self, text: str) -> list[int]:
         if _BREAK in text:
             return encode_with(self._escape_aware_backend, text)
         return self._words.encode(text) if self._words else encode_with(self._backend, text)
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt_in_parts(self, text: str) -> Iterator[list[int]]:
         """Encode a raw prompt, with a BOS if the tokenizer adds one and the text has none."""
-        ids = self.encode(text)
-        return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
+        parts = self.encode_in_parts(text)
+        first = next(parts)
+        yield first if first[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + first
+        yield from parts
 
-    def encode_prompts(self, stem: str, endings: list[str]) -> tuple[list[int], list[list[int]]]:
-        """Encode the stem with each ending, as `encode_prompt` would.
+    def encode_endings(
+        self, stem: str, stem_ids: list[int], endings: list[str]
+    ) -> tuple[list[int], list[list[int]]]:
+        """Encode a raw prompt with each of the endings, given its ids without any.
 
         Return a head of ids that all the prompts share, and the tail of each.
         """
-        start = max(len(stem) - 4 * _CONTEXT, _CONTEXT)
-        if cut := self._find_cut(stem, start, len(stem) - _CONTEXT):
-            return self.encode_prompt(stem[:cut]), [
-                self.encode(stem[cut:] + end) for end in endings
-            ]
-        return [], [self.encode_prompt(stem + ending) for ending in endings]
+        if seam := find_seam(self._encode_whole, stem, len(stem), stem_ids, _STEM_OVERLAP):
+            windows = [self.encode(stem[seam.restart :] + ending) for ending in endings]
+            if all(map(seam.holds_in, windows)):
+                head = stem_ids[: len(stem_ids) - seam.replaced]
+                return head, [window[seam.skipped :] for window in windows]
+        return [], [joined(self.encode_prompt_in_parts(stem + ending)) for ending in endings]
 
     def bytes_of(self, token_id: int) -> bytes:
         # Models pad their vocabulary, and can emit ids that the tokenizer does not have.
         return self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
 
-    def pieces(self, token_ids: list[int]) -> list[str]:
-        """Return the tokens as the vocabulary spells them, such as `Ġworld`."""
-        spelt = {token_id: self._backend.id_to_token(token_id) or "" for token_id in set(token_ids)}
-        return [spelt[token_id] for token_id in token_ids]
+    def piece(self, token_id: int) -> str:
+        """Return a token as the vocabulary spells it, such as `Ġworld`."""
+        return self._backend.id_to_token(token_id) or ""
 
     @functools.cached_property
     def _escape_aware_backend(self) -> tokenizers.Tokenizer:
@@ -166,6 +154,10 @@ def load_tokenizer(definition: str) -> Tokenizer:
     return tokenizer
 
 
+def joined(parts: Iterable[list[int]]) -> list[int]:
+    return functools.reduce(operator.iadd, parts, [])
+
+
 def unescape(text: str) -> str:
     """Undo the escaping of markers in a text."""
     return text.replace(_BREAK, "")
@@ -185,8 +177,15 @@ def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
     beginnings = {word[:end] for word in words for end in range(1, len(word))}
     longest = max(map(len, words))
 
+    def escape_slice(text: str, start: int) -> str:
+        end = start + _SEARCHED_CHARS
+        found = starts.finditer(text, start, end + longest)
+        cuts = [start, *(match.end() for match in found if match.start() < end), end]
+        return _BREAK.join([text[left:right] for left, right in pairwise(cuts)])
+
     def escape(text: str) -> str:
-        text = starts.sub(rf"\g<0>{_BREAK}", text)
+        if len(text) > _SEARCHED_CHARS or starts.search(text):
+            text = "".join([escape_slice(text, at) for at in range(0, len(text), _SEARCHED_CHARS)])
         # What a template writes next must not complete a marker that the text has begun.
         end = len(text.rstrip())
         for start in reversed(range(max(end - longest, 0), end)):

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 _WORD_GAP, _SECOND_SPACE = re.compile(r" (?<=\S )"), re.compile(r" (?<!\S )")
 # About 6 MB.
 _MAX_WORDS, _MAX_LENGTH = 2**15, 48
+# With one object for each id, a token in a list takes 8 bytes in place of 40.
+_SHARED_IDS: dict[int, int] = {}
 
 _ENDINGS = [
     *string.punctuation,
@@ -38,7 +40,7 @@ _BEGINNINGS = [" ", " a", " A", " 7", " .", " 's", " 東", " \u0301", "  a", " \
 def encode_with(backend: Tokenizer, text: str) -> list[int]:
     """Encode a text as a batch of one, which frees the GIL but wakes no pool of threads."""
     ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-    return ids
+    return list(map(_SHARED_IDS.setdefault, ids, ids))
 
 
 class WordCache:

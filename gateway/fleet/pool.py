@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from corral.errors import ContextLengthExceeded, InvalidRequest, Unavailable
-from corral.gateway.prompt.model import Model
+from corral.gateway.prompt.model import Model, Parts
+from corral.model.windows import WINDOW
 from corral.protocol.profile import Kind
 
 
@@ -27,6 +28,22 @@ class Pool:
                 else "generates text, not embeddings"
             )
             raise InvalidRequest(f"The model {self.name} {use}.", param="model")
+
+    def gather(self, parts: Parts, param: str | None = None) -> list[int]:
+        """Return a prompt's ids. Refuse one that is far too long, without reading all of it.
+
+        One that is only somewhat too long is left to `check_room`, which gives its exact size.
+        """
+        ids: list[int] = []
+        for part in parts:
+            if len(ids) > 2 * self.context_length + WINDOW:
+                raise ContextLengthExceeded(
+                    f"{param or 'The prompt'} has at least {len(ids)} tokens: the maximum context "
+                    f"length of {self.name} is {self.context_length} tokens. Shorten it.",
+                    param=param,
+                )
+            ids += part
+        return ids
 
     def check_room(self, prompt_tokens: int, needed: int) -> None:
         """Refuse a prompt that leaves fewer than `needed` tokens of the context."""

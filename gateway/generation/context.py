@@ -1,5 +1,6 @@
 """The state of one request, from its arrival to its end."""
 
+import logging
 import time
 from collections.abc import Iterable
 
@@ -9,6 +10,9 @@ from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
 from corral.gateway.generation.services import Services
+from corral.gateway.threads import Threads
+
+log = logging.getLogger(__name__)
 
 
 class RequestContext:
@@ -33,6 +37,15 @@ class RequestContext:
         return AllowedModels(self.services.fleet, self.key)
 
     @property
+    def tenant(self) -> str:
+        """The name under which this key takes turns with others."""
+        return self.key.name if self.key else ""
+
+    @property
+    def threads(self) -> Threads:
+        return Threads(self.services.threads, self.tenant, self.size)
+
+    @property
     def owner(self) -> str:
         """The name under which things are stored for this key."""
         return self.key.sha256 if self.key else "anyone"
@@ -44,6 +57,16 @@ class RequestContext:
 
     def ignore(self, fields: Iterable[str]) -> None:
         self.ignored += fields
+
+    def fail(self, error: Exception) -> CorralError:
+        """Note why the request failed, and return the error to give its client."""
+        if not isinstance(error, CorralError):
+            log.error("Request %s failed", self.request_id, exc_info=error)
+            error = CorralError(
+                f"The gateway failed. Its log has the cause, under {self.request_id}."
+            )
+        self.error = error
+        return error
 
     def close(self) -> None:
         """Stop what still runs, and charge for what was done, however the request ended."""

@@ -1,6 +1,8 @@
 """Prepares the model's input from a conversation or from raw prompts: token ids and a grammar."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from corral.gateway.constraints.outline import Thinking, ToolUse, outline
 from corral.gateway.constraints.parts import Part
@@ -15,16 +17,21 @@ from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.encoding import Prompt, encode_chat
+from corral.gateway.prompt.model import Parts
 from corral.protocol.wire import Sampling, Submit
 
+T = TypeVar("T")
 
-async def chat_ids(context: RequestContext, pool: Pool, conversation: Conversation) -> list[int]:
-    """Return a conversation's prompt, and note the fields that the template has no use for.
+
+async def chat_tokens(
+    context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
+) -> T:
+    """Return what `gather` makes of a conversation's prompt, such as its ids or their count.
 
     Counting and generating both call this, so a count equals the usage.
     """
     context.ignore(pool.model.unused(conversation))
-    return await encode_chat(pool.model, conversation, context.limits, context.size)
+    return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
 
 
 async def chat_input(
@@ -36,7 +43,8 @@ async def chat_input(
 ) -> ModelInput:
     """Return the input for the next turn of a conversation."""
     use = allowed_calls(pool.model, conversation, tool_choice)
-    prompt = Prompt(await chat_ids(context, pool, conversation), conversation.ending == "continued")
+    ids = await chat_tokens(context, pool, conversation, pool.gather)
+    prompt = Prompt(ids, conversation.ending == "continued")
     form = AnswerFormat(constraint, use, _thinking(pool, conversation, prompt))
     space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
     grammar = await _grammar(context, form, space_first=space_first)

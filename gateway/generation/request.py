@@ -1,5 +1,6 @@
 """The typed request that every dialect builds. One that exists is known to be servable."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.prompt.encoding import Prompt
 from corral.protocol.wire import Sampling, Submit
+from corral.settings import Limits, flag_name
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,29 @@ class GenerationRequest:
             self._check_stops()
         for index, prompt in enumerate(self.input.prompts):
             self._check_prompt(index, prompt)
+
+    @functools.cached_property
+    def echoed_tokens(self) -> int:
+        """The tokens of the prompts that the reply repeats, over all answers."""
+        return self.n * sum(len(prompt.ids) for prompt in self.input.prompts) if self.echo else 0
+
+    @property
+    def logprobs_per_token(self) -> int:
+        return 0 if self.logprobs is None else 1 + self.logprobs
+
+    def check_reply(self, limits: Limits, generated: int = 0) -> None:
+        """Refuse a reply that is too big to hold with this many generated tokens in it."""
+        tokens = self.echoed_tokens + generated
+        for limit, amount, unit in (
+            ("max_reply_tokens", tokens, "tokens"),
+            ("max_reply_logprobs", tokens * self.logprobs_per_token, "log-probabilities"),
+        ):
+            if amount > (allowed := getattr(limits, limit)):
+                raise InvalidRequest(
+                    f"The reply would hold at least {amount} {unit}; the limit is {allowed} "
+                    f"({flag_name(limit)}). Ask for fewer answers or alternatives at a time"
+                    + (", or for a stream." if generated else ".")
+                )
 
     def submits(self) -> Iterator[Submit]:
         """Yield the `n` sequences of the first prompt, then those of the second, and so on."""

@@ -10,21 +10,41 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.stream import OutputStream, Usage
+from corral.gateway.threads import Threads
 from corral.protocol.wire import Output, Submit
 
 T = TypeVar("T")
+
+
+# About what each takes as JSON.
+_TOKEN_BYTES, _LOGPROB_BYTES = 4, 64
 
 
 class Generation:
     """A running request. Take deltas from its `output` and `wait` for more, or get it `whole`."""
 
     def __init__(
-        self, request: GenerationRequest, output: OutputStream, dispatcher: Dispatcher
+        self,
+        context: RequestContext,
+        request: GenerationRequest,
+        output: OutputStream,
+        dispatcher: Dispatcher,
     ) -> None:
         self.request = request
         self.usage = output.usage
         self.output = output
+        self._context = context
         self._dispatcher = dispatcher
+
+    def threads(self, delta: Delta | None = None) -> Threads:
+        """Return the threads for writing a delta, or else the whole reply."""
+        logprob_bytes = self.request.logprobs_per_token * _LOGPROB_BYTES
+        if delta is None:
+            tokens = self.request.echoed_tokens + self.usage.completion_tokens
+            return self._context.threads.for_size(tokens * (_TOKEN_BYTES + logprob_bytes))
+        # An answer's last event may repeat all that came before.
+        tokens = len(delta.tokens) + self.usage.completion_tokens * bool(delta.finish)
+        return self._context.threads.for_size(len(delta.text) + tokens * logprob_bytes)
 
     async def wait(self, flush: Flush | None = None) -> None:
         """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
@@ -33,23 +53,30 @@ class Generation:
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return each answer as one delta."""
+
+        def check_size() -> bool:
+            self.request.check_reply(self._context.limits, self.usage.completion_tokens)
+            return True
+
         while self.output.unfinished:
             # Deltas that are not taken add up, so no token has to wake this task.
-            await self.wait(flush=lambda: True)
+            await self.wait(flush=check_size)
+            check_size()
         return sorted(self.output.take(), key=lambda delta: delta.index)
 
 
 async def generate(context: RequestContext, request: GenerationRequest) -> Generation:
     """Start a request, and return at its first token, by when any refusal has been raised."""
-    pool = request.pool
-    output = OutputStream(
-        request.input.prompts, request.n, pool.model.tokenizer, request.output_options()
+    pool, prompts, options = request.pool, request.input.prompts, request.output_options()
+    request.check_reply(context.limits)
+    output = await context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES).run_unless_small(
+        lambda: OutputStream(prompts, request.n, pool.model.tokenizer, options)
     )
     dispatcher = await _dispatch(context, pool, request.submits(), output.usage, output.feed)
     await dispatcher.deliver()
     waited = time.monotonic() - context.arrived
     context.services.metrics.first_token.labels(pool.name).observe(waited)
-    return Generation(request, output, dispatcher)
+    return Generation(context, request, output, dispatcher)
 
 
 async def evaluate(
@@ -84,7 +111,7 @@ async def _dispatch(
         pool,
         submits,
         feed,
-        tenant=key.name if key else "",
+        tenant=context.tenant,
         fleet=services.fleet,
         settings=services.settings,
         metrics=services.metrics,

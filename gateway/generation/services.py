@@ -5,6 +5,7 @@ from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.gauges import FleetGauges
 from corral.gateway.metrics import Metrics
+from corral.gateway.threads import ThreadPools
 from corral.runtime.redis import connect
 from corral.settings import GatewaySettings
 
@@ -18,9 +19,11 @@ class Services:
         self.quotas = Quotas(self.redis)
         self.fleet = Fleet(settings.routing)
         self.compilers = CompilerPool(settings.limits)
+        self.threads = ThreadPools()
         self.metrics = Metrics(FleetGauges(self.fleet))
 
     async def aclose(self) -> None:
+        self.threads.close()
         await self.compilers.aclose()
         await self.quotas.aclose()
         if self.redis:

@@ -1,7 +1,6 @@
 """Reads a request's JSON into its model, and says what is wrong with it."""
 
 import codecs
-import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -13,7 +12,8 @@ from corral.errors import InvalidRequest, quote
 from corral.settings import Limits
 from corral.validation import main_fault
 
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{,:'))
+_SLICE_BYTES = 2**18
 
 
 def _whole(value: Any) -> Any:
@@ -67,10 +67,11 @@ B = TypeVar("B", bound=Body)
 
 def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
     """Parse and validate a body. Return it with the names of its unknown fields."""
-    containers = raw.count(b"[") + raw.count(b"{")
-    if containers > limits.max_values:
-        # Before parsing: three bytes of JSON can take a hundred times that in memory.
-        limits.check("max_values", "The request body", _count_containers(raw), "objects and lists")
+    # Before parsing, which holds the GIL, and can take a hundred bytes of memory for three of JSON.
+    containers, items, fields = _count_values(raw)
+    limits.check("max_values", "The request body", containers, "objects and lists")
+    limits.check("max_fields", "The request body", fields, "fields")
+    limits.check("max_items", "The request body", items, "items or more")
     try:
         data = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
@@ -95,15 +96,20 @@ def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
     return body, list(body.unknown_fields())
 
 
-def _count_containers(raw: bytes) -> int:
-    """Count the objects and lists in JSON text, by the opening brackets outside strings."""
-    marks = (
-        raw.replace(b"\\\\", b"")
-        .replace(b'\\"', b"")
-        .translate(None, _NOT_MARKS)
-        .replace(b'""', b"")
-    )
-    return len(marks) - sum(len(string[0]) for string in re.finditer(rb'"[^"]*"', marks))
+def _count_values(raw: bytes) -> tuple[int, int, int]:
+    """Count the containers, items and fields in JSON text, by its punctuation outside strings."""
+    containers = commas = colons = in_string = 0
+    escape = b""
+    for start in range(0, len(raw), _SLICE_BYTES):
+        text = (escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" * text.endswith(b"\\")
+        pieces = text.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
+        marks = b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2
+        containers += marks.count(b"[") + marks.count(b"{")
+        commas += marks.count(b",")
+        colons += marks.count(b":")
+    return containers, commas - colons, colons
 
 
 def _depth(data: Any) -> int:

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.errors import BodyTooLarge, CorralError, Unauthorized
+from corral.errors import BodyTooLarge, Unauthorized
 from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.accounts.keys import Key
 from corral.gateway.generation.context import RequestContext
@@ -61,13 +61,8 @@ class RequestMiddleware:
             await self._serve_until_disconnect(scope, body, receive, reply)
         except ClientDisconnect:
             pass
-        except Exception as error:
-            if not isinstance(error, CorralError):
-                log.exception("Request %s failed", request_id)
-                error = CorralError(
-                    f"The gateway failed. Its log has the cause, under {request_id}."
-                )
-            context.error = error
+        except Exception as cause:
+            error = context.fail(cause)
             if not reply.status:
                 await error_reply(error, scope["path"])(scope, receive, reply.send)
         finally:
@@ -92,8 +87,8 @@ class RequestMiddleware:
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
         """Count and log the request. Nothing that a client wrote goes into a label or the log."""
         route = getattr(scope.get("route"), "path", "other")
-        status = reply.status if reply.complete else _CLIENT_LEFT
         metrics, usage, error = self._services.metrics, context.bill.usage, context.error
+        status = reply.status if reply.complete else error.status if error else _CLIENT_LEFT
         metrics.requests.labels(route, status).inc()
         if error:
             metrics.errors.labels(error.code).inc()

@@ -1,13 +1,79 @@
-"""JSON replies."""
+"""JSON replies. An iterator in one stands for a list, whose items are made as it is written."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-encode = json.Encoder().encode
+from corral.gateway.threads import Threads
+
+_PART_BYTES = 2**17
+
+
+def _encode_iterator(items: Iterator[Any]) -> Raw:
+    return Raw(b"".join(_list_pieces(items)))
+
+
+encode = json.Encoder(enc_hook=_encode_iterator).encode
 
 
 def json_reply(content: Any, status: int = 200) -> Response:
     """Return `content` as JSON, without the second validation that FastAPI would give it."""
     return Response(encode(content), status, media_type="application/json")
+
+
+def sized_reply(content: Any, threads: Threads) -> Response:
+    """Return JSON of about the size that `threads` is for. A big one is built as it is sent."""
+    return json_reply(content) if threads.is_small else _BigReply(content, threads)
+
+
+class _BigReply(Response):
+    """JSON that threads encode a part at a time, no faster than the client reads."""
+
+    def __init__(self, content: Any, threads: Threads) -> None:
+        self._pieces = _pieces(content)
+        self._threads = threads.for_size(_PART_BYTES)
+        self.status_code, self.background = 200, None
+        self.raw_headers = [(b"content-type", b"application/json")]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while part := await self._threads.run(self._next_part):
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    def _next_part(self) -> bytes:
+        part = bytearray()
+        while len(part) < _PART_BYTES and (piece := next(self._pieces, None)):
+            part += piece
+        return bytes(part)
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    """Yield a value's JSON in pieces, none of which is empty or holds the GIL for long."""
+    if isinstance(value, Iterator):
+        yield from _list_pieces(value)
+    elif isinstance(value, dict) and value:
+        for index, (name, member) in enumerate(value.items()):
+            yield (b"," if index else b"{") + encode(name) + b":"
+            yield from _pieces(member)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield encode(value)
+
+
+def _list_pieces(items: Iterator[Any]) -> Iterator[bytes]:
+    """Yield the items as a JSON list, in batches that grow until each fills a part."""
+    opening, size = b"[", 4
+    while batch := list(itertools.islice(items, size)):
+        yield (piece := opening + encode(batch)[1:-1])
+        opening, size = b",", size * 2 if len(piece) < _PART_BYTES // 2 else size
+    yield b"[]" if opening == b"[" else b"]"

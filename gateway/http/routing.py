@@ -12,7 +12,6 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, read_body
 from corral.gateway.http.errors import ErrorBody
 from corral.gateway.http.middleware import context_of
-from corral.gateway.threads import run_in_thread_unless_small
 
 
 async def _context(request: Request) -> RequestContext:
@@ -62,8 +61,8 @@ class _JsonRequest(Request):
         # A body is JSON whatever its label says, and curl labels it a form.
         del MutableHeaders(scope=self.scope)["content-type"]
         raw = await self.body()
-        self._validated, unknown = await run_in_thread_unless_small(
-            context.size, lambda: read_body(raw, model, context.limits)
+        self._validated, unknown = await context.threads.run_unless_small(
+            lambda: read_body(raw, model, context.limits)
         )
         context.ignore(unknown)
 

@@ -1,5 +1,7 @@
 """Sends a generation as server-sent events."""
 
+import asyncio
+import functools
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -10,6 +12,7 @@ from corral.gateway.generation.run import Generation
 from corral.gateway.http.middleware import context_of
 from corral.gateway.http.replies import encode
 from corral.gateway.output.delta import Delta
+from corral.gateway.threads import SMALL_BYTES
 from corral.runtime.connection import HttpConnection
 
 
@@ -43,6 +46,7 @@ class EventStream(Response):
         self._output = generation.output
         self._writer = writer
         self._connection: HttpConnection | None = None
+        self._unsent = b""
         self.status_code, self.background = 200, None
         self.raw_headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -54,22 +58,32 @@ class EventStream(Response):
         generation, writer = self._generation, self._writer
         self._connection = HttpConnection.of(scope)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        unsent = writer.opening() + self._new_events()
+        # An echoed prompt is too much to write as it arrives.
+        flush = None if generation.request.echo else self._write_directly
         try:
+            self._unsent = writer.opening()
+            await self._add_new_events(send)
             while self._output.unfinished:
-                if unsent:
-                    await send({"type": "http.response.body", "body": unsent, "more_body": True})
-                    unsent = b""
-                await generation.wait(self._write_directly)
-                unsent = self._new_events()
-            unsent += await writer.closing()
-        except CorralError as error:
-            context_of(scope).error = error
-            unsent += writer.failure(error)
-        await send({"type": "http.response.body", "body": unsent})
+                await self._send_unsent(send)
+                await generation.wait(flush)
+                await self._add_new_events(send)
+            self._unsent += await writer.closing()
+        except Exception as error:
+            self._unsent += writer.failure(context_of(scope).fail(error))
+        await send({"type": "http.response.body", "body": self._unsent})
 
-    def _new_events(self) -> bytes:
-        return b"".join(map(self._writer.events, self._output.take()))
+    async def _add_new_events(self, send: Send) -> None:
+        for delta in self._output.take():
+            write = functools.partial(self._writer.events, delta)
+            self._unsent += await self._generation.threads(delta).run_unless_small(write)
+            if len(self._unsent) > SMALL_BYTES:
+                await self._send_unsent(send)
+                await asyncio.sleep(0)  # `send` waits only for a client that is behind.
+
+    async def _send_unsent(self, send: Send) -> None:
+        if body := self._unsent:
+            self._unsent = b""
+            await send({"type": "http.response.body", "body": body, "more_body": True})
 
     def _write_directly(self) -> bool:
         """Write the new events to the socket, unless the client is behind."""

@@ -1,32 +1,38 @@
 """Turns one answer's token ids into deltas: text, then stops, then reasoning and tool calls."""
 
 from collections import deque
-from collections.abc import Sequence
 from itertools import islice
 
 from corral.gateway.output.delta import Delta, ScoredToken
+from corral.gateway.output.echo import Echo
 from corral.gateway.output.options import OutputOptions
 from corral.gateway.output.parsing import CallParser, ReasoningParser
 from corral.gateway.output.text import Decoder, StopScanner
 from corral.gateway.prompt.encoding import Prompt
 from corral.model.tokenizer import Tokenizer
-from corral.protocol.wire import Logprob, Output
+from corral.protocol.wire import Output
 
 
 class AnswerReader:
     """Reads the outputs of one sequence. How its ids are split into outputs changes nothing."""
 
     def __init__(
-        self, index: int, prompt: Prompt, tokenizer: Tokenizer, options: OutputOptions
+        self,
+        index: int,
+        prompt: Prompt,
+        echo: Echo | None,
+        tokenizer: Tokenizer,
+        options: OutputOptions,
     ) -> None:
         self._index = index
         self._prompt = prompt
+        self._echo = echo
         self._tokenizer = tokenizer
         self._options = options
         self._stop_ids, self._min_tokens = options.stops.ids, options.min_tokens
         form = options.format
         # A constrained continuation is taken byte for byte, whatever the prompt ends in.
-        self._literal = prompt.continued and form.constraint is not None and not options.echo
+        self._literal = prompt.continued and form.constraint is not None and not echo
         self._decoder = Decoder(tokenizer, at_start=not self._literal)
         self._scanner = StopScanner(options.stops.strings) if options.stops.strings else None
         self._stop_string: str | None = None
@@ -118,8 +124,11 @@ class AnswerReader:
 
     def _begin(self, output: Output, delta: Delta) -> None:
         self._has_begun = True
-        if self._options.echo:
-            self._echo(output.prompt_logprobs, delta)
+        if echo := self._echo:
+            delta.text, self._decoder = echo.text, echo.decoder()
+            self._decoded_chars = self._released_chars = len(echo.text)
+            if self._options.with_logprobs:
+                delta.tokens = echo.scored(output.prompt_logprobs)
         elif self._prompt.continued and not self._literal:
             # The prompt's end decides whether a leading space counts, and may be half a character.
             visible = (
@@ -127,17 +136,3 @@ class AnswerReader:
             )
             for token_id in reversed(list(islice(visible, 4))):
                 self._decoder.feed(token_id)
-
-    def _echo(self, logprobs: Sequence[Logprob], delta: Delta) -> None:
-        """Start the answer with the prompt."""
-        prompt, bos = self._prompt, self._tokenizer.bos_ids
-        spelt_bos = "".join(self._tokenizer.pieces(bos))
-        added = len(bos) if prompt.text is not None and not prompt.text.startswith(spelt_bos) else 0
-        pieces = [""] * added + [self._decoder.feed(token_id) for token_id in prompt.ids[added:]]
-        delta.text = "".join(pieces) if prompt.text is None else prompt.text
-        self._decoded_chars = self._released_chars = len(delta.text)
-        if self._options.with_logprobs:
-            offset = 0
-            for token_id, piece, logprob in zip(prompt.ids, pieces, [None, *logprobs], strict=True):
-                delta.tokens.append(ScoredToken(token_id, min(offset, len(delta.text)), logprob))
-                offset += len(piece)

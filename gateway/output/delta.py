@@ -1,6 +1,5 @@
 """The events of an answer, from which every dialect writes its reply."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -9,8 +8,7 @@ from corral.gateway.prompt.conversation import ToolCall
 from corral.protocol.wire import Logprob
 
 
-@dataclass(frozen=True, slots=True)
-class ScoredToken:
+class ScoredToken(Struct, frozen=True, gc=False):
     """A token with its log-probability."""
 
     id: int

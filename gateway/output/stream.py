@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from corral.gateway.output.answer import AnswerReader
 from corral.gateway.output.delta import Delta
+from corral.gateway.output.echo import Echo
 from corral.gateway.output.options import OutputOptions
 from corral.gateway.prompt.encoding import Prompt
 from corral.model.tokenizer import Tokenizer
@@ -35,6 +36,10 @@ class OutputStream:
         self, prompts: list[Prompt], n: int, tokenizer: Tokenizer, options: OutputOptions
     ) -> None:
         self._prompts = prompts
+        self._echoes = [
+            Echo(prompt, tokenizer, with_logprobs=options.with_logprobs) if options.echo else None
+            for prompt in prompts
+        ]
         self._n = n
         self._tokenizer = tokenizer
         self._options = options
@@ -69,6 +74,8 @@ class OutputStream:
         prompt, choice = divmod(index, self._n)
         if choice == 0:
             self.usage.cached_tokens += first.cached_tokens
-        reader = AnswerReader(index, self._prompts[prompt], self._tokenizer, self._options)
+        reader = AnswerReader(
+            index, self._prompts[prompt], self._echoes[prompt], self._tokenizer, self._options
+        )
         self._readers[index] = reader
         return reader

@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation
-from corral.gateway.prompt.model import Model
-from corral.gateway.threads import SMALL_REQUEST_BYTES, run_in_thread
+from corral.gateway.prompt.model import Model, Parts
+from corral.gateway.threads import Threads
 from corral.settings import Limits
+
+T = TypeVar("T")
 
 _EVENT_LOOP_SECONDS = 0.002
 
@@ -25,18 +29,28 @@ class Prompt:
 
 
 async def encode_chat(
-    model: Model, conversation: Conversation, limits: Limits, request_bytes: int
-) -> list[int]:
-    """Return the token ids of a conversation's prompt."""
+    model: Model,
+    conversation: Conversation,
+    limits: Limits,
+    threads: Threads,
+    gather: Callable[[Parts], T],
+) -> T:
+    """Return what `gather` makes of the token ids of a conversation's prompt."""
     text = None
-    if request_bytes < SMALL_REQUEST_BYTES:
+    if threads.is_small:
         with contextlib.suppress(InvalidRequest):  # The template may only need more time.
             text = model.chat_text(conversation, _for_the_event_loop(limits))
     if text is None:
-        return await run_in_thread(request_bytes, lambda: model.chat_ids(conversation, limits))
+        return await threads.run(lambda: gather(model.chat_parts(conversation, limits)))
+    parts = model.tokenizer.encode_in_parts(text)
     if model.tokenizer.is_quick_with(text):
-        return model.tokenizer.encode(text)
-    return await run_in_thread(request_bytes, lambda: model.tokenizer.encode(text))
+        return gather(parts)
+    return await threads.run(lambda: gather(parts))
+
+
+def count(parts: Parts) -> int:
+    """Return the number of ids, without holding them all."""
+    return sum(map(len, parts))
 
 
 @functools.cache

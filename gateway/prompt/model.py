@@ -1,5 +1,6 @@
 """A model as the gateway knows it: a profile made ready for use."""
 
+import itertools
 from collections.abc import Iterator
 
 from corral.errors import InvalidRequest, quote
@@ -9,6 +10,9 @@ from corral.model.named_templates import FORMATS
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
 from corral.settings import Limits
+
+Parts = Iterator[list[int]]
+"""A prompt's token ids, a part at a time. Each part is tokenized when it is asked for."""
 
 
 class Model:
@@ -42,19 +46,16 @@ class Model:
             )
         return builder
 
-    def raw_ids(self, text: str) -> list[int]:
+    def raw_parts(self, text: str) -> Parts:
         """Tokenize a text without a template: a completion's prompt, or an embedding's input."""
         tokenizer = self.tokenizer
         if self.kind == "generation":
-            return tokenizer.encode_prompt(text)
-        return (
-            tokenizer.bos_ids
-            + tokenizer.encode(text.lower() if self._lowercase else text)
-            + tokenizer.eos_ids
-        )
+            return tokenizer.encode_prompt_in_parts(text)
+        parts = tokenizer.encode_in_parts(text.lower() if self._lowercase else text)
+        return itertools.chain([tokenizer.bos_ids], parts, [tokenizer.eos_ids])
 
-    def chat_ids(self, conversation: Conversation, limits: Limits) -> list[int]:
-        return self.tokenizer.encode(self.chat_text(conversation, limits))
+    def chat_parts(self, conversation: Conversation, limits: Limits) -> Parts:
+        return self.tokenizer.encode_in_parts(self.chat_text(conversation, limits))
 
     def chat_text(self, conversation: Conversation, limits: Limits) -> str:
         return self.builder(with_tools=bool(conversation.tools)).render(conversation, limits)

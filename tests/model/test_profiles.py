@@ -103,7 +103,7 @@ def test_escaped_text_is_tokenized_as_if_there_were_no_special_tokens(model, req
 @pytest.mark.parametrize("model", [models.SMOL, models.GRANITE, "sentencepiece"])
 def test_a_long_text_has_the_same_tokens_in_pieces_as_whole(model, request, monkeypatch):
     model = model if "/" in model else request.getfixturevalue(model)
-    monkeypatch.setattr("corral.model.tokenizer._PIECE", 300)
+    monkeypatch.setattr("corral.model.windows.WINDOW", 2000)
     words = [
         "tea",
         "It's",
@@ -122,7 +122,7 @@ def test_a_long_text_has_the_same_tokens_in_pieces_as_whole(model, request, monk
     ]
     text = "".join(random.Random(0).choices(words, k=50_000))
     tokenizer = load_tokenizer(models.profile(model).tokenizer)
-    assert len(list(tokenizer._cuts(text))) > 100
+    assert len(list(tokenizer.encode_in_parts(text))) > 100
     assert tokenizer.encode(text) == models.reference_tokenizer(model).encode(
         text, add_special_tokens=False
     )

@@ -14,14 +14,15 @@ from corral.gateway.api.fields.generation import Budget, GenerationFields, budge
 from corral.gateway.api.fields.inputs import Many
 from corral.gateway.constraints.parts import Part
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_ids, chat_input
+from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
+from corral.gateway.prompt.encoding import count
 
 router = new_router("Anthropic")
 
@@ -86,11 +87,13 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
     """Generate the next message of a conversation, whole or as a stream of events."""
     generation = await generate(context, await body.to_request(context))
     writer = MessageWriter(generation, body.stop_strings())
-    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
+    if body.stream:
+        return EventStream(generation, writer)
+    return sized_reply(await writer.whole(), generation.threads())
 
 
 @router.post("/v1/messages/count_tokens", tags=["Counting"])
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
     """Count the tokens of the prompt that `/v1/messages` would build from this input."""
-    ids = await chat_ids(context, context.models.find(body.model), body.conversation())
-    return MessageTokens(input_tokens=len(ids))
+    pool = context.models.find(body.model)
+    return MessageTokens(input_tokens=await chat_tokens(context, pool, body.conversation(), count))

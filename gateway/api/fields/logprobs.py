@@ -1,5 +1,6 @@
 """Log-probabilities as OpenAI's APIs write them."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -31,19 +32,19 @@ def finite(logprob: float) -> float:
     return max(logprob, -9999.0)
 
 
-def entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Return the tokens as entries of OpenAI's `logprobs` list, without stop tokens."""
+def entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+    """Yield the tokens as entries of OpenAI's `logprobs` list, without stop tokens."""
 
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         spelling = tokenizer.bytes_of(token_id)
         text = spelling.decode(errors="backslashreplace")
         return {"token": text, "logprob": finite(logprob), "bytes": list(spelling)}
 
-    return [
+    return (
         {
             **entry(token.id, token.logprob.value),
             "top_logprobs": [entry(*other) for other in token.logprob.alternatives],
         }
         for token in tokens
         if token.logprob and not token.is_stop
-    ]
+    )

@@ -17,15 +17,16 @@ from corral.gateway.api.fields.logprobs import finite
 from corral.gateway.api.fields.usage import usage_body
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_ids
+from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
-from corral.gateway.threads import run_in_thread
-from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Submit
 
 router = new_router("Choosing")
+
+# A prompt's last whitespace is tokenized again with every option.
+_MAX_SPACE_BEFORE_OPTION = 1024
 
 
 class ChooseRequest(PromptOptions):
@@ -94,34 +95,36 @@ async def _tokenize(body: ChooseRequest, context: RequestContext, pool: Pool) ->
     tokenizer, prompt = pool.model.tokenizer, body.prompt
     if (prompt is None) == (body.messages is None):
         raise InvalidRequest("Give exactly one of prompt and messages.", param="prompt")
+    longest = tokenizer.encode_in_parts(max(body.options, key=len))
+    await context.threads.run_unless_small(lambda: pool.gather(longest, "options"))
     if prompt is not None:
         context.ignore(body.prompt_options_set())
-        return await run_in_thread(
-            context.size, lambda: _after_prompt(tokenizer, prompt, body.options)
-        )
+        return await context.threads.run(lambda: _after_prompt(pool, prompt, body.options))
     conversation = body.conversation(body.messages or [])
     if conversation.ending != "new_turn":
         raise InvalidRequest(
             "After messages, an option is a whole turn. To continue a text, use prompt.",
             param="messages",
         )
-    endings = await run_in_thread(
-        context.size,
+    endings = await context.threads.run(
         lambda: [
             tuple(tokenizer.encode(tokenizer.escape_special(option))) for option in body.options
         ],
     )
-    return _Question(await chat_ids(context, pool, conversation), endings, pool.model.stop_ids)
+    shared = await chat_tokens(context, pool, conversation, pool.gather)
+    return _Question(shared, endings, pool.model.stop_ids)
 
 
-def _after_prompt(tokenizer: Tokenizer, prompt: str, options: list[str]) -> _Question:
+def _after_prompt(pool: Pool, prompt: str, options: list[str]) -> _Question:
     """Tokenize options that continue a raw prompt.
 
     Scoring starts at the first token that any option changes, so all scores are comparable.
     """
-    stem = prompt.rstrip() or prompt
+    tokenizer, stem = pool.model.tokenizer, prompt.rstrip() or prompt
+    stem = prompt[: max(len(stem), len(prompt) - _MAX_SPACE_BEFORE_OPTION)]
+    stem_ids = pool.gather(pool.model.raw_parts(stem))
     endings = [prompt[len(stem) :] + tokenizer.escape_special(option) for option in options]
-    head, tails = tokenizer.encode_prompts(stem, ["", *endings])
+    head, tails = tokenizer.encode_endings(stem, stem_ids, ["", *endings])
     common = len(commonprefix(tails))  # noqa: RUF071 (these are not paths)
     if not (shared := head + tails[0][:common]):
         raise InvalidRequest(

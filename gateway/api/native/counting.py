@@ -10,8 +10,8 @@ from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import Many
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.prompt.encoding import count
 from corral.gateway.prompt.model import Model
-from corral.gateway.threads import run_in_thread
 from corral.settings import Limits
 
 router = new_router("Counting")
@@ -35,7 +35,7 @@ class TokenlenRequest(PromptOptions):
         counts, unused = [], set[str]()
         for index, given in enumerate(self.inputs):
             if isinstance(given, str):
-                counts.append(len(model.raw_ids(given)))
+                counts.append(count(model.raw_parts(given)))
                 continue
             options, messages = self, given if isinstance(given, list) else given.messages
             if isinstance(given, Chat):
@@ -44,7 +44,7 @@ class TokenlenRequest(PromptOptions):
             try:
                 limits.check("max_inputs", "messages", len(messages), "items")
                 conversation = options.conversation(messages)
-                counts.append(len(model.chat_ids(conversation, limits)))
+                counts.append(count(model.chat_parts(conversation, limits)))
             except InvalidRequest as error:
                 raise InvalidRequest(
                     f"inputs[{index}]: {error}", param=f"inputs[{index}]"
@@ -92,11 +92,9 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     the context.
     """
     pool = context.models.find(body.model)
-    counts, unused = await run_in_thread(
-        context.size, lambda: body.counts(pool.model, context.limits)
-    )
+    counts, unused = await context.threads.run(lambda: body.counts(pool.model, context.limits))
     context.ignore(sorted(unused))
-    results = [_fit(count, pool.context_length, body.max_tokens) for count in counts]
+    results = [_fit(tokens, pool.context_length, body.max_tokens) for tokens in counts]
     return TokenlenReply(context_length=pool.context_length, results=results)
 
 
@@ -108,16 +106,18 @@ async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckRe
     def check() -> list[TokenCheck]:
         checks = []
         for item, pool in zip(body.prompts, pools, strict=True):
-            count, length = len(pool.model.raw_ids(item.prompt)), pool.context_length
-            fits = _fit(count, length, item.max_tokens)["fits"]
-            checks.append(TokenCheck(fits=fits, tokenCount=count, contextLength=length))
+            tokens, length = count(pool.model.raw_parts(item.prompt)), pool.context_length
+            fits = _fit(tokens, length, item.max_tokens)["fits"]
+            checks.append(TokenCheck(fits=fits, tokenCount=tokens, contextLength=length))
         return checks
 
-    return TokenCheckReply(prompts=await run_in_thread(context.size, check))
+    return TokenCheckReply(prompts=await context.threads.run(check))
 
 
-def _fit(count: int, context_length: int, reserve: int) -> Fit:
+def _fit(tokens: int, context_length: int, reserve: int) -> Fit:
     # -1 is the rest of the context, of which there must be some.
     return Fit(
-        count=count, remaining=context_length - count, fits=count + abs(reserve) <= context_length
+        count=tokens,
+        remaining=context_length - tokens,
+        fits=tokens + abs(reserve) <= context_length,
     )

@@ -1,5 +1,7 @@
 """The routes that turn text into token ids and back, in vLLM's shape. They need no worker."""
 
+import functools
+from array import array
 from typing import NotRequired
 
 from pydantic import AliasChoices, Field
@@ -9,12 +11,12 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import Many
-from corral.gateway.generation.inputs import chat_ids
+from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.text import Decoder
-from corral.gateway.threads import run_in_thread
+from corral.gateway.prompt.model import Parts
 
 router = new_router("Counting")
 
@@ -58,24 +60,30 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     if body.messages is not None:
-        ids = await chat_ids(context, pool, body.conversation(body.messages))
+        ids = await chat_tokens(context, pool, body.conversation(body.messages), _packed)
     else:
         context.ignore(body.prompt_options_set())
-        encode = pool.model.raw_ids if body.add_special_tokens else tokenizer.encode
-        ids = await run_in_thread(context.size, lambda: encode(body.prompt or body.content or ""))
-    pieces = (
-        await run_in_thread(context.size, lambda: tokenizer.pieces(ids))
+        encode = pool.model.raw_parts if body.add_special_tokens else tokenizer.encode_in_parts
+        ids = await context.threads.run(lambda: _packed(encode(body.prompt or body.content or "")))
+    reply = {
+        "count": len(ids),
+        "max_model_len": pool.context_length,
+        "tokens": iter(ids),
+        "token_strs": map(functools.cache(tokenizer.piece), ids)
         if body.return_token_strs
-        else None
-    )
-    reply = Tokenized(
-        count=len(ids), max_model_len=pool.context_length, tokens=ids, token_strs=pieces
-    )
+        else None,
+    }
     if body.with_pieces:
-        reply["pieces"] = await run_in_thread(
-            context.size, lambda: list(map(Decoder(tokenizer).feed, ids))
-        )
-    return json_reply(reply)
+        reply["pieces"] = map(Decoder(tokenizer).feed, ids)
+    return sized_reply(reply, context.threads.for_size(16 * len(ids)))
+
+
+def _packed(parts: Parts) -> "array[int]":
+    """Return the ids in four bytes each. There may be one for each byte of the request."""
+    ids = array("I")
+    for part in parts:
+        ids.fromlist(part)
+    return ids
 
 
 @router.post("/detokenize")
@@ -84,7 +92,5 @@ async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
     model = context.models.find(body.model).model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(
-        prompt=await run_in_thread(
-            context.size, lambda: decode(model.check_ids(body.tokens, "tokens"))
-        )
+        prompt=await context.threads.run(lambda: decode(model.check_ids(body.tokens, "tokens")))
     )

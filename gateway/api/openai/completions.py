@@ -8,17 +8,16 @@ from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.logprobs import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter
 from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
-from corral.gateway.http.replies import encode, json_reply
+from corral.gateway.http.replies import encode, sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.encoding import Prompt
-from corral.gateway.prompt.model import Model
-from corral.gateway.threads import run_in_thread
 
 router = new_router("OpenAI")
 
@@ -43,22 +42,21 @@ class CompletionRequest(CompletionFields):
             logprobs=self.logprobs,
             echo=self.echo,
             input=await completion_input(
-                context, await self._prompts(context, pool.model), self.constraint(limits)
+                context, await self._prompts(context, pool), self.constraint(limits)
             ),
         )
 
-    async def _prompts(self, context: RequestContext, model: Model) -> list[Prompt]:
+    async def _prompts(self, context: RequestContext, pool: Pool) -> list[Prompt]:
         inputs = each_input(self.prompt, "prompt", context.limits)
         context.limits.check("max_inputs", "prompt times n", len(inputs) * self.n)
-        return await run_in_thread(
-            context.size, lambda: [self._encode(model, given) for given in inputs]
-        )
+        return await context.threads.run(lambda: [self._encode(pool, given) for given in inputs])
 
-    def _encode(self, model: Model, given: str | list[int]) -> Prompt:
+    def _encode(self, pool: Pool, given: str | list[int]) -> Prompt:
+        model = pool.model
         if isinstance(given, list):
             return Prompt(model.check_ids(given, "prompt"), continued=True)
-        tokenize = model.raw_ids if self.add_special_tokens else model.tokenizer.encode
-        return Prompt(tokenize(given), continued=True, text=given)
+        tokenize = model.raw_parts if self.add_special_tokens else model.tokenizer.encode_in_parts
+        return Prompt(pool.gather(tokenize(given)), continued=True, text=given)
 
 
 @router.post("/v1/completions")
@@ -66,7 +64,9 @@ async def completions(body: CompletionRequest, context: Context) -> Response:
     """Continue one or more raw prompts, with no chat template, whole or as a stream of chunks."""
     generation = await generate(context, await body.to_request(context))
     writer = CompletionWriter(generation, streams_usage=body.streams_usage)
-    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
+    if body.stream:
+        return EventStream(generation, writer)
+    return sized_reply(await writer.whole(), generation.threads())
 
 
 class CompletionWriter(ChoicesWriter):
@@ -87,10 +87,10 @@ class CompletionWriter(ChoicesWriter):
 
     def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
         return {
-            "tokens": [self._spell(token.id) for token in tokens],
-            "token_logprobs": [token.logprob and finite(token.logprob.value) for token in tokens],
-            "top_logprobs": [self._alternatives(token) for token in tokens],
-            "text_offset": [token.offset for token in tokens],
+            "tokens": (self._spell(token.id) for token in tokens),
+            "token_logprobs": (token.logprob and finite(token.logprob.value) for token in tokens),
+            "top_logprobs": map(self._alternatives, tokens),
+            "text_offset": (token.offset for token in tokens),
         }
 
     def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:

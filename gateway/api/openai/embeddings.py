@@ -14,10 +14,9 @@ from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Body, Int
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
-from corral.gateway.threads import run_in_thread
 from corral.protocol.wire import Output, Submit
 
 router = new_router("OpenAI")
@@ -31,9 +30,11 @@ class EmbeddingRequest(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Int, Field(ge=1)] | None = None
 
-    def vector_of(self, output: Output) -> list[float] | str:
-        """Return a worker's embedding in the size and the format that were asked for."""
-        vector = _shortened(array("f", output.embedding), self.dimensions)
+    def vector_of(self, output: Output) -> "array[float]":
+        return _shortened(array("f", output.embedding), self.dimensions)
+
+    def spell(self, vector: "array[float]") -> list[float] | str:
+        """Return a vector in the format that was asked for."""
         if self.encoding_format == "base64":
             return base64.b64encode(vector).decode()
         return vector.tolist()
@@ -57,27 +58,27 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
     pool = context.models.find(body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
-    prompts = await run_in_thread(
-        context.size, lambda: [_ids(pool, *entry) for entry in enumerate(inputs)]
-    )
+    prompts = await context.threads.run(lambda: [_ids(pool, *entry) for entry in enumerate(inputs)])
     tokens = sum(map(len, prompts))
     submits = (Submit(ids, max_tokens=0) for ids in prompts)
     vectors = await evaluate(context, pool, submits, Usage(tokens), body.vector_of)
-    data = [
-        Embedding(object="embedding", index=index, embedding=vector)
+    data = (
+        Embedding(object="embedding", index=index, embedding=body.spell(vector))
         for index, vector in enumerate(vectors)
-    ]
+    )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_reply(Embeddings(object="list", model=pool.name, data=data, usage=usage))
+    reply = {"object": "list", "model": pool.name, "data": data, "usage": usage}
+    return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
 
 
 def _ids(pool: Pool, index: int, given: str | list[int]) -> list[int]:
     param = f"input[{index}]"
     if not given:
         raise InvalidRequest(f"{param} is empty.", param=param)
-    ids = (
-        pool.model.raw_ids(given) if isinstance(given, str) else pool.model.check_ids(given, param)
-    )
+    if isinstance(given, str):
+        ids = pool.gather(pool.model.raw_parts(given), param)
+    else:
+        ids = pool.model.check_ids(given, param)
     if len(ids) > pool.context_length:
         raise ContextLengthExceeded(
             f"{param} has {len(ids)} tokens; the maximum context length of {pool.name} is "

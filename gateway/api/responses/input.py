@@ -17,7 +17,6 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, Refused
 from corral.gateway.http.replies import encode
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
-from corral.gateway.threads import run_in_thread_unless_small
 
 T = TypeVar("T")
 
@@ -141,8 +140,7 @@ class ResponsesInput(Body):
         for stored in recalled.values():
             context.size += len(encode(stored))
             context.limits.check("max_body_bytes", "input", context.size, "bytes or more")
-        read = await run_in_thread_unless_small(
-            context.size,
+        read = await context.threads.run_unless_small(
             lambda: {param: InputItem.model_validate(item) for param, item in recalled.items()},
         )
         return {param: read.get(param) or given[param] for param in (*earlier, *given)}

@@ -6,10 +6,13 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from msgspec import Raw
+
 from corral.errors import CorralError
 from corral.gateway.api.fields.logprobs import entries
 from corral.gateway.api.responses.store import item_id
 from corral.gateway.generation.run import Generation
+from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import named_event
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.sections import Change, Section, Sections
@@ -40,13 +43,14 @@ class ResponseWriter:
             **echo,
         }
         self._sections = Sections()
-        self._logprobs: list[dict[str, Any]] = []
+        self._logprobs: list[Raw] = []
+        """Encoded, because the last events repeat them all."""
         self._logprobs_sent = 0
         self._numbers = itertools.count()
 
     async def whole(self) -> dict[str, Any]:
-        for _ in self._changes(*await self._generation.whole()):
-            pass
+        (answer,) = await self._generation.whole()
+        await self._generation.threads().run_unless_small(lambda: list(self._changes(answer)))
         return await self._final_response()
 
     def opening(self) -> bytes:
@@ -109,7 +113,7 @@ class ResponseWriter:
         return self._event(response["status"], response=response)
 
     def _changes(self, delta: Delta) -> Iterator[Change]:
-        self._logprobs += entries(delta.tokens, self._tokenizer)
+        self._logprobs += (Raw(encode(entry)) for entry in entries(delta.tokens, self._tokenizer))
         return self._sections.feed(delta)
 
     def _events(self, change: Change) -> Iterator[bytes]:

@@ -15,14 +15,15 @@ from corral.gateway.api.responses.output import ResponseWriter
 from corral.gateway.api.responses.store import Record, ResponseStore
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_ids, chat_input
+from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import json_reply
+from corral.gateway.http.replies import json_reply, sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import EventStream
+from corral.gateway.prompt.encoding import count
 
 router = new_router("OpenAI")
 
@@ -150,15 +151,18 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
 
     generation = await generate(context, request)
     writer = ResponseWriter(generation, body.echo(request), None if body.store is False else keep)
-    return EventStream(generation, writer) if body.stream else json_reply(await writer.whole())
+    if body.stream:
+        return EventStream(generation, writer)
+    return sized_reply(await writer.whole(), generation.threads())
 
 
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
 async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
     pool = context.models.find(body.model)
-    ids = await chat_ids(context, pool, body.conversation(await body.items(context, store)))
-    return InputTokens(object="response.input_tokens", input_tokens=len(ids))
+    conversation = body.conversation(await body.items(context, store))
+    tokens = await chat_tokens(context, pool, conversation, count)
+    return InputTokens(object="response.input_tokens", input_tokens=tokens)
 
 
 @router.get("/v1/responses/{response_id}")

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.run import generate
 from corral.gateway.generation.services import Services
+from corral.gateway.http.replies import encode
 from corral.settings import GatewaySettings
 from tests.support.dialogues import user
 
@@ -24,7 +26,7 @@ def test_a_request_without_http_gets_the_routes_reply_and_is_billed(scripted):
                 generation = await generate(context, request)
                 reply = await ChatWriter(generation, streams_usage=False).whole()
             watching.cancel()
-            return reply, services.metrics.exposition().decode()
+            return json.loads(encode(reply)), services.metrics.exposition().decode()
 
     (reply, metrics), expected = asyncio.run(run()), scripted.ok("/v1/chat/completions", **fields)
     assert (reply["choices"], reply["usage"]) == (expected["choices"], expected["usage"])

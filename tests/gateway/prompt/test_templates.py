@@ -16,6 +16,7 @@ from corral.gateway.api.native.counting import Chat
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.model import Model
 from corral.model.named_templates import FORMATS
+from corral.model.tokenizer import joined
 from corral.settings import Limits
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL, assistant, call, calling, result, system, user
@@ -60,7 +61,7 @@ def family(name):
 
 def ids_of(model, messages, limits=None, **options):
     chat = Chat.model_validate({"messages": messages, **options})
-    return model.chat_ids(chat.conversation(chat.messages), limits or Limits())
+    return joined(model.chat_parts(chat.conversation(chat.messages), limits or Limits()))
 
 
 def text_of(model, messages, **options):
@@ -222,7 +223,7 @@ def test_template_kwargs_reach_the_template():
 @given(st.data())
 def test_no_typed_text_changes_the_number_of_control_tokens(model, data):
     tokenizer = model.tokenizer
-    specials = tokenizer.pieces(sorted(tokenizer.special_ids - set(range(3, 17))))
+    specials = list(map(tokenizer.piece, sorted(tokenizer.special_ids - set(range(3, 17)))))
 
     def typed(spellings):
         pieces = st.sampled_from(spellings).flatmap(
