@@ -45,6 +45,13 @@ class BodyTooLarge(InvalidRequest):
     code = "body_too_large"
 
 
+class BodyTimedOut(InvalidRequest):
+    """The request's body stopped coming, or came too slowly."""
+
+    status = 408
+    code = "request_timeout"
+
+
 class Unauthorized(CorralError):
     """The API key is missing or not valid."""
 
@@ -127,6 +134,12 @@ class StoreUnavailable(Unavailable):
     """The store of shared state does not answer."""
 
     code = "store_unavailable"
+
+
+class CompilerFailed(Unavailable):
+    """The process that compiles constraints crashed."""
+
+    code = "compiler_failed"
 
 
 def quote(value: object, width: int = 80) -> str:

@@ -35,6 +35,9 @@ class ServerSettings:
     host: Annotated[str, Flag("The address to listen on.")] = "127.0.0.1"
     tls_cert: Annotated[str | None, Flag("A PEM certificate chain, to serve HTTPS.")] = None
     tls_key: Annotated[str | None, Flag("Its private key, if that is in another file.")] = None
+    header_timeout: Annotated[
+        float, Flag("Seconds in which a client must send a request's headers.", minimum=1)
+    ] = 10
     log_format: Annotated[Literal["text", "json"], Flag("json writes one object a line.")] = "text"
 
 
@@ -160,6 +163,18 @@ class GatewaySettings:
     routing: Annotated[Routing, Flag("prefix prefers the worker that has the prompt cached.")] = (
         "prefix"
     )
+    share_cache: Annotated[
+        bool, Flag("Let all keys share the prefix cache, and so learn of each other's prompts.")
+    ] = False
+    quota_wait: Annotated[
+        float, Flag("Seconds to wait for tokens that a key's running requests reserve.", minimum=0)
+    ] = 30
+    body_timeout: Annotated[
+        float, Flag("Seconds for which a request's body may stall.", minimum=1)
+    ] = 30
+    max_buffered_bytes: Annotated[
+        int, Flag("Size of all the big request bodies in flight. A key may use half.", minimum=1)
+    ] = 256 * 2**20
     cors_origin: Annotated[
         list[str], Flag("An origin whose pages may call the gateway, or *. May repeat.")
     ] = field(default_factory=list)

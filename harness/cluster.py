@@ -1,6 +1,7 @@
 """A fleet of real processes with synthetic workers, and the Redis that it may share."""
 
 import contextlib
+import functools
 import itertools
 import signal
 
@@ -15,9 +16,14 @@ from harness.programs import program
 MODEL = models.SMOL
 
 
+@functools.cache
+def _tokenizer():
+    return load_tokenizer(models.profile(MODEL).tokenizer)
+
+
 def recited(tokens):
     """What a synthetic worker's answer of this length must be."""
-    tokenizer = load_tokenizer(models.profile(MODEL).tokenizer)
+    tokenizer = _tokenizer()
     return Decoder(tokenizer).decode(
         itertools.islice(itertools.cycle(tokenizer.encode(TEXT)), tokens)
     )

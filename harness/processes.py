@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 
@@ -96,3 +97,15 @@ class Process:
         if error[0]:
             print(self.output[-5000:])
         self._log.close()
+
+
+def memory_growth(process):
+    """Return a function that says by how many bytes the process's peak memory has grown."""
+    folder = Path(f"/proc/{process.popen.pid}")
+
+    def read(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", (folder / "status").read_text())[1])
+
+    (folder / "clear_refs").write_text("5")  # Resets the peak.
+    before = read("VmRSS")
+    return lambda: read("VmHWM") - before

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from msgspec.structs import asdict
 from starlette.applications import Starlette
@@ -16,6 +16,7 @@ from corral.protocol import wire
 from corral.protocol.wire import Cancel, Output, Step, Submit
 from corral.runtime.cluster_guard import ClusterGuard
 from corral.workers.engines.base import Engine
+from corral.workers.shares import Shares
 
 Outbox = asyncio.Queue[list[Output]]
 
@@ -25,11 +26,11 @@ class LinkServer:
 
     def __init__(self, worker_id: str, engine: Engine, max_waiting: int) -> None:
         self._engine = engine
-        self._max_waiting = max_waiting
+        self._shares = Shares(max_waiting)
+        self._pausing: int | None = None
         self._outboxes: set[Outbox] = set()
-        self._owners: dict[int, tuple[Outbox, str]] = {}
-        """The link and the tenant of each sequence."""
-        self._tenant_counts = Counter[str]()
+        self._owners: dict[int, Outbox] = {}
+        """The link of each sequence."""
         self.delivered = 0
         self.linked = asyncio.Event()
         """Set once a gateway has been sent its first step."""
@@ -49,11 +50,12 @@ class LinkServer:
         async for outputs in self._engine.steps():
             by_outbox: defaultdict[Outbox, list[Output]] = defaultdict(list)
             for output in outputs:
-                outbox, tenant = self._owners[output.id]
-                by_outbox[outbox].append(output)
+                by_outbox[self._owners[output.id]].append(output)
                 if output.finish:
-                    del self._owners[output.id]
-                    self._tenant_counts -= Counter([tenant])
+                    self._end(output)
+                else:
+                    self._shares.note_output(output.id)
+            self._make_room()
             self.delivered += len(outputs)
             for outbox in self._outboxes:
                 if outbox in by_outbox or self._engine.load != reported:
@@ -85,7 +87,7 @@ class LinkServer:
         finally:
             writer.cancel()
             self._outboxes.remove(outbox)
-            for submit_id, (owner, _) in self._owners.items():
+            for submit_id, owner in self._owners.items():
                 if owner is outbox:
                     self._engine.cancel(submit_id)
 
@@ -105,24 +107,30 @@ class LinkServer:
         elif refusal := self._refusal(command):
             outbox.put_nowait([refusal])
         else:
-            self._owners[command.id] = outbox, command.tenant
-            self._tenant_counts[command.tenant] += 1
+            self._owners[command.id] = outbox
+            self._shares.add(command.id, command.tenant)
             self._engine.submit(command)
 
-    def _has_room_for(self, tenant: str) -> bool:
-        """Return whether the queue takes another sequence of this tenant.
+    def _make_room(self) -> None:
+        """If the engine is full and a tenant waits under its share, pause another's sequence."""
+        if self._pausing is None and self._engine.is_full and not self._draining:
+            self._pausing = self._shares.to_pause()
+            if self._pausing is not None:
+                self._engine.cancel(self._pausing)
 
-        A full queue still takes a tenant up to its share, or one could lock the others out.
-        """
-        waiting = len(self._owners) - self._engine.load.running
-        if waiting < self._max_waiting:
-            return True
-        share = self._max_waiting / (len(self._tenant_counts) + (tenant not in self._tenant_counts))
-        return waiting < 2 * self._max_waiting and self._tenant_counts[tenant] < share
+    def _end(self, output: Output) -> None:
+        del self._owners[output.id]
+        self._shares.remove(output.id)
+        if output.id == self._pausing:
+            self._pausing = None
+            if output.finish == "cancelled":
+                output.finish = "paused"
 
     def _refusal(self, submit: Submit) -> Output | None:
         """Return the output that refuses a submit as busy or invalid, or None to accept it."""
-        if self._draining or not self._has_room_for(submit.tenant):
+        if self._draining or not self._shares.has_room_for(
+            submit.tenant, running=self._engine.load.running, is_resumed=bool(submit.resume_ids)
+        ):
             return Output(submit.id, finish="busy")
         size, context = len(submit.prompt_ids) + submit.max_tokens, self._engine.context_length
         highest = max(

@@ -1,5 +1,7 @@
 """A queue in which no tenant can keep the others waiting."""
 
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -15,20 +17,25 @@ class FairQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._tenants)
 
+    def __iter__(self) -> Iterator[T]:
+        """Yield one item of each tenant in turn, then each one's second, and so on."""
+        rounds = itertools.zip_longest(*(queue.values() for queue in self._queues.values()))
+        return (item for items in rounds for item in items if item is not None)
+
     def add(self, key: int, tenant: str, item: T) -> None:
         self._queues.setdefault(tenant, {})[key] = item
         self._tenants[key] = tenant
 
-    def peek(self) -> T:
-        return next(iter(next(iter(self._queues.values())).values()))
+    def peek(self, running: Mapping[str, int] = {}) -> T:
+        """Return the next item. The tenant with the fewest `running` goes first."""
+        return next(iter(self._queues[self._next_tenant(running)].values()))
 
-    def pop(self) -> T:
-        """Take the next item, and move its tenant to the back."""
-        tenant, queue = next(iter(self._queues.items()))
-        item = self.peek()
-        self.remove(next(iter(queue)))
-        if queue:
-            self._queues[tenant] = self._queues.pop(tenant)
+    def pop(self, running: Mapping[str, int] = {}) -> T:
+        """Take the item that `peek` returns, and move its tenant to the back."""
+        tenant = self._next_tenant(running)
+        queue = self._queues[tenant] = self._queues.pop(tenant)
+        key, item = next(iter(queue.items()))
+        self.remove(key)
         return item
 
     def remove(self, key: int) -> bool:
@@ -39,3 +46,6 @@ class FairQueue(Generic[T]):
         if not self._queues[tenant]:
             del self._queues[tenant]
         return True
+
+    def _next_tenant(self, running: Mapping[str, int]) -> str:
+        return min(self._queues, key=lambda tenant: running.get(tenant, 0))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
+from collections.abc import Callable
 
 from corral.protocol.membership import WorkerInfo
 from corral.protocol.profile import Profile
@@ -29,6 +30,7 @@ async def run_worker(
     url: str,
     stop: Stop,
     content: str = "",
+    on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until `stop` is set. Raise if the worker is refused or its engine dies."""
     worker = WorkerInfo(
@@ -53,6 +55,7 @@ async def run_worker(
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not stop.is_set():
             loading.result()
+            on_loaded()
             async with serving(links.app, listener, grace=1):
                 tasks = [group.create_task(links.forward_outputs())]
                 if engine.name != "synthetic":  # It only sleeps, which would look like a hang.

@@ -1,5 +1,6 @@
 """One command for each role."""
 
+import asyncio
 import contextlib
 import logging
 from dataclasses import replace
@@ -110,6 +111,7 @@ def worker(
     from corral.model.profile_builder import block_torch_import, build_profile
     from corral.runtime.server import listen_for_cluster
     from corral.workers.engines.selection import check_installed, create_engine
+    from corral.workers.sentinel import Sentinel
     from corral.workers.worker import run_worker
 
     if bool(model) == bool(model_path):
@@ -130,6 +132,7 @@ def worker(
     content = content_digest(checkpoint, profile, with_code=settings.profile.trust_remote_code)
 
     async def run() -> None:
+        beating = asyncio.create_task(sentinel.run())
         await run_worker(
             engine,
             profile,
@@ -139,9 +142,11 @@ def worker(
             url=url or listener.url,
             stop=stop_on_signal(),
             content=content,
+            on_loaded=sentinel.loaded,
         )
+        beating.cancel()
 
-    with contextlib.closing(engine):
+    with contextlib.closing(Sentinel()) as sentinel, contextlib.closing(engine):
         uvloop.run(run())
 
 

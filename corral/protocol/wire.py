@@ -45,6 +45,8 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     """Waiting sequences of different tenants take turns."""
     grammar: str | None = None
     """In llguidance's JSON format, already checked."""
+    cache_salt: str = ""
+    """Only sequences with the same salt share a cached prefix."""
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -60,7 +62,8 @@ class Logprob(Struct, frozen=True, array_like=True):
     alternatives: list[tuple[int, float]]
 
 
-# No worker sends the last two: a gateway sets them when a link ends, or a client falls behind.
+# A gateway sets `lost` when a link ends. It sends a `paused` sequence again: one whose client fell
+# behind, or whose slot a worker gave to another tenant.
 Finish = Literal["stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused"]
 
 

@@ -1,4 +1,4 @@
-"""Uvicorn's HTTP protocol, with a way to add to a streamed body from outside the request's task.
+"""Uvicorn's HTTP protocol, with limits on slow clients, and with quicker writes for streams.
 
 This is the only file that uses uvicorn's private names, so check it when uvicorn's bound is raised.
 """
@@ -9,7 +9,10 @@ from typing import Any
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from corral.runtime.open_files import ConnectionLimit
+
 _EXTENSION = "corral.connection"
+_MAX_HEADER_BYTES = 2**18
 
 
 class WriteQueue:
@@ -58,9 +61,15 @@ class HttpConnection(HttpToolsProtocol):
     ASGI's `send` has to be awaited, and waking a task costs more than writing a token.
     """
 
-    def __init__(self, writes: WriteQueue, **options: Any) -> None:
+    def __init__(
+        self, writes: WriteQueue, limit: ConnectionLimit, header_timeout: float, **options: Any
+    ) -> None:
         super().__init__(**options)
         self._writes = writes
+        self._limit = limit
+        self._header_timeout = header_timeout
+        self._header_timer: asyncio.TimerHandle | None = None
+        self._header_bytes = 0
         self._running: RequestResponseCycle | None = None
 
     @staticmethod
@@ -77,6 +86,36 @@ class HttpConnection(HttpToolsProtocol):
         if body:  # An empty chunk would end the reply.
             self._writes.add(self.transport, b"%x\r\n%b\r\n" % (len(body), body))
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._limit.waiting[transport] = None
+        self._limit.make_room(len(self.connections))
+        self._expect_headers()
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        is_upgraded = self not in self.connections
+        if is_upgraded:
+            self._stop_waiting()
+        elif self._header_bytes > _MAX_HEADER_BYTES:
+            self.send_400_response(f"The headers have over {_MAX_HEADER_BYTES} bytes.")
+        elif self.cycle is None or self.cycle.response_complete:
+            self._expect_headers()
+
+    def on_headers_complete(self) -> None:
+        self._reset_header_limits()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._reset_header_limits()  # The body of a request that was refused may still come.
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            self._stop_waiting()
+        super().on_message_complete()
+
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope[_EXTENSION] = self  # type: ignore[literal-required]
@@ -88,6 +127,8 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._writes.flush()  # From here on, uvicorn may close the connection at any time.
+        if not (self.pipeline or self.transport.is_closing()):
+            self._limit.waiting[self.transport] = None
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -95,4 +136,18 @@ class HttpConnection(HttpToolsProtocol):
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
+        self._stop_waiting()
         super().connection_lost(exc)
+
+    def _expect_headers(self) -> None:
+        if not self._header_timer:
+            self._header_timer = self.loop.call_later(self._header_timeout, self.transport.abort)
+
+    def _reset_header_limits(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+        self._header_timer, self._header_bytes = None, 0
+
+    def _stop_waiting(self) -> None:
+        self._reset_header_limits()
+        self._limit.waiting.pop(self.transport, None)

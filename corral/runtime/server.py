@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_headers
 from corral.runtime.connection import HttpConnection, WriteQueue
+from corral.runtime.open_files import ConnectionLimit, raise_open_file_limit
 from corral.settings import ServerSettings
 
 _LOOPBACK = ServerSettings()
@@ -101,9 +102,10 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIterator[None]:
     """Serve `app` during the block; then give open requests `grace` seconds to end."""
+    limit, timeout = ConnectionLimit(raise_open_file_limit()), listener.settings.header_timeout
     config = uvicorn.Config(
         app,
-        http=functools.partial(HttpConnection, WriteQueue()),  # type: ignore[arg-type]
+        http=functools.partial(HttpConnection, WriteQueue(), limit, timeout),  # type: ignore[arg-type]
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -25,6 +25,11 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
             except ValueError:
                 raise ValueError(f"{quota!r} is not a quota such as 60/minute") from None
 
+    @property
+    def cache_salt(self) -> str:
+        """What keeps this key's prompts apart from others' in prefix caches."""
+        return digest(f"cache {self.sha256}")[:32]
+
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
 

@@ -1,114 +1,213 @@
-"""Counts each key's requests and tokens against its quotas."""
+"""Admits a key's requests so that, however many come at once, it overspends by one answer at most.
+
+A request reserves the most that it can use. Its tokens are charged as they are made, and what is
+left of the reservation is freed when it ends.
+"""
 
 import asyncio
-import functools
-import logging
-import math
+import contextlib
+import random
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from limits import parse_many
-from limits.aio.storage import MemoryStorage, RedisStorage
-from limits.aio.strategies import FixedWindowRateLimiter
+from dataclasses import dataclass
 
 from corral.errors import QuotaSpent
 from corral.gateway.accounts.keys import Key
-from corral.runtime.redis import KEY_PREFIX
+from corral.gateway.accounts.ledger import Ledger, Standing
+from corral.gateway.output.stream import Usage
 
-if TYPE_CHECKING:
-    from redis.asyncio import Redis
+_CHARGE_SECONDS = 1.0
+_POLL_SECONDS = 0.25
 
-log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+@dataclass(frozen=True)
+class Demand:
+    """The most tokens that a request can use, in all and for one of its answers with its prompt."""
 
-_PAUSE_SECONDS = 1.0
-_parse = functools.lru_cache(maxsize=1024)(parse_many)
+    total: int
+    one_answer: int
+
+    @property
+    def excess(self) -> int:
+        """The tokens that must fit in the quota."""
+        return self.total - self.one_answer
+
+
+@dataclass(eq=False)
+class Reservation:
+    """The tokens set aside for one running request."""
+
+    demand: Demand
+    usage: Usage
+    charged: int = 0
+    final: int | None = None
+    """The tokens that it pays for, once it has ended."""
+
+    @property
+    def held(self) -> int:
+        return max(self.demand.total - self.charged, 0)
+
+    @property
+    def due(self) -> int:
+        """The tokens to charge now. Until the first is made, the request may yet be refused."""
+        so_far = self.usage.total_tokens if self.usage.completion_tokens else 0
+        return max((so_far if self.final is None else self.final) - self.charged, 0)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Where a key's quotas stand, and the error for its request if that is refused."""
+
+    standings: list[Standing]
+    refusal: QuotaSpent | None = None
+
+
+class Account:
+    """One key's quotas, and the reservations of its requests at this gateway."""
+
+    def __init__(self, key: Key, ledger: Ledger, wait_seconds: float) -> None:
+        self.key = key
+        self._ledger = ledger
+        self._wait_seconds = wait_seconds
+        self._reservations: set[Reservation] = set()
+        self._line, self._updating = asyncio.Lock(), asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._updates: set[asyncio.Task[int]] = set()
+        self._next_charge: asyncio.TimerHandle | None = None
+
+    async def check(self) -> Verdict:
+        """Refuse a key whose quota is spent, and count nothing."""
+        standings = await self._ledger.standings(self.key)
+        return Verdict(standings, _spent(standings))
+
+    async def admit(self, reservation: Reservation, *, is_new_request: bool) -> Verdict:
+        """Make the reservation and count the request, or refuse it at no cost.
+
+        If only the key's running requests are in the way, wait for them, in order of arrival.
+        """
+        deadline = time.monotonic() + self._wait_seconds
+        async with self._line:
+            while True:
+                self._freed.clear()
+                verdict, may_wait = await self._try_to_admit(reservation, is_new_request)
+                if not may_wait or time.monotonic() >= deadline:
+                    return verdict
+                # At random, or two gateways could keep getting in each other's way.
+                with contextlib.suppress(TimeoutError):
+                    pause = _POLL_SECONDS * random.uniform(0.5, 1.5)
+                    await asyncio.wait_for(self._freed.wait(), pause)
+
+    def release(self, reservation: Reservation, tokens: int) -> None:
+        """End a reservation, and charge in the background for what is unpaid of `tokens`."""
+        reservation.final = tokens
+        if reservation in self._reservations:
+            self._update_soon()
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*self._updates)
+
+    async def _try_to_admit(self, wanted: Reservation, is_new: bool) -> tuple[Verdict, bool]:
+        """Return the verdict, and whether a refusal is for reservations alone."""
+        reserved = 0
+        if self.key.tokens:
+            # Shared before it is checked, so of two gateways at least one sees the other's.
+            self._reservations.add(wanted)
+            reserved = await asyncio.shield(self._update_soon()) - wanted.held
+        unspent = await self._ledger.standings(self.key)
+        unspent = [each for each in unspent if is_new or each.unit == "tokens"]
+        free = [each.less(reserved if each.unit == "tokens" else 0) for each in unspent]
+        final = _spent(unspent) or _too_big(unspent, wanted.demand)
+        refusal = final or self._all_reserved(free, wanted.demand)
+        if not refusal and is_new and not await self._ledger.spend(self.key, "requests", 1):
+            # Another gateway has taken the last one meanwhile.
+            free = await self._ledger.standings(self.key)
+            refusal = final = _spent(free) or QuotaSpent("This key's quota of requests is spent.")
+        if not refusal:
+            return Verdict([each.less(each.unit == "requests") for each in free]), False
+        if self.key.tokens:
+            self._reservations.discard(wanted)
+            self._update_soon()
+        return Verdict(free, refusal), not final
+
+    def _all_reserved(self, free: list[Standing], demand: Demand) -> QuotaSpent | None:
+        for standing in free:
+            if standing.unit == "tokens" and standing.remaining <= demand.excess:
+                return QuotaSpent(
+                    f"This key's running requests reserve the rest of its quota of tokens, "
+                    f"{standing.quota}, and did not end in {self._wait_seconds:g} seconds "
+                    "(--quota-wait). With a lower max_tokens, a request reserves less."
+                )
+        return None
+
+    def _update_soon(self) -> asyncio.Task[int]:
+        self._updates.add(task := asyncio.create_task(self._update()))
+        task.add_done_callback(self._updates.discard)
+        return task
+
+    async def _update(self) -> int:
+        """Charge what is due, free what has ended, and return what all gateways still reserve."""
+        async with self._updating:
+            due = {each: each.due for each in self._reservations}
+            ended = {each for each in due if each.final is not None}
+            if tokens := sum(due.values()):
+                await self._ledger.spend(self.key, "tokens", tokens)
+            for reservation, amount in due.items():
+                reservation.charged += amount
+            self._reservations -= ended
+            here = sum(each.held for each in self._reservations)
+            elsewhere = await self._ledger.share_reserved(self.key, here)
+        if ended:
+            self._freed.set()
+        if self._next_charge:
+            self._next_charge.cancel()
+        if self._reservations:
+            loop = asyncio.get_running_loop()
+            self._next_charge = loop.call_later(_CHARGE_SECONDS, self._update_soon)
+        return here + elsewhere
 
 
 class Quotas:
-    """Counts usage both in Redis and in this process.
+    """The accounts of the keys that have a quota."""
 
-    While Redis is unreachable, this gateway's own counts decide.
-    """
+    def __init__(self, ledger: Ledger, wait_seconds: float) -> None:
+        self._ledger = ledger
+        self._wait_seconds = wait_seconds
+        self._accounts: dict[str, Account] = {}
 
-    def __init__(self, redis: "Redis | None") -> None:
-        self._local = FixedWindowRateLimiter(MemoryStorage())
-        self._shared = None
-        if redis:
-            pool: Any = redis.connection_pool
-            storage = RedisStorage(
-                "async+redis://",
-                implementation="redispy",
-                connection_pool=pool,
-                key_prefix=f"{KEY_PREFIX}:quota",
-            )
-            self._shared = FixedWindowRateLimiter(storage)
-        self._skip_redis_until = 0.0
-        self._charges: set[asyncio.Task[None]] = set()
-
-    async def admit(self, key: Key) -> None:
-        """Count a request, or raise `QuotaSpent`.
-
-        Its size is not known yet, so one token left in the quota is enough.
-        """
-        if not (key.tokens or key.requests):
-            return
-        if refusal := await self._count_in_both(lambda limiter: _admit(limiter, key)):
-            raise refusal
-
-    def charge(self, key: Key, tokens: int) -> None:
-        """Count tokens against the key's quotas, in the background."""
-
-        async def spend(limiter: FixedWindowRateLimiter) -> None:
-            for quota in _parse(key.tokens):
-                await limiter.hit(quota, key.sha256, "tokens", cost=tokens)
-
-        if key.tokens and tokens:
-            self._charges.add(task := asyncio.create_task(self._count_in_both(spend)))
-            task.add_done_callback(self._charges.discard)
+    def account(self, key: Key | None) -> Account | None:
+        if not (key and (key.tokens or key.requests)):
+            return None
+        if key.sha256 not in self._accounts:
+            self._accounts[key.sha256] = Account(key, self._ledger, self._wait_seconds)
+        account = self._accounts[key.sha256]
+        account.key = key  # The key file may have changed its quotas.
+        return account
 
     async def aclose(self) -> None:
-        await asyncio.gather(*self._charges)
-
-    async def _count_in_both(self, count: Callable[[FixedWindowRateLimiter], Awaitable[T]]) -> T:
-        """Run `count` locally and in Redis. Return Redis's result, or else the local one."""
-        local = await count(self._local)
-        if self._shared is None or time.monotonic() < self._skip_redis_until:
-            return local
-        try:
-            async with asyncio.timeout(_PAUSE_SECONDS):
-                shared = await count(self._shared)
-        except Exception as error:  # Whatever is wrong with Redis, requests go on.
-            if not self._skip_redis_until:
-                log.warning(
-                    "Redis does not answer (%s); quotas count this gateway alone",
-                    type(error).__name__,
-                )
-            self._skip_redis_until = time.monotonic() + _PAUSE_SECONDS
-            return local
-        self._skip_redis_until = 0
-        return shared
+        for account in self._accounts.values():
+            await account.aclose()
 
 
-async def _admit(limiter: FixedWindowRateLimiter, key: Key) -> QuotaSpent | None:
-    quotas = [
-        (unit, quota)
-        for unit in ("tokens", "requests")
-        if (text := getattr(key, unit))
-        for quota in _parse(text)
-    ]
-    # Look at all before counting in any, so that a refused request costs nothing.
-    steps = [(limiter.test, *entry) for entry in quotas]
-    steps += [(limiter.hit, *entry) for entry in quotas if entry[0] == "requests"]
-    for step, unit, quota in steps:
-        if not await step(quota, key.sha256, unit):
-            reset, _ = await limiter.get_window_stats(quota, key.sha256, unit)
-            seconds = max(math.ceil(reset - time.time()), 1)
-            refusal = QuotaSpent(
-                f"This key's quota of {unit}, {quota}, is spent. It renews in {seconds} s."
+def _spent(standings: list[Standing]) -> QuotaSpent | None:
+    spent = [standing for standing in standings if not standing.remaining]
+    if not spent:
+        return None
+    last = max(spent, key=lambda standing: standing.renews_at)
+    return _until_renewal(last, f"This key's quota of {last.unit}, {last.quota}, is spent.")
+
+
+def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
+    for standing in standings:
+        if standing.unit == "tokens" and standing.remaining <= demand.excess:
+            return _until_renewal(
+                standing,
+                f"This request may use {demand.total} tokens, and {standing.remaining} are left "
+                f"of this key's quota, {standing.quota}. Send fewer inputs, or lower n or "
+                "max_tokens.",
             )
-            refusal.retry_after = seconds
-            return refusal
     return None
+
+
+def _until_renewal(standing: Standing, reason: str) -> QuotaSpent:
+    refusal = QuotaSpent(f"{reason} It renews in {standing.renews_in} s.")
+    refusal.retry_after = standing.renews_in
+    return refusal

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import resource
+import signal
 import sys
 from typing import Any
 
@@ -102,14 +103,20 @@ def _without_position(fault: str) -> str:
 
 
 def main() -> None:
-    """For each line with a recipe, print one with [grammar, error, the error's param]."""
+    """For each line with a recipe, print one with [grammar, error, the error's param].
+
+    The argument is the CPU time that one recipe may take. After it, SIGPROF ends the process.
+    """
+    cpu_seconds = max(float(sys.argv[1]), 1e-6)
     with contextlib.suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
             verdict = [compile_recipe(msgspec.json.decode(line, type=Recipe)), None, None]
         except InvalidRequest as error:
             verdict = [None, str(error), error.param]
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)
 
 

@@ -22,6 +22,8 @@ _MAX_IN_FLIGHT = 128
 # Past this, the client is not reading. Its sequences leave the worker, and go on when it does.
 _MAX_UNREAD = 4096
 _RETRY_SECONDS = 0.1
+# Routing and sending a prompt of this many tokens takes about a millisecond.
+_LONG_PROMPT = 2**13
 
 Feed = Callable[[int, Output], bool]
 """Takes a sequence's number and its next output. Returns True to end that sequence."""
@@ -43,11 +45,26 @@ class _Sequence:
     is_resuming: bool = False
     found_busy: set[Link] = field(default_factory=set)
 
-    def remainder(self) -> Submit:
-        """Return the submit that generates what is still missing."""
-        if not self.generated:
-            return self.submit
-        return replace(self.submit, resume_ids=list(self.generated), score_from=None)
+    def able(self, links: list[Link]) -> list[Link]:
+        """Return the links with room for the whole answer or, if none has, for more of it."""
+        submit = self.submit
+        whole = submit.max_tokens
+        more = min(max(len(self.generated) + 1, submit.sampling.min_tokens), whole)
+        return [link for link in links if self._room(link) >= whole] or [
+            link for link in links if self._room(link) >= more
+        ]
+
+    def remainder(self, link: Link) -> Submit:
+        """Return the submit that generates what is still missing, as far as the worker can."""
+        return replace(
+            self.submit,
+            max_tokens=min(self.submit.max_tokens, self._room(link)),
+            resume_ids=list(self.generated),
+            score_from=None if self.generated else self.submit.score_from,
+        )
+
+    def _room(self, link: Link) -> int:
+        return link.worker.context_length - len(self.submit.prompt_ids)
 
 
 class Dispatcher:
@@ -59,7 +76,6 @@ class Dispatcher:
         submits: Iterator[Submit],
         feed: Feed,
         *,
-        tenant: str,
         fleet: Fleet,
         settings: GatewaySettings,
         metrics: Metrics,
@@ -67,7 +83,6 @@ class Dispatcher:
         self._pool = pool
         self._upcoming = enumerate(submits)
         self._feed = feed
-        self._tenant = tenant
         self._fleet = fleet
         self._settings = settings
         self._resumes = metrics.resumes
@@ -97,7 +112,7 @@ class Dispatcher:
         """
         while self._top_up():
             if self._unplaced:
-                self._place()
+                await self._place()
             if not self._inbox:
                 await self._sleep(flush)
             if self._fault:
@@ -123,17 +138,17 @@ class Dispatcher:
             self._unplaced.append(sequence)
         return bool(self._sequences)
 
-    def _place(self) -> None:
+    async def _place(self) -> None:
         """Send each sequence that has no worker to one. Refuse a new request that none takes."""
         if self._fleet.closed:
             raise Unavailable("The gateway is shutting down. Send the request again.")
-        ready = self._fleet.ready_links(self._pool)
         for sequence in list(self._unplaced):
-            prompt_ids = sequence.submit.prompt_ids
-            size = len(prompt_ids) + sequence.submit.max_tokens
-            able = [link for link in ready if link.worker.context_length >= size]
+            submit, able = sequence.submit, sequence.able(self._fleet.ready_links(self._pool))
             if candidates := [link for link in able if link not in sequence.found_busy]:
-                self._send(sequence, self._fleet.router.choose(candidates, prompt_ids))
+                chosen = self._fleet.router.choose(candidates, submit.prompt_ids, submit.cache_salt)
+                self._send(sequence, chosen)
+                if len(submit.prompt_ids) > _LONG_PROMPT:
+                    await asyncio.sleep(0)
             elif not self._admitted and sequence.index == 0:
                 if able:
                     raise Overloaded(
@@ -148,7 +163,7 @@ class Dispatcher:
             self._resumes.inc()
         receiver = functools.partial(self._receive, sequence, link)
         sequence.link = link
-        sequence.submit_id = link.submit(sequence.remainder(), self._tenant, receiver)
+        sequence.submit_id = link.submit(sequence.remainder(link), receiver)
 
     async def _sleep(self, flush: Flush | None) -> None:
         """Wait for an output or, if a sequence has no worker, until it is time to try again."""

@@ -23,9 +23,6 @@ log = logging.getLogger(__name__)
 
 Receiver = Callable[[Output], None]
 
-# Ids start at a random number, so that those of different gateways do not collide at a worker.
-_submit_ids = itertools.count(secrets.randbits(62))
-
 
 class Link:
     """A WebSocket connection to one worker, which carries all this gateway's sequences for it."""
@@ -45,6 +42,8 @@ class Link:
         self._receivers: dict[int, Receiver] = {}
         self._outbox = asyncio.Queue[Submit | Cancel]()
         self._has_failed = False
+        # Ids start at a random number, so those of different gateways do not collide at a worker.
+        self._submit_ids = itertools.count(secrets.randbits(62))
 
     @property
     def ready(self) -> bool:
@@ -72,9 +71,9 @@ class Link:
     def cache_tokens(self) -> int:
         return self.worker.cache_tokens
 
-    def submit(self, submit: Submit, tenant: str, receiver: Receiver) -> int:
+    def submit(self, submit: Submit, receiver: Receiver) -> int:
         """Start a sequence, and return its id. `receiver` must not block: it holds up the link."""
-        submit = replace(submit, id=next(_submit_ids), tenant=tenant)
+        submit = replace(submit, id=next(self._submit_ids))
         self.prompt_tokens += len(submit.prompt_ids)
         self._receivers[submit.id] = receiver
         self._outbox.put_nowait(submit)

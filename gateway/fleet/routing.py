@@ -59,8 +59,8 @@ class Router:
         self._policy = policy
         self._turns = itertools.count()
 
-    def choose(self, candidates: Sequence[C], prompt_ids: list[int]) -> C:
-        keys = _keys(prompt_ids) if self._policy == "prefix" else []
+    def choose(self, candidates: Sequence[C], prompt_ids: list[int], salt: str = "") -> C:
+        keys = _keys(prompt_ids, salt) if self._policy == "prefix" else []
         if self._policy == "round-robin":
             chosen = min(candidates, key=lambda candidate: candidate.prefixes.last_turn)
         else:
@@ -84,9 +84,10 @@ def _with_longest_prefix(candidates: Sequence[C], keys: list[int]) -> list[C]:
     return [candidate for tokens, candidate in held if tokens >= enough]
 
 
-def _keys(ids: list[int]) -> list[int]:
+def _keys(ids: list[int], salt: str) -> list[int]:
     """Return a key for each whole chunk, which stands for all tokens up to that chunk's end."""
     chunks = zip(*[iter(ids)] * _CHUNK, strict=False)
-    return list(
-        itertools.accumulate(map(hash, chunks), lambda before, chunk: hash((before, chunk)))
+    keys = itertools.accumulate(
+        map(hash, chunks), lambda before, chunk: hash((before, chunk)), initial=hash(salt)
     )
+    return list(keys)[1:]

@@ -65,6 +65,8 @@ class RequestContext:
             error = CorralError(
                 f"The gateway failed. Its log has the cause, under {self.request_id}."
             )
+        # Its frames hold the request's text and this context, a cycle that would stay for long.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         self.error = error
         return error
 

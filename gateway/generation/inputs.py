@@ -68,7 +68,10 @@ async def completion_input(
 async def _grammar(context: RequestContext, form: AnswerFormat, *, space_first: bool) -> str | None:
     thinking = form.thinking or "never"
     recipe = outline(form.constraint, form.tool_use, thinking, space_first=space_first)
-    return await context.services.compilers.compile(recipe) if recipe else None
+    if not recipe:
+        return None
+    await context.bill.check(context.key)
+    return await context.services.compilers.compile(recipe, context.tenant)
 
 
 async def _wants_to_call(context: RequestContext, pool: Pool, prompt: Prompt, use: ToolUse) -> bool:

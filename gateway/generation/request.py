@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from corral.errors import InvalidRequest
+from corral.gateway.accounts.quotas import Demand
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.prompt.encoding import Prompt
@@ -83,6 +84,14 @@ class GenerationRequest:
                     grammar=self.input.grammar,
                     score_from=1 if self.echo and self.logprobs is not None else None,
                 )
+
+    def demand(self) -> Demand:
+        """Return the most tokens that the request can use."""
+        sizes = [(len(prompt.ids), self._budget(prompt)) for prompt in self.input.prompts]
+        return Demand(
+            total=sum(prompt + self.n * answer for prompt, answer in sizes),
+            one_answer=max(prompt + answer for prompt, answer in sizes),
+        )
 
     def output_options(self) -> OutputOptions:
         return OutputOptions(

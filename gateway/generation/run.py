@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from corral.gateway.accounts.quotas import Demand
 from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
@@ -72,7 +75,8 @@ async def generate(context: RequestContext, request: GenerationRequest) -> Gener
     output = await context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES).run_unless_small(
         lambda: OutputStream(prompts, request.n, pool.model.tokenizer, options)
     )
-    dispatcher = await _dispatch(context, pool, request.submits(), output.usage, output.feed)
+    await context.bill.open(context.key, pool.name, output.usage, request.demand())
+    dispatcher = _dispatch(context, pool, request.submits(), output.feed)
     await dispatcher.deliver()
     waited = time.monotonic() - context.arrived
     context.services.metrics.first_token.labels(pool.name).observe(waited)
@@ -96,22 +100,23 @@ async def evaluate(
         results[index] = read(output)
         return True
 
-    dispatcher = await _dispatch(context, pool, submits, usage, keep)
+    demand = Demand(usage.total_tokens, one_answer=min(usage.total_tokens, pool.context_length))
+    await context.bill.open(context.key, pool.name, usage, demand)
+    dispatcher = _dispatch(context, pool, submits, keep)
     while await dispatcher.deliver():
         pass
     return [results[index] for index in range(len(results))]
 
 
-async def _dispatch(
-    context: RequestContext, pool: Pool, submits: Iterator[Submit], usage: Usage, feed: Feed
+def _dispatch(
+    context: RequestContext, pool: Pool, submits: Iterator[Submit], feed: Feed
 ) -> Dispatcher:
     services, key = context.services, context.key
-    await context.bill.open(key, pool.name, usage)
+    salt = key.cache_salt if key and not services.settings.share_cache else ""
     dispatcher = Dispatcher(
         pool,
-        submits,
+        (replace(submit, tenant=context.tenant, cache_salt=salt) for submit in submits),
         feed,
-        tenant=context.tenant,
         fleet=services.fleet,
         settings=services.settings,
         metrics=services.metrics,

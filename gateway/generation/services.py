@@ -1,5 +1,6 @@
 """The objects that all of a gateway's requests share."""
 
+from corral.gateway.accounts.ledger import Ledger
 from corral.gateway.accounts.quotas import Quotas
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
@@ -16,7 +17,7 @@ class Services:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self.redis = connect(settings.redis) if settings.redis else None
-        self.quotas = Quotas(self.redis)
+        self.quotas = Quotas(Ledger(self.redis), settings.quota_wait)
         self.fleet = Fleet(settings.routing)
         self.compilers = CompilerPool(settings.limits)
         self.threads = ThreadPools()

@@ -11,12 +11,13 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.errors import BodyTooLarge, Unauthorized
+from corral.errors import BodyTimedOut, Unauthorized
 from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.accounts.keys import Key
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import error_reply
+from corral.gateway.http.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class RequestMiddleware:
         self._app = app
         self._keyring = keyring
         self._services = services
+        self._uploads = Uploads(services.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -56,7 +58,7 @@ class RequestMiddleware:
         reply = _Reply(send, context)
         try:
             context.key = self._authenticate(scope["path"], headers)
-            body = await _read_body(headers, receive, context.limits.max_body_bytes)
+            body = await self._uploads.receive(context, headers, receive)
             context.size = len(body)
             await self._serve_until_disconnect(scope, body, receive, reply)
         except ClientDisconnect:
@@ -67,6 +69,7 @@ class RequestMiddleware:
                 await error_reply(error, scope["path"])(scope, receive, reply.send)
         finally:
             context.close()
+            self._uploads.release(context)
             del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
 
@@ -137,22 +140,6 @@ class RequestMiddleware:
             raise
 
 
-async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
-    declared, size, parts = int(headers.get("content-length", 0)), 0, []
-    while max(declared, size) <= limit:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        size += len(parts[-1])
-        if size <= limit and not message.get("more_body"):
-            return b"".join(parts)
-    raise BodyTooLarge(
-        f"The request body has {declared or f'at least {size}'} bytes; "
-        f"the limit is {limit} (--max-body-bytes)."
-    )
-
-
 class _Reply:
     """Adds Corral's headers to a reply, and notes its status and whether it was sent whole."""
 
@@ -180,4 +167,17 @@ class _Reply:
             b"x-corral-worker": context.worker_id,
             b"x-corral-ignored": ignored,
         }
+        for standing in context.bill.tightest_quotas():
+            unit = standing.unit.encode()
+            headers[b"x-ratelimit-limit-" + unit] = str(standing.quota.amount)
+            headers[b"x-ratelimit-remaining-" + unit] = str(standing.remaining)
+            headers[b"x-ratelimit-reset-" + unit] = _duration(standing.renews_in)
+        if isinstance(context.error, BodyTimedOut):
+            headers[b"connection"] = "close"
         return [(name, value.encode()) for name, value in headers.items() if value]
+
+
+def _duration(seconds: int) -> str:
+    """Return a time as OpenAI's headers spell it, such as `59s`, `6m0s` or `1h0m5s`."""
+    hours, minutes = divmod(seconds // 60, 60)
+    return f"{hours}h" * bool(hours) + f"{minutes}m" * (seconds >= 60) + f"{seconds % 60}s"

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from corral.settings import GatewaySettings
+from harness.api import Api
 from harness.cluster import metric
 from harness.processes import Process, call, wait_until
 from harness.programs import ROOT, program, vllm_worker
@@ -40,42 +41,91 @@ def said_despite(api, worker, mishap):
     return text + "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
-def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways():
-    with Stack(GatewaySettings(routing="round-robin")) as stack, contextlib.ExitStack() as workers:
-        flags, stack.model = (
-            ["--controller", stack.controller, "--max-context=1024", "--name=both"],
-            "both",
-        )
+@pytest.fixture(scope="module")
+def mixed():
+    """A worker of each engine with two slots, under its engine's name and under `both`."""
+    settings = GatewaySettings(routing="round-robin", api_key=["unused", "other"])
+    with Stack(settings) as stack, contextlib.ExitStack() as workers:
+        flags = ["--controller", stack.controller, "--max-context=1024", "--name=both"]
+        flags.append("--engine-arg=max_num_seqs=2")
 
         def start_hf():
             return workers.enter_context(
                 stack.joined_by(Process("worker", models.SMOL, *flags, "--name=hf", program=Forked))
             )
 
-        vllm = workers.enter_context(
+        stack.model, stack.start_hf = "both", start_hf
+        stack.vllm = workers.enter_context(
             stack.joined_by(vllm_worker(models.SMOL, *flags, "--name=vllm"))
         )
-        hf = start_hf()
-        assert "Using the hf engine, because vLLM is not installed" in hf.output
-        messages = []
-        for question in ("Name a bird.", "Where does it live?", "What does it eat?"):
-            messages.append(user(question))
-            (answer,) = {
-                stack.say(messages, max_tokens=12, model=name) for name in ("both", "hf", "vllm")
-            }
-            messages.append(assistant(answer[0]))
-        undisturbed, _ = stack.say(model="hf", **SEEDED)
-        assert said_despite(stack, hf, hf.popen.kill) == undisturbed
+        stack.hf = start_hf()
+        yield stack
 
-        start_hf()
-        family = psutil.Process(vllm.popen.pid).children(recursive=True)
-        core = max(family, key=lambda process: process.memory_info().rss)
-        assert said_despite(stack, vllm, core.kill) == undisturbed
-        assert metric(stack, "corral_resumes_total") == 2
-        assert vllm.popen.wait(60) != 0 and "engine core has died" in vllm.output
-        assert wait_until(
-            lambda: [w["engine"] for w in stack.http.get("/status").json()["workers"]] == ["hf"]
-        )
+
+@pytest.mark.parametrize("name", ["hf", "vllm"])
+def test_no_key_finds_another_keys_prompt_in_the_cache(mixed, name):
+    ann, bob = (Api(mixed.url, name, key) for key in ("unused", "other"))
+
+    def cached(api, path, **body):
+        return api.ok(path, **body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for path, body in [
+        ("/v1/completions", {"prompt": "The code is 4711. " * 20, "max_tokens": 1}),
+        ("/v1/choose", {"prompt": "The word is tern. " * 30, "options": [" a"]}),
+    ]:
+        hits = [cached(api, path, **body) > 0 for api in (ann, ann, bob, bob)]
+        assert hits == [False, True, False, True]
+
+
+@pytest.mark.parametrize("name", ["hf", "vllm"])
+def test_a_key_gets_a_slot_from_another_whose_answers_stay_whole(mixed, name):
+    ann, bob = (Api(mixed.url, name, key) for key in ("unused", "other"))
+    fields = {"max_tokens": 60, "ignore_eos": True}
+    chunks, texts, ends = ann.complete("Once upon a time", stream=True, n=2, **fields), ["", ""], []
+
+    def read(chunk):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+
+    while not all(texts):
+        read(next(chunks))
+    assert bob.complete("Hi", max_tokens=2).usage.completion_tokens == 2
+    assert wait_until(lambda: ann.load()[0] == 2), "Ann's answers were over before Bob's began"
+    for chunk in chunks:
+        read(chunk)
+        ends.append(chunk.choices[0].finish_reason)
+    assert texts == [ann.complete("Once upon a time", **fields).choices[0].text] * 2
+    assert list(filter(None, ends)) == ["length"] * 2
+
+
+def test_a_logit_bias_beyond_vllms_limit_is_applied_alike(mixed):
+    bias = {str(token): -100 for token in range(3, 3000)}
+    (text,) = {mixed.say(model=name, max_tokens=6, logit_bias=bias)[0] for name in ("hf", "vllm")}
+    assert text != mixed.say(max_tokens=6)[0]
+
+
+def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways(mixed):
+    """It comes last, because it ends the workers."""
+    stack, hf, vllm, start_hf = mixed, mixed.hf, mixed.vllm, mixed.start_hf
+    assert "Using the hf engine, because vLLM is not installed" in hf.output
+    messages = []
+    for question in ("Name a bird.", "Where does it live?", "What does it eat?"):
+        messages.append(user(question))
+        (answer,) = {
+            stack.say(messages, max_tokens=12, model=name) for name in ("both", "hf", "vllm")
+        }
+        messages.append(assistant(answer[0]))
+    undisturbed, _ = stack.say(model="hf", **SEEDED)
+    assert said_despite(stack, hf, hf.popen.kill) == undisturbed
+
+    start_hf()
+    family = psutil.Process(vllm.popen.pid).children(recursive=True)
+    core = max(family, key=lambda process: process.memory_info().rss)
+    assert said_despite(stack, vllm, core.kill) == undisturbed
+    assert metric(stack, "corral_resumes_total") == 2
+    assert vllm.popen.wait(60) != 0 and "engine core has died" in vllm.output
+    assert wait_until(
+        lambda: [w["engine"] for w in stack.http.get("/status").json()["workers"]] == ["hf"]
+    )
 
 
 def test_a_wrong_engine_argument_gives_one_message(stack):

@@ -25,6 +25,7 @@ class ScriptedEngine:
     """Emits `script` one token a step, and then a stop id."""
 
     name = "scripted"
+    is_full = False
 
     def __init__(self, profile, context_length):
         self.tokenizer = _kept_tokenizer(profile.tokenizer)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from corral.protocol.wire import Sampling, Submit
+from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 from harness.processes import call
 from harness.programs import ROOT
 
@@ -32,7 +34,9 @@ USED = {
     "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config model runner dtype
         max_model_len max_logprobs generation_config trust_remote_code disable_log_stats
         scheduling_policy""",
-    "vllm.config.vllm.VllmConfig": "cache_config model_config speculative_config",
+    "vllm.config.vllm.VllmConfig": "cache_config model_config scheduler_config speculative_config",
+    "vllm.config.scheduler.SchedulerConfig": "max_num_seqs",
+    "vllm.inputs.llm._PromptOptions": "cache_salt",
     "vllm.config.cache.CacheConfig": "num_gpu_blocks block_size",
     "vllm.config.model.ModelConfig": "logits_processors get_vocab_size max_model_len",
     f"{RUNNER}.interface.LogitsContext": "idx_mapping_np pos",
@@ -105,6 +109,30 @@ def test_every_name_that_we_import_is_defined_in_its_module(parse):
 @pytest.mark.parametrize("path", USED)
 def test_every_member_that_we_use_belongs_to_its_class(parse, path):
     assert set(USED[path].split()) - members(parse, path) == set()
+
+
+def test_every_limit_of_the_model_runners_sampler_is_known(parse):
+    """Past one of them, the runner raises and the engine ends."""
+    limits = {
+        node.targets[0].id: node.value.value
+        for module in ("logit_bias", "logprob", "penalties", "prompt_logprob", "sampler", "states")
+        for node in parse(f"vllm.v1.worker.gpu.sample.{module}").body
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "").startswith("MAX")
+    }
+    assert limits == {
+        "MAX_NUM_LOGIT_BIAS_TOKENS": MAX_LOGIT_BIAS,
+        "MAX_NUM_ALLOWED_TOKEN_IDS": 1024,
+        "MAX_NUM_STOP_TOKEN_IDS": 128,
+    }
+    # The runner reads stop ids only to enforce `min_tokens`.
+    passed = USED["vllm.sampling_params.SamplingParams"].split()
+    assert not {"allowed_token_ids", "bad_words", "logprob_token_ids", "min_tokens"} & {*passed}
+
+    def steered(entries):
+        bias = dict.fromkeys(range(entries), 1.0)
+        return needs_steering(Submit([1], 1, sampling=Sampling(logit_bias=bias)))
+
+    assert steered(MAX_LOGIT_BIAS + 1) and not steered(MAX_LOGIT_BIAS)
 
 
 def test_a_word_that_only_stands_nearby_is_no_member(parse):

@@ -23,6 +23,10 @@ class Engine(Protocol):
     @property
     def load(self) -> Load: ...
 
+    @property
+    def is_full(self) -> bool:
+        """Whether a waiting sequence cannot start until a running one leaves."""
+
     async def start(self) -> None:
         """Load the model. The attributes are final after this."""
 

@@ -1,6 +1,7 @@
 """An engine with no weights, for load tests: it recites one text at a set pace."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 
 from corral.errors import SetupError
@@ -25,7 +26,7 @@ class SyntheticEngine:
 
     def __init__(self, profile: Profile, settings: WorkerSettings) -> None:
         arguments = parse_engine_args(settings.engine.engine_arg)
-        self._max_running = arguments.pop("max_num_seqs", 2**31)
+        self._max_running: int = arguments.pop("max_num_seqs", 2**31)
         if arguments or not isinstance(self._max_running, int) or self._max_running < 1:
             raise SetupError("The synthetic engine's only --engine-arg is max_num_seqs, from 1 up.")
         if profile.kind != "generation":
@@ -46,6 +47,10 @@ class SyntheticEngine:
     @property
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._running) >= self._max_running
 
     async def start(self) -> None:
         """Do nothing: there is no model to load."""
@@ -71,12 +76,18 @@ class SyntheticEngine:
                 await self._has_work.wait()
             due = max(due, loop.time() - self._interval / 2) + self._interval
             await asyncio.sleep(due - loop.time())
-            while self._waiting and len(self._running) < self._max_running:
-                submit = self._waiting.pop()
-                self._running[submit.id] = submit, len(submit.resume_ids)
+            if self._waiting:
+                self._admit()
             outputs = [Output(submit_id, finish="cancelled") for submit_id in self._cancelled]
             self._cancelled.clear()
             yield outputs + [self._advance(*entry) for entry in list(self._running.values())]
+
+    def _admit(self) -> None:
+        running = Counter(submit.tenant for submit, _ in self._running.values())
+        while self._waiting and not self.is_full:
+            submit = self._waiting.pop(running)
+            running[submit.tenant] += 1
+            self._running[submit.id] = submit, len(submit.resume_ids)
 
     def _advance(self, submit: Submit, position: int) -> Output:
         token = self._script[position % len(self._script)]

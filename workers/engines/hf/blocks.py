@@ -27,12 +27,13 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def extend_keys(self, keys: list[bytes], tokens: list[int]) -> None:
+    def extend_keys(self, keys: list[bytes], tokens: list[int], salt: str) -> None:
         """Give every full block of `tokens` a key, which stands for all tokens up to its end."""
         size = self.block_size
         for start in range(len(keys) * size, len(tokens) - size + 1, size):
             content = array("i", tokens[start : start + size]).tobytes()
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + content).digest())
+            before = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
+            keys.append(hashlib.sha256(before + content).digest())
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """Return the cached blocks for as many of the leading keys as have one."""

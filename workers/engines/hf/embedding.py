@@ -19,6 +19,7 @@ from corral.workers.engines.base import choose_context
 from corral.workers.engines.device import choose_device, choose_dtype
 from corral.workers.engines.hf.loading import Options
 from corral.workers.engines.hf.thread import TensorThread
+from corral.workers.queue import FairQueue
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class EmbeddingEngine:
     """The engine that runs an embedding model with sentence-transformers."""
 
     name = "hf"
+    is_full = False  # No input keeps its slot for more than a step.
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
@@ -39,7 +41,7 @@ class EmbeddingEngine:
         self.vocab_size = self.cache_tokens = 0
         self.load = Load()
         self._thread = TensorThread(settings.engine.threads)
-        self._waiting: dict[int, Submit] = {}
+        self._waiting = FairQueue[Submit]()
         self._cancelled: list[Output] = []
         self._has_work = asyncio.Event()
 
@@ -51,11 +53,11 @@ class EmbeddingEngine:
         """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
-        self._waiting[submit.id] = submit
+        self._waiting.add(submit.id, submit.tenant, submit)
         self._has_work.set()
 
     def cancel(self, submit_id: int) -> None:
-        if self._waiting.pop(submit_id, None):
+        if self._waiting.remove(submit_id):
             self._cancelled.append(Output(submit_id, finish="cancelled"))
 
     async def steps(self) -> AsyncIterator[list[Output]]:
@@ -71,17 +73,18 @@ class EmbeddingEngine:
             yield outputs
 
     def _take_batch(self) -> list[Submit]:
-        """Take the oldest input and others of about its length, so that little is padding."""
+        """Take the next input and others of about its length, so that little is padding."""
         if not self._waiting:
             return []
-        length = len(next(iter(self._waiting.values())).prompt_ids)
+        first = self._waiting.pop()
+        length = len(first.prompt_ids)
         shortest, longest = length // 2 - 8, length * 3 // 2 + 8
         room = max((self._options.max_num_batched_tokens or 4096) // longest, 1)
-        alike = (s for s in self._waiting.values() if shortest <= len(s.prompt_ids) <= longest)
-        batch = list(itertools.islice(alike, min(room, self._options.max_num_seqs)))
-        for submit in batch:
-            del self._waiting[submit.id]
-        return batch
+        alike = (s for s in self._waiting if shortest <= len(s.prompt_ids) <= longest)
+        others = list(itertools.islice(alike, min(room, self._options.max_num_seqs) - 1))
+        for submit in others:
+            self._waiting.remove(submit.id)
+        return [first, *others]
 
     def _load(self) -> Any:
         checkpoint, engine = self._checkpoint, self._settings.engine

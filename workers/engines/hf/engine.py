@@ -39,6 +39,10 @@ class HfEngine:
         self._cancelled: set[int] = set()
         self._has_work = asyncio.Event()
 
+    @property
+    def is_full(self) -> bool:
+        return self._scheduler.is_full
+
     async def start(self) -> None:
         loaded = await self._thread.run(
             load, self._checkpoint, self._settings, self._options, self.context_length

@@ -1,5 +1,7 @@
 """Decides what each step computes: continuous batching, chunked prefill and preemption."""
 
+from collections import Counter
+
 from corral.protocol.wire import Load
 from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.sequence import Chunk, Sequence
@@ -24,6 +26,8 @@ class Scheduler:
         """These resume before anything new starts. The oldest is last, and resumes first."""
         self._running: list[Sequence] = []
         self._preemptions = 0
+        self.is_full = False
+        """Whether the last step left a sequence waiting for a slot or for blocks."""
 
     @property
     def load(self) -> Load:
@@ -39,12 +43,13 @@ class Scheduler:
         if not self._waiting.remove(sequence.submit.id):
             (self._running if sequence.blocks else self._preempted).remove(sequence)
         self._release(sequence)
+        self.is_full = False
 
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, which the caller must then compute."""
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        preemptions = self._preemptions
+        preemptions, self.is_full = self._preemptions, False
         while budget:
             if len(chunks) < len(self._running):
                 if not self._grow(self._running[len(chunks)]):
@@ -52,6 +57,7 @@ class Scheduler:
                     self._preempt(self._running.pop())
                     continue
             elif self._preemptions != preemptions or not self._admit():
+                self.is_full = bool(self._preempted or self._waiting)
                 break
             chunks.append(self._next_chunk(self._running[len(chunks)], budget))
             budget -= len(chunks[-1])
@@ -70,8 +76,8 @@ class Scheduler:
         """Start the next preempted or waiting sequence. Return False if none can start."""
         if not (self._preempted or self._waiting) or len(self._running) >= self._max_running:
             return False
-        pool = self._pool
-        sequence = self._preempted[-1] if self._preempted else self._waiting.peek()
+        pool, running = self._pool, Counter(each.submit.tenant for each in self._running)
+        sequence = self._preempted[-1] if self._preempted else self._waiting.peek(running)
         shared = pool.find_prefix(self._keys(sequence)[: sequence.reusable // pool.block_size])
         blocks = pool.take(shared, pool.blocks_for(len(sequence.tokens)) - len(shared))
         if blocks is None:
@@ -80,7 +86,9 @@ class Scheduler:
         sequence.computed = len(shared) * pool.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self._running.append((self._preempted or self._waiting).pop())
+        self._running.append(
+            self._preempted.pop() if self._preempted else self._waiting.pop(running)
+        )
         return True
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
@@ -96,7 +104,7 @@ class Scheduler:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         if self._reuse_prefixes:
-            self._pool.extend_keys(sequence.block_keys, sequence.tokens)
+            self._pool.extend_keys(sequence.block_keys, sequence.tokens, sequence.submit.cache_salt)
         return sequence.block_keys
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -17,7 +17,7 @@ from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
 from corral.workers.engines.vllm.loading import engine_arguments, start_vllm
-from corral.workers.engines.vllm.steering import needs_steering
+from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 from corral.workers.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ class VllmEngine:
         self._llm: Any = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._answering: set[int] = set()
+        self._sizes: dict[int, int] = {}
+        """The tokens of each sequence so far."""
         self._tenant_counts = Counter[str]()
         """How many sequences each tenant has. The more, the later its next one starts."""
         self._outputs: list[Output] = []
@@ -46,6 +48,20 @@ class VllmEngine:
     def load(self) -> Load:
         """The running and waiting requests. One counts as waiting until its first token."""
         return Load(len(self._answering), len(self._tasks) - len(self._answering))
+
+    @property
+    def is_full(self) -> bool:
+        """An estimate: vLLM does not tell, and sequences may share blocks."""
+        config = self._llm.vllm_config
+        # With speculative decoding, not every sequence can be resumed.
+        if config.speculative_config or len(self._answering) == len(self._tasks):
+            return False
+        held = sum(self._sizes[key] for key in self._answering)
+        wanted = max(size for key, size in self._sizes.items() if key not in self._answering)
+        return (
+            len(self._answering) >= config.scheduler_config.max_num_seqs
+            or held + wanted > self.cache_tokens
+        )
 
     async def start(self) -> None:
         llm = self._llm = await asyncio.to_thread(
@@ -63,6 +79,7 @@ class VllmEngine:
             self._llm.shutdown()
 
     def submit(self, submit: Submit) -> None:
+        self._sizes[submit.id] = len(submit.prompt_ids) + len(submit.resume_ids)
         self._tasks[submit.id] = asyncio.create_task(self._serve(submit))
         self._changed.set()
 
@@ -108,7 +125,8 @@ class VllmEngine:
             needs_steering(submit) or not submit.max_tokens
         ):
             raise InvalidRequest(
-                "With speculative decoding, vLLM takes no constraint, seed, min_tokens or scoring."
+                "With speculative decoding, vLLM takes no constraint, seed, min_tokens or scoring, "
+                f"and at most {MAX_LOGIT_BIAS} entries in logit_bias."
             )
         if not submit.max_tokens:
             return requests.score(self._llm, submit)
@@ -137,7 +155,8 @@ class VllmEngine:
         self._outputs.append(output)
         self._changed.set()
         if output.finish:
-            del self._tasks[output.id]
+            del self._tasks[output.id], self._sizes[output.id]
             self._answering.discard(output.id)
         else:
             self._answering.add(output.id)
+            self._sizes[output.id] += len(output.token_ids)

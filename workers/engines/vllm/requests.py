@@ -32,7 +32,7 @@ async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Out
         }
     results = _request(
         llm,
-        submit.prompt_ids + submit.resume_ids,
+        _prompt(submit, submit.prompt_ids + submit.resume_ids),
         priority=priority if submit.tenant else 0,
         max_tokens=submit.max_tokens - len(submit.resume_ids),
         stop_token_ids=list(submit.stop_ids),
@@ -92,7 +92,7 @@ async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
 
 
 async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
-    prompt = {"prompt_token_ids": submit.prompt_ids}
+    prompt = _prompt(submit, submit.prompt_ids)
     async for result in llm.encode(prompt, PoolingParams(task="embed"), next(_request_ids)):
         if result.finished:
             yield Output(
@@ -107,7 +107,7 @@ async def _force_tokens(
     alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
     async for result in _request(
         llm,
-        prompt,
+        _prompt(submit, prompt),
         max_tokens=len(tokens),
         temperature=0,
         logprobs=alternatives,
@@ -121,13 +121,20 @@ async def _force_tokens(
     return logprobs, cached
 
 
-def _request(llm: Any, prompt: list[int], priority: int = 0, **settings: Any) -> AsyncIterator[Any]:
+def _prompt(submit: Submit, token_ids: list[int]) -> dict[str, Any]:
+    salt = {"cache_salt": submit.cache_salt} if submit.cache_salt else {}
+    return {"prompt_token_ids": token_ids, **salt}
+
+
+def _request(
+    llm: Any, prompt: dict[str, Any], priority: int = 0, **settings: Any
+) -> AsyncIterator[Any]:
     # The submit's stop ids are all that there are, so vLLM's own EOS is ignored.
     params = SamplingParams(
         ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA, **settings
     )
     results: AsyncIterator[Any] = llm.generate(
-        {"prompt_token_ids": prompt}, params, next(_request_ids), priority=priority
+        prompt, params, next(_request_ids), priority=priority
     )
     return results
 

@@ -25,6 +25,8 @@ from corral.workers.sampling.history import History
 from corral.workers.sampling.sampler import constrain, sample
 
 PROFILE_VARIABLE = "CORRAL_VLLM_PROFILE"
+MAX_LOGIT_BIAS = 1024
+"""With more entries, vLLM's model runner raises, and that ends its engine."""
 
 Steer = Callable[[list[int], Tensor], Tensor]
 """Takes the tokens that vLLM has generated so far and a row of logits, which it overwrites."""
@@ -36,7 +38,11 @@ def needs_steering(submit: Submit) -> bool:
     seeded = sampling.seed is not None and sampling.temperature > 0
     penalized = sampling.presence_penalty or sampling.frequency_penalty
     return bool(
-        submit.grammar or seeded or sampling.min_tokens or (submit.resume_ids and penalized)
+        submit.grammar
+        or seeded
+        or sampling.min_tokens
+        or (submit.resume_ids and penalized)
+        or len(sampling.logit_bias) > MAX_LOGIT_BIAS
     )
 
 

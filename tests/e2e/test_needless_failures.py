@@ -1,0 +1,92 @@
+"""A smaller worker, a stuck worker and a bug in the gateway each end as well as they can."""
+
+import json
+import signal
+import sys
+
+import psutil
+import pytest
+
+from corral.gateway.output.answer import AnswerReader
+from harness.cluster import Cluster, ready, recited
+from harness.processes import wait_until
+from tests.support.dialogues import user
+from tests.support.forks import Forked
+
+pytestmark = pytest.mark.slow
+
+# On its first submit, it starts a child as vLLM does, and then waits without freeing the GIL.
+STUCK = """
+import ctypes, subprocess
+from corral.cli import main
+from corral.workers import sentinel
+from corral.workers.engines.synthetic import SyntheticEngine
+
+def hang(*_):
+    print("Hanging with", subprocess.Popen(["sleep", "600"]).pid, flush=True)
+    while True:
+        libc.pthread_mutex_lock(mutex)
+
+libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+SyntheticEngine.submit, sentinel._WHILE_SERVING = hang, 4
+main()
+"""
+
+
+def test_a_stream_without_max_tokens_moves_to_a_smaller_context_and_ends_there():
+    with Cluster(program=Forked) as cluster:
+        api, large = cluster.gateway(), cluster.worker()
+        ready(api, large)
+        chunks = api.complete("Hi", stream=True, ignore_eos=True)
+        large.popen.send_signal(signal.SIGSTOP)
+        ready(api, cluster.worker("--max-context=500", "--token-interval=0"))
+        large.popen.kill()
+        choices = [chunk.choices[0] for chunk in chunks]
+    assert "".join(choice.text for choice in choices) == recited(499)
+    assert choices[-1].finish_reason == "length"
+
+
+def test_a_worker_that_hangs_with_the_gil_ends_with_its_engine_and_says_where():
+    with Cluster(program=Forked) as cluster:
+        api, stuck = cluster.gateway(), cluster.worker(program=[sys.executable, "-c", STUCK])
+        ready(api, stuck)
+        # Being suspended for longer than that is no hang.
+        stuck.popen.send_signal(signal.SIGSTOP)
+        wait_until(lambda: not api.workers())
+        stuck.popen.send_signal(signal.SIGCONT)
+        ready(api, stuck)
+
+        cluster.worker("--token-interval=0", "--name=other").wait_for("serves")
+        assert [api.say(max_tokens=3)[0] for _ in range(2)] == [recited(3)] * 2
+        assert stuck.popen.wait(60) == -signal.SIGALRM
+        assert "The worker hangs" in stuck.output and "in hang" in stuck.output
+        child = int(stuck.wait_for(r"Hanging with (\d+)")[1])
+        assert wait_until(
+            lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+        )
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": [user("Hi")]}),
+        ("/v1/messages", {"messages": [user("Hi")], "max_tokens": 50}),
+        ("/v1/responses", {"input": "Hi"}),
+    ],
+)
+def test_a_bug_in_mid_stream_sends_an_error_event_and_is_logged_as_ours(
+    scripted, monkeypatch, caplog, path, body
+):
+    feed = AnswerReader.feed
+    monkeypatch.setattr(
+        AnswerReader, "feed", lambda self, out: feed(self, out) if self.token_count < 9 else 1 / 0
+    )
+    scripted.engine.will_say(*["a"] * 20)
+    scripted.engine.interval = 0.01
+    caplog.set_level("INFO")
+    lines = scripted.post(path, stream=True, **body).text.splitlines()
+    last = json.loads([line for line in lines if line.startswith("data:")][-1][5:])
+    assert "Its log has the cause" in last.get("response", last)["error"]["message"]
+    (record,) = wait_until(lambda: [each for each in caplog.records if each.msg == "request"])
+    assert (record.fields["status"], record.fields["error"]) == (200, "internal_error")
+    assert "ZeroDivisionError" in caplog.text
