@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 Receiver = Callable[[Output], None]
 
+_BIG_STEP_BYTES = 2**16
+
 
 class Link:
     """A WebSocket connection to one worker, which carries all this gateway's sequences for it."""
@@ -113,7 +115,10 @@ class Link:
         writer = asyncio.create_task(self._write(connection))
         try:
             while True:
-                self._deliver(wire.decode_step(await connection.recv(decode=False)))
+                message = await connection.recv(decode=False)
+                self._deliver(wire.decode_step(message))
+                if len(message) > _BIG_STEP_BYTES:
+                    await asyncio.sleep(0)  # `recv` does not yield while messages wait.
         finally:
             writer.cancel()
             self.connected, self.load, self._outbox = False, Load(), asyncio.Queue()

@@ -14,6 +14,8 @@ from corral.gateway.threads import Threads
 
 log = logging.getLogger(__name__)
 
+_MAX_IGNORED = 2000
+
 
 class RequestContext:
     """Who sent a request, and what it has started. Whoever makes one must `close` it."""
@@ -26,7 +28,7 @@ class RequestContext:
         self.key: Key | None = None
         self.size = 0
         """The bytes of its body, and of any stored text that it refers to."""
-        self.ignored: list[str] = []
+        self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None
         self.bill = Bill(services.quotas, services.metrics)
@@ -56,7 +58,10 @@ class RequestContext:
         return self.dispatchers[-1].worker_id if self.dispatchers else ""
 
     def ignore(self, fields: Iterable[str]) -> None:
-        self.ignored += fields
+        """Note fields as ignored. No reply could name more than the first thousands."""
+        for name in fields:
+            if len(self.ignored) < _MAX_IGNORED:
+                self.ignored[name] = None
 
     def fail(self, error: Exception) -> CorralError:
         """Note why the request failed, and return the error to give its client."""

@@ -158,7 +158,7 @@ class _Reply:
 
     def _headers(self) -> list[tuple[bytes, bytes]]:
         context = self._context
-        ignored = ", ".join(percent_encode(name[:100]) for name in dict.fromkeys(context.ignored))
+        ignored = ", ".join(percent_encode(name[:100]) for name in context.ignored)
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
         headers = {

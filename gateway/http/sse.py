@@ -12,8 +12,9 @@ from corral.gateway.generation.run import Generation
 from corral.gateway.http.middleware import context_of
 from corral.gateway.http.replies import encode
 from corral.gateway.output.delta import Delta
-from corral.gateway.threads import SMALL_BYTES
 from corral.runtime.connection import HttpConnection
+
+_PART_BYTES = 2**17
 
 
 def event(data: Any) -> bytes:
@@ -70,20 +71,23 @@ class EventStream(Response):
             self._unsent += await writer.closing()
         except Exception as error:
             self._unsent += writer.failure(context_of(scope).fail(error))
-        await send({"type": "http.response.body", "body": self._unsent})
+        await self._send_unsent(send, is_last=True)
 
     async def _add_new_events(self, send: Send) -> None:
         for delta in self._output.take():
             write = functools.partial(self._writer.events, delta)
             self._unsent += await self._generation.threads(delta).run_unless_small(write)
-            if len(self._unsent) > SMALL_BYTES:
+            if len(self._unsent) > _PART_BYTES:
                 await self._send_unsent(send)
-                await asyncio.sleep(0)  # `send` waits only for a client that is behind.
 
-    async def _send_unsent(self, send: Send) -> None:
-        if body := self._unsent:
-            self._unsent = b""
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _send_unsent(self, send: Send, *, is_last: bool = False) -> None:
+        body, self._unsent = self._unsent, b""
+        for start in range(0, len(body), _PART_BYTES):
+            if start:
+                await asyncio.sleep(0)  # `send` waits only for a client that is behind.
+            end = start + _PART_BYTES
+            more = not is_last or end < len(body)
+            await send({"type": "http.response.body", "body": body[start:end], "more_body": more})
 
     def _write_directly(self) -> bool:
         """Write the new events to the socket, unless the client is behind."""

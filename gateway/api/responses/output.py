@@ -63,7 +63,8 @@ class ResponseWriter:
         )
 
     async def closing(self) -> bytes:
-        return self._status(await self._final_response())
+        response = await self._final_response()
+        return await self._generation.threads().run_unless_small(lambda: self._status(response))
 
     def failure(self, error: CorralError) -> bytes:
         """Return an `error` event and a `response.failed` event. Clients look for either one."""
