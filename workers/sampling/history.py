@@ -1,5 +1,10 @@
 """What the choice of a sequence's next token depends on."""
 
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
 from corral.protocol.wire import Submit
 from corral.workers.sampling.grammar import Matcher
 
@@ -15,6 +20,12 @@ class History:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.submit.prompt_ids)
+
+    @functools.cached_property
+    def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The biased ids and their biases. There may be too many to convert in every step."""
+        bias = self.submit.sampling.logit_bias
+        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)

@@ -49,7 +49,8 @@ def _adjust(row: Tensor, sequence: History) -> None:
     """Apply the logit bias, the penalties and `min_tokens` to a row, in place."""
     submit, sampling = sequence.submit, sequence.submit.sampling
     if sampling.logit_bias:
-        row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
+        biased, biases = sequence.logit_bias
+        row[torch.from_numpy(biased).to(row.device)] += torch.from_numpy(biases).to(row)
     if (penalty := sampling.repetition_penalty) != 1:
         seen = torch.from_numpy(np.unique(sequence.tokens)).to(row.device)
         row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
