@@ -1,5 +1,6 @@
 """Tokens that go straight from the link to the client, and the ways back to the request's task."""
 
+import http.client
 import json
 import socket
 
@@ -111,7 +112,9 @@ def test_a_reader_that_stalls_is_paused_and_loses_nothing(stack, version):
         reader.sendall(f"{head}\r\n\r\n{body}".encode())
         wait_until(lambda: engine.cancelled)
         assert stack.complete("Hi", max_tokens=3).usage.completion_tokens == 3
-        lines = [line for line in reader.makefile("rb") if line.startswith(b"data: {")]
+        reply = http.client.HTTPResponse(reader)
+        reply.begin()
+        lines = [line for line in reply if line.startswith(b"data: {")]
     text = "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines)
     assert text == " internationalization" * 40_000
 
