@@ -10,6 +10,7 @@ import socket
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import pytest
 
 from harness.api import Api
@@ -53,6 +54,13 @@ def head(size, key="unused"):
         f"POST /tokenlen HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {key}\r\n"
         f"content-length: {size}\r\n\r\n"
     ).encode()
+
+
+def cpu_time(api):
+    """Return a function that says how many seconds of CPU the gateway has used since."""
+    gateway = psutil.Process(api.process.popen.pid)
+    before = sum(gateway.cpu_times()[:2])
+    return lambda: sum(gateway.cpu_times()[:2]) - before
 
 
 def rest_of(connection):
@@ -144,6 +152,14 @@ def test_millions_of_values_are_refused_before_they_are_parsed(api, value, flag)
 def test_punctuation_in_a_string_is_no_value_wherever_the_body_is_sliced(api, lead):
     text = "a" * lead + '\\":[' * 600_000
     assert api.post("/tokenlen", inputs=["Hi"], comment=text).status_code == 200
+
+
+def test_ten_thousand_items_of_one_turn_are_merged_in_linear_time(api):
+    thought = {"type": "reasoning", "summary": [{"text": "a" * 3000}]}
+    path, answer = "/v1/responses/input_tokens", {"role": "assistant", "content": "Hello"}
+    used = cpu_time(api)
+    count = api.ok(path, input=[user("Hi"), *[thought] * 9998, answer])
+    assert count == api.ok(path, input=[user("Hi"), answer]) and used() < 10
 
 
 def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is_not(api):

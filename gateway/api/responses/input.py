@@ -166,19 +166,26 @@ def _turns(items: dict[str, InputItem]) -> list[Message]:
 
     Such a turn comes as several items: its reasoning, its text and each call.
     """
-    turns: list[Message] = []
+    turns: list[list[Message]] = []
+    has_text = has_calls = False
     for param, item in items.items():
         message = item.to_message(param)
         if item.type == "reasoning" and not message.reasoning:
             continue  # Another server's reasoning, which has only encrypted_content.
-        last = turns[-1] if turns and turns[-1].role == message.role == "assistant" else None
-        if last and (message.calls or last.calls or not last.content):
-            turns[-1] = Message(
-                "assistant",
-                "\n".join(filter(None, (last.content, message.content))),
-                last.calls + message.calls,
-                reasoning="\n".join(filter(None, (last.reasoning, message.reasoning))) or None,
-            )
-        else:
-            turns.append(message)
-    return turns
+        is_same_speaker = turns and turns[-1][0].role == message.role == "assistant"
+        if not (is_same_speaker and (message.calls or has_calls or not has_text)):
+            turns.append([])
+            has_text = has_calls = False
+        turns[-1].append(message)
+        has_text |= bool(message.content)
+        has_calls |= bool(message.calls)
+    return [turn[0] if len(turn) == 1 else _merged(turn) for turn in turns]
+
+
+def _merged(turn: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "\n".join(message.content for message in turn if message.content),
+        tuple(call for message in turn for call in message.calls),
+        reasoning="\n".join(message.reasoning for message in turn if message.reasoning) or None,
+    )
