@@ -33,10 +33,11 @@ def allowed_calls(model: Model, conversation: Conversation, choice: ToolChoice) 
             f"tool_choice names {quote(unknown[0])}, but tools has {quote(sorted(offered))}.",
             param="tool_choice",
         )
+    allowed = offered if choice.names is None else set(choice.names)
     tools = {
         f"tools[{index}]": tool
         for index, tool in enumerate(conversation.tools)
-        if choice.names is None or tool.name in choice.names
+        if tool.name in allowed
     }
     if choice.mode == "required" and not tools:
         raise InvalidRequest(

@@ -162,6 +162,15 @@ def test_ten_thousand_items_of_one_turn_are_merged_in_linear_time(api):
     assert count == api.ok(path, input=[user("Hi"), answer]) and used() < 10
 
 
+def test_a_long_list_of_allowed_tools_is_matched_in_linear_time(api):
+    tools = [{"type": "function", "name": f"f{number:06}"} for number in range(60_000)]
+    wrong = {"type": "function", "name": "last", "parameters": {"type": "array"}}
+    choice = {"type": "allowed_tools", "tools": [*tools, {"type": "function", "name": "last"}]}
+    used = cpu_time(api)
+    refusal = api.refusal("/v1/responses", input="Hi", tools=[*tools, wrong], tool_choice=choice)
+    assert refusal["param"] == "tools[60000]" and used() < 10
+
+
 def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is_not(api):
     silent, half_head, blank, half_body, idle = (connect(api) for _ in range(5))
     for connection in (blank, idle):
