@@ -5,8 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails
 
 from corral.errors import InvalidRequest, quote
 from corral.settings import Limits
@@ -27,6 +34,21 @@ Int = Annotated[int, BeforeValidator(_whole)]
 Refused = Mapping[str, tuple[Any, ...]]
 
 
+def _stop_at_first_fault(schema: Any) -> None:
+    """Make every list and dict in a pydantic schema stop validating at its first wrong item.
+
+    An error takes about a kilobyte, and two bytes of JSON can cause one.
+    """
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        # A default is a value, which may look like a schema.
+        schema = [part for name, part in schema.items() if name != "default"]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_fault(part)
+
+
 class Body(BaseModel):
     """A request or a part of one. Null means absent, and unknown fields are kept for reporting."""
 
@@ -34,6 +56,12 @@ class Body(BaseModel):
 
     refused: ClassVar[Refused] = {}
     """Other servers' fields that would change the answer, each with its harmless values."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_fault(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -148,6 +148,27 @@ def test_millions_of_values_are_refused_before_they_are_parsed(api, value, flag)
     assert growth() < 150 * MB
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/v1/responses", lambda ones: {"include": ones}, "include[0]"),
+        ("/v1/responses", lambda ones: {"input": ones}, "input[0]"),
+        ("/v1/messages", lambda ones: {"messages": [user(ones)]}, "messages[0].content[0]"),
+        (CHAT, lambda ones: {"messages": [], "tools": ones}, "tools[0]"),
+        (
+            CHAT,
+            lambda ones: {"messages": [], "logit_bias": dict.fromkeys(range(400_000), "")},
+            "logit_bias.0",
+        ),
+    ],
+    ids=["include", "input", "content", "tools", "logit_bias"],
+)
+def test_a_million_wrong_values_are_refused_at_the_first(api, path, fields, param):
+    growth = memory_growth(api.process)
+    assert api.refusal(path, **fields([1] * MB))["message"].startswith(f"{param} should be")
+    assert growth() < 150 * MB
+
+
 @pytest.mark.parametrize("lead", range(4))
 def test_punctuation_in_a_string_is_no_value_wherever_the_body_is_sliced(api, lead):
     text = "a" * lead + '\\":[' * 600_000

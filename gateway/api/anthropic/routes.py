@@ -11,7 +11,6 @@ from corral.gateway.api.anthropic.input import MessagesInput
 from corral.gateway.api.anthropic.output import MessageWriter
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.constraints.parts import Part
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
@@ -47,7 +46,7 @@ class MessagesRequest(MessagesInput, GenerationFields):
     refused = {**GenerationFields.refused, **MessagesInput.refused}
 
     max_tokens: Budget | None = None
-    stop_sequences: Many[str] = []
+    stop_sequences: list[str] = []
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     output_format: FlatFormat | None = None
 

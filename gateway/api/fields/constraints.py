@@ -7,12 +7,11 @@ import msgspec
 from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.constraints.parts import Choice, Grammar, Part, Regex, Schema
 from corral.gateway.http.bodies import Body
 from corral.settings import Limits
 
-Options = Annotated[Many[str], Field(min_length=1)]
+Options = Annotated[list[str], Field(min_length=1)]
 SchemaOrText = dict[str, Any] | str
 
 

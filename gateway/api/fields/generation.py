@@ -6,7 +6,6 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.fields.constraints import ConstraintFields
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.http.bodies import Int
 from corral.gateway.output.options import Stops
 from corral.gateway.prompt.model import Model
@@ -52,8 +51,8 @@ class GenerationFields(ConstraintFields):
 
     model: str | None = None
     stream: bool = False
-    stop: str | Many[str] = []
-    stop_token_ids: Many[int] = []
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
     ignore_eos: bool = False
     min_tokens: Annotated[Int, Field(ge=0)] = 0
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None

@@ -1,19 +1,11 @@
 """OpenAI's four spellings of input: text or token ids, one or many."""
 
-from typing import Annotated, TypeVar, cast
-
-from pydantic import Field
+from typing import cast
 
 from corral.errors import InvalidRequest
 from corral.settings import Limits
 
-T = TypeVar("T")
-
-# Validation stops at the first bad item. Otherwise each of a million items would be reported once
-# for every member of the union that it does not match.
-Many = Annotated[list[T], Field(fail_fast=True)]
-
-Inputs = str | Many[str] | Many[int] | Many[Many[int]]
+Inputs = str | list[str] | list[int] | list[list[int]]
 
 
 def each_input(inputs: Inputs, param: str, limits: Limits) -> list[str | list[int]]:

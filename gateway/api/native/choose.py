@@ -12,7 +12,6 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.api.fields.logprobs import finite
 from corral.gateway.api.fields.usage import usage_body
 from corral.gateway.fleet.pool import Pool
@@ -33,7 +32,7 @@ class ChooseRequest(PromptOptions):
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
-    options: Annotated[Many[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+    options: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
     min_coverage: Share = 0
 
 

@@ -7,7 +7,6 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.prompt.encoding import count
@@ -27,7 +26,7 @@ class Chat(PromptOptions):
 
 class TokenlenRequest(PromptOptions):
     model: str | None = None
-    inputs: Many[str | Many[ChatMessage] | Chat]
+    inputs: list[str | list[ChatMessage] | Chat]
     max_tokens: Reserve = 0
 
     def counts(self, model: Model, limits: Limits) -> tuple[list[int], set[str]]:

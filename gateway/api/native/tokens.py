@@ -10,7 +10,6 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
-from corral.gateway.api.fields.inputs import Many
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import sized_reply
@@ -45,7 +44,7 @@ class Tokenized(TypedDict):
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: Many[int]
+    tokens: list[int]
 
 
 class Detokenized(TypedDict):
