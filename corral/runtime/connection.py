@@ -13,6 +13,8 @@ from corral.runtime.open_files import ConnectionLimit
 
 _EXTENSION = "corral.connection"
 _MAX_HEADER_BYTES = 2**18
+# A request that waits behind another takes kilobytes, and uvicorn queues any number.
+_MAX_PIPELINED = 128
 
 
 class WriteQueue:
@@ -70,6 +72,7 @@ class HttpConnection(HttpToolsProtocol):
         self._header_timeout = header_timeout
         self._header_timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0
+        self._takes_requests = True
         self._running: RequestResponseCycle | None = None
 
     @staticmethod
@@ -93,6 +96,8 @@ class HttpConnection(HttpToolsProtocol):
         self._expect_headers()
 
     def data_received(self, data: bytes) -> None:
+        if not self._takes_requests:
+            return
         self._header_bytes += len(data)
         super().data_received(data)
         is_upgraded = self not in self.connections
@@ -105,11 +110,16 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._reset_header_limits()
-        super().on_headers_complete()
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            # Close after the queued ones. HTTP has a client send the unanswered ones again.
+            self._takes_requests = self.cycle.keep_alive = False
+        else:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._reset_header_limits()  # The body of a request that was refused may still come.
-        super().on_body(body)
+        if self._takes_requests:
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self.cycle and not self.cycle.response_complete:

@@ -213,6 +213,20 @@ def test_endless_headers_are_refused(api):
         connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 100 * MB)
 
 
+def test_a_connection_is_closed_after_a_bounded_number_of_pipelined_requests(api):
+    body = b'{"inputs": ["Hi"]}'
+    request, growth = head(len(body)) + body, memory_growth(api.process)
+    with connect(api) as connection:
+        connection.sendall(request * 200)
+        replies = rest_of(connection).split(b"HTTP/1.1 ")[1:]
+    assert [reply[:3] for reply in replies] == [b"200"] * 129
+    assert b"connection: close" in replies[-1]
+    with connect(api) as connection, contextlib.suppress(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\n\r\n" * 200_000)
+        rest_of(connection)
+    assert growth() < 20 * MB
+
+
 def test_unfinished_bodies_hold_bounded_memory_and_leave_room_for_others(cluster):
     api = cluster.gateway("--api-key=unused", "--api-key=other", "--body-timeout=300")
     growth, other = memory_growth(api.process), Api(api.url, "m", "other")
