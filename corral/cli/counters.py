@@ -59,4 +59,4 @@ class LocalCounter:
         from corral.gateway.http.bodies import read_body
 
         request, _ = read_body(json.dumps({"inputs": inputs}).encode(), TokenlenRequest, Limits())
-        return request.counts(self._model, Limits())[0]
+        return [request.count_input(at, self._model, Limits())[0] for at in range(len(inputs))]

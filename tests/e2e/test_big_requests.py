@@ -7,6 +7,7 @@ import random
 import resource
 import select
 import socket
+import time
 from urllib.parse import urlsplit
 
 import httpx
@@ -190,6 +191,25 @@ def test_a_long_list_of_allowed_tools_is_matched_in_linear_time(api):
     used = cpu_time(api)
     refusal = api.refusal("/v1/responses", input="Hi", tools=[*tools, wrong], tool_choice=choice)
     assert refusal["param"] == "tools[60000]" and used() < 10
+
+
+def test_a_long_count_takes_turns_with_others_and_ends_when_its_client_leaves(api):
+    tool = {"type": "function", "function": {"name": "f", "description": BLOCKS["base64"] * 30}}
+    body = json.dumps({"inputs": [[user("Hi")]] * 10_000, "tools": [tool]}).encode()
+    other, used = Api(api.url, "m", "other"), cpu_time(api)
+    other.http.timeout = 30
+    with connect(api) as connection:
+        connection.sendall(head(len(body)) + body)
+        wait_until(lambda: used() > 1)
+        reply = other.ok("/tokenlen", inputs=["Hi"], comment=" " * len(body))
+        assert reply["results"][0]["count"] == 1
+
+    def is_idle():
+        used = cpu_time(api)
+        time.sleep(0.5)
+        return used() < 0.05
+
+    assert wait_until(is_idle)
 
 
 def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is_not(api):

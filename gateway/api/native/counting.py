@@ -1,5 +1,7 @@
 """Token counts for many inputs at once. They come from the code that builds prompts."""
 
+import time
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import Field
@@ -15,6 +17,8 @@ from corral.settings import Limits
 
 router = new_router("Counting")
 
+_TURN_SECONDS = 0.05
+
 Reserve = Annotated[Int, Field(ge=-1, description="Room to leave for the answer.")]
 
 
@@ -29,27 +33,21 @@ class TokenlenRequest(PromptOptions):
     inputs: list[str | list[ChatMessage] | Chat]
     max_tokens: Reserve = 0
 
-    def counts(self, model: Model, limits: Limits) -> tuple[list[int], set[str]]:
-        """Return each input's token count, and the fields that the template has no use for."""
-        counts, unused = [], set[str]()
-        for index, given in enumerate(self.inputs):
-            if isinstance(given, str):
-                counts.append(count(model.raw_parts(given)))
-                continue
-            options, messages = self, given if isinstance(given, list) else given.messages
-            if isinstance(given, Chat):
-                own = {name: getattr(given, name) for name in given.prompt_options_set()}
-                options = self.model_copy(update=own)
-            try:
-                limits.check("max_inputs", "messages", len(messages), "items")
-                conversation = options.conversation(messages)
-                counts.append(count(model.chat_parts(conversation, limits)))
-            except InvalidRequest as error:
-                raise InvalidRequest(
-                    f"inputs[{index}]: {error}", param=f"inputs[{index}]"
-                ) from error
-            unused.update(model.unused(conversation))
-        return counts, unused
+    def count_input(self, index: int, model: Model, limits: Limits) -> tuple[int, Iterable[str]]:
+        """Return an input's token count, and the fields that the template has no use for."""
+        given = self.inputs[index]
+        if isinstance(given, str):
+            return count(model.raw_parts(given)), ()
+        options, messages = self, given if isinstance(given, list) else given.messages
+        if isinstance(given, Chat):
+            own = {name: getattr(given, name) for name in given.prompt_options_set()}
+            options = self.model_copy(update=own)
+        try:
+            limits.check("max_inputs", "messages", len(messages), "items")
+            conversation = options.conversation(messages)
+            return count(model.chat_parts(conversation, limits)), model.unused(conversation)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"inputs[{index}]: {error}", param=f"inputs[{index}]") from error
 
 
 class Fit(TypedDict):
@@ -91,7 +89,18 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     the context.
     """
     pool = context.models.find(body.model)
-    counts, unused = await context.threads.run(lambda: body.counts(pool.model, context.limits))
+    counts, unused = list[int](), set[str]()
+
+    def count_some() -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while len(counts) < len(body.inputs) and time.monotonic() < deadline:
+            tokens, fields = body.count_input(len(counts), pool.model, context.limits)
+            counts.append(tokens)
+            unused.update(fields)
+
+    # In turns, because every input repeats the request's tools: a small body can take minutes.
+    while len(counts) < len(body.inputs):
+        await context.threads.run(count_some)
     context.ignore(sorted(unused))
     results = [_fit(tokens, pool.context_length, body.max_tokens) for tokens in counts]
     return TokenlenReply(context_length=pool.context_length, results=results)
