@@ -60,8 +60,9 @@ class RequestContext:
     def ignore(self, fields: Iterable[str]) -> None:
         """Note fields as ignored. No reply could name more than the first thousands."""
         for name in fields:
-            if len(self.ignored) < _MAX_IGNORED:
-                self.ignored[name] = None
+            if len(self.ignored) >= _MAX_IGNORED:
+                return
+            self.ignored[name] = None
 
     def fail(self, error: Exception) -> CorralError:
         """Note why the request failed, and return the error to give its client."""

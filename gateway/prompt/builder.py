@@ -66,8 +66,9 @@ class PromptBuilder:
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
         """Yield the request's fields that this template has no use for."""
-        for key in sorted(conversation.template_kwargs.keys() - self._template.variables):
-            yield f"chat_template_kwargs.{key}"
+        for key in conversation.template_kwargs:
+            if key not in self._template.variables:
+                yield f"chat_template_kwargs.{key}"
         if not self.traits.shows_names and any(
             m.name and m.role != "tool" for m in conversation.messages
         ):

@@ -212,6 +212,14 @@ def test_a_long_count_takes_turns_with_others_and_ends_when_its_client_leaves(ap
     assert wait_until(is_idle)
 
 
+def test_of_many_unused_template_variables_the_first_are_named(api):
+    unused = {f"x{number}": 1 for number in reversed(range(100_000))}
+    reply = api.post(CHAT, messages=[user("Hi")], max_tokens=1, chat_template_kwargs=unused)
+    named = reply.headers["x-corral-ignored"].split(", ")
+    assert named[:2] == ["chat_template_kwargs.x99999", "chat_template_kwargs.x99998"]
+    assert named[-1] == "..."
+
+
 def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is_not(api):
     silent, half_head, blank, half_body, idle = (connect(api) for _ in range(5))
     for connection in (blank, idle):
