@@ -25,6 +25,7 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
 _OPEN_PATHS = ("/health", "/ready")
 _CLIENT_LEFT = 499
+_CANCEL_AGAIN_SECONDS = 0.1
 _CONTEXT = "corral.context"
 
 
@@ -122,22 +123,29 @@ class RequestMiddleware:
         async def receive_body_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        async def watch(deadline: asyncio.Timeout) -> None:
-            await receive()  # The body is read, so only a disconnect can come.
-            if not reply.complete:
-                deadline.reschedule(0)
+        task, cancels = asyncio.current_task(), 0
+        assert task
 
+        async def watch() -> None:
+            nonlocal cancels
+            await receive()  # The body is read, so only a disconnect can come.
+            # Python 3.11's `wait_for`, which Redis's client uses, can swallow a cancellation.
+            while not reply.complete:
+                cancels += 1
+                task.cancel()
+                await asyncio.sleep(_CANCEL_AGAIN_SECONDS)
+
+        watcher = asyncio.create_task(watch())
         try:
-            async with asyncio.timeout(None) as deadline:
-                watcher = asyncio.create_task(watch(deadline))
-                try:
-                    await self._app(scope, receive_body_again, reply.send)
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if deadline.expired():
+            await self._app(scope, receive_body_again, reply.send)
+        except asyncio.CancelledError:
+            if cancels and task.cancelling() == cancels:
                 raise ClientDisconnect from None
             raise
+        finally:
+            watcher.cancel()
+            for _ in range(cancels):
+                task.uncancel()
 
 
 class _Reply:

@@ -1,14 +1,18 @@
 """Tokens that go straight from the link to the client, and the ways back to the request's task."""
 
+import asyncio
+import contextlib
 import http.client
 import json
 import socket
+import threading
 
 import httpx
 import openai
 import pytest
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from corral.gateway.accounts.billing import Bill
 from corral.gateway.output.answer import AnswerReader
 from harness.processes import wait_until
 from tests.support import models
@@ -117,6 +121,26 @@ def test_a_reader_that_stalls_is_paused_and_loses_nothing(stack, version):
         lines = [line for line in reply if line.startswith(b"data: {")]
     text = "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines)
     assert text == " internationalization" * 40_000
+
+
+def test_a_request_ends_with_its_client_though_a_cancellation_is_swallowed(stack, monkeypatch):
+    engine = stack.add("smol", models.profile(models.SMOL))
+    engine.stall_after, body = 1, json.dumps({"prompt": "Hi"})
+    is_waiting, open_bill = threading.Event(), Bill.open
+
+    async def open_after_a_cancellation(*arguments):
+        is_waiting.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await open_bill(*arguments)
+
+    monkeypatch.setattr(Bill, "open", open_after_a_cancellation)
+    with socket.create_connection(("127.0.0.1", httpx.URL(stack.url).port)) as client:
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        assert is_waiting.wait(60)
+    assert wait_until(lambda: engine.cancelled)
 
 
 def test_a_client_that_leaves_is_noticed_with_another_request_waiting_behind(stack):
