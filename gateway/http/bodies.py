@@ -16,11 +16,9 @@ from pydantic import (
 from pydantic_core import CoreSchema, ErrorDetails
 
 from corral.errors import InvalidRequest, quote
+from corral.gateway.json_limits import check_values
 from corral.settings import Limits
 from corral.validation import main_fault
-
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[{,:'))
-_SLICE_BYTES = 2**18
 
 
 def _whole(value: Any) -> Any:
@@ -95,11 +93,7 @@ B = TypeVar("B", bound=Body)
 
 def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
     """Parse and validate a body. Return it with the names of its unknown fields."""
-    # Before parsing, which holds the GIL, and can take a hundred bytes of memory for three of JSON.
-    containers, items, fields = _count_values(raw)
-    limits.check("max_values", "The request body", containers, "objects and lists")
-    limits.check("max_fields", "The request body", fields, "fields")
-    limits.check("max_items", "The request body", items, "items or more")
+    containers = check_values(raw, "The request body", limits)
     try:
         data = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
@@ -122,22 +116,6 @@ def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
     except ValidationError as error:
         raise explain(data, error.errors(include_url=False)) from error
     return body, list(body.unknown_fields())
-
-
-def _count_values(raw: bytes) -> tuple[int, int, int]:
-    """Count the containers, items and fields in JSON text, by its punctuation outside strings."""
-    containers = commas = colons = in_string = 0
-    escape = b""
-    for start in range(0, len(raw), _SLICE_BYTES):
-        text = (escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" * text.endswith(b"\\")
-        pieces = text.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
-        marks = b"".join(pieces[in_string::2])
-        in_string = (in_string + len(pieces) - 1) % 2
-        containers += marks.count(b"[") + marks.count(b"{")
-        commas += marks.count(b",")
-        colons += marks.count(b":")
-    return containers, commas - colons, colons
 
 
 def _depth(data: Any) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from corral.errors import InvalidRequest, quote
+from corral.gateway.json_limits import check_values
 from corral.gateway.prompt import repairs
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.probing import probe
@@ -48,6 +49,9 @@ class PromptBuilder:
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {quote(clash[0])}.", param="chat_template_kwargs"
             )
+        # Arguments are JSON inside strings, which the limits on the body did not look into.
+        if arguments := [call.arguments for each in conversation.messages for call in each.calls]:
+            check_values("".join(arguments).encode(), "arguments", limits)
         budget = Budget(limits)
         refusals = []
         for variant in self._variants(conversation):

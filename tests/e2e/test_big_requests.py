@@ -170,6 +170,14 @@ def test_a_million_wrong_values_are_refused_at_the_first(api, path, fields, para
     assert growth() < 150 * MB
 
 
+def test_millions_of_values_in_a_calls_arguments_are_refused_before_they_are_parsed(api):
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"a": [' + "[]," * 5 * MB + "1]}"}}
+    growth = memory_growth(api.process)
+    refusal = api.refusal(CHAT, messages=[{"role": "assistant", "tool_calls": [call]}, user("Hi")])
+    assert "5000002 objects and lists" in refusal["message"]
+    assert "--max-values" in refusal["message"] and growth() < 150 * MB
+
+
 @pytest.mark.parametrize("lead", range(4))
 def test_punctuation_in_a_string_is_no_value_wherever_the_body_is_sliced(api, lead):
     text = "a" * lead + '\\":[' * 600_000
