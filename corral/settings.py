@@ -38,6 +38,9 @@ class ServerSettings:
     header_timeout: Annotated[
         float, Flag("Seconds in which a client must send a request's headers.", minimum=1)
     ] = 10
+    send_timeout: Annotated[
+        float, Flag("Seconds for which a client may read nothing of a waiting reply.", minimum=1)
+    ] = 600
     log_format: Annotated[Literal["text", "json"], Flag("json writes one object a line.")] = "text"
 
 

@@ -172,11 +172,23 @@ class ClusterFile(_Section):
         return self
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads names as they are spelt. To YAML, 1.10 is 1.1, 0123 is 83 and 2024-08-06 is a date."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        for key, value in node.value:
+            is_name = key.value in ("model", "name", "revision")
+            if is_name and isinstance(value, yaml.ScalarNode) and mapping[key.value] is not None:
+                mapping[key.value] = value.value
+        return mapping
+
+
 def read_cluster_file(path: Path) -> ClusterFile:
     """Read and check a cluster file. An error names the line that is wrong."""
     try:
         text = decode(path.read_bytes())
-        root, data = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        root, data = yaml.compose(text, yaml.SafeLoader), yaml.load(text, _Loader)
         lines = dict(_lines(root, ())) if root else {}
         cluster = ClusterFile.model_validate(data or {})
     except OSError as error:

@@ -4,12 +4,18 @@ This is the only file that uses uvicorn's private names, so check it when uvicor
 """
 
 import asyncio
+import contextlib
+import math
+import socket
+from collections.abc import Generator
 from typing import Any
 
+import uvicorn
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from corral.runtime.open_files import ConnectionLimit
+from corral.runtime.open_files import ConnectionLimit, raise_open_file_limit
+from corral.settings import ServerSettings
 
 _EXTENSION = "corral.connection"
 _MAX_HEADER_BYTES = 2**18
@@ -64,12 +70,13 @@ class HttpConnection(HttpToolsProtocol):
     """
 
     def __init__(
-        self, writes: WriteQueue, limit: ConnectionLimit, header_timeout: float, **options: Any
+        self, writes: WriteQueue, limit: ConnectionLimit, settings: ServerSettings, **options: Any
     ) -> None:
         super().__init__(**options)
         self._writes = writes
         self._limit = limit
-        self._header_timeout = header_timeout
+        self._settings = settings
+        self._send_timer: asyncio.TimerHandle | None = None
         self._header_timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0
         self._takes_requests = True
@@ -141,17 +148,39 @@ class HttpConnection(HttpToolsProtocol):
             self._limit.waiting[self.transport] = None
         super().on_response_complete()
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_send_timer()
+
     def connection_lost(self, exc: Exception | None) -> None:
         # Uvicorn tells only the newest request, which may be waiting behind the running one.
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
         self._stop_waiting()
+        self._stop_send_timer()
         super().connection_lost(exc)
+
+    def _expect_reading(self, unsent_before: float = math.inf) -> None:
+        """Close the connection if its client has read nothing since the last look."""
+        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+            self.transport.abort()
+        else:
+            seconds = self._settings.send_timeout
+            self._send_timer = self.loop.call_later(seconds, self._expect_reading, unsent)
+
+    def _stop_send_timer(self) -> None:
+        if self._send_timer:
+            self._send_timer.cancel()
 
     def _expect_headers(self) -> None:
         if not self._header_timer:
-            self._header_timer = self.loop.call_later(self._header_timeout, self.transport.abort)
+            seconds = self._settings.header_timeout
+            self._header_timer = self.loop.call_later(seconds, self.transport.abort)
 
     def _reset_header_limits(self) -> None:
         if self._header_timer:
@@ -161,3 +190,30 @@ class HttpConnection(HttpToolsProtocol):
     def _stop_waiting(self) -> None:
         self._reset_header_limits()
         self._limit.waiting.pop(self.transport, None)
+
+
+class Server(uvicorn.Server):
+    """Uvicorn's server, which leaves signals to the command and times out TLS handshakes."""
+
+    def __init__(self, config: uvicorn.Config, settings: ServerSettings) -> None:
+        super().__init__(config)
+        self._settings = settings
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        config, settings = self.config, self._settings
+        writes, limit = WriteQueue(), ConnectionLimit(raise_open_file_limit())
+        shared = {"config": config, "server_state": self.server_state, "app_state": {}}
+        for each in sockets or ():
+            server = await asyncio.get_running_loop().create_server(
+                lambda: HttpConnection(writes, limit, settings, **shared),
+                sock=each,
+                backlog=config.backlog,
+                ssl=config.ssl,
+                ssl_handshake_timeout=settings.header_timeout if config.ssl else None,
+            )
+            self.servers.append(server)

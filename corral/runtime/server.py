@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import errno
-import functools
 import ipaddress
 import socket
 import ssl
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import uvicorn
@@ -15,8 +14,7 @@ from starlette.types import ASGIApp
 
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_headers
-from corral.runtime.connection import HttpConnection, WriteQueue
-from corral.runtime.open_files import ConnectionLimit, raise_open_file_limit
+from corral.runtime.connection import Server
 from corral.settings import ServerSettings
 
 _LOOPBACK = ServerSettings()
@@ -92,20 +90,11 @@ def _check_tls(settings: ServerSettings) -> None:
             ) from error
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        """Leave signals to the command, which may run several servers."""
-        yield
-
-
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIterator[None]:
     """Serve `app` during the block; then give open requests `grace` seconds to end."""
-    limit, timeout = ConnectionLimit(raise_open_file_limit()), listener.settings.header_timeout
     config = uvicorn.Config(
         app,
-        http=functools.partial(HttpConnection, WriteQueue(), limit, timeout),  # type: ignore[arg-type]
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -119,7 +108,7 @@ async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIter
         ws_max_size=2**30,
         ws_per_message_deflate=False,
     )
-    server = _Server(config)
+    server = Server(config, listener.settings)
     task = asyncio.create_task(server.serve([listener.socket]))
     try:
         yield

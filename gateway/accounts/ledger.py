@@ -6,6 +6,7 @@ import logging
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Unit = Literal["tokens", "requests"]
+_Count = tuple[RateLimitItem, str, Unit]
 
 _UNITS: tuple[Unit, ...] = ("tokens", "requests")
 _PAUSE_SECONDS = 1.0
@@ -68,6 +70,8 @@ class Ledger:
             )
             self._shared = FixedWindowRateLimiter(storage)
         self._skip_redis_until = 0.0
+        self._unshared = Counter[tuple[_Count, int]]()
+        """What Redis has missed, by the count and the end of its window."""
 
     async def standings(self, key: Key) -> list[Standing]:
         async def read(limiter: FixedWindowRateLimiter) -> list[Standing]:
@@ -80,17 +84,23 @@ class Ledger:
                     found.append(Standing(unit, quota, remaining, renews_at))
             return found
 
-        return await self._in_both(read)
+        await self._catch_up()
+        shared = await self._ask_redis(lambda: read(self._shared), otherwise=None)
+        return await read(self._local) if shared is None else shared
 
     async def spend(self, key: Key, unit: Unit, amount: int) -> bool:
         """Count an amount against the key's quotas. Return whether it was within all of them."""
 
-        async def hit(limiter: FixedWindowRateLimiter) -> bool:
-            quotas = _parse(getattr(key, unit))
-            within = [await limiter.hit(quota, key.sha256, unit, cost=amount) for quota in quotas]
-            return all(within)
-
-        return await self._in_both(hit)
+        within = []
+        for quota in _parse(getattr(key, unit)):
+            count: _Count = quota, key.sha256, unit
+            here = await self._local.hit(*count, cost=amount)
+            shared = await self._spend_in_redis(count, amount)
+            if shared is None and self._redis:
+                renews_at, _ = await self._local.get_window_stats(*count)
+                self._unshared[count, round(renews_at)] += amount
+            within.append(here if shared is None else shared)
+        return all(within)
 
     async def share_reserved(self, key: Key, tokens: int) -> int:
         """Tell other gateways how many tokens this one reserves, and return how many they do."""
@@ -111,10 +121,16 @@ class Ledger:
 
         return await self._ask_redis(lambda: exchange(self._redis), otherwise=0)
 
-    async def _in_both(self, count: Callable[[FixedWindowRateLimiter], Awaitable[T]]) -> T:
-        """Run `count` locally and in Redis. Return Redis's result, or else the local one."""
-        local = await count(self._local)
-        return await self._ask_redis(lambda: count(self._shared), otherwise=local)
+    async def _spend_in_redis(self, count: _Count, amount: int) -> bool | None:
+        return await self._ask_redis(lambda: self._shared.hit(*count, cost=amount), otherwise=None)
+
+    async def _catch_up(self) -> None:
+        """Tell Redis what was spent while it was away, in windows that have not ended."""
+        while self._unshared:
+            (count, renews_at), amount = self._unshared.popitem()
+            if renews_at > time.time() and await self._spend_in_redis(count, amount) is None:
+                self._unshared[count, renews_at] += amount
+                return
 
     async def _ask_redis(self, ask: Callable[[], Awaitable[T]], otherwise: T) -> T:
         if self._redis is None or time.monotonic() < self._skip_redis_until:

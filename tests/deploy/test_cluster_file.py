@@ -152,3 +152,11 @@ def test_the_dockerfile_parses_and_copies_every_package():
         *(link.name for link in (ROOT / "corral").iterdir() if link.is_symlink()),
     }
     assert all((ROOT / name).exists() for name in copied)
+
+
+@pytest.mark.parametrize("spelt", ["0123456", "1.10", "2024-08-06", "1_000", "no"])
+def test_a_name_or_revision_that_yaml_takes_for_another_type_is_read_as_spelt(tmp_path, spelt):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"models:\n- model: a/b\n  name: {spelt}\n  revision: {spelt}\n")
+    (model,) = read_cluster_file(path).models
+    assert (model.name, model.revision) == (spelt, spelt)

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 import pytest
+import trustme
 
 from harness.api import Api
 from harness.cluster import Cluster, ready, recited
@@ -39,7 +40,13 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def api(cluster):
-    flags = ["--header-timeout=2", "--body-timeout=2", "--api-key=unused", "--api-key=other"]
+    flags = [
+        "--header-timeout=2",
+        "--body-timeout=2",
+        "--send-timeout=5",
+        "--api-key=unused",
+        "--api-key=other",
+    ]
     api = cluster.gateway(*flags, "--max-reply-tokens=600000", program=CORRAL)
     ready(api, cluster.only_worker)
     resource.prlimit(api.process.popen.pid, resource.RLIMIT_DATA, (2**30, 2**30))
@@ -242,6 +249,26 @@ def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is
     assert b" 408 " in refusal and b"--body-timeout" in refusal
     idle.sendall(b"GET /health HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n")
     assert b"200 OK" in rest_of(idle)
+
+
+def test_a_client_that_reads_nothing_is_dropped(api):
+    body = json.dumps({"prompt": "Flamingos " * 200_000, "with_pieces": True}).encode()
+    dropped = 'corral_requests_total{route="/tokenize",status="499"} 1.0'
+    with connect(api) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.sendall(head(len(body)).replace(b"/tokenlen", b"/tokenize") + body)
+        assert wait_until(lambda: dropped in api.http.get("/metrics").text)
+
+
+def test_a_tls_handshake_that_never_comes_is_timed_out(cluster, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "cert.pem"
+    )
+    api = cluster.gateway(f"--tls-cert={tmp_path / 'cert.pem'}", "--header-timeout=1")
+    with connect(api) as connection:
+        connection.settimeout(30)  # The event loop's own limit is 60 seconds.
+        assert rest_of(connection) == b""
+    api.process.stop()
 
 
 def test_endless_headers_are_refused(api):

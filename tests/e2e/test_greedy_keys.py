@@ -26,6 +26,7 @@ QUOTAS = {
     "live": {"tokens": "5000/day"},
     "watched": {"tokens": "9000/day; 500/hour", "requests": "2/minute"},
     "spent": {"requests": "1/day"},
+    "away": {"tokens": "1000/day"},
     "ann": {},
     "bob": {},
 }
@@ -94,6 +95,18 @@ def test_tokens_are_charged_as_they_are_made_so_a_killed_gateway_forgives_none(c
     chunks.close()
     assert 0 < unspent() < 4900
     assert wait_until(lambda: ask(other).is_success)
+
+
+def test_what_is_spent_while_redis_is_away_counts_when_it_is_back(cluster):
+    api, other = cluster.as_key("away"), cluster.as_key("away", 1)
+    cluster.redis.popen.send_signal(signal.SIGSTOP)
+    try:
+        assert ask(api, 299).is_success
+        wait_until(lambda: tokens_left(api) == 700)
+    finally:
+        cluster.redis.popen.send_signal(signal.SIGCONT)
+    # A charge that timed out may have arrived after all, and then counts twice.
+    assert wait_until(lambda: tokens_left(api) < 1000 and tokens_left(other) in (400, 700))
 
 
 def test_replies_and_refusals_tell_what_is_left_of_the_tightest_quotas(cluster):

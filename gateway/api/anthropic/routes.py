@@ -70,7 +70,7 @@ class MessagesRequest(MessagesInput, GenerationFields):
             input=await chat_input(
                 context,
                 pool,
-                self.conversation(),
+                await context.threads.run_unless_small(self.conversation),
                 self.tool_choice.to_choice(),
                 self.constraint(limits, *self.formats()),
             ),
@@ -95,4 +95,5 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
     """Count the tokens of the prompt that `/v1/messages` would build from this input."""
     pool = context.models.find(body.model)
-    return MessageTokens(input_tokens=await chat_tokens(context, pool, body.conversation(), count))
+    conversation = await context.threads.run_unless_small(body.conversation)
+    return MessageTokens(input_tokens=await chat_tokens(context, pool, conversation, count))

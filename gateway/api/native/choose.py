@@ -99,7 +99,9 @@ async def _tokenize(body: ChooseRequest, context: RequestContext, pool: Pool) ->
     if prompt is not None:
         context.ignore(body.prompt_options_set())
         return await context.threads.run(lambda: _after_prompt(pool, prompt, body.options))
-    conversation = body.conversation(body.messages or [])
+    conversation = await context.threads.run_unless_small(
+        lambda: body.conversation(body.messages or [])
+    )
     if conversation.ending != "new_turn":
         raise InvalidRequest(
             "After messages, an option is a whole turn. To continue a text, use prompt.",

@@ -59,7 +59,10 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     if body.messages is not None:
-        ids = await chat_tokens(context, pool, body.conversation(body.messages), _packed)
+        conversation = await context.threads.run_unless_small(
+            functools.partial(body.conversation, body.messages)
+        )
+        ids = await chat_tokens(context, pool, conversation, _packed)
     else:
         context.ignore(body.prompt_options_set())
         encode = pool.model.raw_parts if body.add_special_tokens else tokenizer.encode_in_parts

@@ -71,7 +71,7 @@ class ChatRequest(CompletionFields, PromptOptions):
             input=await chat_input(
                 context,
                 pool,
-                self.conversation(self.messages),
+                await context.threads.run_unless_small(lambda: self.conversation(self.messages)),
                 self.choice_of_tools(),
                 self.constraint(limits),
             ),

@@ -85,6 +85,7 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
     ) -> GenerationRequest:
         limits = context.limits
+        limits.check("max_inputs", "metadata", len(self.metadata), "entries")
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),
@@ -99,7 +100,7 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
             input=await chat_input(
                 context,
                 pool,
-                self.conversation(items),
+                await context.threads.run_unless_small(lambda: self.conversation(items)),
                 self.choice_of_tools(),
                 self.constraint(limits, *self.text.format.parts("text.format")),
             ),
@@ -146,7 +147,9 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
     request = await body.to_request(context, pool, items)
 
     async def keep(response: dict[str, Any]) -> bool:
-        history = [item.model_dump(exclude_unset=True) for item in items.values()]
+        history = await context.threads.run_unless_small(
+            lambda: [item.model_dump(exclude_unset=True) for item in items.values()]
+        )
         return await store.put(context.owner, Record(1, response, history))
 
     generation = await generate(context, request)
@@ -160,7 +163,8 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
 async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
     pool = context.models.find(body.model)
-    conversation = body.conversation(await body.items(context, store))
+    items = await body.items(context, store)
+    conversation = await context.threads.run_unless_small(lambda: body.conversation(items))
     tokens = await chat_tokens(context, pool, conversation, count)
     return InputTokens(object="response.input_tokens", input_tokens=tokens)
 
