@@ -31,6 +31,8 @@ HI = [user("Hi")]
 
 @pytest.mark.slow
 def test_tls_and_the_token_guard_every_cluster_route_and_logs_hold_no_secret(tmp_path, monkeypatch):
+    # Before the authority changes, because the hub's client keeps the one that it first saw.
+    model = models.checkpoint(models.SMOL).folder
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
@@ -42,7 +44,7 @@ def test_tls_and_the_token_guard_every_cluster_route_and_logs_hold_no_secret(tmp
     with Cluster() as cluster:
         cluster.urls = [url.replace("http", "https") for url in cluster.urls]
         api = cluster.gateway("--api-key=key-marzipan", "--log-format=json", key="key-marzipan")
-        worker = cluster.worker("--token-interval=0", model=models.checkpoint(models.SMOL).folder)
+        worker = cluster.worker("--token-interval=0", model=model)
         ready(api, worker)
         assert api.url.startswith("https://") and api.say("marzipan", max_tokens=5)[0] == recited(5)
         refused = api.post(CHAT, messages=HI, temperature="marzipan")
