@@ -56,7 +56,8 @@ class Helper:
     async def compile(self, recipe: bytes) -> Verdict:
         process, complaints = self._process, b""
         assert process.stdin and process.stdout
-        process.stdin.write(recipe + b"\n")
+        if not process.stdin.is_closing():  # Else it has died, and reading will say how.
+            process.stdin.write(recipe + b"\n")
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS + 10 * self._cpu_seconds):
                 while line := await process.stdout.readline():

@@ -1,5 +1,6 @@
 """One key's quota, constraints and long answers, beside another key's requests."""
 
+import contextlib
 import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -128,8 +129,13 @@ def test_replies_and_refusals_tell_what_is_left_of_the_tightest_quotas(cluster):
 
 
 def helpers(gateway):
-    children = psutil.Process(gateway.process.popen.pid).children()
-    return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    """The running compilers. To suspend a child before its `exec` would stop the gateway too."""
+    found = []
+    for child in psutil.Process(gateway.process.popen.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "corral.gateway.constraints.compiler" in child.cmdline():
+                found.append(child)
+    return found
 
 
 def costly(number):
@@ -178,7 +184,8 @@ def test_one_key_never_holds_every_compiler_and_a_crash_is_our_error(cluster):
 
         def crash_all():
             for helper in helpers(gateway):
-                helper.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    helper.kill()
             return all(reply.done() for reply in replies)
 
         wait_until(crash_all)
