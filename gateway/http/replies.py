@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from corral.gateway.threads import Threads
 
-_PART_BYTES = 2**17
+PART_BYTES = 2**17
+"""A big reply is sent in parts of about this size, and others get their turn between them."""
 
 
 def _encode_iterator(items: Iterator[Any]) -> Raw:
@@ -35,7 +36,7 @@ class _BigReply(Response):
 
     def __init__(self, content: Any, threads: Threads) -> None:
         self._pieces = _pieces(content)
-        self._threads = threads.for_size(_PART_BYTES)
+        self._threads = threads.for_size(PART_BYTES)
         self.status_code, self.background = 200, None
         self.raw_headers = [(b"content-type", b"application/json")]
 
@@ -47,7 +48,7 @@ class _BigReply(Response):
 
     def _next_part(self) -> bytes:
         part = bytearray()
-        while len(part) < _PART_BYTES and (piece := next(self._pieces, None)):
+        while len(part) < PART_BYTES and (piece := next(self._pieces, None)):
             part += piece
         return bytes(part)
 
@@ -75,5 +76,5 @@ def _list_pieces(items: Iterator[Any]) -> Iterator[bytes]:
     opening, size = b"[", 4
     while batch := list(itertools.islice(items, size)):
         yield (piece := opening + encode(batch)[1:-1])
-        opening, size = b",", size * 2 if len(piece) < _PART_BYTES // 2 else size
+        opening, size = b",", size * 2 if len(piece) < PART_BYTES // 2 else size
     yield b"[]" if opening == b"[" else b"]"

@@ -10,11 +10,9 @@ from starlette.types import Receive, Scope, Send
 from corral.errors import CorralError
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.middleware import context_of
-from corral.gateway.http.replies import encode
+from corral.gateway.http.replies import PART_BYTES, encode
 from corral.gateway.output.delta import Delta
 from corral.runtime.connection import HttpConnection
-
-_PART_BYTES = 2**17
 
 
 def event(data: Any) -> bytes:
@@ -77,15 +75,15 @@ class EventStream(Response):
         for delta in self._output.take():
             write = functools.partial(self._writer.events, delta)
             self._unsent += await self._generation.threads(delta).run_unless_small(write)
-            if len(self._unsent) > _PART_BYTES:
+            if len(self._unsent) > PART_BYTES:
                 await self._send_unsent(send)
 
     async def _send_unsent(self, send: Send, *, is_last: bool = False) -> None:
         body, self._unsent = self._unsent, b""
-        for start in range(0, len(body), _PART_BYTES):
+        for start in range(0, len(body), PART_BYTES):
             if start:
                 await asyncio.sleep(0)  # `send` waits only for a client that is behind.
-            end = start + _PART_BYTES
+            end = start + PART_BYTES
             more = not is_last or end < len(body)
             await send({"type": "http.response.body", "body": body[start:end], "more_body": more})
 

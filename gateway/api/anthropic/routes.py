@@ -18,9 +18,8 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import sized_reply
+from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.routing import Context, new_router
-from corral.gateway.http.sse import EventStream
 from corral.gateway.prompt.encoding import count
 
 router = new_router("Anthropic")
@@ -86,9 +85,7 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
     """Generate the next message of a conversation, whole or as a stream of events."""
     generation = await generate(context, await body.to_request(context))
     writer = MessageWriter(generation, body.stop_strings())
-    if body.stream:
-        return EventStream(generation, writer)
-    return sized_reply(await writer.whole(), generation.threads())
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens", tags=["Counting"])

@@ -14,9 +14,9 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import Generation, generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import encode, sized_reply
+from corral.gateway.http.generations import generation_reply
+from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
-from corral.gateway.http.sse import EventStream
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.conversation import ToolCall
 
@@ -83,9 +83,7 @@ async def chat_completions(body: ChatRequest, context: Context) -> Response:
     """Generate the next assistant message of a conversation, whole or as a stream of chunks."""
     generation = await generate(context, await body.to_request(context))
     writer = ChatWriter(generation, streams_usage=body.streams_usage)
-    if body.stream:
-        return EventStream(generation, writer)
-    return sized_reply(await writer.whole(), generation.threads())
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 class ChatWriter(ChoicesWriter):

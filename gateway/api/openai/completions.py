@@ -13,9 +13,9 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
-from corral.gateway.http.replies import encode, sized_reply
+from corral.gateway.http.generations import generation_reply
+from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
-from corral.gateway.http.sse import EventStream
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.encoding import Prompt
 
@@ -64,9 +64,7 @@ async def completions(body: CompletionRequest, context: Context) -> Response:
     """Continue one or more raw prompts, with no chat template, whole or as a stream of chunks."""
     generation = await generate(context, await body.to_request(context))
     writer = CompletionWriter(generation, streams_usage=body.streams_usage)
-    if body.stream:
-        return EventStream(generation, writer)
-    return sized_reply(await writer.whole(), generation.threads())
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 class CompletionWriter(ChoicesWriter):

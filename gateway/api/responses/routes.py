@@ -20,9 +20,9 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.replies import json_reply, sized_reply
+from corral.gateway.http.generations import generation_reply
+from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
-from corral.gateway.http.sse import EventStream
 from corral.gateway.prompt.encoding import count
 
 router = new_router("OpenAI")
@@ -154,9 +154,7 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
 
     generation = await generate(context, request)
     writer = ResponseWriter(generation, body.echo(request), None if body.store is False else keep)
-    if body.stream:
-        return EventStream(generation, writer)
-    return sized_reply(await writer.whole(), generation.threads())
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
