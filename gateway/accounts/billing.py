@@ -40,7 +40,7 @@ class Bill:
     def tightest_quotas(self) -> list[Standing]:
         """Return, for requests and for tokens, the quota of which least is left now."""
         used = self.usage.total_tokens if self.usage else 0
-        standings = [each.less(used if each.unit == "tokens" else 0) for each in self._standings]
+        standings = [each.less(used, "tokens") for each in self._standings]
         standings.sort(key=lambda each: (each.remaining, -each.renews_at), reverse=True)
         return list({standing.unit: standing for standing in standings}.values())
 

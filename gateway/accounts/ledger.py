@@ -46,7 +46,10 @@ class Standing:
     def renews_in(self) -> int:
         return max(math.ceil(self.renews_at - time.time()), 1)
 
-    def less(self, amount: int) -> "Standing":
+    def less(self, amount: int, unit: Unit) -> "Standing":
+        """Return the standing after an amount is taken. Another unit leaves it as it is."""
+        if unit != self.unit:
+            return self
         return replace(self, remaining=max(self.remaining - amount, 0))
 
 

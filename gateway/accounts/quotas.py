@@ -114,7 +114,7 @@ class Account:
             reserved = await asyncio.shield(self._update_soon()) - wanted.held
         unspent = await self._ledger.standings(self.key)
         unspent = [each for each in unspent if is_new or each.unit == "tokens"]
-        free = [each.less(reserved if each.unit == "tokens" else 0) for each in unspent]
+        free = [each.less(reserved, "tokens") for each in unspent]
         final = _spent(unspent) or _too_big(unspent, wanted.demand)
         refusal = final or self._all_reserved(free, wanted.demand)
         if not refusal and is_new and not await self._ledger.spend(self.key, "requests", 1):
@@ -122,7 +122,7 @@ class Account:
             free = await self._ledger.standings(self.key)
             refusal = final = _spent(free) or QuotaSpent("This key's quota of requests is spent.")
         if not refusal:
-            return Verdict([each.less(each.unit == "requests") for each in free]), False
+            return Verdict([each.less(1, "requests") for each in free]), False
         if self.key.tokens:
             self._reservations.discard(wanted)
             self._update_soon()
