@@ -152,7 +152,6 @@ def test_a_key_is_added_to_any_layout_and_its_name_stays_text(tmp_path, text, en
     assert keys[-1].models == ["on"] and "# Ours" in path.read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("opening", ["---\n", "# Ours\n\n# Too\n---\n", "# Ours\n---\n# Too\n"])
 def test_adding_a_key_keeps_a_document_marker_and_the_comments_around_it(tmp_path, opening):
     path, text = tmp_path / "keys.yaml", f"{opening}version: 1\nkeys:\n- {{{ANN}}}\n"
@@ -181,6 +180,7 @@ def test_a_linked_key_file_is_drafted_in_private_beside_its_target(tmp_path, mon
     assert list(target.parent.iterdir()) == [target]
 
 
+@pytest.mark.slow
 def test_gateways_share_quotas_through_redis_and_keep_their_own_without_it(tmp_path):
     path = tmp_path / "keys.yaml"
     key = new_key(path, "ann", "--requests=3/hour")
