@@ -8,7 +8,7 @@ import psutil
 from benchmarks.load import measure
 from benchmarks.peers import vllm_router
 from harness.cluster import Cluster, ready
-from harness.processes import CORRAL
+from harness.processes import CORRAL, cpu_seconds
 
 INTERVAL = 0.02
 PACE = f"--token-interval={INTERVAL}"
@@ -20,10 +20,6 @@ def corral_gateway(*worker_flags, program=CORRAL):
         api = cluster.gateway()
         ready(api, cluster.worker(*worker_flags))
         yield api
-
-
-def cpu_seconds(process):
-    return sum(psutil.Process(process.popen.pid).cpu_times()[:2])
 
 
 def megabytes(api):

@@ -11,17 +11,16 @@ import sys
 import time
 
 import msgspec
-import psutil
 
 from harness.api import Api
 from harness.cluster import Cluster, ready
 from harness.models import GRANITE, MINILM
-from harness.processes import memory_growth
+from harness.processes import cpu_seconds, memory_growth
 
 INSTANT_WORKER = [sys.executable, "-m", "benchmarks.instant_worker"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-# Sizes are in tenths of the whole, so this is 30 MB.
-MB = 3_000_000
+# A case takes its size in tenths of the whole. This is a tenth of 30 MB.
+TENTH = 3_000_000
 
 
 def chinese(size):
@@ -42,12 +41,12 @@ def echo(tokens, **fields):
 
 LOGPROBS = {"ignore_eos": True, "top_logprobs": 20}
 CASES = {
-    "chat, 30 MB of Chinese": lambda k: (CHAT, {"messages": said(chinese(k * MB))}),
+    "chat, 30 MB of Chinese": lambda k: (CHAT, {"messages": said(chinese(k * TENTH))}),
     "chat, 600,000 markers": lambda k: (CHAT, {"messages": said("<|end_of_text|>" * k * 60_000)}),
-    "count, 30 MB of Chinese": lambda k: ("/tokenlen", {"inputs": [said(chinese(k * MB))]}),
-    "count, 30 MB of base64": lambda k: ("/tokenlen", {"inputs": [said(noise(k * MB))]}),
-    "count, 30 MB of spaces": lambda k: ("/tokenlen", {"inputs": [said(" " * k * MB + "a")]}),
-    "tokenize, 30 MB of base64": lambda k: ("/tokenize", {"prompt": noise(k * MB)}),
+    "count, 30 MB of Chinese": lambda k: ("/tokenlen", {"inputs": [said(chinese(k * TENTH))]}),
+    "count, 30 MB of base64": lambda k: ("/tokenlen", {"inputs": [said(noise(k * TENTH))]}),
+    "count, 30 MB of spaces": lambda k: ("/tokenlen", {"inputs": [said(" " * k * TENTH + "a")]}),
+    "tokenize, 30 MB of base64": lambda k: ("/tokenize", {"prompt": noise(k * TENTH)}),
     "detokenize, 2 million ids": lambda k: ("/detokenize", {"tokens": [500] * k * 200_000}),
     "count, 10,000 messages": lambda k: ("/tokenlen", {"inputs": [said("Hi") * k * 1000]}),
     "chat, 500,000 unknown fields": lambda k: (
@@ -104,18 +103,15 @@ def watch_a_stream(url, pipe):
 
 def measure(api, pipe, path, body):
     """The status, the gateway's CPU seconds and memory growth, and the stream's longest pause."""
-    content, gateway = (
-        msgspec.json.encode({"model": "big"} | body),
-        psutil.Process(api.process.popen.pid),
-    )
+    content = msgspec.json.encode({"model": "big"} | body)
     pipe.send(None), pipe.recv()
-    growth, before = memory_growth(api.process), sum(gateway.cpu_times()[:2])
+    growth, before = memory_growth(api.process), cpu_seconds(api.process)
     with api.http.stream("POST", path, content=content) as reply:
         for _ in reply.iter_raw():
             pass
     time.sleep(0.2)  # Freeing the request is part of its cost.
     pipe.send(None)
-    return reply.status_code, sum(gateway.cpu_times()[:2]) - before, growth(), pipe.recv()
+    return reply.status_code, cpu_seconds(api.process) - before, growth(), pipe.recv()
 
 
 def main():

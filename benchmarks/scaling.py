@@ -8,7 +8,7 @@ import time
 
 import uvloop
 
-from benchmarks.gateway import corral_gateway, cpu_seconds, megabytes, per_request, per_token
+from benchmarks.gateway import corral_gateway, megabytes, per_request, per_token
 from corral.cli.terminal import stop_on_signal
 from corral.runtime.server import listen
 from corral.settings import WorkerSettings
@@ -16,7 +16,7 @@ from corral.workers.engines.synthetic import SyntheticEngine
 from corral.workers.worker import run_worker
 from harness import models
 from harness.cluster import MODEL, Cluster
-from harness.processes import wait_until
+from harness.processes import cpu_seconds, wait_until
 
 
 async def host_workers(controller, count):

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 CORRAL = [sys.executable, "-P", "-m", "corral"]
 
@@ -97,6 +98,10 @@ class Process:
         if error[0]:
             print(self.output[-5000:])
         self._log.close()
+
+
+def cpu_seconds(process):
+    return sum(psutil.Process(process.popen.pid).cpu_times()[:2])
 
 
 def memory_growth(process):

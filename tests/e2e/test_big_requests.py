@@ -11,13 +11,12 @@ import time
 from urllib.parse import urlsplit
 
 import httpx
-import psutil
 import pytest
 import trustme
 
 from harness.api import Api
 from harness.cluster import Cluster, ready, recited
-from harness.processes import CORRAL, memory_growth, wait_until
+from harness.processes import CORRAL, cpu_seconds, memory_growth, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.forks import Forked
@@ -66,9 +65,8 @@ def head(size, key="unused"):
 
 def cpu_time(api):
     """Return a function that says how many seconds of CPU the gateway has used since."""
-    gateway = psutil.Process(api.process.popen.pid)
-    before = sum(gateway.cpu_times()[:2])
-    return lambda: sum(gateway.cpu_times()[:2]) - before
+    before = cpu_seconds(api.process)
+    return lambda: cpu_seconds(api.process) - before
 
 
 def rest_of(connection):
