@@ -35,6 +35,10 @@ def said(text):
     return [{"role": "user", "content": text}]
 
 
+def tools(count):
+    return [{"type": "function", "function": {"name": f"f{n}"}} for n in range(count)]
+
+
 def echo(tokens, **fields):
     return COMPLETIONS, {"prompt": [500] * tokens, "echo": True, "max_tokens": 1, **fields}
 
@@ -52,6 +56,10 @@ CASES = {
     "chat, 500,000 unknown fields": lambda k: (
         CHAT,
         {"messages": said("Hi"), "max_tokens": 1} | {f"x{n}": 1 for n in range(k * 50_000)},
+    ),
+    "chat, 90,000 tools": lambda k: (
+        CHAT,
+        {"messages": said("Hi"), "max_tokens": 1, "tools": tools(k * 9000)},
     ),
     "chat, 100,000 biases, n=128": lambda k: (
         CHAT,
