@@ -7,6 +7,7 @@ from typing import TypeVar
 from corral.gateway.constraints.outline import Thinking, ToolUse, outline
 from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.compiling import model_input
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import ModelInput
 from corral.gateway.generation.run import evaluate
@@ -47,31 +48,29 @@ async def chat_input(
     prompt = Prompt(ids, conversation.ending == "continued")
     form = AnswerFormat(constraint, use, _thinking(pool, conversation, prompt))
     space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
-    grammar = await _grammar(context, form, space_first=space_first)
+    prepared = await _prepare(context, [prompt], form, space_first=space_first)
     undecided = (
         use if constraint and use and not use.required and form.thinking == "never" else None
     )
     if undecided and not await _wants_to_call(context, pool, prompt, undecided):
         form = replace(form, tool_use=None)
-        grammar = await _grammar(context, form, space_first=space_first)
-    return ModelInput([prompt], form, grammar)
+        return await _prepare(context, [prompt], form, space_first=space_first)
+    return prepared
 
 
 async def completion_input(
     context: RequestContext, prompts: list[Prompt], constraint: Part | None
 ) -> ModelInput:
     """Return the input for continuing raw prompts."""
-    form = AnswerFormat(constraint)
-    return ModelInput(prompts, form, await _grammar(context, form, space_first=False))
+    return await _prepare(context, prompts, AnswerFormat(constraint), space_first=False)
 
 
-async def _grammar(context: RequestContext, form: AnswerFormat, *, space_first: bool) -> str | None:
+async def _prepare(
+    context: RequestContext, prompts: list[Prompt], form: AnswerFormat, *, space_first: bool
+) -> ModelInput:
     thinking = form.thinking or "never"
     recipe = outline(form.constraint, form.tool_use, thinking, space_first=space_first)
-    if not recipe:
-        return None
-    await context.bill.check(context.key)
-    return await context.services.compilers.compile(recipe, context.tenant)
+    return await model_input(context, prompts, form, recipe)
 
 
 async def _wants_to_call(context: RequestContext, pool: Pool, prompt: Prompt, use: ToolUse) -> bool:
