@@ -8,21 +8,14 @@ from typing import Any
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from corral.errors import SetupError
-from corral.model import hub
+from corral.errors import SetupError, first_line
+from corral.model import hub, weights
 from corral.settings import ProfileSettings
 
 log = logging.getLogger(__name__)
 
-# Best first. A repository often holds the same weights in several of these forms.
-WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model*")
 _DEFAULTS = ProfileSettings()
-
-
-def weight_patterns(form: str) -> list[str]:
-    """Return the patterns of one form's files. Embedding models keep some in numbered folders."""
-    return [form, f"[0-9]_*/{form}"]
 
 
 @dataclass(frozen=True)
@@ -59,25 +52,65 @@ class Checkpoint:
         return cls(model, folder, commit=folder.name)
 
     def fetch_weights(self) -> None:
-        """Download the weights if the model is from the hub, and refuse one that has none."""
-        for form in WEIGHTS:
-            if self.commit:
-                hub.download(self.model, self.commit, weight_patterns(form))
-            if any(self.folder.glob(form)):
-                return
-        raise SetupError(
-            f"{self.model} has no weights ({' or '.join(WEIGHTS)}). "
-            "Corral serves checkpoints in the format of transformers, not GGUF or ONNX."
-        )
+        """Download the weights if the model is from the hub. Refuse missing or damaged ones."""
+        weights.fetch_weights(self)
+
+    def has(self, name: str) -> bool:
+        """Return whether a file is on this machine."""
+        return (self.folder / name).is_file()
+
+    def file_sizes(self) -> dict[str, int]:
+        """Return the bytes of each file by its name, including files not yet downloaded."""
+        if self.commit and (listed := hub.listed_files(self.model, self.commit)):
+            return {file.path: file.size for file in listed}
+        # Not the whole tree: a training run's folder may hold a data set.
+        paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+        return {
+            path.relative_to(self.folder).as_posix(): path.stat().st_size
+            for path in paths
+            if path.is_file()
+        }
+
+    def read_source(self, name: str) -> str:
+        """Return the text of one of the model's Python files, or "" if there is no such file."""
+        if name not in self.file_sizes():
+            return ""
+        if self.commit and not self.has(name):
+            with disable_progress_bars():
+                hub.download(self.model, self.commit, [name])
+        return (self.folder / name).read_text("utf-8")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the object in a JSON file, or an empty one if there is no such file."""
-        try:
-            content = json.loads((self.folder / name).read_bytes())
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read {name} of {self.model}: {error}.") from error
+        content = self._parse(name, default={})
         if not isinstance(content, dict):
             raise SetupError(f"{name} of {self.model} does not hold a JSON object.")
         return content
+
+    def read_list(self, name: str) -> list[dict[str, Any]]:
+        """Return the objects that a JSON file lists, or none if there is no such file."""
+        content = self._parse(name, default=[])
+        if not (isinstance(content, list) and all(isinstance(each, dict) for each in content)):
+            raise SetupError(f"{name} of {self.model} does not hold a list of JSON objects.")
+        return content
+
+    def explain_load_failure(self, part: str, error: Exception) -> SetupError:
+        """Turn an error from loading a part of the checkpoint into a message for the user."""
+        if "trust_remote_code" in str(error):
+            return self.untrusted_code_refusal()
+        return SetupError(f"Cannot load the {part} of {self.model}: {first_line(error)}")
+
+    def untrusted_code_refusal(self) -> SetupError:
+        """Return the error for a model that needs its own code, which may not be run."""
+        return SetupError(
+            f"{self.model} needs Python code that comes with it. "
+            "If you trust that code, pass --trust-remote-code."
+        )
+
+    def _parse(self, name: str, default: object) -> object:
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return default
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {name} of {self.model}: {error}.") from error

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import constants, get_cached_repo_tree, snapshot_download
+from huggingface_hub import RepoFile, constants, get_cached_repo_tree, snapshot_download
 from huggingface_hub import errors as hub_errors
 
 from corral.errors import SetupError, first_line
@@ -45,12 +45,12 @@ def cached_snapshots(model: str, revision: str | None) -> list[Path]:
     return sorted(folders, key=lambda each: (each.name != current, -each.stat().st_mtime))
 
 
-def listed_blob_ids(model: str, commit: str) -> dict[str, str]:
-    """Return Git's id of each file of a commit, or nothing if the listing is not in the cache."""
+def listed_files(model: str, commit: str) -> list[RepoFile]:
+    """Return the files of a commit, or none if its listing is not in the cache."""
     try:
-        return {file.path: file.blob_id for file in get_cached_repo_tree(model, revision=commit)}
+        return get_cached_repo_tree(model, revision=commit)
     except hub_errors.CachedRepoTreeNotFoundError:
-        return {}
+        return []
 
 
 def _explain(model: str, revision: str | None, error: Exception) -> str:

@@ -4,11 +4,12 @@ import hashlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatch
 from pathlib import Path
 
+from corral.errors import SetupError
 from corral.model import hub
-from corral.model.checkpoint import WEIGHTS, Checkpoint, weight_patterns
+from corral.model.checkpoint import Checkpoint
+from corral.model.weights import FORMS, find_weights, form_of, matching
 from corral.protocol.profile import Profile
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -24,7 +25,7 @@ def quick_identity(checkpoint: Checkpoint) -> str:
         return checkpoint.commit
     # Training changes whole tensors, so a thousand samples across each file tell two apart.
     digest = hashlib.sha256()
-    for path in _files(checkpoint, [*WEIGHTS, _ADAPTER]):
+    for path in _sampled_files(checkpoint):
         size = path.stat().st_size
         digest.update(f"{path.name} {size}".encode())
         with path.open("rb") as file:
@@ -48,19 +49,30 @@ def content_digest(checkpoint: Checkpoint, profile: Profile, *, with_code: bool)
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _sampled_files(checkpoint: Checkpoint) -> list[Path]:
+    """Return the weights of the usual names, as released workers do, or else an index's files."""
+    if _files(checkpoint, list(FORMS)):
+        return _files(checkpoint, [*FORMS, _ADAPTER])
+    loaded = [checkpoint.folder / name for name in _loaded_names(checkpoint)]
+    return [*loaded, *_files(checkpoint, [_ADAPTER])]
+
+
 def _weights(checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the id that the hub gives, or would give, each file of weights that is loaded."""
-    listed = hub.listed_blob_ids(checkpoint.model, checkpoint.commit) if checkpoint.commit else {}
-    for form in WEIGHTS:
-        patterns = weight_patterns(form)
-        found = {
-            name: blob_id
-            for name, blob_id in listed.items()
-            if any(fnmatch(name, pattern) for pattern in patterns)
-        } or _blob_ids(checkpoint, _files(checkpoint, patterns))
-        if any("/" not in name for name in found):
-            return found
-    return {"unknown": quick_identity(checkpoint)}
+    """Return the id that the hub gives, or would give, each file of the form that is loaded."""
+    if not (loaded := _loaded_names(checkpoint)):
+        return {"unknown": quick_identity(checkpoint)}
+    # Other files of that form count too. They always have, and a digest must not change.
+    names = {*loaded, *matching(checkpoint.file_sizes(), form_of(loaded[0]))}
+    if checkpoint.commit and (listed := hub.listed_files(checkpoint.model, checkpoint.commit)):
+        return {file.path: file.blob_id for file in listed if file.path in names}
+    return _blob_ids(checkpoint, [checkpoint.folder / name for name in names])
+
+
+def _loaded_names(checkpoint: Checkpoint) -> list[str]:
+    try:
+        return list(find_weights(checkpoint).sizes)
+    except SetupError:  # Counting and the synthetic engine need no weights.
+        return []
 
 
 def _files(checkpoint: Checkpoint, patterns: list[str]) -> list[Path]:

@@ -8,13 +8,15 @@ from typing import Any
 
 import msgspec
 
-from corral.errors import InvalidRequest, SetupError, first_line
+from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.config import read_context_length, read_kind, stated_text_config
 from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
-from corral.protocol.profile import Kind, Profile
+from corral.model.weights import adapter_refusal
+from corral.protocol.profile import Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
 
@@ -35,7 +37,6 @@ _SOURCE_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -54,12 +55,15 @@ def read_profile(model: str, settings: ProfileSettings) -> Profile:
 
 
 def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
+    # It imports transformers, which gateways that get their profiles from a controller never need.
+    from corral.model.tokenizer_loading import read_tokenizer
+
     override = choose_template(settings.chat_template) if settings.chat_template else None
-    config = checkpoint.read_json("config.json")
-    config = {**config, **{k: v for k, v in config.get("text_config", {}).items() if v}}
+    _check_is_checkpoint(checkpoint)
+    config = stated_text_config(checkpoint)
     generation_config = checkpoint.read_json("generation_config.json")
     sentence_config = checkpoint.read_json("sentence_bert_config.json")
-    loaded = _read_tokenizer(checkpoint, settings)
+    loaded, tokenizer_sources = read_tokenizer(checkpoint, settings)
     definition = loaded.backend_tokenizer.to_str()
     tokenizer = load_tokenizer(definition)
 
@@ -90,14 +94,14 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
                 stop_ids.setdefault(token_id, []).append(origin)
 
     sources = _sources(checkpoint, settings, override)
+    sources |= {name: _digest(content) for name, content in tokenizer_sources.items()}
     return Profile(
         revision=_digest(json.dumps(sources, sort_keys=True).encode()),
         sources=sources,
-        kind=_kind(checkpoint, config),
+        kind=read_kind(checkpoint),
         lowercase=bool(sentence_config.get("do_lower_case")),
         tokenizer=definition,
-        context_length=sentence_config.get("max_seq_length")
-        or _context_length(config, loaded.model_max_length),
+        context_length=read_context_length(checkpoint, settings, loaded.model_max_length),
         chat_template=chosen.source if chosen else None,
         tool_template=tool_template,
         template_origin=chosen.origin if chosen else None,
@@ -109,51 +113,15 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     )
 
 
-def _read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
-    # Slow to import, and gateways that get their profiles from a controller never need it.
-    from transformers import AutoTokenizer
-
-    if not any((checkpoint.folder / name).exists() for name in _SOURCE_FILES):
-        raise SetupError(
-            f"{checkpoint.model} holds no config.json and no tokenizer. "
-            "Pass a checkpoint in the format of transformers."
-        )
-    try:
-        loaded = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
-        )
-    except Exception as error:  # Each of its many formats fails in a way of its own.
-        raise explain_load_failure(checkpoint, "tokenizer", error) from error
-    # Without its files, transformers makes up a tokenizer that knows only special tokens.
-    if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.added_tokens_decoder):
-        raise SetupError(
-            f"{checkpoint.model} has no tokenizer that Corral reads: add tokenizer.json."
-        )
-    return loaded
-
-
-def explain_load_failure(checkpoint: Checkpoint, part: str, error: Exception) -> SetupError:
-    """Turn an error from loading a part of a checkpoint into a message for the user."""
-    if "trust_remote_code" in str(error):
-        return SetupError(
-            f"{checkpoint.model} needs Python code that comes with it. "
-            "If you trust that code, pass --trust-remote-code."
-        )
-    return SetupError(f"Cannot load the {part} of {checkpoint.model}: {first_line(error)}")
-
-
-def _kind(checkpoint: Checkpoint, config: dict[str, Any]) -> Kind:
-    """Return whether the model embeds or generates.
-
-    It embeds if sentence-transformers saved it, or if it has no head that generates.
-    """
-    architecture = (config.get("architectures") or ["ForCausalLM"])[0]
-    headless = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith(
-        "LMHeadModel"
+def _check_is_checkpoint(checkpoint: Checkpoint) -> None:
+    if any(map(checkpoint.has, _SOURCE_FILES)):
+        return
+    if checkpoint.has("adapter_config.json"):
+        raise adapter_refusal(checkpoint)
+    raise SetupError(
+        f"{checkpoint.model} holds no config.json and no tokenizer. "
+        "Pass a checkpoint in the format of transformers."
     )
-    is_custom_generator = "AutoModelForCausalLM" in config.get("auto_map", {})
-    has_pooling = (checkpoint.folder / "modules.json").exists()
-    return "embedding" if has_pooling or (headless and not is_custom_generator) else "generation"
 
 
 def _text_start(tokenizer: Tokenizer) -> dict[str, str]:
@@ -188,20 +156,6 @@ def _checked_stop_ids(stop_ids: list[int], tokenizer: Tokenizer) -> list[int]:
         if token_id >= len(tokenizer):
             raise SetupError(f"--stop-id {token_id} is beyond the last id, {len(tokenizer) - 1}.")
     return stop_ids
-
-
-def _context_length(config: dict[str, Any], tokenizer_limit: int) -> int | None:
-    stated = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
-    if stated is None:
-        # A tokenizer with no limit reports 1e30.
-        return tokenizer_limit if tokenizer_limit < 2**31 else None
-    if config.get("model_type") in ("roberta", "xlm-roberta", "mpnet"):
-        return int(stated) - 2  # Their positions start at 2.
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-        stretched = rope.get("original_max_position_embeddings", stated) * rope["factor"]
-        return int(max(stated, stretched))
-    return int(stated)
 
 
 def _default_sampling(generation_config: dict[str, Any]) -> Sampling:

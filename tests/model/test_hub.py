@@ -1,11 +1,8 @@
 """Models from a hub that gets new commits, and that fails."""
 
 import shutil
-import time
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
@@ -15,20 +12,7 @@ from corral.settings import ProfileSettings
 from harness.cluster import Cluster, interrupted, ready, recited
 from harness.processes import CORRAL
 from tests.support.forks import Forked
-from tests.support.hub import MODEL, Hub
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub(tmp_path / "cache") as hub:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
-        # The client waits between its attempts, for 23 seconds in all.
-        clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
-        monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
-        yield hub
+from tests.support.hub import MODEL
 
 
 def fetched(model=MODEL, **settings):

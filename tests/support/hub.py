@@ -4,7 +4,12 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+from huggingface_hub import constants
 
 MODEL = "team/model"
 
@@ -24,6 +29,16 @@ class Hub(ThreadingHTTPServer):
         commit = self.refs[ref] = hashlib.sha1(b"%d" % len(self.commits)).hexdigest()
         self.commits[commit] = files
         return commit
+
+    def stand_in(self, monkeypatch):
+        """Make this process's hub client talk to this hub, and use its cache."""
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(self.cache))
+        # The client waits between its attempts, for 23 seconds in all.
+        clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
 
     def snapshot(self, commit):
         return self.cache / "models--team--model" / "snapshots" / commit
@@ -46,7 +61,7 @@ def _entry(name, content):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub, path = self.server, unquote(self.path.partition("?")[0])
         for word, status in hub.failures.items():
             if word in path:
                 return self._reply(status, ratelimit='"api";r=0;t=0')

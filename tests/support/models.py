@@ -130,6 +130,31 @@ def make_tiny(folder, architecture, seed=0):
     return folder
 
 
+def make_sharded(folder, seed=0, name="layers-{}.safetensors".format):
+    """A tiny Llama in two shards, which only its index can find."""
+    from safetensors.torch import load_file, save_file
+
+    whole = make_tiny(folder, "llama", seed) / "model.safetensors"
+    tensors = load_file(whole)
+    weight_map = {key: name(int("layers.1." in key)) for key in tensors}
+    for shard in set(weight_map.values()):
+        part = {key: tensor for key, tensor in tensors.items() if weight_map[key] == shard}
+        save_file(part, folder / shard, {"format": "pt"})
+    whole.unlink()
+    edit_json(folder / "model.safetensors.index.json", metadata={}, weight_map=weight_map)
+    return folder
+
+
+def edit_tensors(folder, edit):
+    """Replace a model's tensors with those that `edit` makes of them."""
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    tensors = edit(load_file(path))
+    path.unlink()
+    save_file(tensors, path, {"format": "pt"})
+
+
 def edit_json(path, **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.unlink(missing_ok=True)

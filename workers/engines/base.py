@@ -27,6 +27,9 @@ class Engine(Protocol):
     def is_full(self) -> bool:
         """Whether a waiting sequence cannot start until a running one leaves."""
 
+    def check(self) -> None:
+        """Raise what `start` would, as far as that is known without loading weights. May block."""
+
     async def start(self) -> None:
         """Load the model. The attributes are final after this."""
 

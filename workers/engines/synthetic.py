@@ -52,6 +52,9 @@ class SyntheticEngine:
     def is_full(self) -> bool:
         return len(self._running) >= self._max_running
 
+    def check(self) -> None:
+        """Do nothing: this engine needs no more than a profile."""
+
     async def start(self) -> None:
         """Do nothing: there is no model to load."""
 

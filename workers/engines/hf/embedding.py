@@ -11,13 +11,14 @@ from sentence_transformers import SentenceTransformer
 from torch.nn.utils.rnn import pad_sequence
 
 from corral.model.checkpoint import Checkpoint
-from corral.model.profile_builder import explain_load_failure
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.device import choose_device, choose_dtype
+from corral.workers.engines.hf.checks import check_embedder
 from corral.workers.engines.hf.loading import Options
+from corral.workers.engines.hf.quantization import prepare_quantization
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.queue import FairQueue
 
@@ -44,6 +45,10 @@ class EmbeddingEngine:
         self._waiting = FairQueue[Submit]()
         self._cancelled: list[Output] = []
         self._has_work = asyncio.Event()
+
+    def check(self) -> None:
+        config = check_embedder(self._checkpoint, self._settings.profile)
+        prepare_quantization(self._checkpoint, config, choose_device(self._settings.engine.device))
 
     async def start(self) -> None:
         self._model = await self._thread.run(self._load)
@@ -89,6 +94,7 @@ class EmbeddingEngine:
     def _load(self) -> Any:
         checkpoint, engine = self._checkpoint, self._settings.engine
         device = choose_device(engine.device)
+        self.check()
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
@@ -99,7 +105,7 @@ class EmbeddingEngine:
                 model_kwargs={"dtype": choose_dtype(engine.dtype, device, stored=torch.float16)},
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
-            raise explain_load_failure(checkpoint, "weights", error) from error
+            raise checkpoint.explain_load_failure("weights", error) from error
 
     @torch.inference_mode()
     def _embed(self, batch: list[Submit]) -> list[Output]:

@@ -10,6 +10,7 @@ from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.hf.loading import Options, load
+from corral.workers.engines.hf.model import ModelLoader
 from corral.workers.engines.hf.sequence import Sequence
 from corral.workers.engines.hf.step import compute_step
 from corral.workers.engines.hf.thread import TensorThread
@@ -42,6 +43,11 @@ class HfEngine:
     @property
     def is_full(self) -> bool:
         return self._scheduler.is_full
+
+    def check(self) -> None:
+        loader = ModelLoader(self._checkpoint, self._settings)
+        if self._checkpoint.commit is None:
+            loader.check_tensors()
 
     async def start(self) -> None:
         loaded = await self._thread.run(

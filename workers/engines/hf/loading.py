@@ -1,27 +1,18 @@
-"""Loads a checkpoint, and builds a runner and a scheduler that fit the machine."""
+"""Builds a runner and a scheduler that fit a model and the machine."""
 
 import logging
-import sys
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
 import torch
-import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.profile_builder import explain_load_failure
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import parse_engine_args
-from corral.workers.engines.device import (
-    choose_device,
-    choose_dtype,
-    free_bytes,
-    gigabytes,
-    keep_freed_memory,
-)
+from corral.workers.engines.device import free_bytes, gigabytes, keep_freed_memory
 from corral.workers.engines.hf.attention import KVCache
 from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.cpu.fused import FusedDecoder, can_fuse
@@ -31,6 +22,7 @@ from corral.workers.engines.hf.cpu.linear import (
     int8_kernel,
     replace_linears,
 )
+from corral.workers.engines.hf.model import ModelLoader
 from corral.workers.engines.hf.packing import PackingTrial
 from corral.workers.engines.hf.runners import (
     Decoder,
@@ -84,12 +76,8 @@ def load(
     checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
 ) -> Loaded:
     """Load the model, choose the fastest runner that is exact for it, and size the KV cache."""
-    device = choose_device(settings.engine.device)
-    if settings.engine.quantize and (
-        device.type != "cpu" or settings.engine.dtype not in ("auto", "float32")
-    ):
-        raise SetupError("--quantize needs --device cpu, and no --dtype of 16 bits.")
-    model = load_model(checkpoint, settings, device)
+    loader = ModelLoader(checkpoint, settings)
+    model, device = loader.load(), loader.device
 
     trial = PackingTrial(model, context)
     if problem := trial.switch_model():
@@ -144,52 +132,6 @@ def _pack(projections: list[Projection], quantize: str | None, head: Any) -> Non
         projection.pack(int8_kernel if projection in rounded else exact_kernel)
 
 
-def load_model(
-    checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device
-) -> PreTrainedModel:
-    """Load the weights onto the device. Refuse a model that is too large or incomplete."""
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    trust: dict[str, Any] = {"trust_remote_code": settings.profile.trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(checkpoint.folder, **trust)
-        dtype = choose_dtype(settings.engine.dtype, device, config.dtype)
-        if not getattr(config, "quantization_config", None):
-            with torch.device("meta"):
-                outline = AutoModelForCausalLM.from_config(config, **trust)
-            _check_room(checkpoint, outline.num_parameters() * dtype.itemsize, device, dtype)
-        checkpoint.fetch_weights()
-        log.info("Loading %s on %s as %s", checkpoint.model, device, _name(dtype))
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=dtype, output_loading_info=True, **trust
-        )
-        model, report = loaded
-        model.to(device)
-    except SetupError:
-        raise
-    except Exception as error:  # Configs, weight files and devices each fail in ways of their own.
-        raise explain_load_failure(checkpoint, "weights", error) from error
-    if missing := sorted(report["missing_keys"]):
-        # transformers fills them with random numbers, and the model would talk nonsense.
-        raise SetupError(
-            f"{checkpoint.model} lacks {len(missing)} weights of a text generator, such as "
-            f"{missing[0]}. Check that it is a complete causal language model."
-        )
-    return model  # type: ignore[no-any-return]
-
-
-def _check_room(
-    checkpoint: Checkpoint, needed: int, device: torch.device, dtype: torch.dtype
-) -> None:
-    if needed > (free := free_bytes(device)):
-        halve = " --dtype bfloat16 (without --quantize)," if dtype == torch.float32 else ""
-        raise SetupError(
-            f"Too little memory: {checkpoint.model} needs {gigabytes(needed)} as {_name(dtype)}, "
-            f"and {device} has {gigabytes(free)} free. "
-            f"Try a smaller model,{halve} or another --device."
-        )
-
-
 def _cache_tokens(
     options: Options,
     device: torch.device,
@@ -231,7 +173,3 @@ def _stock_bytes_per_token(model: PreTrainedModel) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     return int(2 * config.num_hidden_layers * width * model.dtype.itemsize)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -16,7 +16,7 @@ from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
-from corral.workers.engines.vllm.loading import engine_arguments, start_vllm
+from corral.workers.engines.vllm.loading import engine_arguments, engine_config, start_vllm
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 from corral.workers.sampling.grammar import Grammars
 
@@ -62,6 +62,9 @@ class VllmEngine:
             len(self._answering) >= config.scheduler_config.max_num_seqs
             or held + wanted > self.cache_tokens
         )
+
+    def check(self) -> None:
+        engine_config(self._checkpoint, self._arguments)
 
     async def start(self) -> None:
         llm = self._llm = await asyncio.to_thread(

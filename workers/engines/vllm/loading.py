@@ -70,11 +70,19 @@ def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerS
     return AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
 
 
+def engine_config(checkpoint: Checkpoint, arguments: Any) -> Any:
+    """Return vLLM's config. Refuse an architecture, quantization or context that it cannot run."""
+    try:
+        return arguments.create_engine_config()
+    except Exception as error:  # Each of its checks raises an error of its own.
+        raise _refusal(checkpoint, error) from error
+
+
 def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
     """Fetch the weights and start vLLM, with our logits processor where it can be used."""
     checkpoint.fetch_weights()
+    config = engine_config(checkpoint, arguments)
     try:
-        config = arguments.create_engine_config()
         if profile.kind == "generation" and not config.speculative_config:
             module = (
                 "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
@@ -88,8 +96,14 @@ def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
             os.environ[PROFILE_VARIABLE] = file.name
             return AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.disable_log_stats)
     except Exception as error:  # vLLM has printed the core's own traceback, if there is one.
-        reason = " ".join(str(error).split())[:600] or first_line(error)
-        raise SetupError(f"vLLM cannot start {checkpoint.model}: {reason}") from error
+        raise _refusal(checkpoint, error) from error
+
+
+def _refusal(checkpoint: Checkpoint, error: Exception) -> SetupError:
+    if "trust_remote_code=True" in str(error):
+        return checkpoint.untrusted_code_refusal()
+    reason = " ".join(str(error).split())[:600] or first_line(error)
+    return SetupError(f"vLLM cannot start {checkpoint.model}: {reason}")
 
 
 def _flags(key: str, value: Any, default: Any) -> list[str]:

@@ -7,12 +7,12 @@ products run cold, and in the stock layers they take longer than the products do
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from corral.workers.engines.hf.attention import Batch
-from corral.workers.engines.hf.cpu.linear import Projection
+from corral.workers.engines.hf.cpu.linear import Projection, is_plain_linear
 
 # Listed by name, because a short trial would miss a difference that only some inputs bring out.
 _FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
@@ -26,6 +26,7 @@ def can_fuse(model: Any) -> bool:
         config.model_type in _FUSABLE_MODEL_TYPES
         # Remote code and adapters have layers that do more than their weights say.
         and all(type(each).__module__.startswith(_STOCK) for each in model.modules())
+        and all(is_plain_linear(each) for each in model.modules() if isinstance(each, nn.Linear))
         and config.hidden_act == "silu"
         and not getattr(config, "num_local_experts", 0)
         and not getattr(config, "quantization_config", None)

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +40,24 @@ class Projection(nn.Module):
         return outputs[..., self._order].contiguous()
 
 
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Return whether a layer does no more than apply its float32 weight and its bias.
+
+    Quantization libraries leave the class as it is, and replace its weight or its `forward`, or add
+    scales or hooks. A kernel made from the weight alone would skip those.
+    """
+    return (
+        type(module) is nn.Linear
+        and module.state_dict().keys() - {"bias"} == {"weight"}
+        and type(module.weight) is nn.Parameter
+        and module.weight.dtype == torch.float32
+        and "forward" not in vars(module)
+        and not (module._forward_pre_hooks or module._forward_hooks)
+    )
+
+
 def replace_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[Projection]:
-    """Replace the model's float32 linear layers with projections, and return those.
+    """Replace the model's plain linear layers with projections, and return those.
 
     If the model is then no longer exact, put the layers back and return an empty list.
     """
@@ -48,7 +65,7 @@ def replace_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[P
         (parent, name, Projection(child))
         for parent in model.modules()
         for name, child in parent.named_children()
-        if type(child) is nn.Linear and child.weight.dtype == torch.float32
+        if is_plain_linear(child)
     ]
     for parent, name, projection in places:
         setattr(parent, name, projection)

@@ -1,0 +1,77 @@
+"""Reads what config.json says of a model: whether it generates, and how long its context is."""
+
+from typing import Any
+
+from corral.model.checkpoint import Checkpoint
+from corral.protocol.profile import Kind
+from corral.settings import ProfileSettings
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# The other two are usual in multimodal models that come with their own code.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+
+
+def stated_text_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return config.json, with the values of a nested text model in place of the outer ones."""
+    config = checkpoint.read_json("config.json")
+    return config | {key: value for key, value in _text_section(config).items() if value}
+
+
+def read_kind(checkpoint: Checkpoint) -> Kind:
+    """Return whether the model embeds or generates.
+
+    It embeds if sentence-transformers saved it, or if it has no head that generates.
+    """
+    if checkpoint.has("modules.json"):
+        return "embedding"
+    config = checkpoint.read_json("config.json")
+    parts = (config, _text_section(config))
+    if any("AutoModelForCausalLM" in (part.get("auto_map") or {}) for part in parts):
+        return "generation"
+    architectures = [part["architectures"][0] for part in parts if part.get("architectures")]
+    return "embedding" if architectures and all(map(_is_headless, architectures)) else "generation"
+
+
+def read_context_length(
+    checkpoint: Checkpoint, settings: ProfileSettings, tokenizer_limit: int
+) -> int | None:
+    """Return the most tokens that the model takes, or None if nothing says so."""
+    if length := checkpoint.read_json("sentence_bert_config.json").get("max_seq_length"):
+        return int(length)
+    stated, completed = stated_text_config(checkpoint), _completed_text_config(checkpoint, settings)
+    lengths = [getattr(completed, key, None) for key in _CONTEXT_KEYS]
+    lengths += [stated.get(key) for key in _CONTEXT_KEYS]
+    length = next((each for each in lengths if isinstance(each, int | float) and each > 0), None)
+    if length is None:
+        # A tokenizer with no limit reports 1e30.
+        return tokenizer_limit if tokenizer_limit < 2**31 else None
+    if stated.get("model_type") in ("roberta", "xlm-roberta", "mpnet"):
+        return int(length) - 2  # Their positions start at 2.
+    rope = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        stretched = rope.get("original_max_position_embeddings", length) * rope["factor"]
+        return int(max(length, stretched))
+    return int(length)
+
+
+def _completed_text_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    """Return the text model's config as its class reads it, or None if no class can.
+
+    A saved config may leave out the values that equal its class's defaults.
+    """
+    from transformers import AutoConfig  # Slow to import.
+
+    try:
+        return AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=settings.trust_remote_code
+        ).get_text_config(decoder=True)
+    except Exception:  # Such a model can still be counted for, and vLLM may know it.
+        return None
+
+
+def _text_section(config: dict[str, Any]) -> dict[str, Any]:
+    return next((config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), {})
+
+
+def _is_headless(architecture: str) -> bool:
+    return architecture.endswith(("Model", "ForMaskedLM")) and "LMHead" not in architecture

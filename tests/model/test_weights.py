@@ -1,0 +1,131 @@
+"""Which files are a checkpoint's weights, and what they make of its identity."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from corral.errors import SetupError
+from corral.model.checkpoint import Checkpoint
+from corral.model.identity import content_digest, quick_identity
+from corral.model.weights import find_weights
+from tests.support import models
+from tests.support.hub import MODEL
+
+INDEX = "model.safetensors.index.json"
+
+
+def index(*names):
+    return json.dumps({"weight_map": {f"tensor{n}": name for n, name in enumerate(names)}})
+
+
+def folder_of(folder, *names, **texts):
+    """A checkpoint whose files hold their own names, or the given texts."""
+    for name, text in ({name: name for name in names} | texts).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return Checkpoint.open(str(folder))
+
+
+def identities(checkpoint):
+    content = content_digest(checkpoint, SimpleNamespace(sources={}), with_code=False)
+    return quick_identity(checkpoint)[:16], content
+
+
+@pytest.mark.parametrize(
+    ("loaded", "others", "texts"),
+    [
+        (["model.safetensors"], ["pytorch_model.bin"], {INDEX: index("stale.safetensors")}),
+        (["a/b.safetensors"], ["consolidated.safetensors"], {INDEX: index("./a/b.safetensors")}),
+        (["part.bin"], ["training_args.bin"], {"pytorch_model.bin.index.json": index("part.bin")}),
+        (["pytorch_model.bin", "2_Dense/pytorch_model.bin"], ["run/pytorch_model.bin"], {}),
+        (
+            ["own.safetensors"],
+            ["model.safetensors"],
+            {"config.json": '{"transformers_weights": "own.safetensors"}'},
+        ),
+    ],
+)
+def test_the_weights_are_the_files_that_transformers_opens(tmp_path, loaded, others, texts):
+    assert list(find_weights(folder_of(tmp_path, *loaded, *others, **texts)).sizes) == loaded
+
+
+@pytest.mark.parametrize(
+    ("texts", "reason"),
+    [
+        ({"model.gguf": ""}, "has no weights"),
+        ({INDEX: index("a.safetensors", "b.safetensors"), "a.safetensors": ""}, "1 of its 2 .* b"),
+        ({INDEX: index("../outside.safetensors")}, "lacks 1 of its 1"),
+        ({INDEX: '{"weight_map": []}'}, "no weight_map"),
+        ({INDEX: index(7)}, "no weight_map"),
+        ({"model.safetensors": "half a download"}, "model.safetensors is unreadable"),
+        ({"pytorch_model.bin": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+    ],
+)
+def test_missing_and_damaged_weights_are_refused(tmp_path, texts, reason):
+    (tmp_path / "outside.safetensors").touch()
+    with pytest.raises(SetupError, match=reason):
+        folder_of(tmp_path / "model", **texts).fetch_weights()
+
+
+@pytest.mark.parametrize(
+    ("names", "texts", "expected"),
+    [
+        (
+            ["model.safetensors", "model.fp16.safetensors", "pytorch_model.bin"],
+            {},
+            ("d816da8e1b7a6ece", "fe9ae0234f4234b4"),
+        ),
+        (
+            ["pytorch_model.bin", "2_Dense/pytorch_model.bin", "adapter_model.bin"],
+            {},
+            ("7387077f6ff2fe14", "a4e377957c7f847e"),
+        ),
+        (
+            ["model-1.safetensors", "model-2.safetensors", "consolidated.safetensors"],
+            {INDEX: index("model-1.safetensors", "model-2.safetensors")},
+            ("21382d6589b32796", "096d03b832fb6d0a"),
+        ),
+    ],
+)
+def test_weights_of_the_usual_names_keep_the_identity_that_running_workers_have(
+    tmp_path, names, texts, expected
+):
+    assert identities(folder_of(tmp_path, *names, **texts)) == expected
+
+
+def test_every_file_that_an_index_names_is_part_of_the_identity(tmp_path):
+    texts = {INDEX: index("layers-0.safetensors", "layers-1.safetensors")}
+    checkpoint = folder_of(tmp_path, "layers-0.safetensors", "layers-1.safetensors", **texts)
+    before = identities(checkpoint)
+    (tmp_path / "optimizer.safetensors").write_text("no weights")
+    assert identities(checkpoint) == before
+    (tmp_path / "layers-1.safetensors").write_text("retrained")
+    assert not set(identities(checkpoint)) & set(before)
+
+
+def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content(hub, tmp_path):
+    names = ["model-0.safetensors", "mtp[1].safetensors"]
+    folder = models.make_sharded(tmp_path / "sharded", name=names.__getitem__)
+    commit = hub.commit(folder, **{"consolidated.safetensors": b"the same again"})
+    checkpoint = Checkpoint.open(MODEL)
+    content = identities(checkpoint)[1]
+    assert not list(hub.snapshot(commit).glob("*.safetensors"))
+
+    checkpoint.fetch_weights()
+    assert sorted(path.name for path in hub.snapshot(commit).glob("*.safetensors")) == names
+    assert identities(Checkpoint.open(str(folder)))[1] == content
+    hub.commit(folder, **{names[1]: b"retrained"})
+    assert identities(Checkpoint.open(MODEL))[1] != content
+
+
+@pytest.mark.parametrize("failures", [{}, {"/": 503}], ids=["online", "offline"])
+def test_a_cache_from_before_the_hubs_client_kept_listings_still_serves(hub, tiny, failures):
+    commit = hub.commit(tiny)
+    Checkpoint.open(MODEL).fetch_weights()
+    shutil.rmtree(hub.snapshot(commit).parents[1] / "trees")
+    hub.failures = failures
+    checkpoint = Checkpoint.open(MODEL)
+    checkpoint.fetch_weights()
+    assert list(find_weights(checkpoint).sizes) == ["model.safetensors"]

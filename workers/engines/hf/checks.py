@@ -1,0 +1,78 @@
+"""What the HF engine refuses from a checkpoint's small files alone. This needs no torch."""
+
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from corral.errors import SetupError
+from corral.model.checkpoint import Checkpoint
+from corral.model.weights import find_weights
+from corral.settings import ProfileSettings
+
+# Best first. Some multimodal models, such as Mistral 3, have no class for their text alone.
+_GENERATORS = {
+    "AutoModelForCausalLM": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForImageTextToText": MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+_OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[Any, str]:
+    """Return a text generator's config, and the name of the auto class that loads the model."""
+    config = _read_config(checkpoint, settings)
+    architecture = (config.architectures or [config.model_type])[0]
+    if not (config.is_encoder_decoder or architecture.endswith(_OTHER_HEADS)):
+        own_classes = getattr(config, "auto_map", None) or {}
+        for auto_class, model_types in _GENERATORS.items():
+            if config.model_type in model_types or (
+                auto_class in own_classes and settings.trust_remote_code
+            ):
+                return config, auto_class
+        if own_classes.keys() & _GENERATORS:
+            raise checkpoint.untrusted_code_refusal()
+    raise SetupError(
+        f"{checkpoint.model} is a {architecture}, which the hf engine cannot run. "
+        "Pass a decoder-only language model or an embedding model."
+    )
+
+
+def check_embedder(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    """Return an embedding model's config."""
+    config = _read_config(checkpoint, settings)
+    if not settings.trust_remote_code:
+        classes = [str(module.get("type")) for module in checkpoint.read_list("modules.json")]
+        if not all(name.startswith("sentence_transformers.") for name in classes):
+            raise checkpoint.untrusted_code_refusal()
+    return config
+
+
+def _read_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    """Return the config. Refuse a checkpoint whose weights or class transformers will not find."""
+    if find_weights(checkpoint).entry is None:
+        raise SetupError(
+            f"{checkpoint.model} has files of weights, but no index that names them. "
+            "Add its model.safetensors.index.json or pytorch_model.bin.index.json."
+        )
+    stated = checkpoint.read_json("config.json")
+    model_type = stated.get("model_type")
+    if "AutoConfig" not in (stated.get("auto_map") or {}):
+        if not isinstance(model_type, str):
+            raise SetupError(
+                f"{checkpoint.model} has no config.json with a model_type. "
+                "Pass a checkpoint in the format of transformers."
+            )
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise SetupError(
+                f"{checkpoint.model} has the architecture {model_type}, which transformers "
+                f"{transformers.__version__} does not know. Upgrade Corral, or try --engine vllm."
+            )
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=settings.trust_remote_code
+        )
+    except Exception as error:  # Each config class has checks of its own.
+        raise checkpoint.explain_load_failure("config", error) from error

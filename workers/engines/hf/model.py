@@ -1,0 +1,116 @@
+"""Loads a text generator with transformers."""
+
+import contextlib
+import copy
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from corral.errors import SetupError
+from corral.model.checkpoint import Checkpoint
+from corral.model.weights import find_weights
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines.device import choose_device, choose_dtype, free_bytes, gigabytes
+from corral.workers.engines.hf.checks import check_generator
+from corral.workers.engines.hf.quantization import prepare_quantization, stays_quantized
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoader:
+    """Loads one checkpoint. Creating it refuses all that is known to fail without the weights."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings) -> None:
+        self._checkpoint = checkpoint
+        self._trust = settings.profile.trust_remote_code
+        self.device = _choose_device(settings.engine)
+        self._config, auto_class = check_generator(checkpoint, settings.profile)
+        self._auto_class = getattr(transformers, auto_class)
+        self._dtype = choose_dtype(settings.engine.dtype, self.device, self._config.dtype)
+        self._quantization = prepare_quantization(checkpoint, self._config, self.device)
+        with self._explaining_failures():
+            self._check_room()
+
+    def load(self) -> Any:
+        """Fetch the weights, and load them onto the device."""
+        self._checkpoint.fetch_weights()
+        log.info("Loading %s on %s as %s", self._checkpoint.model, self.device, _name(self._dtype))
+        with self._explaining_failures():
+            if self._quantization:  # Some quantized layers cannot be moved afterwards.
+                return self._from_pretrained(device_map={"": self.device})
+            return self._from_pretrained().to(self.device)
+
+    def check_tensors(self) -> None:
+        """Refuse files whose tensors have the wrong names or shapes. Their values are not read."""
+        # A quantizer computes with the values as it loads them.
+        if not self._quantization:
+            with self._explaining_failures():
+                self._from_pretrained(device_map="meta", use_kernels=False)
+
+    def _from_pretrained(self, **options: Any) -> Any:
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        model, report = self._auto_class.from_pretrained(
+            self._checkpoint.folder,
+            config=self._config,
+            dtype=self._dtype,
+            trust_remote_code=self._trust,
+            output_loading_info=True,
+            # So that the report names them. With an adapter it covers only the adapter's tensors.
+            ignore_mismatched_sizes=not self._checkpoint.has("adapter_config.json"),
+            **options,
+        )
+        # transformers fills these with random numbers, and the model would talk nonsense.
+        if missing := sorted(report["missing_keys"]):
+            raise SetupError(
+                f"{self._checkpoint.model} lacks {len(missing)} weights of a text generator, such "
+                f"as {missing[0]}. Check that it is a complete causal language model."
+            )
+        if mismatched := sorted(report["mismatched_keys"]):
+            name, stored, expected = mismatched[0]
+            raise SetupError(
+                f"{name} of {self._checkpoint.model} has the shape {list(stored)}, and config.json "
+                f"makes it {list(expected)}. Use the config that was saved with these weights."
+            )
+        return model
+
+    def _check_room(self) -> None:
+        if stays_quantized(self._quantization):
+            needed, form, halve = find_weights(self._checkpoint).size, "it is stored", ""
+        else:
+            with torch.device("meta"):
+                outline = self._auto_class.from_config(
+                    copy.deepcopy(self._config), trust_remote_code=self._trust
+                )
+            needed, form = outline.num_parameters() * self._dtype.itemsize, _name(self._dtype)
+            halve = " --dtype bfloat16 (without --quantize)," if form == "float32" else ""
+        if needed > (free := free_bytes(self.device)):
+            raise SetupError(
+                f"Too little memory: {self._checkpoint.model} needs {gigabytes(needed)} as {form}, "
+                f"and {self.device} has {gigabytes(free)} free. "
+                f"Try a smaller model,{halve} or another --device."
+            )
+
+    @contextlib.contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError:
+            raise
+        except Exception as error:  # Models, weight files and devices each fail in their own ways.
+            raise self._checkpoint.explain_load_failure("weights", error) from error
+
+
+def _choose_device(settings: EngineSettings) -> torch.device:
+    device = choose_device(settings.device)
+    if settings.quantize and (device.type != "cpu" or settings.dtype not in ("auto", "float32")):
+        raise SetupError("--quantize needs --device cpu, and no --dtype of 16 bits.")
+    return device
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
