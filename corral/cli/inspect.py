@@ -1,26 +1,31 @@
 """`corral inspect`: shows a model's profile, with no weights loaded."""
 
+import sys
+from contextlib import redirect_stdout
 from json import dumps
 from typing import Annotated, Any
 
 import typer
 
-from corral.settings import Limits, ProfileSettings
+from corral.settings import EngineSettings, Limits, ProfileSettings, WorkerSettings
 
 
 def inspect(
     settings: ProfileSettings,
+    engine: EngineSettings,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
-    """Show a model's profile, where its stop ids come from, and a sample prompt."""
-    report = _report(model, settings)
+    """Show a model's profile, a sample prompt, and whether a worker here could serve it."""
+    with redirect_stdout(sys.stderr):  # vLLM logs there, and a model's own code may print.
+        report = _report(model, WorkerSettings(profile=settings, engine=engine))
     if json:
         print(dumps(report, indent=2, ensure_ascii=False))
         return
     stops = [f"{s['id']} {s['token']} (from {', '.join(s['origins'])})" for s in report["stop_ids"]]
     lines = {
         "model": [model],
+        "servable": ["yes" if report["servable"] else f"no. {report['refusal']}"],
         "kind": [report["kind"]],
         "revision": [report["revision"]],
         "context": [f"{report['context_length']} tokens"],
@@ -39,16 +44,22 @@ def inspect(
         print(f"\nA sample prompt, of {len(sample['ids'])} tokens:\n\n{sample['text']}")
 
 
-def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
+def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     from msgspec import to_builtins
 
     from corral.gateway.output.text import Decoder
     from corral.gateway.prompt.conversation import Conversation, Message
     from corral.gateway.prompt.model import Model
-    from corral.model.profile_builder import block_torch_import, read_profile
+    from corral.model.checkpoint import Checkpoint
+    from corral.model.profile_builder import block_torch_import, build_profile
+    from corral.workers.engines.preflight import Preflight
 
-    block_torch_import(settings)
-    profile = read_profile(name, settings)
+    checkpoint = Checkpoint.open(name, settings.profile)
+    preflight = Preflight(checkpoint, settings)
+    if not preflight.needs_torch:
+        block_torch_import(settings.profile)
+    profile = build_profile(checkpoint, settings.profile)
+    refusal = preflight.refusal(profile)
     model = Model(profile)
     tokenizer, sample, tools = model.tokenizer, None, None
     if model.has_template:
@@ -65,6 +76,8 @@ def _report(name: str, settings: ProfileSettings) -> dict[str, Any]:
         tools = f"{builder.tool_format.name} format, offered by {prompt}"
     return {
         "model": name,
+        "servable": refusal is None,
+        "refusal": refusal,
         "kind": profile.kind,
         "revision": profile.revision,
         "sources": profile.sources,

@@ -17,12 +17,12 @@ _NEEDS = {"hf": ("torch", "sentence_transformers"), "vllm": ("vllm",), "syntheti
 
 def check_installed(settings: EngineSettings) -> None:
     """Refuse an engine that is not installed, before anything is downloaded."""
-    if settings.engine != "auto" or not _is_installed("vllm"):
+    if settings.engine != "auto" or not is_installed("vllm"):
         _require("hf" if settings.engine == "auto" else settings.engine)
 
 
 def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Engine:
-    name = _choose(settings.engine)
+    name = choose_engine(settings.engine)
     _require(name)
     if settings.engine.quantize and (name != "hf" or profile.kind != "generation"):
         raise SetupError(
@@ -49,10 +49,11 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     return HfEngine(checkpoint, profile, settings)
 
 
-def _choose(settings: EngineSettings) -> str:
+def choose_engine(settings: EngineSettings) -> str:
+    """Return the name of the engine that was asked for, or for `auto`, of the best one here."""
     if settings.engine != "auto":
         return settings.engine
-    if not _is_installed("vllm"):
+    if not is_installed("vllm"):
         name, reason = "hf", "vLLM is not installed"
     else:
         from corral.workers.engines.device import choose_device
@@ -63,12 +64,12 @@ def _choose(settings: EngineSettings) -> str:
     return name
 
 
-def _is_installed(engine: str) -> bool:
+def is_installed(engine: str) -> bool:
     return all(map(importlib.util.find_spec, _NEEDS[engine]))
 
 
 def _require(engine: str) -> None:
-    if not _is_installed(engine):
+    if not is_installed(engine):
         raise SetupError.missing_extra(f"The {engine} engine", engine)
 
 
