@@ -73,18 +73,22 @@ def test_shards_of_any_name_are_served(tiny, tmp_path):
     assert answers(models.make_sharded(tmp_path)) == reference_answers(models.reference_model(tiny))
 
 
-@pytest.mark.parametrize("architecture", MULTIMODAL)
-def test_a_multimodal_checkpoint_generates_text_as_the_whole_model_does(
-    architecture, tmp_path, caplog
-):
+def make_multimodal(folder, architecture):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         architecture, tie_word_embeddings=False, **MULTIMODAL[architecture]
     )
     model = AutoModelForImageTextToText.from_config(config).eval()
-    model.save_pretrained(tmp_path)
-    models.reference_tokenizer(models.SMOL).save_pretrained(tmp_path)
+    model.save_pretrained(folder)
+    models.reference_tokenizer(models.SMOL).save_pretrained(folder)
+    return model
 
+
+@pytest.mark.parametrize("architecture", MULTIMODAL)
+def test_a_multimodal_checkpoint_generates_text_as_the_whole_model_does(
+    architecture, tmp_path, caplog
+):
+    model = make_multimodal(tmp_path, architecture)
     profile = models.profile(tmp_path)
     assert (profile.kind, profile.context_length) == ("generation", 256)
     assert answers(tmp_path) == reference_answers(model)
@@ -109,6 +113,24 @@ def test_fp8_weights_are_multiplied_by_their_scales(tiny, tmp_path):
     quantization = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     models.edit_json(fp8 / "config.json", quantization_config=quantization)
     assert answers(fp8) == reference_answers(models.reference_model(plain))
+
+
+def test_fp8_with_one_scale_for_each_tensor_loads_as_ministral_3_has_it(tmp_path):
+    def quantize(tensors):
+        for name in [name for name in tensors if "language" in name and "proj.weight" in name]:
+            tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.tensor(1 / 64)
+            tensors[name.replace("weight", "activation_scale")] = torch.tensor(1.0)
+        return tensors
+
+    model = make_multimodal(tmp_path, "mistral3")
+    for name, weight in model.model.language_model.named_parameters():
+        if name.endswith("proj.weight"):
+            weight.data = (weight.data * 64).to(torch.float8_e4m3fn).float() / 64
+    models.edit_tensors(tmp_path, quantize)
+    quantization = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    models.edit_json(tmp_path / "config.json", quantization_config=quantization)
+    assert answers(tmp_path) == reference_answers(model)
 
 
 class _Wrapped(nn.Parameter):

@@ -50,6 +50,19 @@ def add_own_pooling(folder):
 
 
 OWN_MODEL = {"AutoModelForCausalLM": "own.Model"}
+CONFIG_CODE = """
+from transformers import LlamaConfig
+
+class Config(LlamaConfig):
+    model_type = "custom"
+"""
+MODEL_CODE = """
+from transformers import LlamaForCausalLM
+from .configuration import Config
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
 IN_SMALL_FILES = [
     (rename("model.safetensors", "model.gguf"), "has no weights"),
     (rename("model.safetensors", "model-1-of-1.safetensors"), "no index that names them"),
@@ -98,15 +111,20 @@ def folder(small, tmp_path):
     return shutil.copytree(small, tmp_path / "model")
 
 
-def refusal(model, **engine):
-    settings = WorkerSettings(engine=EngineSettings(**engine))
+def refusal(model, trust=False, **engine):
+    settings = WorkerSettings(
+        profile=ProfileSettings(trust_remote_code=trust), engine=EngineSettings(**engine)
+    )
     profile = read_profile(str(model), settings.profile)
     return Preflight(Checkpoint.open(str(model)), settings).refusal(profile)
 
 
-def start_worker(model):
-    profile = read_profile(str(model), ProfileSettings())
-    asyncio.run(create_engine(Checkpoint.open(str(model)), profile, WorkerSettings()).start())
+def start_worker(model, trust=False):
+    settings = WorkerSettings(profile=ProfileSettings(trust_remote_code=trust))
+    profile = read_profile(str(model), settings.profile)
+    engine = create_engine(Checkpoint.open(str(model)), profile, settings)
+    asyncio.run(engine.start())
+    return engine
 
 
 @pytest.mark.parametrize(("spoil", "reason"), IN_SMALL_FILES)
@@ -140,6 +158,18 @@ def test_a_good_model_is_servable_unless_its_flags_are_wrong(hub, folder):
 
     (folder / "model.safetensors").unlink()
     assert refusal(folder, engine="synthetic") is None
+
+
+def test_a_model_with_its_own_code_is_servable_if_that_code_runs(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
+    monkeypatch.syspath_prepend(tmp_path / "py")
+    config(model_type="custom", auto_map=OWN_MODEL | {"AutoConfig": "configuration.Config"})(folder)
+    (folder / "configuration.py").write_text(CONFIG_CODE)
+    (folder / "own.py").write_text(f"import absent_kernels\n{MODEL_CODE}")
+    assert "absent_kernels" in refusal(folder, trust=True)
+    (folder / "own.py").write_text(MODEL_CODE)
+    assert refusal(folder, trust=True) is None
+    assert start_worker(folder, trust=True).context_length == 256
 
 
 def test_an_embedding_model_is_servable():
