@@ -101,6 +101,13 @@ class NameInUse(CorralError):
         )
 
 
+class InvalidOutput(CorralError):
+    """The model's output breaks a part of its schema that no grammar can enforce."""
+
+    status = 422
+    code = "invalid_output"
+
+
 class Overloaded(CorralError):
     """There is no capacity for the request now. The client may retry."""
 

@@ -141,7 +141,12 @@ class Limits:
     max_constraint_options: Annotated[int, Flag("Options in a choice.", minimum=1)] = 10_000
     max_choose_options: Annotated[int, Flag("Options in /v1/choose.", minimum=1)] = 1000
     max_grammar_bytes: Annotated[int, Flag("Size of a schema or grammar.", minimum=1)] = 2**20
-    max_grammar_seconds: Annotated[float, Flag("CPU time to compile one.", minimum=0)] = 5
+    max_grammar_seconds: Annotated[
+        float, Flag("CPU time to compile one, or to check a value against it.", minimum=0)
+    ] = 5
+    max_schema_retries: Annotated[
+        int, Flag("Times that an answer which breaks its schema is generated again.", minimum=0)
+    ] = 3
     max_template_seconds: Annotated[float, Flag("Time to render one prompt.", minimum=0)] = 5
     max_template_chars: Annotated[int, Flag("Length of a rendered prompt.", minimum=1)] = 2**26
 

@@ -1,4 +1,7 @@
-"""Turns recipes into checked grammars. It runs as a process of its own; see `pool`."""
+"""Turns recipes into grammars, and checks finished values.
+
+It runs as a process of its own; see `pool`.
+"""
 
 import contextlib
 import json
@@ -6,118 +9,152 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from corral.errors import InvalidRequest, first_line
-from corral.gateway.constraints import regex, schema
+from corral.gateway.constraints import regex
+from corral.gateway.constraints.messages import Check, Checked, Compiled, Question, Refused, Verdict
 from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe, Regex, Schema
+from corral.gateway.constraints.probing import find_fault, json_lark, means_unsatisfiable
+from corral.gateway.constraints.schema.places import Unenforceable, locate
+from corral.gateway.constraints.schema.rewrite import Rewritten, rewrite
+from corral.gateway.constraints.schema.validation import find_violation
 
-_BYTES = LLTokenizer("byte")
 _MAX_MEMORY = 2 * 2**30
 _POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): (?:failed to compile JSON schema: )?")
-_QUOTED_SOURCE = re.compile(r"(\n +\d+ \| |<backtrace>).*", re.DOTALL)
+_ADVICE = re.compile(r"; either increase limits\..*")
 _LITERALS = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\\n])+/')
 _EXTENSIONS = re.compile(r"\b(?:max_tokens|stop)\s*=|%json|%lark|<[^<>\s]+>")
 
 
-def compile_recipe(recipe: Recipe) -> str:
+@dataclass(frozen=True)
+class _Lark:
+    """One part as Lark, and what that leaves out."""
+
+    text: str
+    checked: Schema | None = None
+    """The schema that a finished value must be checked against, if the Lark is looser."""
+    ignored: Sequence[str] = ()
+    """JSON pointers into the part."""
+
+
+def compile_recipe(recipe: Recipe) -> Compiled:
     """Return the recipe as one grammar for llguidance, or raise `InvalidRequest`."""
+    larks = {name: _compile_part(part) for name, part in recipe.parts.items()}
     grammars = [{"lark_grammar": recipe.outline}]
-    grammars += (
-        {"name": name, "lark_grammar": _checked(part)} for name, part in recipe.parts.items()
-    )
+    grammars += ({"name": name, "lark_grammar": lark.text} for name, lark in larks.items())
     grammar = json.dumps({"grammars": grammars})
-    if fault := _fault(grammar):
-        raise InvalidRequest(
-            f"The constraints cannot be enforced together: {_without_position(fault)}"
-        )
-    return grammar
+    if fault := find_fault(grammar):
+        raise InvalidRequest(f"The constraints cannot be enforced together: {_plain_words(fault)}")
+    return Compiled(
+        grammar,
+        checked=[lark.checked for lark in larks.values() if lark.checked],
+        ignored=[
+            _field_name(part.param, pointer)
+            for name, part in recipe.parts.items()
+            for pointer in larks[name].ignored
+        ],
+    )
 
 
-def _checked(part: Part) -> str:
-    """Return a part as Lark, or refuse it with the place of its fault."""
+def _compile_part(part: Part) -> _Lark:
+    """Return a part as Lark that llguidance takes, or refuse it with the place of its fault."""
     place = ""
     try:
         lark = _to_lark(part)
-    except schema.Unenforceable as error:
-        place, fault = f" at {error.args[0]}", error.args[1]
+    except Unenforceable as error:
+        place, fault = f" at {error.pointer}", str(error)
     except Exception as error:  # The GBNF reader raises plain exceptions.
         fault = first_line(error)
     else:
-        if not (located := _fault(lark)):
+        # Rewriting a schema has already tried it.
+        if isinstance(part, Schema) or not (located := find_fault(lark.text)):
             return lark
-        fault = _without_position(located)
-
-        def fails_alike(subschema: dict[str, Any]) -> bool:
-            return _without_position(_fault(schema.to_lark(subschema))) == fault
-
-        if isinstance(part, Schema):
-            place = f" at {schema.locate(part.schema, fails_alike)}"
-        elif (
-            isinstance(part, Grammar)
-            and lark == part.text
-            and (position := _POSITION.match(located))
-        ):
+        fault = _plain_words(located)
+        is_verbatim = isinstance(part, Grammar) and lark.text == part.text
+        if is_verbatim and (position := _POSITION.match(located)):
             place = f" at line {position[1]}, column {position[2]}"
     raise InvalidRequest(
         f"{part.param} cannot be enforced{place[:300]}: {fault[:500]}", param=part.param
     )
 
 
-def _to_lark(part: Part) -> str:
+def _to_lark(part: Part) -> _Lark:
     match part:
         case Choice(options=options, case_sensitive=True):
-            return f"start: OPTION\nOPTION: {' | '.join(map(json.dumps, options))}"
+            return _Lark(f"start: OPTION\nOPTION: {' | '.join(map(json.dumps, options))}")
         case Choice(options=options):
-            return f"start: /{'|'.join(map(regex.any_case, options))}/"
+            return _Lark(f"start: /{'|'.join(map(regex.any_case, options))}/")
         case Regex(pattern=pattern):
-            return f"start: /{regex_to_lark(regex.translate(pattern), '')}/"
+            return _Lark(f"start: /{regex_to_lark(regex.translate(pattern), '')}/")
         case Schema():
-            schema.prepare(part.schema)
-            return schema.to_lark(part.schema)
+            rewritten = _enforceable(part.schema)
+            checked = part if rewritten.is_looser else None
+            return _Lark(json_lark(rewritten.schema), checked, rewritten.ignored)
         case Grammar(text=text):
             lark = any_to_lark(text)
             if extension := _EXTENSIONS.search(_LITERALS.sub("", lark)):
                 raise ValueError(
                     f"{extension[0]} is not supported: with it, an answer could be invalid"
                 )
-            return lark
+            return _Lark(lark)
 
 
-def _fault(grammar: str) -> str:
-    """Return why llguidance cannot enforce the grammar, or "" if it can."""
-    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if not matcher.is_error():
-        matcher.compute_bitmask()
-        if "NoExtension" in matcher.get_error():
-            return "no text satisfies it"
-    return _QUOTED_SOURCE.sub("", matcher.get_error())
+def _enforceable(schema: dict[str, Any]) -> Rewritten:
+    """Return the schema as llguidance takes it, or raise `Unenforceable` with the fault's place."""
+    rewritten = rewrite(schema)
+    if not rewritten.fault:
+        return rewritten
+
+    def fails_alike(subschema: dict[str, Any]) -> bool:
+        with contextlib.suppress(Unenforceable):  # It may refer to something around it.
+            fault = rewrite(subschema).fault
+            return fault == rewritten.fault or all(
+                map(means_unsatisfiable, (fault, rewritten.fault))
+            )
+        return False
+
+    raise Unenforceable(locate(schema, fails_alike), _plain_words(rewritten.fault))
 
 
-def _without_position(fault: str) -> str:
-    return _POSITION.sub("", fault, count=1).strip()
+def _plain_words(fault: str) -> str:
+    """Return a fault without its position, and without advice on llguidance's own options."""
+    return _ADVICE.sub(": it is too complex", _POSITION.sub("", fault, count=1)).strip()
+
+
+def _field_name(param: str, pointer: str) -> str:
+    """Name a place within a part like any other field: `guided_json.items.format`."""
+    return param + pointer.removeprefix("#").replace("/", ".")
+
+
+def _answer(question: Question) -> Verdict:
+    if isinstance(question, Check):
+        return Checked(find_violation(question.schema.schema, question.text))
+    try:
+        return compile_recipe(question)
+    except InvalidRequest as error:
+        return Refused(str(error), error.param)
 
 
 def main() -> None:
-    """For each line with a recipe, print one with [grammar, error, the error's param].
+    """For each line with a question, print one with the verdict.
 
-    The argument is the CPU time that one recipe may take. After it, SIGPROF ends the process.
+    The argument is the CPU time that one question may take. After it, SIGPROF ends the process.
     """
     cpu_seconds = max(float(sys.argv[1]), 1e-6)
     with contextlib.suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        try:
-            verdict = [compile_recipe(msgspec.json.decode(line, type=Recipe)), None, None]
-        except InvalidRequest as error:
-            verdict = [None, str(error), error.param]
+        verdict = _answer(msgspec.json.decode(line, type=Question))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
+        print(json.dumps(msgspec.to_builtins(verdict)), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,36 +2,31 @@
 
 import asyncio
 import contextlib
-import json
 import signal
 import sys
 from asyncio.subprocess import PIPE, STDOUT, Process
-from dataclasses import dataclass
+from collections.abc import Callable
+
+import msgspec
+
+from corral.gateway.constraints.messages import Verdict
 
 # Only a helper that gets no CPU at all takes this much longer than its limit.
 _PATIENCE_SECONDS = 120
 _OUT_OF_MEMORY = (b"memory allocation of", b"MemoryError")
+_decode_verdict: Callable[[bytes], Verdict] = msgspec.json.Decoder(Verdict).decode
 
 
 class TooCostly(Exception):
-    """The recipe used up the helper's CPU time or memory."""
+    """The question used up the helper's CPU time or memory."""
 
 
 class Crashed(Exception):
-    """The helper ended or hung, for no reason that lies in the recipe."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A recipe's grammar, or else why it has none, and in which field."""
-
-    grammar: str | None
-    error: str | None
-    param: str | None
+    """The helper ended or hung, for no reason that lies in the question."""
 
 
 class Helper:
-    """A compiler process. After `compile` has raised, it is of no more use."""
+    """A compiler process. After `ask` has raised, it is of no more use."""
 
     def __init__(self, process: Process, cpu_seconds: float) -> None:
         self._process = process
@@ -53,16 +48,16 @@ class Helper:
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
-    async def compile(self, recipe: bytes) -> Verdict:
+    async def ask(self, question: bytes) -> Verdict:
         process, complaints = self._process, b""
         assert process.stdin and process.stdout
         if not process.stdin.is_closing():  # Else it has died, and reading will say how.
-            process.stdin.write(recipe + b"\n")
+            process.stdin.write(question + b"\n")
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS + 10 * self._cpu_seconds):
                 while line := await process.stdout.readline():
-                    if line.startswith((b'["', b"[null")) and line.endswith(b"]\n"):
-                        return Verdict(*json.loads(line))
+                    with contextlib.suppress(msgspec.DecodeError):
+                        return _decode_verdict(line)
                     complaints += line[:1000]
                 code = await process.wait()
         except TimeoutError:

@@ -38,7 +38,7 @@ class Grammar(_Part, frozen=True):
 Part = Choice | Regex | Schema | Grammar
 
 
-class Recipe(Struct, frozen=True):
+class Recipe(Struct, frozen=True, tag=True):
     """Our own Lark grammar for the whole answer, which names the client's parts as `@name`."""
 
     outline: str

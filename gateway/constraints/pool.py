@@ -1,4 +1,4 @@
-"""Compiles constraints in helper processes, the only way to bound what a grammar may cost.
+"""Compiles constraints and checks values in helper processes, the only way to bound their cost.
 
 A grammar that passes here is safe to hand to a worker.
 """
@@ -10,8 +10,9 @@ import logging
 import msgspec
 from cachetools import LRUCache
 
-from corral.errors import CompilerFailed, InvalidRequest
-from corral.gateway.constraints.helper import Crashed, Helper, TooCostly, Verdict
+from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
+from corral.gateway.constraints.helper import Crashed, Helper, TooCostly
+from corral.gateway.constraints.messages import Check, Checked, Compiled, Refused, Verdict
 from corral.gateway.constraints.parts import Recipe
 from corral.gateway.turns import FairSemaphore
 from corral.settings import Limits
@@ -25,17 +26,17 @@ _CACHE_BYTES = 2**25
 
 
 class CompilerPool:
-    """A few compiler processes, and a cache of their verdicts, refusals included."""
+    """A few compiler processes, and a cache of their verdicts on recipes, refusals included."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._slots = FairSemaphore(_HELPERS, per_tenant=_HELPERS_PER_TENANT)
         self._idle: list[Helper] = []
         self._verdicts = LRUCache[bytes, Verdict](
-            _CACHE_BYTES, getsizeof=lambda verdict: 1000 + len(verdict.grammar or "")
+            _CACHE_BYTES, getsizeof=lambda verdict: 1000 + len(msgspec.json.encode(verdict))
         )
 
-    async def compile(self, recipe: Recipe, tenant: str) -> str:
+    async def compile(self, recipe: Recipe, tenant: str) -> Compiled:
         """Return the recipe as a grammar for llguidance, or raise `InvalidRequest`."""
         for part in recipe.parts.values():
             self._limits.check(
@@ -48,25 +49,45 @@ class CompilerPool:
                 verdict = self._verdicts.get(key) or await self._judge(line, recipe)
                 with contextlib.suppress(ValueError):  # Larger than the whole cache.
                     self._verdicts[key] = verdict
-        if verdict.grammar is None:
-            raise InvalidRequest(verdict.error or "", param=verdict.param)
-        return verdict.grammar
+        if isinstance(verdict, Refused):
+            raise InvalidRequest(verdict.error, param=verdict.param)
+        assert isinstance(verdict, Compiled)
+        return verdict
+
+    async def check(self, check: Check, tenant: str) -> str:
+        """Return how a finished text breaks its schema, or "" if it is valid."""
+        try:
+            async with self._slots.turn(tenant):
+                verdict = await self._ask(msgspec.json.encode(check))
+        except TooCostly:
+            param = check.schema.param
+            raise InvalidOutput(
+                f"The model's output is too costly to check against {param}; {self._limit()}.",
+                param=param,
+            ) from None
+        assert isinstance(verdict, Checked)
+        return verdict.violation
 
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().end()
 
     async def _judge(self, line: bytes, recipe: Recipe) -> Verdict:
+        try:
+            return await self._ask(line)
+        except TooCostly:
+            params = [part.param for part in recipe.parts.values()]
+            error = f"{', '.join(params[:3])} is too costly to compile; {self._limit()}."
+            return Refused(error, params[0])
+
+    def _limit(self) -> str:
+        seconds = self._limits.max_grammar_seconds
+        return f"the limit is 2 GiB and {seconds:g} seconds (--max-grammar-seconds)"
+
+    async def _ask(self, line: bytes) -> Verdict:
         for _ in range(_ATTEMPTS):
             try:
                 return await self._ask_helper(line)
-            except TooCostly:
-                params = [part.param for part in recipe.parts.values()]
-                error = (
-                    f"{', '.join(params[:3])} is too costly to compile; the limit is 2 GiB and "
-                    f"{self._limits.max_grammar_seconds:g} seconds (--max-grammar-seconds)."
-                )
-                return Verdict(None, error, params[0])
             except (Crashed, OSError) as crash:
                 log.error("The compiler of constraints crashed: %s", crash)
         raise CompilerFailed(
@@ -78,7 +99,7 @@ class CompilerPool:
         seconds = self._limits.max_grammar_seconds
         helper = self._idle.pop() if self._idle else await Helper.start(seconds)
         try:
-            verdict = await helper.compile(line)
+            verdict = await helper.ask(line)
         except BaseException:
             await helper.end()
             raise

@@ -125,6 +125,11 @@ class Dispatcher:
                 self._check_deadline()
         return False
 
+    def restart(self, index: int, submit: Submit) -> None:
+        """Run a new sequence under the number of one that has ended."""
+        sequence = self._sequences[index] = _Sequence(index, submit)
+        self._unplaced.append(sequence)
+
     def close(self) -> None:
         """Cancel the sequences that still run."""
         for sequence in list(self._sequences.values()):

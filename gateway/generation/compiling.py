@@ -14,5 +14,7 @@ async def model_input(
     if recipe is None:
         return ModelInput(prompts, form, grammar=None)
     await context.bill.check(context.key)
-    grammar = await context.services.compilers.compile(recipe, context.tenant)
-    return ModelInput(prompts, form, grammar)
+    compiled = await context.services.compilers.compile(recipe, context.tenant)
+    context.ignore(compiled.ignored)
+    checked = {schema.param: schema for schema in compiled.checked}
+    return ModelInput(prompts, form, compiled.grammar, checked)

@@ -3,17 +3,22 @@
 import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from corral.errors import InvalidRequest
 from corral.gateway.accounts.quotas import Demand
+from corral.gateway.constraints.parts import Schema
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.prompt.encoding import Prompt
 from corral.protocol.wire import Sampling, Submit
 from corral.settings import Limits, flag_name
+
+# A retry is sampled more freely than the attempt before it, but only among likely tokens.
+_RETRY_TEMPERATURES = (0.8, 1.1, 1.4)
+_RETRY_TOP_K = 40
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class ModelInput:
     format: AnswerFormat
     grammar: str | None
     """The compiled grammar that enforces `format`, if it needs one."""
+    checked: dict[str, Schema] = field(default_factory=dict)
+    """The schemas that the grammar does not enforce whole, by their place in the request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,17 +80,28 @@ class GenerationRequest:
 
     def submits(self) -> Iterator[Submit]:
         """Yield the `n` sequences of the first prompt, then those of the second, and so on."""
-        for prompt in self.input.prompts:
-            for choice in range(self.n):
-                yield Submit(
-                    prompt.ids,
-                    self._budget(prompt),
-                    stop_ids=self.stops.ids,
-                    sampling=replace(self.sampling, seed=self._seed(choice)),
-                    logprobs=self.logprobs,
-                    grammar=self.input.grammar,
-                    score_from=1 if self.echo and self.logprobs is not None else None,
-                )
+        return map(self._submit, range(len(self.input.prompts) * self.n))
+
+    def retry(self, index: int, attempt: int, spent: int) -> Submit | None:
+        """Return the sequence for an answer's next attempt, or None if no tokens are left for it.
+
+        An answer's attempts share its `max_tokens`, so `demand` holds however many there are.
+        The first retry is attempt 1, and `spent` is the tokens of all attempts before.
+        """
+        first, sampling = self._submit(index), self.sampling
+        if (budget := first.max_tokens - spent) < max(sampling.min_tokens, 1):
+            return None
+        # A greedy request expects the same reply each time, so its retries are seeded too.
+        seed = None if sampling.seed is None and sampling.temperature else sampling.seed or 0
+        freer = replace(
+            sampling,
+            temperature=max(sampling.temperature, _RETRY_TEMPERATURES[:attempt][-1]),
+            top_k=max(sampling.top_k, _RETRY_TOP_K),
+            top_p=1.0,
+            min_p=0.0,
+            seed=_derive_seed(seed, index % self.n, attempt),
+        )
+        return replace(first, max_tokens=budget, sampling=freer)
 
     def demand(self) -> Demand:
         """Return the most tokens that the request can use."""
@@ -100,6 +118,18 @@ class GenerationRequest:
             min_tokens=self.sampling.min_tokens,
             echo=self.echo,
             with_logprobs=self.logprobs is not None,
+        )
+
+    def _submit(self, index: int) -> Submit:
+        prompt = self.input.prompts[index // self.n]
+        return Submit(
+            prompt.ids,
+            self._budget(prompt),
+            stop_ids=self.stops.ids,
+            sampling=replace(self.sampling, seed=_derive_seed(self.sampling.seed, index % self.n)),
+            logprobs=self.logprobs,
+            grammar=self.input.grammar,
+            score_from=1 if self.echo and self.logprobs is not None else None,
         )
 
     def _check_prompt(self, index: int, prompt: Prompt) -> None:
@@ -133,9 +163,10 @@ class GenerationRequest:
         room = self.pool.context_length - len(prompt.ids)
         return room if self.max_tokens is None else min(self.max_tokens, room)
 
-    def _seed(self, choice: int) -> int | None:
-        """Hashed, not added: the second answer of seed 1 must not be the first of seed 2."""
-        if self.sampling.seed is None:
-            return None
-        digest = hashlib.sha256(f"{self.sampling.seed} {choice}".encode()).digest()
-        return int.from_bytes(digest[:7])
+
+def _derive_seed(seed: int | None, *numbers: int) -> int | None:
+    """Hashed, not added: the second answer of seed 1 must not be the first of seed 2."""
+    if seed is None:
+        return None
+    digest = hashlib.sha256(" ".join(map(str, (seed, *numbers))).encode()).digest()
+    return int.from_bytes(digest[:7])

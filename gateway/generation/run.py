@@ -6,13 +6,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from corral.errors import InvalidOutput
 from corral.gateway.accounts.quotas import Demand
 from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.checking import find_invalid_value
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.output.delta import Delta
-from corral.gateway.output.stream import OutputStream, Usage
+from corral.gateway.output.stream import Draft, OutputStream, Usage
 from corral.gateway.threads import Threads
 from corral.protocol.wire import Output, Submit
 
@@ -53,6 +55,11 @@ class Generation:
         """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
         delivered = await self._dispatcher.deliver(flush)
         assert delivered, "every sequence has ended, but an answer has not"
+        for draft in self.output.unchecked():
+            if error := await find_invalid_value(self._context, self.request.input, draft.values):
+                self._retry(draft, error)
+            else:
+                self.output.accept(draft.values.index)
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return each answer as one delta."""
@@ -67,20 +74,42 @@ class Generation:
             check_size()
         return sorted(self.output.take(), key=lambda delta: delta.index)
 
+    def _retry(self, draft: Draft, error: InvalidOutput) -> None:
+        """Generate an invalid answer again, or raise its error with the reason why not."""
+        index, allowed = draft.values.index, self._context.limits.max_schema_retries
+        if draft.is_sent:
+            reason = "Only an answer that is not streamed is generated again."
+        elif draft.attempts > allowed:
+            reason = f"It was generated again {allowed} times, the limit (--max-schema-retries)."
+        elif submit := self.request.retry(index, draft.attempts, draft.tokens):
+            self.output.discard(index)
+            self._dispatcher.restart(index, _for_tenant(self._context, submit))
+            return
+        else:
+            reason = "max_tokens and the context leave no room to generate it again."
+        raise InvalidOutput(f"{error} {reason}", param=error.param)
+
 
 async def generate(context: RequestContext, request: GenerationRequest) -> Generation:
     """Start a request, and return at its first token, by when any refusal has been raised."""
     pool, prompts, options = request.pool, request.input.prompts, request.output_options()
     request.check_reply(context.limits)
     output = await context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES).run_unless_small(
-        lambda: OutputStream(prompts, request.n, pool.model.tokenizer, options)
+        lambda: OutputStream(
+            prompts,
+            request.n,
+            pool.model.tokenizer,
+            options,
+            needs_check=bool(request.input.checked),
+        )
     )
     await context.bill.open(context.key, pool.name, output.usage, request.demand())
     dispatcher = _dispatch(context, pool, request.submits(), output.feed)
-    await dispatcher.deliver()
+    generation = Generation(context, request, output, dispatcher)
+    await generation.wait()
     waited = time.monotonic() - context.arrived
     context.services.metrics.first_token.labels(pool.name).observe(waited)
-    return Generation(context, request, output, dispatcher)
+    return generation
 
 
 async def evaluate(
@@ -111,11 +140,10 @@ async def evaluate(
 def _dispatch(
     context: RequestContext, pool: Pool, submits: Iterator[Submit], feed: Feed
 ) -> Dispatcher:
-    services, key = context.services, context.key
-    salt = key.cache_salt if key and not services.settings.share_cache else ""
+    services = context.services
     dispatcher = Dispatcher(
         pool,
-        (replace(submit, tenant=context.tenant, cache_salt=salt) for submit in submits),
+        (_for_tenant(context, submit) for submit in submits),
         feed,
         fleet=services.fleet,
         settings=services.settings,
@@ -123,3 +151,9 @@ def _dispatch(
     )
     context.dispatchers.append(dispatcher)
     return dispatcher
+
+
+def _for_tenant(context: RequestContext, submit: Submit) -> Submit:
+    key, shares_cache = context.key, context.services.settings.share_cache
+    salt = key.cache_salt if key and not shares_cache else ""
+    return replace(submit, tenant=context.tenant, cache_salt=salt)

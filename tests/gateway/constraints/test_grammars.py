@@ -36,7 +36,7 @@ class Walker:
 
     def start(self, answer=None, use=None, thinking="never"):
         recipe = outline(answer, use, thinking, space_first=self.tokenizer.drops_leading_space)
-        return self._grammars.matcher(Submit([1], 999, grammar=compile_recipe(recipe)))
+        return self._grammars.matcher(Submit([1], 999, grammar=compile_recipe(recipe).grammar))
 
     def walk(self, answer, seed):
         """A text that the grammar lets end, or None if the walk found no end."""
@@ -275,32 +275,24 @@ def schema_format(schema):
     ("body", "words"),
     [
         (
-            schema_format(object_of(a={"type": "array", "uniqueItems": True})),
-            ["json_schema.schema", "#/properties/a", "uniqueItems"],
+            schema_format(object_of(a={"type": "array", "uniqueItems": "yes"})),
+            ["json_schema.schema", "#/properties/a", "uniqueItems", '"yes"'],
         ),
         (
             schema_format({"$defs": {"P": {"not": {}}}, **object_of(a={"$ref": "#/$defs/P"})}),
-            ["#/$defs/P", "not"],
+            ["#/$defs/P", "Unsatisfiable"],
         ),
         (
-            schema_format(
-                {
-                    "$schema": "http://json-schema.org/draft-07/schema#",
-                    "dependentRequired": {"a": ["b"]},
-                }
-            ),
-            ["dependentRequired"],
+            schema_format(object_of(a={"type": "string", "pattern": "(?=a"})),
+            ["#/properties/a", "is not a regex"],
         ),
-        (
-            schema_format(object_of(a={"type": "string", "pattern": "(?=a)"})),
-            ["#/properties/a", "look-around"],
-        ),
-        (schema_format({"x-guidance": {"lenient": True}, "contains": {}}), ["contains"]),
+        (schema_format({"items": {"type": "str"}}), ["#/items", "type", '"str"']),
+        (schema_format({"properties": {"a": "string"}}), ["#/properties/a", '"string"']),
+        (schema_format({"$ref": "http://127.0.0.1/a.json"}), ["a.json", "nothing is fetched"]),
         (schema_format({"$ref": "#/nowhere"}), ["/nowhere"]),
-        (schema_format({"minProperties": 2}), ["minProperties"]),
         (schema_format({"description": "x" * 2**20}), ["1048576", "--max-grammar-bytes"]),
         ({"response_format": {"type": "json_schema"}}, ["json_schema"]),
-        ({"response_format": {"type": "json_object", "schema": LAMP}}, ["response_format.schema"]),
+        ({"response_format": {"type": "text", "schema": LAMP}}, ["response_format.schema"]),
         ({"structured_outputs": {"choices": ["a"]}}, ["structured_outputs.choices", "choice"]),
         ({"structured_outputs": {"choice": ["a"], "regex": "a"}}, ["both set"]),
         ({"guided_choices": ["a"]}, ["guided_choices"]),

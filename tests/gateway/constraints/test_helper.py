@@ -11,7 +11,7 @@ def test_a_helper_that_died_before_it_got_its_recipe_has_crashed():
         helper = await Helper.start(cpu_seconds=1)
         await helper.end()
         await helper._process.stdin.wait_closed()
-        await helper.compile(b"{}")
+        await helper.ask(b"{}")
 
     with pytest.raises(Crashed, match="exit code -9"):
         uvloop.run(compile_after_death())

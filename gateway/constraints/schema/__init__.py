@@ -1,0 +1,1 @@
+"""Rewrites a JSON Schema for llguidance, and checks values against what that leaves out."""

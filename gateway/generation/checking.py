@@ -1,0 +1,37 @@
+"""Checks finished answers where their grammar is looser than their schemas."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from corral.errors import InvalidOutput
+from corral.gateway.constraints.messages import Check
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.request import ModelInput
+from corral.gateway.output.delta import Delta
+from corral.gateway.output.options import AnswerFormat
+
+
+async def find_invalid_value(
+    context: RequestContext, model_input: ModelInput, answer: Delta
+) -> InvalidOutput | None:
+    """Return the error for the first value in a whole answer that breaks its schema, if any."""
+    for param, text in _values(model_input.format, answer):
+        if (schema := model_input.checked.get(param)) is None:
+            continue
+        if violation := await context.services.compilers.check(Check(schema, text), context.tenant):
+            return InvalidOutput(f"The model's output breaks {param}: {violation}.", param=param)
+    return None
+
+
+def _values(form: AnswerFormat, answer: Delta) -> Iterator[tuple[str, str]]:
+    """Yield the place of each value's schema in the request, and the value as JSON."""
+    if form.tool_use and answer.calls:
+        params = {tool.name: param for param, tool in form.tool_use.tools.items()}
+        names: dict[str, str] = {}
+        pieces = defaultdict[str, list[str]](list)
+        for call in answer.calls:  # One call may come as several entries.
+            names.setdefault(call.id, call.name)
+            pieces[call.id].append(call.arguments)
+        yield from ((params[name], "".join(pieces[call_id])) for call_id, name in names.items())
+    elif form.constraint:
+        yield form.constraint.param, answer.text
