@@ -45,8 +45,17 @@ class NamedSchema(ClosedBody):
 class ResponseFormat(ClosedBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    definition: dict[str, Any] | None = Field(
+        default=None, alias="schema", description="With json_object, as llama.cpp spells it."
+    )
 
     def parts(self) -> Iterator[Part]:
+        if self.definition is not None and self.type != "json_object":
+            raise InvalidRequest(
+                f'response_format.schema needs the type "json_object"; it was {quote(self.type)}. '
+                'With "json_schema", the schema goes in response_format.json_schema.schema.',
+                param="response_format.schema",
+            )
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise InvalidRequest(
                 'response_format.json_schema and the type "json_schema" go together; '
@@ -55,6 +64,8 @@ class ResponseFormat(ClosedBody):
             )
         if self.json_schema:
             yield self.json_schema.schema_part("response_format.json_schema")
+        elif self.definition is not None:
+            yield _object_part("response_format.schema", self.definition)
         elif self.type == "json_object":
             yield Schema("response_format", {"type": "object"})
 
@@ -67,6 +78,8 @@ class FlatFormat(NamedSchema):
     def parts(self, param: str) -> Iterator[Part]:
         if self.type == "json_schema":
             yield self.schema_part(param)
+        elif self.definition is not None and self.type == "json_object":
+            yield _object_part(f"{param}.schema", self.definition)
         elif self.definition is not None:
             raise InvalidRequest(
                 f'{param}.schema needs the type "json_schema"; it was {quote(self.type)}.',
@@ -155,6 +168,11 @@ class ConstraintFields(Body):
             yield Schema("guided_json", _as_object(self.guided_json, "guided_json"))
         if self.guided_grammar is not None:
             yield Grammar("guided_grammar", self.guided_grammar)
+
+
+def _object_part(param: str, schema: dict[str, Any]) -> Schema:
+    """Return the schema beside `json_object`. An empty one still asks for an object."""
+    return Schema(param, schema or {"type": "object"})
 
 
 def _as_object(schema: SchemaOrText, param: str) -> dict[str, Any]:
