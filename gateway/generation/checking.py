@@ -15,7 +15,7 @@ async def find_invalid_value(
     context: RequestContext, model_input: ModelInput, answer: Delta
 ) -> InvalidOutput | None:
     """Return the error for the first value in a whole answer that breaks its schema, if any."""
-    for param, text in _values(model_input.format, answer):
+    for param, text in values_of(answer, model_input.format):
         if (schema := model_input.checked.get(param)) is None:
             continue
         if violation := await context.services.compilers.check(Check(schema, text), context.tenant):
@@ -23,7 +23,7 @@ async def find_invalid_value(
     return None
 
 
-def _values(form: AnswerFormat, answer: Delta) -> Iterator[tuple[str, str]]:
+def values_of(answer: Delta, form: AnswerFormat) -> Iterator[tuple[str, str]]:
     """Yield the place of each value's schema in the request, and the value as JSON."""
     if form.tool_use and answer.calls:
         params = {tool.name: param for param, tool in form.tool_use.tools.items()}

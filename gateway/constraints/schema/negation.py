@@ -17,6 +17,7 @@ from corral.gateway.constraints.schema.vocabulary import (
     allowed_kinds,
     kinds_of_type,
     kinds_of_value,
+    listed_values,
 )
 
 # References can make a schema endless, and a negation that reaches deeper is too wide to use.
@@ -37,6 +38,8 @@ def negate(node: Node, document: Document, kinds: Kinds = ALL_KINDS, depth: int 
         return {UNENFORCED: True}
     schema = {} if node is True else node
     kinds &= allowed_kinds(schema)
+    if (values := listed_values(schema)) is not None and kinds & NUMBERS:
+        kinds |= NUMBERS  # The ranges around the listed numbers hold both kinds.
     ways = [_of_kinds(ALL_KINDS - kinds)]
     for type_name, keywords in KEYWORDS_OF_TYPE.items():
         if kinds & kinds_of_type(type_name):
@@ -46,10 +49,10 @@ def negate(node: Node, document: Document, kinds: Kinds = ALL_KINDS, depth: int 
                 if keyword in schema
                 for way in _ways_to_break(keyword, schema[keyword], document, depth + 1)
             )
-    if "const" in schema:
-        ways += _other_values([schema["const"]], kinds)
-    if "enum" in schema:
-        ways += _other_values(schema["enum"], kinds)
+    if values is not None:
+        ways += _other_values(values, kinds)
+    if "const" in schema and "enum" in schema:
+        ways.append(negate({"enum": schema["enum"]}, document))
     ways += _ways_to_break_applicators(schema, document, kinds, depth + 1)
     return {"anyOf": ways}
 
@@ -113,7 +116,9 @@ def _other_values(values: list[Any], kinds: Kinds) -> Iterator[Node]:
         numbers = sorted({each for each in values if kinds_of_value(each) <= NUMBERS})
         yield {"type": "number", "exclusiveMaximum": numbers[0]}
         for low, high in itertools.pairwise(numbers):
-            yield {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
+            # llguidance fails on a range of integers that has none, unless it has a step.
+            step = {"multipleOf": 1e-6} if high - low == 1 else {}
+            yield {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high, **step}
         yield {"type": "number", "exclusiveMinimum": numbers[-1]}
     if containers := kinds & {"array", "object"}:
         yield {"type": sorted(containers), UNENFORCED: True}

@@ -36,7 +36,7 @@ def adapt_members(schema: Keywords, document: Document) -> Keywords:
 def adapt_counts(schema: Keywords) -> Keywords:
     """Return the keywords for `minProperties` and `maxProperties`."""
     required, listed = set(schema.get("required", ())), schema.get("properties", {})
-    optional = [name for name in listed if name not in required]
+    optional = [name for name in listed if name not in required and listed[name] is not False]
     only_listed = not schema.get("patternProperties") and not isinstance(
         schema.get("additionalProperties"), dict
     )
