@@ -25,7 +25,7 @@ NEGATED = "x-negated"
 """Our own keyword. It holds a branch of a `oneOf` to avoid, and the kinds for which to do so."""
 
 _MAX_COMPARED_BRANCHES, _MAX_AVOIDED_BRANCHES = 100, 8
-_MAX_ARRANGEMENTS = 400
+_MAX_ARRANGEMENTS = 100
 _CONTAINED_WITHIN = 16
 _NOT_ARRAY: Keywords = {"type": ["null", "boolean", "number", "string", "object"]}
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"

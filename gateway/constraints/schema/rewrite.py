@@ -7,6 +7,7 @@ from typing import Any
 
 from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import lowering, objects, scalars
+from corral.gateway.constraints.schema.cases import merge_cases
 from corral.gateway.constraints.schema.document import Document, definition_name
 from corral.gateway.constraints.schema.overlap import Overlaps
 from corral.gateway.constraints.schema.size import weight, width
@@ -105,7 +106,7 @@ class _Rewriter:
             return node
         self.is_looser |= bool(node.get(UNENFORCED))
         parts: list[Node] = [self._own_keywords(node)]
-        for keyword, member in _applicators(node):
+        for keyword, member in _applicators(merge_cases(node)):
             left = room // width({"allOf": parts})
             if keyword == "$ref":
                 parts.append(self._refer(member))

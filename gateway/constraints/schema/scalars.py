@@ -1,6 +1,7 @@
 """Adapts the keywords for numbers and strings. What llguidance cannot take is `UNENFORCED`."""
 
-from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
+from corral.gateway.constraints.probing import json_lark, means_unsatisfiable, schema_fault
+from corral.gateway.constraints.rehearsal import is_too_complex
 from corral.gateway.constraints.schema import formats, patterns
 from corral.gateway.constraints.schema.vocabulary import (
     BOUNDS,
@@ -12,6 +13,8 @@ from corral.gateway.constraints.schema.vocabulary import (
 
 # llguidance cannot count further, and no answer is that long.
 _MAX_LENGTH = 2**31 - 1
+# Few strings that follow a pattern get this long.
+_RARE_LENGTH = 32
 
 
 def adapt_number(schema: Keywords) -> Keywords:
@@ -37,12 +40,27 @@ def adapt_string(schema: Keywords) -> Keywords:
     if adapted.get("maxLength", 0) > _MAX_LENGTH:
         del adapted["maxLength"]
     needed = formats.corrections(schema.get("format", ""))
-    if "pattern" in schema:
-        translation = patterns.translate(schema["pattern"])
-        needed += translation.patterns
-        adapted[UNENFORCED] = translation.is_looser
-    if needed:
-        adapted["pattern"] = needed.pop()
-    if needed:
-        adapted["allOf"] = [{"pattern": pattern} for pattern in needed]
-    return adapted
+    if "pattern" not in schema:
+        return _with_patterns(adapted, needed)
+    translation = patterns.translate(schema["pattern"])
+    needed += translation.patterns
+    whole = _with_patterns(adapted, needed)
+    # Intersections are what costs. The pattern's main part is the last, and always stays.
+    while len(adapted) + len(needed) > 1 and _is_too_complex(adapted, needed):
+        if adapted.get("maxLength", 0) >= _RARE_LENGTH:
+            del adapted["maxLength"]
+        elif len(needed) > 1:
+            del needed[-2]
+        else:
+            adapted.popitem()
+    kept = _with_patterns(adapted, needed)
+    return kept | {UNENFORCED: translation.is_looser or kept != whole}
+
+
+def _with_patterns(keywords: Keywords, needed: list[str]) -> Keywords:
+    others = {"allOf": [{"pattern": each} for each in needed[:-1]]} if len(needed) > 1 else {}
+    return keywords | ({"pattern": needed[-1]} if needed else {}) | others
+
+
+def _is_too_complex(keywords: Keywords, needed: list[str]) -> bool:
+    return is_too_complex(json_lark({"type": "string"} | _with_patterns(keywords, needed)))

@@ -179,6 +179,11 @@ def test_every_choice_is_one_of_the_options(any_walker, options, case_sensitive,
     assert text in options if case_sensitive else text.lower() in map(str.lower, options)
 
 
+def test_a_pattern_with_many_look_aheads_can_be_followed_with_a_real_vocabulary(walker):
+    password = {"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*\W).{8,64}$"}
+    assert 8 <= len(json.loads(walker.walk(Schema("s", password), seed=0))) <= 64
+
+
 def test_case_matters_only_if_asked(walker):
     assert walker.accepts("sALLY", answer=Choice("c", ["Sally"], case_sensitive=False))
     assert not walker.accepts("sALLY", answer=Choice("c", ["Sally"]))

@@ -177,6 +177,24 @@ def test_many_conditions_do_not_multiply_without_bound():
     assert not grammar.accepts({"a0": 1})
 
 
+@pytest.mark.parametrize("beside_if", [{}, {"required": ["kind"]}], ids=str)
+def test_many_cases_of_one_property_are_enforced_exactly(beside_if):
+    rules = [
+        {"if": {"properties": {"kind": {"const": name}}, **beside_if}, "then": {"required": [name]}}
+        for name in "abcdefghijklmnop"
+    ]
+    schema = {"type": "object", "allOf": rules}
+    grammar, is_valid = SchemaGrammar(schema), jsonschema.Draft202012Validator(schema).is_valid
+    values = [
+        kind | rest
+        for kind in ({}, {"kind": "a"}, {"kind": "p"}, {"kind": "z"}, {"kind": 1})
+        for rest in ({}, {"a": 1}, {"p": 1})
+    ]
+    assert not grammar.is_looser and [*filter(grammar.accepts, values)] == [
+        *filter(is_valid, values)
+    ]
+
+
 def test_only_an_unknown_format_is_ignored():
     schema = object_of(a=STRING | {"format": "uuid"}, format=INTEGER | {"format": "int64"})
     rewritten = rewrite(schema)
