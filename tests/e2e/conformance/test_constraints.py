@@ -35,6 +35,7 @@ LAMP = object_of(on=BOOLEAN)
             r"\([xy]\)",
         ),
         ({"response_format": json_format(LAMP)}, r'\{"on": (true|false)\}'),
+        ({"response_format": {"type": "json_object", "schema": LAMP}}, r'\{"on": (true|false)\}'),
         ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 20}}, r"\{.*\}"),
     ],
     ids=str,
@@ -153,6 +154,39 @@ def test_references_are_followed_in_each_tools_own_schema(api):
     jsonschema.validate(
         json.loads(api.say(response_format=json_format(schemas["lift"]))[0]), schemas["lift"]
     )
+
+
+def test_a_call_matches_a_pattern_with_look_aheads(api):
+    pattern = r"^(?!\.)(?!.*\.\.)[a-z0-9.]+@[a-z]+\.[a-z]{2,}$"
+    schema = object_of(to={"type": "string", "format": "email", "pattern": pattern})
+    reply = api.chat(
+        "Write to ann.lee@example.com.",
+        tools=[tool("send_mail", schema)],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        max_tokens=80,
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert reply.choices[0].finish_reason == "tool_calls"
+    jsonschema.validate(json.loads(call.function.arguments), schema)
+
+
+def test_a_pattern_that_matches_only_a_listed_key_lets_the_answer_end(api):
+    schema = object_of(a=BOOLEAN) | {"patternProperties": {"^a$": BOOLEAN}}
+    comma = models.reference_tokenizer(SMOL).encode(",")[0]
+    text, finish = api.say(response_format=json_format(schema), logit_bias={str(comma): 100})
+    assert finish == "stop" and json.loads(text).keys() == {"a"}
+
+
+def test_a_greedy_answer_that_breaks_its_schema_is_generated_again(api):
+    pair = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 2, "maxItems": 2}
+    greedy, _ = api.say(guided_json=pair)
+    # No grammar shuts out one array, so the first attempt is the same again.
+    other = pair | {"not": {"const": json.loads(greedy)}}
+    text, finish = api.say(guided_json=other, max_tokens=60)
+    assert finish == "stop" and text != greedy
+    assert api.say(guided_json=other, max_tokens=60) == (text, finish)
+    jsonschema.validate(json.loads(text), other)
 
 
 @pytest.mark.parametrize(
