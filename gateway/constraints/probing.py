@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _BYTES = LLTokenizer("byte")
 _QUOTED_SOURCE = re.compile(r"(\n +\d+ \| |\n +while processing |<backtrace>).*", re.DOTALL)
+_EMPTY_DEFINITION = re.compile(r"Unsatisfiable schema.*\n +while processing \S*#/\$defs/(\w+)")
 _NO_TEXT = "no text satisfies it"
 
 
@@ -44,6 +45,12 @@ def find_fault(grammar: str) -> str:
 def schema_fault(schema: dict[str, Any]) -> str:
     """Return why llguidance cannot enforce the schema as it stands, or "" if it can."""
     return find_fault(json_lark(schema))
+
+
+def empty_definition(schema: dict[str, Any]) -> str | None:
+    """Return the name in `$defs` of a definition that fails because no value satisfies it."""
+    found = _EMPTY_DEFINITION.search(matcher_for(json_lark(schema)).get_error())
+    return found[1] if found else None
 
 
 def means_unsatisfiable(fault: str) -> bool:

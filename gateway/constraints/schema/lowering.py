@@ -101,8 +101,11 @@ def _property_names(names: Node) -> Node:
         closed = {"patternProperties": {_UUID: True}}
         del rest["format"]
     elif "minLength" in rest or "maxLength" in rest:
-        length = f"{rest.pop('minLength', 0)},{rest.pop('maxLength', '')}"
-        closed = {"patternProperties": {rf"^[\s\S]{{{length}}}$": True}}
+        least, most = rest.pop("minLength", 0), rest.pop("maxLength", "")
+        is_possible = most == "" or least <= most
+        closed = {
+            "patternProperties": {rf"^[\s\S]{{{least},{most}}}$": True} if is_possible else {}
+        }
     else:
         return {UNENFORCED: bool(rest)}
     return closed | {"additionalProperties": False, UNENFORCED: bool(rest)}

@@ -33,6 +33,8 @@ def _searches(pattern: str) -> list[Search]:
     searches: list[Search] = []
     with contextlib.suppress(regress.RegressError):
         searches.append(regress.Regex(pattern, "u").find)
+    if searches and "[^]" in pattern:  # Any character, which Python would misread.
+        return searches
     with contextlib.suppress(re.error, OverflowError), warnings.catch_warnings(action="ignore"):
         searches.append(re.compile(pattern).search)
     # JavaScript's older syntax comes last, because it would read Python's \Z as a letter.

@@ -21,7 +21,8 @@ from corral.gateway.constraints.schema.vocabulary import (
 )
 
 # References can make a schema endless, and a negation that reaches deeper is too wide to use.
-_MAX_DEPTH = 5
+# A step to a property counts twice, because it multiplies the work.
+_MAX_DEPTH = 6
 _OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",
     "maximum": "exclusiveMinimum",
@@ -82,7 +83,7 @@ def _ways_to_break(keyword: str, value: Any, document: Document, depth: int) -> 
         case "properties":
             for name, member in value.items():
                 if member is not True:
-                    broken = negate(member, document, depth=depth)
+                    broken = negate(member, document, depth=depth + 1)
                     yield {"properties": {name: broken}, "required": [name]}
         case "items" | "additionalProperties" | "propertyNames" if value is True:
             pass

@@ -66,12 +66,14 @@ def spell_keys_plainly(schema: Keywords) -> Keywords:
     that a pattern matches, and so escape that key's schema. A key under a pattern has no escapes.
     """
     additional = schema.get("additionalProperties", True)
-    names = "".join(schema.get("properties", ()))
+    names = [*schema.get("properties", ())]
+    if "minProperties" in schema:  # A second spelling would count as another property.
+        names += schema.get("required", ())
     # A control character has two spellings even under a pattern.
-    has_controls = any(char < " " for char in names)
+    has_controls = any(char < " " for name in names for char in name)
     if additional is False:
         return schema | {UNENFORCED: has_controls and "patternProperties" in schema}
-    if not (schema.get("properties") or "patternProperties" in schema):
+    if not (names or "patternProperties" in schema):
         return schema
     if additional is not True or "patternProperties" in schema or has_controls:
         return schema | {UNENFORCED: True}

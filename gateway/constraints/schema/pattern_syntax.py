@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
+_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|U[0-9a-fA-F]{8}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
 _TOKEN = re.compile(
     r"(?P<flags>\(\?[a-zA-Z]+\))"
     r"|(?P<reference>\\[1-9][0-9]*|\\k<\w+>|\(\?P=\w+\))"
     r"|(?P<opener>\((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*:|>))?)"
-    r"|(?P<repeat>[*+?]|\{[0-9]+(?:,[0-9]*)?\})\??"
+    r"|(?P<repeat>[*+?]|\{(?:[0-9]+|[0-9]*,[0-9]*)\})\??"
     r"|(?P<set>\[\^?(?:\\.|[^\]\\])*\])"
     rf"|{_ESCAPE}|.",
     re.DOTALL,
@@ -18,8 +18,10 @@ _SHORTHAND = re.compile(r"\\(?:[dDsSwW]|[pP]\{[^}]*\})")
 _MEMBER = re.compile(
     rf"({_SHORTHAND.pattern})|({_ESCAPE}|.)(?:-(?!{_SHORTHAND.pattern})({_ESCAPE}|.))?", re.DOTALL
 )
+# Python's named and octal characters, comments, verbose mode, and sets that start with a bracket.
+_UNREAD = re.compile(r"\\N|\\[0-9]{2}|\(\?#|\(\?[a-z]*x|\[\^?\][^\[]*\]")
 _ANCHORS = {"^": "^", r"\A": "^", "$": "$", r"\Z": "$", r"\z": "$"}
-_CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v", "0": "\0"}
+_CONTROLS = dict(zip("0abtnvfr", "\0\a\b\t\n\v\f\r", strict=True))
 _JAVASCRIPT = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\t-\r\p{Z}\x{feff}"}
 _PYTHON = {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": r"\s\x1c-\x1f"}
 ANY = r"[\s\S]"
@@ -58,6 +60,11 @@ START, END, BOUNDARY, REFERENCE = Mark("^"), Mark("$"), Mark(r"\b"), Mark(r"\1")
 DOT = Char(r"[^\n\r\x{2028}\x{2029}]", r"[^\n]")
 
 
+def can_parse(pattern: str) -> bool:
+    """Return whether `parse` knows all the syntax of a well-formed pattern."""
+    return not _UNREAD.search(pattern)
+
+
 def parse(pattern: str) -> list[list[Item]]:
     """Return the alternatives of a well-formed pattern."""
     return _branches(_TOKEN.finditer(pattern))
@@ -74,7 +81,7 @@ def _branches(tokens: Iterator[re.Match[str]]) -> list[list[Item]]:
         elif token["repeat"] and items and items[-1].repeat:
             items[-1] = Group("(?>", [[items[-1]]])  # A possessive repeat.
         elif token["repeat"] and items:
-            items[-1] = replace(items[-1], repeat=token["repeat"])
+            items[-1] = replace(items[-1], repeat=token["repeat"].replace("{,", "{0,"))
         elif opener := token["opener"]:
             is_plain = opener == "(" or (opener.endswith(">") and opener != "(?>")
             items.append(Group("(?:" if is_plain else opener, _branches(tokens)))

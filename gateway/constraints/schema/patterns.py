@@ -15,6 +15,7 @@ from corral.gateway.constraints.schema.pattern_syntax import (
     Char,
     Group,
     Item,
+    can_parse,
     parse,
 )
 
@@ -32,6 +33,8 @@ class Translation:
 @functools.lru_cache(maxsize=1024)
 def translate(pattern: str) -> Translation:
     """Return what llguidance can enforce of a well-formed pattern."""
+    if not can_parse(pattern):
+        return Translation((), is_looser=True)
     translator = _Translator()
     translator.add_pattern(parse(pattern))
     return Translation(tuple(translator.patterns), translator.is_looser)
@@ -39,7 +42,7 @@ def translate(pattern: str) -> Translation:
 
 def literal(text: str) -> str:
     """Return a pattern for exactly these characters."""
-    return "".join(char if char.isalnum() else f"\\{char}" for char in text)
+    return "".join(char if char.isalnum() else f"\\U{ord(char):08x}" for char in text)
 
 
 class _Translator:

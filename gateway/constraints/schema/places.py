@@ -1,5 +1,6 @@
 """Finds places in a schema as the client wrote it: what a reference names, and where a fault is."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -41,7 +42,8 @@ class References:
         self._pointers = {_ROOT_URI: "#"}
         self._bases: dict[str, str] = {}
         self._dynamic_anchors: list[str] = []
-        self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
+        is_draft_4 = "id" in root or "draft-04" in str(root.get("$schema"))
+        self._id_keyword = "id" if is_draft_4 and "$id" not in root else "$id"
         self._index(root, "#", _ROOT_URI)
 
     def resolve(self, keyword: str, reference: str, pointer: str) -> tuple[str, Any]:
@@ -54,14 +56,18 @@ class References:
             raise Unenforceable(
                 pointer, f"{quote(reference)} is outside the schema, and nothing is fetched"
             )
-        try:
-            is_anchor = fragment and not fragment.startswith("/")
-            target = (
-                self._pointers[f"{uri}#{fragment}"] if is_anchor else self._pointers[uri] + fragment
-            )
-            return target, self._value_at(target)
-        except (LookupError, TypeError, ValueError):
-            raise Unenforceable(pointer, f"{quote(reference)} names nothing") from None
+        if fragment and not fragment.startswith("/"):
+            anchored = self._pointers.get(f"{uri}#{fragment}")
+            targets = [anchored] if anchored else []
+        else:
+            targets = [self._pointers[uri] + fragment]
+            if reference.startswith("#"):
+                # Many authors give a subschema an id, and still mean the root by "#".
+                targets.append(f"#{fragment}")
+        for target in targets:
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                return target, self._value_at(target)
+        raise Unenforceable(pointer, f"{quote(reference)} names nothing")
 
     def _index(self, schema: Keywords, pointer: str, base: str) -> None:
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
+from corral.gateway.constraints.probing import empty_definition, means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import lowering, objects, scalars
 from corral.gateway.constraints.schema.cases import merge_cases
 from corral.gateway.constraints.schema.document import Document, definition_name
@@ -20,6 +20,7 @@ from corral.gateway.constraints.schema.vocabulary import (
     Keywords,
     Node,
     allowed_kinds,
+    kinds_of_value,
     pick,
 )
 
@@ -47,8 +48,11 @@ class Rewritten:
     """Why llguidance refuses even this schema, or "". Mostly it is that no value is valid."""
 
 
-class _Care(enum.IntEnum):
-    """How much a rewrite leaves to the check. llguidance cannot intersect all that it takes."""
+class _Fallback(enum.IntEnum):
+    """What is given up when llguidance refuses a rewrite. Each includes those before it.
+
+    llguidance takes some subschemas by themselves that it cannot intersect.
+    """
 
     NONE = enum.auto()
     ANY_KEY_SPELLING = enum.auto()
@@ -63,8 +67,17 @@ class _Circular(Exception):
 def rewrite(schema: Keywords) -> Rewritten:
     """Return the closest schema that llguidance takes. Raise `Unenforceable` for a broken one."""
     document = Document(schema)
-    for care in _Care:
-        rewriter = _Rewriter(document, care)
+    rewritten = _closest(document)
+    # llguidance refuses a definition without values, even where it is optional.
+    while rewritten.fault and (name := empty_definition(rewritten.schema)):
+        document.definitions[name] = False
+        rewritten = _closest(document)
+    return rewritten
+
+
+def _closest(document: Document) -> Rewritten:
+    for fallback in _Fallback:
+        rewriter = _Rewriter(document, fallback)
         rewritten = rewriter.run()
         fault = schema_fault(rewritten)
         if not fault or means_unsatisfiable(fault):
@@ -73,9 +86,9 @@ def rewrite(schema: Keywords) -> Rewritten:
 
 
 class _Rewriter:
-    def __init__(self, document: Document, care: _Care) -> None:
+    def __init__(self, document: Document, fallback: _Fallback) -> None:
         self._document = document
-        self._care = care
+        self._fallback = fallback
         self._overlaps = Overlaps(document)
         self._definitions: dict[str, Node | None] = {}
         """Those that are rewritten, by their `$ref`. None stands for one in progress."""
@@ -104,6 +117,8 @@ class _Rewriter:
         """Rewrite a subschema. Its conditions may make it `room` alternatives wide."""
         if isinstance(node, bool):
             return node
+        if not allowed_kinds(node):
+            return False
         self.is_looser |= bool(node.get(UNENFORCED))
         parts: list[Node] = [self._own_keywords(node)]
         for keyword, member in _applicators(merge_cases(node)):
@@ -136,7 +151,7 @@ class _Rewriter:
 
     def _add_condition(self, node: Node, condition: Node, room: int) -> Node:
         """Return a rewritten schema with a further condition, if that keeps it small enough."""
-        if self._care < _Care.NO_CONDITIONS:
+        if self._fallback < _Fallback.NO_CONDITIONS:
             part = self._rewrite(condition, room // width(node))
             both = self._intersect([node, part])
             if width(part) == 1 or (width(both) <= room and weight(both) <= _MAX_WEIGHT):
@@ -151,7 +166,7 @@ class _Rewriter:
         schemas = [part for part in parts if isinstance(part, dict) and part]
         if len(schemas) < 2:
             return next(iter(schemas), True)
-        if self._care == _Care.NO_INTERSECTIONS:
+        if self._fallback == _Fallback.NO_INTERSECTIONS:
             self.is_looser = True
             return max(schemas, key=lambda schema: ("$ref" in schema, weight(schema)))
         kept: list[Node] = []
@@ -189,6 +204,8 @@ class _Rewriter:
     def _own_keywords(self, schema: Keywords) -> Keywords:
         """Return the keywords that llguidance has, with their subschemas rewritten."""
         own, kinds = pick(schema, ["type", "const", "enum"]), allowed_kinds(schema)
+        if "enum" in own:  # llguidance fails on a fraction among integers.
+            own["enum"] = [value for value in own["enum"] if kinds_of_value(value) <= kinds]
         if kinds & NUMBERS:
             own |= self._enforced(scalars.adapt_number(schema))
         if "string" in kinds:
@@ -207,12 +224,12 @@ class _Rewriter:
         adapted = self._enforced(objects.adapt_members(schema, self._document))
         keywords = self._rewrite_members(adapted)
         counts = self._enforced(objects.adapt_counts(schema))
-        if self._care < _Care.NO_CONDITIONS:
+        if self._fallback < _Fallback.NO_CONDITIONS:
             keywords |= counts
         else:
             self.is_looser |= bool(counts)
         plain = self._enforced(objects.spell_keys_plainly(keywords))
-        if self._care == _Care.NONE:
+        if self._fallback == _Fallback.NONE:
             return plain
         self.is_looser |= plain != keywords
         return keywords

@@ -1,5 +1,7 @@
 """Adapts the keywords for numbers and strings. What llguidance cannot take is `UNENFORCED`."""
 
+import math
+
 from corral.gateway.constraints.probing import json_lark, means_unsatisfiable, schema_fault
 from corral.gateway.constraints.rehearsal import is_too_complex
 from corral.gateway.constraints.schema import formats, patterns
@@ -13,25 +15,33 @@ from corral.gateway.constraints.schema.vocabulary import (
 
 # llguidance cannot count further, and no answer is that long.
 _MAX_LENGTH = 2**31 - 1
+_NEAR_ZERO = 1e-20
 # Few strings that follow a pattern get this long.
 _RARE_LENGTH = 32
 
 
 def adapt_number(schema: Keywords) -> Keywords:
     """Return the schema's bounds and `multipleOf`."""
-    bounds = {
-        # Inward, so what is generated is still valid.
-        keyword: side * min(side * schema[keyword], MAX_EXACT)
-        for keyword, side in BOUNDS.items()
-        if keyword in schema
-    }
+    bounds = {keyword: _safe_bound(keyword, schema) for keyword in BOUNDS if keyword in schema}
     number = {"type": "integer" if schema.get("type") == "integer" else "number", **bounds}
     step = pick(schema, ["multipleOf"])
     if step and not schema_fault(number | step):
         return bounds | step
-    if bounds and (fault := schema_fault(number)) and not means_unsatisfiable(fault):
+    has_fractions = any(bound % 1 for bound in bounds.values())
+    if has_fractions and (fault := schema_fault(number)) and not means_unsatisfiable(fault):
         return {UNENFORCED: True}
     return bounds | {UNENFORCED: bool(step)}
+
+
+def _safe_bound(keyword: str, schema: Keywords) -> float:
+    """Return a bound, moved inward where llguidance would let a wrong number through."""
+    side = BOUNDS[keyword]
+    bound: float = side * min(side * schema[keyword], MAX_EXACT)
+    is_exclusive = keyword.startswith("exclusive") and schema.get("type") != "integer"
+    if is_exclusive and not bound % 1 and side * bound <= 0:
+        # It lets 1 pass for "above 1 and up to 1.5", and likewise any whole bound nearer to zero.
+        return math.nextafter(bound, -side * math.inf) if bound else -side * _NEAR_ZERO
+    return bound
 
 
 def adapt_string(schema: Keywords) -> Keywords:

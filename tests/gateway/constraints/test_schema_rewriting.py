@@ -75,6 +75,17 @@ EXACT = {
         [2, 3],
         [1, 4],
     ),
+    "an exclusive bound near the other": (
+        {"type": "number", "exclusiveMinimum": 0, "allOf": [{"maximum": 0.5}]},
+        [0.001, 0.5],
+        [0, 0.6],
+    ),
+    "a fraction in an enum of integers": (INTEGER | {"enum": [1, 1.5]}, [1], [1.5]),
+    "an optional definition without values": (
+        {"items": {"$ref": "#/$defs/no"}, "$defs": {"no": INTEGER | {"minimum": 2, "maximum": 1}}},
+        [[]],
+        [[1]],
+    ),
     "a tuple": ({"items": [INTEGER], "additionalItems": False}, [[1]], [["a"], [1, 2]]),
     "draft 3's required": ({"properties": {"a": {"required": True}}}, [{"a": 1}], [{}]),
     "draft 7's anchor": (
@@ -82,6 +93,13 @@ EXACT = {
         [[1]],
         [["a"]],
     ),
+    "a pointer from a subschema with an id": (
+        {"id": "a", "items": {"id": "b", "$ref": "#/definitions/n"}, "definitions": {"n": INTEGER}},
+        [[1]],
+        [["a"]],
+    ),
+    "Python's own escapes": (STRING | {"pattern": r"^\U0001F9A9{,2}\Z"}, ["", "🦩🦩"], ["🦩🦩🦩"]),
+    "JavaScript's own sets": (STRING | {"pattern": r"^[^][\p{Lu}]$"}, ["\nÉ"], ["aé"]),
     "$recursiveRef": (
         {"$recursiveAnchor": True, "type": "array", "items": {"$recursiveRef": "#"}},
         [[[], [[]]]],
@@ -150,6 +168,11 @@ def test_a_key_with_escapes_is_the_key_that_it_spells(beside):
     schema, text = {"properties": {"a": BOOLEAN}, **beside}, '{"a": true, "\\u0061": 1}'
     assert SchemaGrammar(schema).is_looser
     assert find_violation(schema, text) == "$.a is 1, which breaks type"
+
+
+def test_a_second_spelling_of_a_key_is_no_second_property():
+    grammar = SchemaGrammar({"required": ["a"], "minProperties": 2})
+    assert grammar.accepts({"a": 1, "b": 1}) and not grammar.accepts_text('{"a": 1, "\\u0061": 1}')
 
 
 def test_a_date_is_one_of_the_calendar():
@@ -229,7 +252,18 @@ def test_the_usual_look_aheads_are_enforced_exactly(pattern):
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"a(?!b)", r"(?<!a)b$", r"\ba", r"^(?!.*ab1)", r"(?=.*a)b", r"^(^a$|b)+$", "a*+a|1"]
+    "pattern",
+    [
+        r"a(?!b)",
+        r"(?<!a)b$",
+        r"\ba",
+        r"^(?!.*ab1)",
+        r"(?=.*a)b",
+        r"^(^a$|b)+$",
+        "a*+a|1",
+        "(?x)a b",
+        "[]a]",
+    ],
 )
 def test_other_patterns_lose_no_match_and_are_checked(pattern):
     schema = STRING | {"pattern": pattern}
