@@ -33,13 +33,16 @@ def merge_cases(schema: Keywords) -> Keywords:
 
 def _tested_property(rule: Keywords) -> str | None:
     """Return the property that a rule's `if` compares with some strings, if that is all it does."""
-    match rule:
-        case {"if": {"properties": {**tests}, **beside}, "then": _, **rest} if len(tests) == 1:
-            ((name, test),) = tests.items()
-            harmless = {"type": "object", "required": [name]}
-            is_plain = not rest and all(harmless.get(key) == beside[key] for key in beside)
-            return name if is_plain and _lists_strings(test) else None
-    return None
+    condition = rule.get("if")
+    if rule.keys() != {"if", "then"} or not isinstance(condition, dict):
+        return None
+    tests: dict[str, Node] = condition.get("properties", {})
+    if len(tests) != 1:
+        return None
+    ((name, test),) = tests.items()
+    allowed = {"type": "object", "properties": tests, "required": [name]}
+    is_plain = all(allowed.get(keyword) == value for keyword, value in condition.items())
+    return name if is_plain and _lists_strings(test) else None
 
 
 def _lists_strings(test: Node) -> bool:
