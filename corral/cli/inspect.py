@@ -37,11 +37,16 @@ def inspect(
         "chat template": [report["chat_template"] or "none; to chat, pass --chat-template"],
     }
     if report["chat_template"]:
-        lines["tools"] = [report["tools"]]
+        replies = report["reply_format"]
+        markers = replies["reasoning"]
+        lines["reasoning"] = [" ... ".join(markers)] if markers else []
+        lines["thinking switch"] = replies["thinking_switches"]
+        lines["tools"] = [report["tools"], replies["origin"]]
     for label, values in lines.items():
         print(f"{label:<20}" + f"\n{'':<20}".join(values or ["none"]))
     if sample := report["sample"]:
         print(f"\nA sample prompt, of {len(sample['ids'])} tokens:\n\n{sample['text']}")
+        print(f"\nA sample reply that calls a tool:\n\n{report['reply_format']['example']}")
 
 
 def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
@@ -61,7 +66,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     profile = build_profile(checkpoint, settings.profile)
     refusal = preflight.refusal(profile)
     model = Model(profile)
-    tokenizer, sample, tools = model.tokenizer, None, None
+    tokenizer, sample, tools, reply_format = model.tokenizer, None, None, None
     if model.has_template:
         turns = (
             Message("system", "Be brief."),
@@ -72,8 +77,15 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
         ids = model.tokenizer.encode(model.chat_text(Conversation(turns), Limits()))
         sample = {"ids": ids, "text": Decoder(tokenizer, at_start=False).decode(ids)}
         builder = model.builder(with_tools=True)
-        prompt = "the generic prompt" if builder.uses_generic_tool_prompt else "the template"
-        tools = f"{builder.tool_format.name} format, offered by {prompt}"
+        replies, form = builder.replies, builder.replies.syntax.form
+        tools = replies.summary
+        markers = [form.reasoning.opener.strip(), form.reasoning.closer.strip()]
+        reply_format = {
+            "origin": replies.origin,
+            "reasoning": markers if form.thinks else None,
+            "thinking_switches": builder.traits.thinking_switches,
+            "example": replies.example,
+        }
     return {
         "model": name,
         "servable": refusal is None,
@@ -92,5 +104,6 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
         "sampling": to_builtins(profile.sampling),
         "chat_template": profile.template_origin,
         "tools": tools,
+        "reply_format": reply_format,
         "sample": sample,
     }

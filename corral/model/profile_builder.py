@@ -79,6 +79,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     tool_template = None if override else own.get("tool_use")
     if tool_template:
         Template(tool_template, tokens, "tool_use template")  # Refused here, not at every gateway.
+    declared = checkpoint.read_json("tokenizer_config.json").get("response_template")
     format_stops = chosen.stops if chosen else ()
 
     stop_ids: dict[int, list[str]] = {}
@@ -110,6 +111,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         stop_ids=stop_ids,
         stop_strings=[stop for stop in format_stops if stop not in tokenizer.marker_ids],
         sampling=_default_sampling(generation_config),
+        response_template=declared if isinstance(declared, dict) else None,
     )
 
 
@@ -139,16 +141,19 @@ def _end_of_turn_ids(
 ) -> Iterator[int]:
     """Yield the ids of the format's stop markers, and of the marker written after an answer."""
     yield from (tokenizer.marker_ids[s] for s in chosen.stops if s in tokenizer.marker_ids)
-    answer = "Zq7answer"
-    dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    answer, thought = "Zq7answer", "Zq7thought"
+    turn = {"role": "assistant", "content": answer, "reasoning_content": thought}
+    dialogue = [{"role": "user", "content": "Hi"}, turn]
     try:
         text = Template(chosen.source, tokens).render(
             Budget(Limits()), {"messages": dialogue, "add_generation_prompt": False}
         )
     except InvalidRequest:
         return
-    following = tokenizer.encode(text.partition(answer)[2].lstrip())[:1]
-    yield from (token_id for token_id in following if token_id in tokenizer.marker_ids.values())
+    before, _, after = text.partition(answer)
+    following = set(tokenizer.encode(after.lstrip())[:1]) & set(tokenizer.marker_ids.values())
+    # A marker that closes the reasoning too ends a part of the turn, and not the turn.
+    yield from following.difference(tokenizer.encode(before.partition(thought)[2]))
 
 
 def _checked_stop_ids(stop_ids: list[int], tokenizer: Tokenizer) -> list[int]:

@@ -15,7 +15,6 @@ from typing import Any
 import tokenizers
 
 from corral.errors import SetupError
-from corral.model.tool_formats import TOOL_FORMATS
 from corral.model.windows import encode_in_windows, find_seam
 from corral.model.word_cache import WordCache, encode_with, keeps_words_apart
 
@@ -29,8 +28,8 @@ _STEM_OVERLAP = 512
 # A regular expression holds the GIL for as long as it searches, so it gets this much at a time.
 _SEARCHED_CHARS = 2**16
 
-# Special in some tokenizers, but the gateway must read them to find calls and reasoning.
-_READABLE = {"<think>", "</think>"}.union(*((f.opener, f.closer) for f in TOOL_FORMATS.values()))
+# Special in some tokenizers, yet plain text to a grammar. Released workers have the same set.
+_READABLE = {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"}
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -76,6 +75,12 @@ class Tokenizer:
     def encode_in_parts(self, text: str) -> Iterator[list[int]]:
         """Yield the ids of `encode` a part at a time, so that a caller need not hold them all."""
         return encode_in_windows(self._encode_whole, text)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Like `encode`, for a text that stands in the middle of an answer."""
+        # After a character that merges with nothing, SentencePiece adds no space.
+        lead = "\x02" if self.drops_leading_space else ""
+        return self.encode(lead + text)[len(self.encode(lead)) :]
 
     def is_quick_with(self, text: str) -> bool:
         """Return whether encoding the text is likely quicker than handing it to a thread."""

@@ -1,6 +1,6 @@
 """All that a gateway must know of a model to turn text into its token ids and back."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -41,3 +41,5 @@ class Profile(Struct, frozen=True, kw_only=True):
     """Text that ends a chat turn, for formats whose end of turn is not one token."""
     sampling: Sampling
     """The checkpoint's defaults."""
+    response_template: dict[str, Any] | None = None
+    """How the checkpoint says that its replies are parsed, in the format of transformers."""

@@ -19,8 +19,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from corral.errors import InvalidRequest, first_line
 from corral.gateway.constraints import regex
+from corral.gateway.constraints.arguments.parameters import arguments_lark
 from corral.gateway.constraints.messages import Check, Checked, Compiled, Question, Refused, Verdict
-from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe, Regex, Schema
+from corral.gateway.constraints.parts import Arguments, Choice, Grammar, Part, Recipe, Regex, Schema
 from corral.gateway.constraints.probing import find_fault, json_lark, means_unsatisfiable
 from corral.gateway.constraints.schema.places import Unenforceable, locate
 from corral.gateway.constraints.schema.rewrite import Rewritten, rewrite
@@ -97,6 +98,10 @@ def _to_lark(part: Part) -> _Lark:
             rewritten = _enforceable(part.schema)
             checked = part if rewritten.is_looser else None
             return _Lark(json_lark(rewritten.schema), checked, rewritten.ignored)
+        case Arguments():
+            rewritten = _enforceable(part.schema)
+            lark = arguments_lark(part, rewritten.schema)
+            return _Lark(lark, Schema(part.param, part.schema), rewritten.ignored)
         case Grammar(text=text):
             lark = any_to_lark(text)
             if extension := _EXTENSIONS.search(_LITERALS.sub("", lark)):

@@ -1,110 +1,120 @@
-"""Joins thinking, tool calls and the answer's own constraint into the grammar of a whole turn."""
+"""Joins reasoning, tool calls and the answer's own constraint into the grammar of a whole turn."""
 
-import json
 from dataclasses import dataclass
-from typing import Any, Literal
 
-from corral.gateway.constraints.parts import Grammar, Part, Recipe, Schema
-from corral.gateway.prompt.conversation import Tool
-from corral.model.tool_formats import ToolFormat
+from corral.gateway.constraints.calls import CallRules, ToolUse
+from corral.gateway.constraints.lark import ANYTHING, Lark, either, escape
+from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe
+from corral.model.replies.parser import Start, Syntax
 
-Thinking = Literal["never", "optional", "opened"]
-
-_ANYTHING = "/(?s:.*)/"
+# A client's grammar can force text without end, which llguidance would follow for ever.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
-class ToolUse:
-    """The calls that an answer may, or must, make."""
+class ChatTurn:
+    """The format of a chat's next turn, and where in it the prompt leaves off."""
 
-    format: ToolFormat
-    tools: dict[str, Tool]
-    """The tools that may be called, by their place in the request, such as `tools[0]`."""
-    required: bool
-    parallel: bool
+    syntax: Syntax
+    start: Start = "turn"
 
     @property
-    def needs_grammar(self) -> bool:
-        return (
-            self.required or not self.parallel or any(tool.strict for tool in self.tools.values())
-        )
+    def has_room_for_reasoning(self) -> bool:
+        return self.start == "reasoning" or (self.start == "turn" and self.syntax.form.thinks)
+
+    def dictated_by(self, answer: Part | None, use: ToolUse | None) -> str | None:
+        """Return the text of a choice of one, if it is a whole turn with the format's markers."""
+        if not (isinstance(answer, Choice) and answer.is_dictation) or (use and use.required):
+            return None
+        (text,), form = answer.options, self.syntax.form
+        markers = [form.reasoning.closer, *self.syntax.symbols.marker_ids]
+        markers += (each.opener for each in form.texts if each.opener)
+        return text if any(marker.strip() in text for marker in markers) else None
 
 
 def outline(
-    answer: Part | None, use: ToolUse | None, thinking: Thinking, *, space_first: bool
+    answer: Part | None, use: ToolUse | None, turn: ChatTurn | None, *, space_first: bool
 ) -> Recipe | None:
-    """Return the recipe for a whole turn's grammar, or None if the turn is unconstrained.
+    """Return the recipe for a whole reply's grammar, or None if the reply is unconstrained.
 
-    `space_first` is for SentencePiece tokenizers, whose decoder drops one leading space.
+    `turn` is None outside chat. `space_first` is for SentencePiece tokenizers, whose decoder drops
+    one leading space.
     """
     if answer is None and not (use and use.needs_grammar):
         return None
-    parts: dict[str, Part] = {}
-    replies = ["calls"] if use else []
-    rules = _call_rules(use, parts) if use else []
-    if answer:
-        parts["answer"] = answer  # Checked even where a required call leaves no room for it.
-    if answer and not (use and use.required):
-        replies.append("@answer")
-    elif use and not use.required:
-        replies.append("prose")
-        rules += _prose_rules(use)
-    # The decoder drops one leading space, so an answer's own must come after another.
-    spaced = (f'" " {reply}' if reply == "@answer" else f'" "? {reply}' for reply in replies)
-    direct = " | ".join(spaced if space_first else replies)
-    thought = f'thought "\\n\\n" ({" | ".join(replies)})'
-    opening = '" "? "<think>"' if space_first else '"<think>"'
-    start = {"never": direct, "opened": thought, "optional": f"{direct} | {opening} {thought}"}[
-        thinking
-    ]
-    if thinking != "never":
-        rules.append(f'thought[lazy]: {_ANYTHING} "</think>"')
-    if isinstance(answer, Grammar):
-        # Such a grammar can force text without end, which llguidance would follow for ever.
-        rules.append('%llguidance {"no_forcing": true}')
-    return Recipe("\n".join([f"start: {start}", *rules]), parts)
+    # The answer's part is checked even where a required call leaves no room for it.
+    parts = {"answer": answer} if answer else {}
+    lark = Lark(turn.syntax.symbols.marker_ids if turn else {})
+    space = '" "' if space_first else ""
+    if turn is None:
+        start = f"{space} @answer"
+    elif dictated := turn.dictated_by(answer, use):
+        start = f"{space} {lark.exactly(dictated)}"
+    else:
+        rules = _TurnRules(lark, turn, answer, use)
+        start = rules.whole(space)
+        parts |= rules.calls.parts if rules.calls else {}
+    return Recipe(lark.text(start, *[_NO_FORCING] * isinstance(answer, Grammar)), parts)
 
 
-def _call_rules(use: ToolUse, parts: dict[str, Part]) -> list[str]:
-    """Return the rules for tool calls, and add each tool's schema to `parts`."""
-    form, bodies = use.format, []
-    for index, (param, tool) in enumerate(use.tools.items()):
-        schema = _arguments_schema(tool) if use.required or tool.strict else {"type": "object"}
-        parts[f"arguments{index}"] = Schema(param, schema)
-        head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{form.arguments_key}": '
-        bodies.append(f'{json.dumps(head)} @arguments{index} "}}"')
-    opener, before, between, after = map(
-        json.dumps, (form.opener, form.before, form.between, form.after + form.closer)
-    )
-    more = f"({between} call)*" if use.parallel and form.between else ""
-    # Some of Mistral's tokenizers put a space after the opener.
-    space = '" "?' if form.opener and not form.closer else ""
-    return [
-        f"calls: {opener} opened_calls",
-        f"opened_calls: {space} {before} call {more} {after}",
-        f"call: {' | '.join(bodies)}",
-    ]
+class _TurnRules:
+    """The rules for a turn: perhaps reasoning, and then calls, the answer or free text."""
 
+    def __init__(
+        self, lark: Lark, turn: ChatTurn, answer: Part | None, use: ToolUse | None
+    ) -> None:
+        self._lark, self._turn, self._form = lark, turn, turn.syntax.form
+        self.calls = CallRules(lark, use, turn.syntax) if use else None
+        self._has_answer = answer is not None
+        self._must_call = bool(use and use.required)
 
-def _prose_rules(use: ToolUse) -> list[str]:
-    """Return the rules for free text, up to the point where it becomes a call."""
-    if not use.format.opener:
-        return [r"prose: /\s*([^{\s](?s:.*))?/"]
-    return [
-        f"prose: {_ANYTHING} | lead_in opened_calls",
-        f"lead_in[lazy]: {_ANYTHING} {json.dumps(use.format.opener)}",
-    ]
+    def whole(self, space: str) -> str:
+        lark, reasoning, start = self._lark, self._form.reasoning, self._turn.start
+        maybe_space = space and f"{space}?"
+        if start == "answer":
+            return self._replies(space, reasoning.gap_when_off, after_reasoning=True)
+        if not self._turn.has_room_for_reasoning:
+            return self._replies(space)
+        closer = reasoning.closer.strip()
+        gap = reasoning.closer.partition(closer)[2]
+        thought = f"{lark.through(closer)} {self._replies('', gap, after_reasoning=True)}"
+        if start == "reasoning":
+            return thought
+        opener = reasoning.opener.strip()
+        lead = lark.literal(reasoning.opener.partition(opener)[0])
+        opening = f"{maybe_space} {lead and f'{lead}?'} {lark.literal(opener)}"
+        return f"{self._replies(space)} | {opening} {thought}"
 
+    def _replies(self, space: str, gap: str = "", *, after_reasoning: bool = False) -> str:
+        """Return the choices that follow any reasoning. `gap` comes before a text."""
+        lark, maybe_space = self._lark, space and f"{space}?"
+        choices = []
+        if self.calls:
+            choices.append(f"{maybe_space} {self.calls.direct(after_layout=after_reasoning)}")
+        if self._must_call:
+            return either(choices)
+        if self._has_answer:
+            text = self._form.texts[0]
+            opener = "" if self._turn.start == "text" else text.opener
+            closer = text.closer and f"({lark.literal(text.closer)})?"
+            # The decoder drops one leading space, so an answer's own must come after another.
+            lead = maybe_space if opener else space
+            choices.append(f"{lead} {lark.literal(gap + opener)} @answer {closer}")
+        elif self.calls:
+            choices.append(self._prose(self.calls, gap, is_open=self._turn.start == "text"))
+        return either(choices)
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """Return the schema of a tool's arguments.
-
-    It allows only the listed parameters, unless the tool's own schema says otherwise.
-    """
-    schema: dict[str, Any] = {"type": "object", **(tool.parameters or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    combined = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
-    well_formed = isinstance(listed, dict) and isinstance(required, list)
-    if well_formed and not combined and all(str(name) in schema["properties"] for name in required):
-        schema.setdefault("additionalProperties", False)
-    return schema
+    def _prose(self, calls: CallRules, gap: str, *, is_open: bool) -> str:
+        """Return the items for free text, which may end in calls."""
+        lark, form = self._lark, self._form
+        free = f"/{ANYTHING}/"
+        if not (form.calls[0].opener.strip() or form.texts[0].opener):
+            first = escape(form.calls[0].head[0])  # With no opener, that character starts a call.
+            free = rf"/\s*([^{first}\s]{ANYTHING})?/"
+        openers = [lark.literal(text.opener) for text in form.texts if text.opener]
+        endings = [free, *calls.after_text()]
+        for closer in dict.fromkeys(text.closer.strip() for text in form.texts if text.closer):
+            further = [calls.direct(after_layout=False), *(f"{each} prose" for each in openers)]
+            endings.append(f"{lark.through(closer)} {either(further)}?")
+        lark.define("prose", " | ".join(endings))
+        return "prose" if is_open or not openers else f"{lark.literal(gap)} {either(openers)} prose"

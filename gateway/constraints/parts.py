@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from corral.model.replies.formats import Parameters
+
 
 class _Part(Struct, frozen=True, tag=True):
     param: str
@@ -15,6 +17,11 @@ class Choice(_Part, frozen=True):
 
     options: list[str]
     case_sensitive: bool = True
+
+    @property
+    def is_dictation(self) -> bool:
+        """A choice of one only dictates what the model says, which is then read like any output."""
+        return len(self.options) == 1
 
 
 class Regex(_Part, frozen=True):
@@ -35,7 +42,17 @@ class Grammar(_Part, frozen=True):
     text: str
 
 
-Part = Choice | Regex | Schema | Grammar
+class Arguments(_Part, frozen=True):
+    """The text must be a call's parameters in a model's own syntax, valid under a JSON Schema."""
+
+    schema: dict[str, Any]
+    syntax: Parameters
+    call_ends: list[str]
+    """What may follow the last parameter."""
+    marker_ids: dict[str, int]
+
+
+Part = Choice | Regex | Schema | Grammar | Arguments
 
 
 class Recipe(Struct, frozen=True, tag=True):

@@ -9,16 +9,22 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 _BYTES = LLTokenizer("byte")
 _QUOTED_SOURCE = re.compile(r"(\n +\d+ \| |\n +while processing |<backtrace>).*", re.DOTALL)
 _EMPTY_DEFINITION = re.compile(r"Unsatisfiable schema.*\n +while processing \S*#/\$defs/(\w+)")
+_TOKEN_ID = re.compile(r"<\[\d{3,}\]>")
 _NO_TEXT = "no text satisfies it"
 
 
 def json_lark(schema: dict[str, Any]) -> str:
-    """Return a Lark grammar for a schema's JSON, on one line and spaced as by `json.dumps`.
+    """Return a Lark grammar for a schema's JSON."""
+    return f"start: {json_rule(schema)}"
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """Return the body of a rule for a schema's JSON, on one line and spaced as by `json.dumps`.
 
     llguidance's flexible whitespace has no bound, and fixed punctuation can be fed in one step.
     """
     options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return f"start: %json {json.dumps({**schema, 'x-guidance': options})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def matcher_for(grammar: str) -> LLMatcher:
@@ -34,7 +40,8 @@ def accepts(grammar: str, text: str) -> bool:
 
 def find_fault(grammar: str) -> str:
     """Return why llguidance cannot enforce the grammar, or "" if it can."""
-    matcher = matcher_for(grammar)
+    # This tokenizer has only a few special tokens, and any will do.
+    matcher = matcher_for(_TOKEN_ID.sub("<[256]>", grammar))
     if not matcher.is_error():
         matcher.compute_bitmask()
         if "NoExtension" in matcher.get_error():

@@ -13,6 +13,7 @@ from corral.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
 from corral.settings import GatewaySettings
@@ -25,7 +26,7 @@ _RETRY_SECONDS = 0.1
 # Routing and sending a prompt of this many tokens takes about a millisecond.
 _LONG_PROMPT = 2**13
 
-Feed = Callable[[int, Output], bool]
+Feed = Callable[[int, Output], bool | Interruption]
 """Takes a sequence's number and its next output. Returns True to end that sequence."""
 
 Flush = Callable[[], bool]
@@ -229,15 +230,29 @@ class Dispatcher:
                     self._unplace(sequence)
 
     def _accept(self, sequence: _Sequence, link: Link, output: Output) -> bool:
-        """Keep an output's ids for a resume, and feed it. Return whether the sequence goes on."""
+        """Keep an output's ids for a resume, and feed it. Return whether the worker goes on."""
         if not self.worker_id:
             self._admitted, self.worker_id = True, link.worker.id
         sequence.generated += output.token_ids
         self._unflushed = True
-        if self._feed(sequence.index, output) or output.finish:
+        verdict = self._feed(sequence.index, output)
+        if isinstance(verdict, Interruption):
+            self._interrupt(sequence, link, verdict)
+            return False
+        if verdict or output.finish:
             self._end(sequence)
             return False
         return True
+
+    def _interrupt(self, sequence: _Sequence, link: Link, interruption: Interruption) -> None:
+        """Feed the interruption's ids as if generated, and resume the sequence after them."""
+        del sequence.generated[-interruption.unread :]
+        room = sequence.submit.max_tokens - len(sequence.generated)
+        ids = interruption.token_ids[:room]
+        output = Output(sequence.submit_id, ids, finish="length" if len(ids) == room else None)
+        if self._accept(sequence, link, output):
+            link.cancel(sequence.submit_id)
+            self._unplace(sequence)
 
     def _end(self, sequence: _Sequence) -> None:
         del self._sequences[sequence.index]

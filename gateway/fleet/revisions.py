@@ -43,6 +43,11 @@ class Revisions:
             while (model := await self._try_to_load(revision)) is None:
                 await asyncio.sleep(_RETRY_SECONDS)
             self.models[revision] = model
+            if model.has_template:
+                replies = model.builder(with_tools=True).replies
+                log.info(
+                    "Tools of revision %s: %s (%s).", revision, replies.summary, replies.origin
+                )
         except Exception as error:  # A profile is a stranger's tokenizer and templates.
             self.faults[revision] = first_line(error)[:500]
             unexpected = not isinstance(error, CorralError)

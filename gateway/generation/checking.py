@@ -1,6 +1,5 @@
 """Checks finished answers where their grammar is looser than their schemas."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from corral.errors import InvalidOutput
@@ -27,11 +26,6 @@ def values_of(answer: Delta, form: AnswerFormat) -> Iterator[tuple[str, str]]:
     """Yield the place of each value's schema in the request, and the value as JSON."""
     if form.tool_use and answer.calls:
         params = {tool.name: param for param, tool in form.tool_use.tools.items()}
-        names: dict[str, str] = {}
-        pieces = defaultdict[str, list[str]](list)
-        for call in answer.calls:  # One call may come as several entries.
-            names.setdefault(call.id, call.name)
-            pieces[call.id].append(call.arguments)
-        yield from ((params[name], "".join(pieces[call_id])) for call_id, name in names.items())
+        yield from ((params[call.name], call.arguments) for call in answer.calls)
     elif form.constraint:
         yield form.constraint.param, answer.text

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from corral.gateway.constraints.outline import Thinking, ToolUse, outline
+from corral.gateway.constraints.outline import ChatTurn, outline
 from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.compiling import model_input
@@ -13,15 +13,18 @@ from corral.gateway.generation.request import ModelInput
 from corral.gateway.generation.run import evaluate
 from corral.gateway.generation.tools import ToolChoice, allowed_calls
 from corral.gateway.output.options import AnswerFormat
-from corral.gateway.output.parsing import END_THINK, THINK
 from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.encoding import Prompt, encode_chat
 from corral.gateway.prompt.model import Parts
+from corral.model.replies.parser import Start, Syntax
 from corral.protocol.wire import Sampling, Submit
 
 T = TypeVar("T")
+
+# Enough of a prompt's end to hold any marker, even one that is spelt in many tokens.
+_END_TOKENS = 48
 
 
 async def chat_tokens(
@@ -43,16 +46,26 @@ async def chat_input(
     constraint: Part | None,
 ) -> ModelInput:
     """Return the input for the next turn of a conversation."""
-    use = allowed_calls(pool.model, conversation, tool_choice)
+    use = allowed_calls(conversation, tool_choice)
     ids = await chat_tokens(context, pool, conversation, pool.gather)
     prompt = Prompt(ids, conversation.ending == "continued")
-    form = AnswerFormat(constraint, use, _thinking(pool, conversation, prompt))
+    builder = pool.model.builder(with_tools=bool(conversation.tools))
+    syntax = builder.replies.syntax
+    turn = ChatTurn(syntax, _start(pool, syntax, conversation, prompt))
+    is_dictated = turn.dictated_by(constraint, use) is not None
+    form = AnswerFormat(
+        constraint,
+        use,
+        turn,
+        reasoning_budget=None if is_dictated else builder.reasoning_budget(conversation.thinking),
+        earlier_calls=sum(len(message.calls) for message in conversation.messages),
+    )
     space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
     prepared = await _prepare(context, [prompt], form, space_first=space_first)
-    undecided = (
-        use if constraint and use and not use.required and form.thinking == "never" else None
-    )
-    if undecided and not await _wants_to_call(context, pool, prompt, undecided):
+    # After reasoning, or with a marker for each, a model makes the choice well by itself.
+    chooses_itself = is_dictated or turn.has_room_for_reasoning or syntax.form.texts[0].opener
+    is_undecided = constraint and use and not use.required and not chooses_itself
+    if is_undecided and not await _wants_to_call(context, pool, prompt, syntax):
         form = replace(form, tool_use=None)
         return await _prepare(context, [prompt], form, space_first=space_first)
     return prepared
@@ -68,12 +81,13 @@ async def completion_input(
 async def _prepare(
     context: RequestContext, prompts: list[Prompt], form: AnswerFormat, *, space_first: bool
 ) -> ModelInput:
-    thinking = form.thinking or "never"
-    recipe = outline(form.constraint, form.tool_use, thinking, space_first=space_first)
+    recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
     return await model_input(context, prompts, form, recipe)
 
 
-async def _wants_to_call(context: RequestContext, pool: Pool, prompt: Prompt, use: ToolUse) -> bool:
+async def _wants_to_call(
+    context: RequestContext, pool: Pool, prompt: Prompt, syntax: Syntax
+) -> bool:
     """Return whether the model, left alone, would begin with a call.
 
     A model that wants to answer in prose finds both a call and the constrained answer unlikely.
@@ -87,19 +101,18 @@ async def _wants_to_call(context: RequestContext, pool: Pool, prompt: Prompt, us
     tokenizer = pool.model.tokenizer
     if first in tokenizer.hidden_ids:  # Such as Llama's <|python_tag|>.
         return first not in pool.model.stop_ids
-    start, opener = tokenizer.bytes_of(first).strip(), (use.format.opener or "{").encode()
-    return opener.startswith(start) or start.startswith(opener)
+    start = tokenizer.bytes_of(first).strip()
+    openers = [(form.opener.strip() or form.head[0]).encode() for form in syntax.form.calls]
+    return any(opener.startswith(start) or start.startswith(opener) for opener in openers)
 
 
-def _thinking(pool: Pool, conversation: Conversation, prompt: Prompt) -> Thinking:
-    """Return whether the prompt has opened the reasoning, lets the model open it, or neither."""
+def _start(pool: Pool, syntax: Syntax, conversation: Conversation, prompt: Prompt) -> Start:
+    """Return where in its turn the prompt leaves the model."""
     if prompt.continued:
-        begun = conversation.messages[-1].content
-        return "opened" if begun.lstrip().startswith(THINK) and END_THINK not in begun else "never"
-    tokenizer = pool.model.tokenizer
-    end = Decoder(tokenizer).decode(prompt.ids[-8:]).rstrip()
-    # A user's message can end in the tag too, but a template's turn does not end with the message.
-    if conversation.ending == "new_turn" and end.endswith(THINK):
-        return "opened"
-    thinks = pool.model.builder(with_tools=bool(conversation.tools)).knows_thinking
-    return "optional" if thinks and not end.endswith(END_THINK) else "never"
+        begun, markers = conversation.messages[-1].content, syntax.form.reasoning
+        has_opened = begun.lstrip().startswith(markers.opener.strip())
+        return "reasoning" if has_opened and markers.closer.strip() not in begun else "text"
+    # A user's message can end in a marker too, but a template's turn does not end with the message.
+    if conversation.ending == "closed":
+        return "turn"
+    return syntax.start_after(Decoder(pool.model.tokenizer).decode(prompt.ids[-_END_TOKENS:]))

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.constraints.outline import ToolUse
+from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.prompt.conversation import Conversation
-from corral.gateway.prompt.model import Model
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class ToolChoice:
     parallel: bool = True
 
 
-def allowed_calls(model: Model, conversation: Conversation, choice: ToolChoice) -> ToolUse | None:
+def allowed_calls(conversation: Conversation, choice: ToolChoice) -> ToolUse | None:
     """Return the calls that an answer may or must make, or None if it may make none."""
     offered: set[str] = set()
     for tool in conversation.tools:
@@ -50,5 +49,4 @@ def allowed_calls(model: Model, conversation: Conversation, choice: ToolChoice) 
             raise InvalidRequest(
                 f'The parameters of {param} have the type {quote(kind)}, not "object".', param=param
             )
-    form = model.builder(with_tools=True).tool_format
-    return ToolUse(form, tools, required=choice.mode == "required", parallel=choice.parallel)
+    return ToolUse(tools, required=choice.mode == "required", parallel=choice.parallel)

@@ -3,10 +3,11 @@
 from collections import deque
 from itertools import islice
 
+from corral.gateway.interruption import Interruption
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.output.echo import Echo
 from corral.gateway.output.options import OutputOptions
-from corral.gateway.output.parsing import CallParser, ReasoningParser
+from corral.gateway.output.reply import ReplyReader
 from corral.gateway.output.text import Decoder, StopScanner
 from corral.gateway.prompt.encoding import Prompt
 from corral.model.tokenizer import Tokenizer
@@ -36,26 +37,31 @@ class AnswerReader:
         self._decoder = Decoder(tokenizer, at_start=not self._literal)
         self._scanner = StopScanner(options.stops.strings) if options.stops.strings else None
         self._stop_string: str | None = None
-        self._reasoning = (
-            ReasoningParser(opened=form.thinking == "opened") if form.may_have_reasoning else None
-        )
-        self._calls = (use := form.tool_use) and CallParser(
-            use.format, {tool.name for tool in use.tools.values()}, after_text=not form.constraint
-        )
-        self._has_begun = self._has_called = False
+        self._reply = ReplyReader(form.turn, options) if form.turn else None
+        """None outside chat, and once the rest of the answer can only be text."""
+        self._has_begun = False
         self._held_tokens: deque[ScoredToken] = deque()
         """Tokens wait with their text, so that those of a stop string are never sent."""
         self._decoded_chars = self._released_chars = 0
         self.token_count = 0
         self.reasoning_tokens = 0
         """The tokens up to and including the one that closes the reasoning."""
+        self.interruption: Interruption | None = None
+        """Set by an output that takes the reasoning past its budget. The next must be its ids."""
 
     def feed(self, output: Output) -> Delta:
         """Return what this output adds to the answer."""
         delta = Delta(self._index)
         if not self._has_begun:
             self._begin(output, delta)
+        is_closing, self.interruption = self.interruption is not None, None
+        reply = self._reply
         for position, token_id in enumerate(output.token_ids):
+            # Not inside a character, which a grammar would have to see finished.
+            if reply and reply.is_over_budget and not (is_closing or self._decoder.is_in_character):
+                ids = self._tokenizer.encode_continuation(reply.end_of_reasoning())
+                self.interruption = Interruption(len(output.token_ids) - position, ids)
+                break
             self.token_count += 1
             is_stop = token_id in self._stop_ids
             if output.logprobs:
@@ -63,20 +69,31 @@ class AnswerReader:
                 self._held_tokens.append(
                     ScoredToken(token_id, self._decoded_chars, logprob, is_stop)
                 )
-            if not (is_stop or token_id in self._tokenizer.hidden_ids):
-                self._add_text(self._decoder.feed(token_id), delta)
-                if self._stop_string:
-                    break
-        if output.finish or self._stop_string:
+            if is_stop:
+                continue
+            if token_id not in self._tokenizer.hidden_ids:
+                text = self._released(self._decoder.feed(token_id))
+            elif reply:
+                symbol = reply.symbol(token_id)
+                text = self._released(symbol and self._decoder.flush() + symbol)
+            else:
+                continue
+            if not reply:
+                delta.text += text
+            elif reply.feed(text, delta):
+                self.reasoning_tokens = self.token_count
+            if self._stop_string:
+                break
+        if self._stop_string or (output.finish and not self.interruption):
             self._finish(output, delta)
+        elif reply and reply.parser.is_done and not self._scanner:
+            self._reply = None
         if self._held_tokens:
             self._release_tokens(delta)
-        if self._calls:
-            self._take_calls(self._calls, delta)
         return delta
 
-    def _add_text(self, text: str, delta: Delta, *, final: bool = False) -> None:
-        """Add decoded text to the delta, as far as no stop string can claim it."""
+    def _released(self, text: str, *, final: bool = False) -> str:
+        """Return as much of the decoded text as no stop string can claim."""
         self._decoded_chars += len(text)
         if self._scanner:
             text = self._scanner.feed(text, may_stop=self.token_count >= self._min_tokens)
@@ -84,21 +101,6 @@ class AnswerReader:
             if final and not self._stop_string:
                 text += self._scanner.flush()
         self._released_chars += len(text)
-        if self._reasoning:
-            text = self._take_reasoning(
-                self._reasoning, text, delta, final or bool(self._stop_string)
-            )
-        delta.text += text
-
-    def _take_reasoning(self, parser: ReasoningParser, text: str, delta: Delta, final: bool) -> str:
-        """Move any reasoning in the text to the delta, and return the rest."""
-        had_ended = parser.has_ended
-        reasoning, text = parser.feed(text, final=final)
-        delta.reasoning += reasoning
-        if parser.has_begun and not had_ended:
-            self.reasoning_tokens = self.token_count
-        if parser.is_done:
-            self._reasoning = None
         return text
 
     def _release_tokens(self, delta: Delta) -> None:
@@ -108,19 +110,17 @@ class AnswerReader:
 
     def _finish(self, output: Output, delta: Delta) -> None:
         """Release what was held back, and say why the answer ends."""
-        if not self._stop_string:
-            self._add_text(self._decoder.flush(), delta, final=True)
+        text = "" if self._stop_string else self._released(self._decoder.flush(), final=True)
         if self._stop_string:
             delta.finish = "length" if self._options.format.must_be_whole else "stop"
             delta.stop_string = self._stop_string
         else:
             delta.finish = "stop" if output.finish == "stop" else "length"
-
-    def _take_calls(self, parser: CallParser, delta: Delta) -> None:
-        delta.text, delta.calls = parser.feed(delta.text, final=bool(delta.finish))
-        self._has_called |= bool(delta.calls)
-        if self._has_called and delta.finish == "stop":
-            delta.finish = "tool_calls"
+        if self._reply:
+            cut = bool(self._stop_string) or output.finish != "stop"
+            self._reply.finish(text, delta, cut=cut)
+        else:
+            delta.text += text
 
     def _begin(self, output: Output, delta: Delta) -> None:
         self._has_begun = True

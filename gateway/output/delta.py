@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corral.gateway.prompt.conversation import ToolCall
 from corral.protocol.wire import Logprob
@@ -28,6 +29,12 @@ class Delta(Struct, gc=False):
     """Empty unless log-probabilities were asked for."""
     reasoning: str = ""
     calls: list[ToolCall] = []
+    """Each with the part of its arguments that is new. A call's parts have the same id."""
+    late: "Delta | None" = None
+    """With the finish: the text that followed a call, and reasoning that followed either.
+
+    It is kept apart so that streamed and unstreamed replies have their parts in the same order.
+    """
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
 
@@ -39,5 +46,18 @@ class Delta(Struct, gc=False):
         self.text += later.text
         self.tokens += later.tokens
         self.reasoning += later.reasoning
-        self.calls += later.calls
-        self.finish, self.stop_string = later.finish, later.stop_string
+        for call in later.calls:
+            self.add_call(call)
+        self.finish, self.stop_string, self.late = later.finish, later.stop_string, later.late
+
+    def add_call(self, part: ToolCall) -> None:
+        """Add a new call, or more of the last one's arguments."""
+        if self.calls and self.calls[-1].id == part.id:
+            part = ToolCall(part.id, part.name, self.calls.pop().arguments + part.arguments)
+        self.calls.append(part)
+
+    def with_late_parts(self) -> "Delta":
+        """Return the delta with its late parts added, for a reply that has no order of parts."""
+        if not (late := self.late):
+            return self
+        return replace(self, text=self.text + late.text, reasoning=self.reasoning + late.reasoning)

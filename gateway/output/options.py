@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from corral.gateway.constraints.outline import Thinking, ToolUse
+from corral.gateway.constraints.calls import ToolUse
+from corral.gateway.constraints.outline import ChatTurn
 from corral.gateway.constraints.parts import Choice, Part
 
 
@@ -20,27 +21,22 @@ class AnswerFormat:
 
     constraint: Part | None = None
     tool_use: ToolUse | None = None
-    thinking: Thinking | None = None
-    """None outside chat, where <think> is only text."""
+    turn: ChatTurn | None = None
+    """None outside chat, where every marker is only text."""
+    reasoning_budget: int | None = None
+    earlier_calls: int = 0
+    """How many calls the conversation has, for formats that number them."""
 
     @property
     def is_constrained(self) -> bool:
-        """Whether the client relies on the answer's form.
-
-        A choice of one only dictates what the model says, which is then read like any output.
-        """
-        dictated = isinstance(self.constraint, Choice) and len(self.constraint.options) == 1
+        """Whether the client relies on the answer's form."""
+        dictated = isinstance(self.constraint, Choice) and self.constraint.is_dictation
         return self.constraint is not None and not dictated
 
     @property
     def must_be_whole(self) -> bool:
         """Whether an answer that a stop string cuts is incomplete."""
         return self.is_constrained or (self.tool_use is not None and self.tool_use.required)
-
-    @property
-    def may_have_reasoning(self) -> bool:
-        """Whether a <think> opens reasoning. In a grammar with no place for that, it is data."""
-        return self.thinking is not None and not (self.thinking == "never" and self.is_constrained)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from corral.gateway.output.delta import Delta
 from corral.gateway.prompt.conversation import ToolCall
 
@@ -34,16 +36,12 @@ class Change(NamedTuple):
 
 
 class Sections:
-    """Arranges deltas into reasoning, then text, then calls, however the answer was split.
-
-    Text may follow a call, so calls are held until the end. No client would run them sooner.
-    """
+    """Arranges deltas into reasoning, text, calls and what is late, however they were split."""
 
     def __init__(self) -> None:
         self.all: list[Section] = []
         self.end = Delta(0)
         """The last delta, which says why the answer ended."""
-        self._calls: list[ToolCall] = []
 
     def feed(self, delta: Delta) -> Iterator[Change]:
         """Yield the changes that a delta makes.
@@ -51,19 +49,21 @@ class Sections:
         Sections change in place, so use each change before taking the next.
         """
         self.end = delta
-        self._calls += delta.calls
-        if delta.reasoning:
-            yield from self._add("reasoning", delta.reasoning)
-        if delta.text or (delta.finish and not (self.all or self._calls)):
-            yield from self._add("text", delta.text)
-        if delta.finish:
-            yield from self._close(cut=delta.finish == "length")
-            for call in self._calls:
+        for part in filter(None, (delta, delta.late)):
+            if part.reasoning:
+                yield from self._add("reasoning", part.reasoning)
+            if part.text:
+                yield from self._add("text", part.text)
+            for call in part.calls:
                 yield from self._add("call", call.arguments, call)
-                yield from self._close()
+        if delta.finish:
+            if not self.all:
+                yield from self._add("text", "")
+            yield from self._close(cut=delta.finish == "length")
 
     def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
-        if call or not self.all or self.all[-1].kind != kind:
+        last = self.all[-1] if self.all else None
+        if not last or last.kind != kind or (call and last.call and call.id != last.call.id):
             yield from self._close()
             self.all.append(Section(len(self.all), kind, call))
             yield Change("opened", self.all[-1])
@@ -71,6 +71,15 @@ class Sections:
         yield Change("grew", self.all[-1])
 
     def _close(self, *, cut: bool = False) -> Iterator[Change]:
-        if self.all and self.all[-1].state == "open":
-            self.all[-1].state = "cut" if cut else "whole"
-            yield Change("closed", self.all[-1])
+        if self.all and (last := self.all[-1]).state == "open":
+            is_cut = not _is_json(last.text) if last.call else cut
+            last.state = "cut" if is_cut else "whole"
+            yield Change("closed", last)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from corral.gateway.interruption import Interruption
 from corral.gateway.output.answer import AnswerReader
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.echo import Echo
@@ -73,8 +74,8 @@ class OutputStream:
         self.usage = Usage(sum(len(prompt.ids) for prompt in prompts))
         self.unfinished = len(prompts) * n
 
-    def feed(self, index: int, output: Output) -> bool:
-        """Read a sequence's next output. Return whether its answer has ended."""
+    def feed(self, index: int, output: Output) -> bool | Interruption:
+        """Read a sequence's next output. Return whether its answer has ended, or how it goes on."""
         is_first = index not in self._readers
         reader = self._start_reader(index, output) if is_first else self._readers[index]
         counted = reader.token_count
@@ -93,7 +94,7 @@ class OutputStream:
                 self._held[index] = self._deltas.pop(index)
             else:
                 self.unfinished -= 1
-        return delta.finish is not None
+        return reader.interruption or delta.finish is not None
 
     def take(self) -> list[Delta]:
         """Return what is new since the last call, as at most one delta for each answer."""
@@ -124,7 +125,8 @@ class OutputStream:
         draft = self._drafts.setdefault(delta.index, Draft(Delta(delta.index)))
         echo = self._echoes[delta.index // self._n]
         draft.values.text += delta.text.removeprefix(echo.text) if echo and is_first else delta.text
-        draft.values.calls += delta.calls
+        for call in delta.calls:
+            draft.values.add_call(call)
         draft.tokens += tokens
 
     def _start_reader(self, index: int, first: Output) -> AnswerReader:

@@ -25,6 +25,10 @@ class Decoder:
         self._held = spelling[used:]
         return text
 
+    @property
+    def is_in_character(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> str:
         """Return U+FFFD if the stream ended inside a character."""
         held, self._held = self._held, b""

@@ -8,12 +8,12 @@ from dataclasses import replace
 from corral.errors import InvalidRequest, quote
 from corral.gateway.json_limits import check_values
 from corral.gateway.prompt import repairs
-from corral.gateway.prompt.conversation import Conversation, Message
+from corral.gateway.prompt.conversation import Conversation, Message, Thinking
 from corral.gateway.prompt.probing import probe
 from corral.gateway.prompt.rendering import Renderer
+from corral.gateway.prompt.reply_format import find_replies
 from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
-from corral.model.tool_formats import HERMES, TOOL_FORMATS, recognise
 from corral.protocol.profile import Profile
 from corral.settings import Limits
 
@@ -21,6 +21,10 @@ _TAG = re.compile(r"zq7x(\d+)x")
 _CUT = f"cut{secrets.token_hex(12)}"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 _MAX_PATTERNS = 256
+# Stands for the example of a call until the prompt is rendered, so that its markers stay tokens.
+_EXAMPLE = f"example{secrets.token_hex(12)}"
+# The tokens of reasoning that an effort allows, where the template does not take the effort itself.
+_EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
 
 
 class PromptBuilder:
@@ -31,16 +35,8 @@ class PromptBuilder:
         self._reserved = _RESERVED | profile.template_tokens.keys()
         self.traits = probe(Renderer(self._template, tokenizer))
         self._renderer = Renderer(self._template, tokenizer, self.traits.style)
-        self._reads_reasoning = "reasoning_content" in source or "thinking" in source
-        self.knows_thinking = "</think>" in source
-        own = (
-            TOOL_FORMATS[profile.tool_format]
-            if profile.tool_format
-            else recognise(self.traits.sample_call or "")
-        )
-        self.tool_format = own or HERMES
-        self.uses_generic_tool_prompt = not (own and self.traits.shows_tools)
-        """The template knows no tools, or would ask for calls in a format that we cannot read."""
+        self.replies = find_replies(source, self._renderer, self.traits, profile)
+        self._takes_effort = "reasoning_effort" in self._template.variables
         self._complete_patterns: set[Hashable] = set()
 
     def render(self, conversation: Conversation, limits: Limits) -> str:
@@ -54,13 +50,14 @@ class PromptBuilder:
             check_values("".join(arguments).encode(), "arguments", limits)
         budget = Budget(limits)
         refusals = []
-        for variant in self._variants(conversation):
+        for variant in self._variants(self._with_thinking(conversation)):
             try:
                 if (pattern := _pattern(variant)) not in self._complete_patterns:
                     self._check_complete(variant, budget)
                     if pattern and len(self._complete_patterns) < _MAX_PATTERNS:
                         self._complete_patterns.add(pattern)
-                return self._render(variant, budget)
+                text = self._render(variant, budget)
+                return text.replace(_EXAMPLE, self.replies.example)
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
         raise InvalidRequest(
@@ -77,8 +74,30 @@ class PromptBuilder:
             m.name and m.role != "tool" for m in conversation.messages
         ):
             yield "messages.name"
-        if not self._reads_reasoning and any(m.reasoning for m in conversation.messages):
+        if not self.traits.shows_reasoning and any(m.reasoning for m in conversation.messages):
             yield "messages.reasoning_content"
+        thinking = conversation.thinking
+        can_think = self.replies.syntax.form.thinks or self.traits.thinking_switches
+        if (thinking.enabled or thinking.effort) and not (can_think or self._takes_effort):
+            yield thinking.param
+
+    def reasoning_budget(self, thinking: Thinking) -> int | None:
+        """Return the most tokens that the reasoning may take, or None for no bound."""
+        if thinking.enabled is False and not self.traits.thinking_switches:
+            return 0
+        if thinking.budget is not None or self._takes_effort:
+            return thinking.budget
+        return _EFFORT_BUDGETS.get(thinking.effort or "")
+
+    def _with_thinking(self, conversation: Conversation) -> Conversation:
+        """Add the template's variables for thinking. Those that the request sets itself win."""
+        thinking = conversation.thinking
+        kwargs = {} if thinking.enabled is None else self.traits.switched(on=thinking.enabled)
+        if thinking.effort and self._takes_effort:
+            kwargs["reasoning_effort"] = thinking.effort
+        if not kwargs:
+            return conversation
+        return replace(conversation, template_kwargs=kwargs | conversation.template_kwargs)
 
     def _variants(self, conversation: Conversation) -> Iterator[Conversation]:
         """Yield ever plainer variants of the conversation, to try until the template takes one.
@@ -88,12 +107,18 @@ class PromptBuilder:
         conversation = repairs.results_in_call_order(conversation)
         if not self.traits.has_developer_role:
             conversation = repairs.developer_as_system(conversation)
-        if conversation.tools and self.uses_generic_tool_prompt:
-            conversation = repairs.tools_as_text(conversation, self.tool_format)
-        elif self.traits.sample_call is None:
-            conversation = repairs.calls_as_text(conversation, self.tool_format)
+        if not self.traits.takes_text_with_reasoning:
+            conversation = repairs.text_into_reasoning(conversation)
+        replies, form = self.replies, self.replies.calls_in_text
+        needs_prompt = conversation.tools and replies.uses_generic_prompt
+        if needs_prompt and not replies.is_templates_own and form in replies.syntax.form.calls:
+            conversation = repairs.tools_as_text(conversation, form)
+        elif needs_prompt:
+            conversation = repairs.tools_in_system_message(conversation, _EXAMPLE)
+        if not self.traits.writes_calls:
+            conversation = repairs.calls_as_text(conversation, form)
         yield conversation
-        for repair in repairs.fallbacks(self.tool_format):
+        for repair in repairs.fallbacks(form):
             if (repaired := repair(conversation)) != conversation:
                 yield (conversation := repaired)
 

@@ -13,7 +13,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object, or the start of one if the call was cut off."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +52,23 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
+class Thinking:
+    """What a request says about thinking, in no dialect's spelling. None leaves it to the model."""
+
+    param: str = ""
+    """The field that turns it on or off, or sets the effort."""
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = None
+    """The most tokens of reasoning."""
+
+    @classmethod
+    def from_effort(cls, param: str, effort: str | None, budget: int | None) -> "Thinking":
+        """Return what OpenAI's APIs mean by an effort."""
+        return cls(param, effort != "none" if effort else None, effort or None, budget)
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     """Everything that a chat prompt is built from."""
 
@@ -60,3 +77,4 @@ class Conversation:
     ending: Literal["new_turn", "continued", "closed"] = "new_turn"
     """Whether the prompt opens an assistant turn, stops inside the last message, or just ends."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking: Thinking = Thinking()

@@ -1,28 +1,36 @@
 """Finds what a template accepts by trying it, once, rather than from a table of model names."""
 
 import itertools
+import json
 import re
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast, get_args
 
 from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
-from corral.gateway.prompt.rendering import Renderer, Style
-from corral.model.template import Budget
+from corral.gateway.prompt.rendering import IdStyle, Renderer, Style
+from corral.model.replies.samples import CALL_IDS, FUNCTIONS, Turn
+from corral.model.template import Budget, TemplateRefusal
 from corral.settings import Limits
 
 _QUESTION = Message("user", "Zq7question")
 _CALL = ToolCall("call_with_a_long_id", "zq7function", '{"zq7key": "zq7value"}')
-_HISTORY = (
-    _QUESTION,
-    Message("assistant", "", (_CALL,)),
-    Message("tool", "Zq7result", call_id=_CALL.id),
-)
-_TOOL = Tool("zq7tool", "Does it.", {"type": "object", "properties": {"on": {"type": "boolean"}}})
+_CALLING = Message("assistant", "", (_CALL,))
+_RESULT = Message("tool", "Zq7result", call_id=_CALL.id)
+_THOUGHT = "Zq7thought"
+_PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean", "description": "Is on."}}}
+_TOOL = Tool("zq7tool", "Does it.", _PARAMETERS)
 # A template that never ends must not keep a gateway from loading other models.
 _LIMITS = Limits(max_template_seconds=0.2)
 # Quoted twice, or printed as a Python dict.
 _GARBLED = re.compile(r"""\\"zq7key|'zq7key': """)
+# The variables by which templates turn thinking off and on.
+_SWITCHES: dict[str, tuple[Any, Any]] = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning": (False, True),
+    "thinking_mode": ("disabled", "enabled"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,42 +40,118 @@ class Traits:
     style: Style
     has_developer_role: bool
     shows_names: bool
-    shows_tools: bool
-    sample_call: str | None
-    """How the template writes a call and its result, or None if it cannot."""
+    shows_reasoning: bool
+    tool_prompt: str | None
+    """A prompt that offers a tool, or None if the template leaves tools out."""
+    writes_calls: bool
+    takes_text_with_reasoning: bool
+    """Whether one turn may have reasoning, text and a call."""
+    thinking_switches: tuple[str, ...]
+
+    def switched(self, *, on: bool) -> dict[str, Any]:
+        """Return the template's variables that turn thinking on or off."""
+        return {name: _SWITCHES[name][on] for name in self.thinking_switches}
 
 
 def probe(renderer: Renderer) -> Traits:
     """Find a template's traits by rendering sample conversations with it."""
 
-    def attempt(style: Style, *messages: Message, tools: tuple[Tool, ...] = ()) -> str:
-        try:
-            return replace(renderer, style=style).render(
-                Conversation(messages, tools), Budget(_LIMITS)
-            )
-        except InvalidRequest:
-            return ""
+    def attempt(style: Style, *messages: Message, **fields: Any) -> str:
+        return _attempt(replace(renderer, style=style), Conversation(messages, **fields))
 
     style = Style(content_as_parts=_QUESTION.content not in attempt(Style(), _QUESTION))
+    for_calls = _style_for_calls(replace(renderer, style=style))
+    style = for_calls or style
 
-    sample_call = None
-    for choices in itertools.product((False, True), repeat=3):
-        candidate = Style(style.content_as_parts, *choices)
-        text = attempt(candidate, *_HISTORY)
-        if all(
-            part in text for part in (_CALL.name, "zq7value", "Zq7result")
-        ) and not _GARBLED.search(text):
-            style, sample_call = candidate, text.partition(_QUESTION.content)[2]
-            break
+    def with_switch(name: str, on: bool) -> str:
+        return attempt(style, _QUESTION, template_kwargs={name: _SWITCHES[name][on]})
+
+    switches = tuple(
+        name
+        for name in _SWITCHES
+        if name in renderer.template.variables
+        and "" != with_switch(name, False) != with_switch(name, True) != ""
+    )
+    on = {name: _SWITCHES[name][True] for name in switches}
+
+    def shows_reasoning(style: Style) -> bool:
+        turns = (Message("assistant", "Yes."), _CALLING)
+        thinking = (replace(turn, reasoning=_THOUGHT) for turn in turns)
+        texts = (
+            attempt(style, _QUESTION, t, ending="closed", template_kwargs=on) for t in thinking
+        )
+        # A template that knows no such part may print it as Python or JSON.
+        return any(re.search(f"{_THOUGHT}(?!['\"])", text) for text in texts)
+
+    if not shows_reasoning(style) and shows_reasoning(replace(style, reasoning_as_part=True)):
+        style = replace(style, reasoning_as_part=True)
 
     def takes_role(role: str) -> bool:
         return "Zq7rule" in attempt(style, Message(cast(Role, role), "Zq7rule"), _QUESTION)
 
+    def takes(turn: Message) -> bool:
+        return bool(attempt(style, _QUESTION, turn, _RESULT))
+
+    tool_prompt = attempt(style, _QUESTION, tools=(_TOOL,))
+    speaking = replace(_CALLING, content="Yes.")
     return Traits(
         style,
         # Many templates print whatever role they are given, though their model never saw it.
         has_developer_role=takes_role("developer") and not takes_role("zq7role"),
         shows_names="Zq7name" in attempt(style, replace(_QUESTION, name="Zq7name")),
-        shows_tools=_TOOL.name in attempt(style, _QUESTION, tools=(_TOOL,)),
-        sample_call=sample_call,
+        shows_reasoning=shows_reasoning(style),
+        tool_prompt=tool_prompt if _TOOL.name in tool_prompt else None,
+        writes_calls=for_calls is not None,
+        takes_text_with_reasoning=takes(replace(speaking, reasoning=_THOUGHT))
+        or not takes(speaking),
+        thinking_switches=switches,
     )
+
+
+def render_sample(renderer: Renderer, traits: Traits, turn: Turn | None, thinking: bool) -> str:
+    """Return what follows a question: the turn, or without one the prompt for it."""
+    tools = tuple(replace(_TOOL, name=name) for name in FUNCTIONS) if traits.tool_prompt else ()
+    conversation = Conversation((_QUESTION,), tools, template_kwargs=traits.switched(on=thinking))
+    if turn:
+        calls = tuple(
+            ToolCall(call_id, name, json.dumps(arguments))
+            for call_id, (name, arguments) in zip(CALL_IDS, turn.calls, strict=False)
+        )
+        answer = Message("assistant", turn.text, calls, reasoning=turn.reasoning or None)
+        conversation = replace(conversation, messages=(_QUESTION, answer), ending="closed")
+    return _attempt(renderer, conversation).rpartition(_QUESTION.content)[2]
+
+
+def _style_for_calls(renderer: Renderer) -> Style | None:
+    """Return the style in which the template writes a call and its result, if it can."""
+
+    def history(style: Style) -> str | None:
+        conversation = Conversation((_QUESTION, _CALLING, _RESULT), (_TOOL,))
+        text = _attempt(replace(renderer, style=style), conversation)
+        call, found, _ = text.partition(_RESULT.content)
+        is_whole = found and _CALL.name in call and "zq7value" in call
+        return text if is_whole and not _GARBLED.search(text) else None
+
+    for call_ids, null_beside_calls in itertools.product(get_args(IdStyle), (False, True)):
+        as_text = replace(renderer.style, call_ids=call_ids, null_beside_calls=null_beside_calls)
+        as_object = replace(as_text, arguments_as_object=True)
+        # As text, arguments keep the model's own spacing, and so its cached tokens. But a template
+        # that has a syntax of its own for them must get an object.
+        if (text := history(as_text)) and history(as_object) in (text, None):
+            return as_text
+        if history(as_object):
+            return as_object
+    return None
+
+
+def _attempt(renderer: Renderer, conversation: Conversation) -> str:
+    """Return the conversation's prompt, or "" if the template refuses it."""
+    try:
+        return renderer.render(conversation, Budget(_LIMITS))
+    except TemplateRefusal:
+        # A checkpoint's template for tools may fail without any.
+        return (
+            "" if conversation.tools else _attempt(renderer, replace(conversation, tools=(_TOOL,)))
+        )
+    except InvalidRequest:
+        return ""

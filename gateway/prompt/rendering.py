@@ -3,16 +3,18 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+IdStyle = Literal["as given", "short", "named"]
+"""Mistral wants nine letters or digits. Kimi wants `functions.NAME:INDEX`, and shows no name."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Style:
     content_as_parts: bool = False
     arguments_as_object: bool = False
     null_beside_calls: bool = False
-    short_call_ids: bool = False
+    call_ids: IdStyle = "as given"
+    reasoning_as_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,58 +39,72 @@ class Renderer:
     def render(self, conversation: Conversation, budget: Budget) -> str:
         """Return the prompt's text, in which only the template's own markers are control tokens."""
         escape = self.tokenizer.escape_special
-        names = {call.id: call.name for message in conversation.messages for call in message.calls}
         variables = {
             **_escaped(conversation.template_kwargs, escape),
-            "messages": [self._message(message, names) for message in conversation.messages],
+            "messages": list(self._messages(conversation.messages)),
             "tools": [_escaped(tool.definition(), escape) for tool in conversation.tools] or None,
             "add_generation_prompt": conversation.ending == "new_turn",
         }
         return self.template.render(budget, variables)
 
-    def _message(self, message: Message, call_names: dict[str, str]) -> Any:
-        content: Any = message.content
-        if self.style.content_as_parts:
-            content = [{"type": "text", "text": content}]
+    def _messages(self, messages: tuple[Message, ...]) -> Iterator[Any]:
+        # Some clients use an id again, so a result answers the latest call that has it.
+        latest: dict[str | None, dict[str, Any]] = {}
+        count = 0
+        for message in messages:
+            calls = [self._call(call, index) for index, call in enumerate(message.calls, count)]
+            latest.update(zip((call.id for call in message.calls), calls, strict=True))
+            count += len(calls)
+            optional: dict[str, Any] = {"tool_calls": calls}
+            if answered := latest.get(message.call_id):
+                optional.update(tool_call_id=answered["id"], name=answered["function"]["name"])
+            elif message.call_id:
+                optional.update(tool_call_id=self._short(message.call_id))
+            optional["name"] = message.name or optional.get("name")
+            for key in ("reasoning_content", "reasoning", "thinking"):
+                optional[key] = None if self.style.reasoning_as_part else message.reasoning
+            shaped = {"role": message.role, "content": self._content(message)}
+            shaped.update((key, value) for key, value in optional.items() if value)
+            # The model's own turns may hold markers such as <think>. Users' and tools' may not.
+            untrusted, tokenizer = message.role in ("user", "tool"), self.tokenizer
+            yield _escaped(
+                shaped, tokenizer.escape_markers if untrusted else tokenizer.escape_special
+            )
+
+    def _content(self, message: Message) -> Any:
+        text = {"type": "text", "text": message.content}
+        if self.style.reasoning_as_part and message.reasoning:
+            thinking = {"type": "thinking", "thinking": message.reasoning}
+            return [thinking, text] if message.content else [thinking]
         if self.style.null_beside_calls and message.calls and not message.content:
-            content = None
-        optional = {
-            "tool_calls": [self._call(call) for call in message.calls],
-            "tool_call_id": message.call_id and self._call_id(message.call_id),
-            "name": message.name or call_names.get(message.call_id or ""),
-            "reasoning_content": message.reasoning,
-            "thinking": message.reasoning,
-        }
-        shaped = {"role": message.role, "content": content} | {
-            k: v for k, v in optional.items() if v
-        }
-        # The model's own turns may hold markers such as <think>. Users' and tools' may not.
-        untrusted = message.role in ("user", "tool")
-        tokenizer = self.tokenizer
-        return _escaped(shaped, tokenizer.escape_markers if untrusted else tokenizer.escape_special)
+            return None
+        return [text] if self.style.content_as_parts else message.content
 
-    def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = parse_arguments(call) if self.style.arguments_as_object else call.arguments
+    def _call(self, call: ToolCall, index: int) -> dict[str, Any]:
+        call_id, prefix = self._short(call.id), f"functions.{call.name}:"
+        if self.style.call_ids == "named" and not call_id.startswith(prefix):
+            call_id = f"{prefix}{index}"
+        arguments: Any = call.arguments
+        if self.style.arguments_as_object and (arguments := parse_arguments(call)) is None:
+            # The model must see what went wrong, and the template takes only an object.
+            arguments = {"malformed_arguments": call.arguments}
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id), "type": "function", "function": function}
+        return {"id": call_id, "type": "function", "function": function}
 
-    def _call_id(self, call_id: str) -> str:
-        if self.style.short_call_ids and not _SHORT_ID.fullmatch(call_id):
+    def _short(self, call_id: str) -> str:
+        if self.style.call_ids == "short" and not _SHORT_ID.fullmatch(call_id):
             return hashlib.sha256(call_id.encode()).hexdigest()[:9]
         return call_id
 
 
 def parse_arguments(call: ToolCall) -> Any:
+    """Return a call's arguments, or None if they are not JSON, as when the call was cut off."""
     try:
         arguments = json.loads(call.arguments)
         json.dumps(arguments, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(
-            f"The arguments of tool call {quote(call.id)} are not valid JSON: "
-            f"{quote(call.arguments)}.",
-            param="messages",
-        ) from error
-    return arguments
+    except (ValueError, RecursionError):
+        return None
+    return {} if arguments is None else arguments
 
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:

@@ -5,17 +5,17 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from corral.gateway.prompt.conversation import Conversation, Message
+from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
 from corral.gateway.prompt.rendering import parse_arguments
-from corral.model.tool_formats import ToolFormat
+from corral.model.replies.formats import CallFormat
 
 TOOL_PROMPT = """\
 You can call these functions:
 {definitions}
 
 To call one, write this:
-{example}
-Each result will come back between <tool_response> tags."""
+{example}"""
+_RESULTS_PROMPT = "Each result will come back between <tool_response> tags."
 
 
 def developer_as_system(conversation: Conversation) -> Conversation:
@@ -104,6 +104,21 @@ def text_apart_from_calls(conversation: Conversation) -> Conversation:
     return _with(conversation, messages)
 
 
+def text_into_reasoning(conversation: Conversation) -> Conversation:
+    """Add the text beside a call to the call's reasoning, in the turns since the last question.
+
+    It is for a template that takes only one of them, and writes either as reasoning.
+    """
+    messages = list(conversation.messages)
+    for at, message in reversed(list(enumerate(messages))):
+        if message.role == "user":
+            break
+        if message.calls and message.content and message.reasoning:
+            reasoning = f"{message.reasoning}\n\n{message.content}"
+            messages[at] = replace(message, content="", reasoning=reasoning)
+    return _with(conversation, messages)
+
+
 def system_as_user(conversation: Conversation) -> Conversation:
     return merge_neighbours(_with(conversation, map(_system_as_user, conversation.messages)))
 
@@ -117,7 +132,7 @@ def user_first(conversation: Conversation) -> Conversation:
     return _with(conversation, messages)
 
 
-def calls_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
+def calls_as_text(conversation: Conversation, form: CallFormat) -> Conversation:
     """Write calls into the assistant's text, and turn their results into user messages."""
     messages: list[Message] = []
     for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
@@ -129,14 +144,21 @@ def calls_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
     return _with(conversation, messages)
 
 
-def tools_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
-    """Describe the tools in the system message, for a template that knows no tools."""
+def tools_as_text(conversation: Conversation, form: CallFormat) -> Conversation:
+    """Write tools, calls and results as text, for a template that knows none of them."""
+    example = form.spell([("the function's name", '{"a parameter": "its value"}')])
+    return tools_in_system_message(
+        calls_as_text(conversation, form), f"{example}\n{_RESULTS_PROMPT}"
+    )
+
+
+def tools_in_system_message(conversation: Conversation, example: str) -> Conversation:
+    """Describe the tools in the system message, with an example of a call."""
     definitions = (
         json.dumps(t.definition()["function"], ensure_ascii=False) for t in conversation.tools
     )
-    example = form.spell([("the function's name", {"a parameter": "its value"})])
     prompt = TOOL_PROMPT.format(definitions="\n".join(definitions), example=example)
-    first, *rest = calls_as_text(conversation, form).messages
+    first, *rest = conversation.messages
     if first.role in ("system", "developer"):
         opening = [replace(first, content=f"{first.content}\n\n{prompt}")]
     else:
@@ -144,7 +166,7 @@ def tools_as_text(conversation: Conversation, form: ToolFormat) -> Conversation:
     return replace(conversation, messages=(*opening, *rest), tools=())
 
 
-def fallbacks(form: ToolFormat) -> list[Callable[[Conversation], Conversation]]:
+def fallbacks(form: CallFormat) -> list[Callable[[Conversation], Conversation]]:
     """Return the repairs, mildest first, to apply cumulatively until the template accepts."""
     return [
         describe_tools,
@@ -166,8 +188,13 @@ def _system_as_user(message: Message) -> Message:
     return replace(message, role="user") if message.role == "system" else message
 
 
-def _spell_calls(message: Message, form: ToolFormat) -> Message:
+def _spell_calls(message: Message, form: CallFormat) -> Message:
     if not message.calls:
         return message
-    calls = form.spell([(call.name, parse_arguments(call)) for call in message.calls])
+    calls = form.spell([(call.name, _evenly_spaced(call)) for call in message.calls])
     return replace(message, content="\n".join(filter(None, [message.content, calls])), calls=())
+
+
+def _evenly_spaced(call: ToolCall) -> str:
+    arguments = parse_arguments(call)
+    return call.arguments if arguments is None else json.dumps(arguments, ensure_ascii=False)

@@ -12,14 +12,13 @@ import openai
 import pytest
 
 from corral.errors import SetupError
-from corral.model.tool_formats import HERMES
 from corral.settings import GatewaySettings
 from corral.workers import watchdog
 from harness.chaos import run_chaos
 from harness.cluster import Cluster, interrupted, metric, ready, recited
 from harness.processes import wait_until
 from tests.support import models
-from tests.support.dialogues import TOOL, json_format, object_of
+from tests.support.dialogues import TOOL, json_format, object_of, spell
 from tests.support.forks import Forked
 from tests.support.scripted import Stack
 
@@ -66,7 +65,7 @@ def test_a_move_at_any_token_keeps_stop_strings_and_calls_whole(pair, death):
     moves = 0
     for text, fields in [
         ("a🦩 green pepper soup, and more", {"stop": "pepper soup,"}),
-        (HERMES.spell([("set_lamp", {"on": True})]), {"tools": [TOOL]}),
+        (spell("hermes", ("set_lamp", {"on": True})), {"tools": [TOOL]}),
     ]:
         for engine in pair.engines:
             engine.will_say(text)

@@ -1,5 +1,9 @@
 """Messages and tools in OpenAI's shape."""
 
+import json
+
+from corral.model.replies.builtin import TOOL_FORMATS
+
 
 def system(content):
     return {"role": "system", "content": content}
@@ -28,6 +32,11 @@ def result(call_id, content):
 def tool(name, parameters, description="Does it.", **fields):
     function = {"name": name, "description": description, "parameters": parameters, **fields}
     return {"type": "function", "function": function}
+
+
+def spell(form, *calls):
+    """Calls, each a name and its arguments, in the format that --tool-format names so."""
+    return TOOL_FORMATS[form][0].spell([(name, json.dumps(given)) for name, given in calls])
 
 
 def object_of(**properties):

@@ -202,7 +202,7 @@ def test_quantize_is_refused_where_it_would_do_nothing(architecture, dtype, tmp_
 def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
     folder = models.make_tiny(tmp_path, architecture)
     pattern = Regex("regex", "The quick brown fox is [a-z]{3}, and the lazy old dog is [a-z]{3}")
-    grammar = compile_recipe(outline(pattern, None, "never", space_first=False)).grammar
+    grammar = compile_recipe(outline(pattern, None, None, space_first=False)).grammar
     fields = {"stop_ids": frozenset([2]), "sampling": Sampling(temperature=0), "grammar": grammar}
     # Asking for log-probabilities makes every token take its own step.
     (quick, slow), _ = generate(

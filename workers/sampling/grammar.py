@@ -98,10 +98,7 @@ class _Vocabulary:
     def __call__(self, text: bytes) -> list[int]:
         """Return tokens that spell exactly `text`, which stands in the middle of an answer."""
         tokenizer = self._tokenizer
-        # After a character that merges with nothing, SentencePiece adds no space.
-        lead = "\x02" if tokenizer.drops_leading_space else ""
-        ids = tokenizer.encode(lead + tokenizer.escape_hidden(text.decode(errors="replace")))
-        ids = ids[len(tokenizer.encode(lead)) :] if lead else ids
+        ids = tokenizer.encode_continuation(tokenizer.escape_hidden(text.decode(errors="replace")))
         if b"".join(self.tokens[token] for token in ids if token < len(self.tokens)) == text:
             return ids
         # The tokenizer has normalized the text.

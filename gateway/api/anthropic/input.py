@@ -11,11 +11,12 @@ from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
     ContentPart,
+    ThinkingBudget,
     arguments_text,
     join_parts,
 )
 from corral.gateway.http.bodies import Body, Refused
-from corral.gateway.prompt.conversation import Conversation, Message, Tool, ToolCall
+from corral.gateway.prompt.conversation import Conversation, Message, Thinking, Tool, ToolCall
 
 _NEEDS = {
     "text": ("text",),
@@ -98,8 +99,9 @@ class AnthropicTool(Body):
     strict: bool = False
 
 
-class Thinking(Body):
+class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: ThinkingBudget | None = None
 
 
 class OutputConfig(Body):
@@ -121,7 +123,7 @@ class MessagesInput(Body):
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: str | list[ContentPart] = ""
     tools: list[AnthropicTool] = []
-    thinking: Thinking | None = None
+    thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -143,8 +145,6 @@ class MessagesInput(Body):
         messages = [Message("system", system)] if system else []
         for index, message in enumerate(self.messages):
             messages += message.to_messages(f"messages[{index}]")
-        thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        effort = self.output_config.effort
         # In this API, an assistant message at the end is the start of the answer.
         begun = messages[-1].role == "assistant" and not messages[-1].calls
         return Conversation(
@@ -154,5 +154,12 @@ class MessagesInput(Body):
                 for tool in self.tools
             ),
             "continued" if begun else "new_turn",
-            thinking | ({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+            self.chat_template_kwargs,
+            self._thinking(),
         )
+
+    def _thinking(self) -> Thinking:
+        effort, asked = self.output_config.effort or None, self.thinking
+        if asked is None:
+            return Thinking("output_config.effort", effort=effort)
+        return Thinking("thinking", asked.type != "disabled", effort, asked.budget_tokens)

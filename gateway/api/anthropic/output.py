@@ -4,6 +4,7 @@ import secrets
 from typing import Any
 
 from msgspec import Raw
+from pydantic_core import from_json
 
 from corral.errors import CorralError
 from corral.gateway.generation.run import Generation
@@ -96,8 +97,18 @@ def _event(change: Change) -> bytes:
 def _block(section: Section) -> dict[str, Any]:
     if call := section.call:
         # As the model wrote it, so that no number loses a digit.
-        arguments = Raw(section.text or "{}")
+        arguments = (
+            _whole_part(section.text) if section.state == "cut" else Raw(section.text or "{}")
+        )
         return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
     if section.kind == "reasoning":
         return {"type": "thinking", "thinking": section.text, "signature": ""}
     return {"type": "text", "text": section.text}
+
+
+def _whole_part(arguments: str) -> Any:
+    """Return the values that are whole in a cut call, as Anthropic's client does with a stream."""
+    try:
+        return from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}

@@ -7,11 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.http.bodies import Body, Refused
-from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
+from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.prompt.conversation import Conversation, Message, Role, Thinking, Tool, ToolCall
 
 CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
 """The fields that set how a chat prompt ends, which the other dialects refuse."""
+
+
+ThinkingBudget = Annotated[Int, Field(ge=0, description="The most tokens of reasoning.")]
 
 
 class ContentPart(Body):
@@ -41,6 +44,7 @@ class ChatMessage(Body):
     tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = Field(None, description="Another name for `reasoning_content`.")
 
     def to_message(self, param: str) -> Message:
         if self.role != "assistant" and self.content is None:
@@ -53,8 +57,9 @@ class ChatMessage(Body):
             for call in self.tool_calls
         )
         content = "\n".join(filter(None, texts))
+        reasoning = "\n".join(dict.fromkeys(filter(None, [self.reasoning_content, self.reasoning])))
         return Message(
-            self.role, content, tuple(calls), self.tool_call_id, self.name, self.reasoning_content
+            self.role, content, tuple(calls), self.tool_call_id, self.name, reasoning or None
         )
 
 
@@ -82,7 +87,8 @@ class PromptOptions(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = Field(None, description="Given to templates that use it.")
+    reasoning_effort: str | None = Field(None, description="`none` turns thinking off.")
+    thinking_token_budget: ThinkingBudget | None = None
 
     def prompt_options_set(self) -> list[str]:
         """Return the names of the options that were given, which a raw prompt ignores."""
@@ -91,8 +97,8 @@ class PromptOptions(Body):
     def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
         turns = to_messages(messages, "messages")
         kwargs = self.chat_template_kwargs
-        if self.reasoning_effort:
-            kwargs = {"reasoning_effort": self.reasoning_effort, **kwargs}
+        effort, budget = self.reasoning_effort, self.thinking_token_budget
+        thinking = Thinking.from_effort("reasoning_effort", effort, budget)
         tools = tuple(tool.function.to_tool() for tool in self.tools)
         if not self.continue_final_message:
             return Conversation(
@@ -100,6 +106,7 @@ class PromptOptions(Body):
                 tools,
                 "closed" if self.add_generation_prompt is False else "new_turn",
                 kwargs,
+                thinking,
             )
         if self.add_generation_prompt or turns[-1].calls:
             conflict = (
@@ -111,7 +118,7 @@ class PromptOptions(Body):
                 f"continue_final_message does not go with {conflict}.",
                 param="continue_final_message",
             )
-        return Conversation(turns, tools, "continued", kwargs)
+        return Conversation(turns, tools, "continued", kwargs, thinking)
 
 
 def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, ...]:
@@ -126,7 +133,7 @@ def join_parts(content: str | list[ContentPart], param: str) -> str:
         return content
     texts = []
     for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text", "refusal"):
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
             raise InvalidRequest(
                 f"{param}[{index}].type is {quote(part.type)}; only text is supported.",
                 param=f"{param}[{index}].type",

@@ -34,6 +34,16 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class ChatRequest(CompletionFields, PromptOptions):
     refused = {
         **CompletionFields.refused,
@@ -49,13 +59,18 @@ class ChatRequest(CompletionFields, PromptOptions):
     messages: list[ChatMessage]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
 
     def choice_of_tools(self) -> ToolChoice:
-        if isinstance(self.tool_choice, NamedTool):
-            return ToolChoice("required", (self.tool_choice.function.name,), parallel=False)
-        return ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
+        match self.tool_choice:
+            case NamedTool(function=function):
+                return ToolChoice("required", (function.name,), parallel=False)
+            case AllowedTools(allowed_tools=allowed):
+                names = tuple(tool.function.name for tool in allowed.tools)
+                return ToolChoice(allowed.mode, names, self.parallel_tool_calls)
+            case mode:
+                return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
         pool, limits = context.models.find(self.model, "generation"), context.limits
@@ -93,9 +108,11 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, generation: Generation, *, streams_usage: bool) -> None:
         super().__init__(generation, streams_usage=streams_usage)
-        self._calls_sent: dict[int, int] = {}
+        self._call_ids: dict[int, list[str]] = {}
+        """The calls that have begun, for each answer that has."""
 
     def whole_choice(self, answer: Delta) -> dict[str, Any]:
+        answer = answer.with_late_parts()
         message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
         if answer.reasoning:
             message["reasoning_content"] = answer.reasoning
@@ -111,8 +128,10 @@ class ChatWriter(ChoicesWriter):
     def chunk_choices(self, delta: Delta) -> list[bytes]:
         # The role and the finish get chunks of their own, as clients know them from OpenAI.
         index, chunks = delta.index, []
-        if index not in self._calls_sent:
-            self._calls_sent[index] = 0
+        if delta.late:
+            delta = delta.with_late_parts()
+        if index not in self._call_ids:
+            self._call_ids[index] = []
             chunks.append(_chunk(index, {"role": "assistant", "content": ""}))
         if delta.reasoning:
             chunks.append(_chunk(index, {"reasoning_content": delta.reasoning}))
@@ -121,10 +140,12 @@ class ChatWriter(ChoicesWriter):
         elif delta.text:
             chunks.append(_TEXT_CHOICE % (index, encode(delta.text)))
         for call in delta.calls:
-            chunks.append(
-                _chunk(index, {"tool_calls": [{"index": self._calls_sent[index], **_call(call)}]})
-            )
-            self._calls_sent[index] += 1
+            begun = self._call_ids[index]
+            part: dict[str, Any] = {"function": {"arguments": call.arguments}}
+            if call.id not in begun[-1:]:
+                begun.append(call.id)
+                part = _call(call)
+            chunks.append(_chunk(index, {"tool_calls": [{"index": len(begun) - 1, **part}]}))
         if delta.finish:
             chunks.append(_chunk(index, {}, finish=delta.finish))
         return chunks

@@ -9,6 +9,7 @@ from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
     ContentPart,
     FunctionDefinition,
+    ThinkingBudget,
     arguments_text,
     join_parts,
 )
@@ -16,7 +17,7 @@ from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, Refused
 from corral.gateway.http.replies import encode
-from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
+from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
 
 T = TypeVar("T")
 
@@ -118,6 +119,7 @@ class ResponsesInput(Body):
     previous_response_id: str | None = None
     tools: list[ResponsesTool] = []
     reasoning: ReasoningOptions = ReasoningOptions()
+    thinking_token_budget: ThinkingBudget | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     async def items(self, context: RequestContext, store: ResponseStore) -> dict[str, InputItem]:
@@ -154,10 +156,13 @@ class ResponsesInput(Body):
             )
         for index, tool in enumerate(self.tools):
             tool.check(f"tools[{index}]")
-        effort = {"reasoning_effort": self.reasoning.effort} if self.reasoning.effort else {}
+        effort, budget = self.reasoning.effort, self.thinking_token_budget
         tools = tuple(tool.to_tool() for tool in self.tools)
         return Conversation(
-            tuple(messages), tools, template_kwargs=effort | self.chat_template_kwargs
+            tuple(messages),
+            tools,
+            template_kwargs=self.chat_template_kwargs,
+            thinking=Thinking.from_effort("reasoning.effort", effort, budget),
         )
 
 

@@ -69,7 +69,7 @@ class ResponseWriter:
     def failure(self, error: CorralError) -> bytes:
         """Return an `error` event and a `response.failed` event. Clients look for either one."""
         message, number = str(error), next(self._numbers)
-        code = "invalid_prompt" if error.status < 500 else "server_error"
+        code = "invalid_prompt" if error.status == 400 else "server_error"
         failed = {"status": "failed", "store": False, "error": {"code": code, "message": message}}
         return named_event(
             "error", code=error.code, message=message, param=error.param, sequence_number=number

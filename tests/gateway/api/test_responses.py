@@ -49,9 +49,10 @@ def test_reasoning_text_and_calls_come_as_items_in_that_order(scripted, stream):
     thoughts = ("<think>", "It is dark.", "</think>")
     scripted.engine.will_say(*thoughts, "One 🦩", LAMP_CALL, "moment.", LAMP_CALL)
     response = respond(scripted, stream, input="Hi", tools=[RESPONSES_TOOL])
-    reasoning, message, first, second = response.output
+    reasoning, message, first, second, afterword = response.output
     assert reasoning.content[0].text == "It is dark."
-    assert message.content[0].text == "One 🦩moment."
+    assert message.content[0].text == "One 🦩"
+    assert afterword.content[0].text == "moment."
     assert (first.name, first.arguments) == ("set_lamp", '{"on": true}')
     assert first.call_id != second.call_id
     assert response.usage.output_tokens == len(scripted.engine.script) + 1

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from corral.gateway.constraints.outline import ToolUse
+from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.generation.checking import values_of
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.options import AnswerFormat
@@ -164,9 +164,11 @@ def test_a_tool_that_is_not_held_to_its_schema_is_not_checked(scripted, says):
 
 def test_the_pieces_of_a_call_are_checked_as_one_value():
     tools = {f"tools[{at}]": Tool(name, None, TAGS) for at, name in enumerate("ab")}
-    form = AnswerFormat(tool_use=ToolUse(None, tools, required=True, parallel=True))
+    form = AnswerFormat(tool_use=ToolUse(tools, required=True, parallel=True))
     pieces = [ToolCall("1", "b", '{"x"'), ToolCall("1", "b", ": 1}"), ToolCall("2", "a", "{}")]
-    assert [*values_of(Delta(0, calls=pieces), form)] == [
+    answer = Delta(0)
+    answer.extend(Delta(0, calls=pieces))
+    assert [*values_of(answer, form)] == [
         ("tools[1]", '{"x": 1}'),
         ("tools[0]", "{}"),
     ]

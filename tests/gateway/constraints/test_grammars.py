@@ -1,5 +1,6 @@
 """What grammars accept and refuse, with no model: random walks stand in for one."""
 
+import functools
 import json
 import random
 import re
@@ -11,22 +12,31 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from corral.errors import InvalidRequest
+from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.constraints.compiler import compile_recipe
-from corral.gateway.constraints.outline import ToolUse, outline
+from corral.gateway.constraints.outline import ChatTurn, outline
 from corral.gateway.constraints.parts import Choice, Grammar, Regex, Schema
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Tool
+from corral.model.replies.builtin import THINK, TOOL_FORMATS
+from corral.model.replies.formats import ReplyFormat
+from corral.model.replies.parser import Syntax
 from corral.model.tokenizer import load_tokenizer
-from corral.model.tool_formats import HERMES, TOOL_FORMATS
 from corral.protocol.wire import Submit
 from corral.settings import GatewaySettings, Limits
 from corral.workers.sampling.grammar import Grammars
 from tests.support import models
-from tests.support.dialogues import TOOL, object_of, tool, user
+from tests.support.dialogues import TOOL, object_of, spell, tool, user
 from tests.support.scripted import Stack
 
 CHAT = "/v1/chat/completions"
 LAMP = object_of(on={"type": "boolean"})
+
+
+@functools.cache
+def syntax(tokenizer, form, thinks):
+    replies = ReplyFormat(reasoning=THINK, thinks=thinks, calls=TOOL_FORMATS[form])
+    return Syntax(replies, tokenizer, stop_ids=())
 
 
 class Walker:
@@ -34,8 +44,10 @@ class Walker:
         self.tokenizer, self.stop_ids = load_tokenizer(profile.tokenizer), list(profile.stop_ids)
         self._grammars = Grammars(profile, len(self.tokenizer) + 7)
 
-    def start(self, answer=None, use=None, thinking="never"):
-        recipe = outline(answer, use, thinking, space_first=self.tokenizer.drops_leading_space)
+    def start(self, answer=None, use=None, thinking="never", form="hermes"):
+        start = "reasoning" if thinking == "opened" else "turn"
+        turn = ChatTurn(syntax(self.tokenizer, form, thinks=thinking != "never"), start)
+        recipe = outline(answer, use, turn, space_first=self.tokenizer.drops_leading_space)
         return self._grammars.matcher(Submit([1], 999, grammar=compile_recipe(recipe).grammar))
 
     def walk(self, answer, seed):
@@ -231,25 +243,23 @@ def test_open_objects_can_be_combined(walker):
     assert not walker.accepts('{"a": true, "b": 1}', answer=Schema("s", {"allOf": halves}))
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 def test_each_formats_calls_are_held_to_their_schema(walker, form):
     good, bad = ("set_lamp", {"on": True}), ("set_lamp", {"on": 1})
 
     def accepts(text, required=False, parallel=True, answer=None):
-        use = ToolUse(
-            form, {"tools[0]": Tool("set_lamp", None, LAMP, strict=True)}, required, parallel
-        )
-        return walker.accepts(text, use=use, answer=answer)
+        use = ToolUse({"tools[0]": Tool("set_lamp", None, LAMP, strict=True)}, required, parallel)
+        return walker.accepts(text, use=use, answer=answer, form=form)
 
-    assert accepts(form.spell([good])) and accepts(form.spell([good]), required=True)
-    assert not accepts(form.spell([bad])) and not accepts(form.spell([("other", {})]))
+    assert accepts(spell(form, good)) and accepts(spell(form, good), required=True)
+    assert not accepts(spell(form, bad)) and not accepts(spell(form, ("other", {})))
     assert accepts("No need.") and not accepts("No need.", required=True)
-    assert accepts(form.spell([good, good])) == bool(form.between)
-    assert not accepts(form.spell([good, good]), parallel=False)
+    assert accepts(spell(form, good, good)) == (form != "llama-3")
+    assert not accepts(spell(form, good, good), parallel=False)
     yes = Choice("c", ["yes"])
     assert (
         accepts("yes", answer=yes)
-        and accepts(form.spell([good]), answer=yes)
+        and accepts(spell(form, good), answer=yes)
         and not accepts("no", answer=yes)
     )
 
@@ -266,7 +276,7 @@ def test_a_constraint_applies_after_the_reasoning(walker):
 
 
 def test_a_marker_is_forced_as_its_own_token(walker):
-    use = ToolUse(HERMES, {"tools[0]": Tool("set_lamp", None, LAMP)}, required=True, parallel=False)
+    use = ToolUse({"tools[0]": Tool("set_lamp", None, LAMP)}, required=True, parallel=False)
     assert walker.start(use=use).take_forced(99)[0] == walker.tokenizer.marker_ids["<tool_call>"]
 
 

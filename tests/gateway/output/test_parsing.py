@@ -1,31 +1,51 @@
 """Reasoning and tool calls in a stream of text."""
 
+import functools
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.gateway.output.parsing import CallParser, ReasoningParser
-from corral.model.tool_formats import HERMES, TOOL_FORMATS
+from corral.model.replies.builtin import THINK, TOOL_FORMATS
+from corral.model.replies.formats import ReplyFormat
+from corral.model.replies.parser import Expectation, ReplyParser, Syntax
 from tests.support import models
-from tests.support.dialogues import TOOL, user
+from tests.support.dialogues import TOOL, spell, user
 
 ON, OFF = ("set_lamp", {"on": True}), ("set_lamp", {"on": False})
-TWO_CALLS = HERMES.spell([ON, OFF])
+TWO_CALLS = spell("hermes", ON, OFF)
+
+
+@functools.cache
+def syntax(form):
+    replies = ReplyFormat(reasoning=THINK, thinks=False, calls=TOOL_FORMATS[form])
+    return Syntax(replies, models.tokenizer_of(models.SMOL), stop_ids=())
+
+
+def parse(pieces, form="hermes", **expected):
+    parser = ReplyParser(syntax(form), Expectation(**expected))
+    found = {"reasoning": "", "text": "", "calls": []}
+    for kind, text in [*(each for p in pieces for each in parser.feed(p)), *parser.end(cut=False)]:
+        if kind == "call":
+            found["calls"].append([text, ""])
+        elif kind == "arguments":
+            found["calls"][-1][1] += text
+        else:
+            found[kind] += text
+    return found
 
 
 def parse_calls(pieces, form="hermes", after_text=True):
-    parser = CallParser(TOOL_FORMATS[form], {"set_lamp"}, after_text=after_text)
-    results = [parser.feed(piece, final=False) for piece in pieces] + [parser.feed("", final=True)]
-    calls = [(call.name, json.loads(call.arguments)) for _, found in results for call in found]
-    return "".join(text for text, _ in results), calls
+    found = parse(
+        pieces, form, may_reason=False, is_constrained=not after_text, tools={"set_lamp": None}
+    )
+    return found["text"], [(name, json.loads(arguments)) for name, arguments in found["calls"]]
 
 
 def parse_reasoning(pieces, opened=False):
-    parser = ReasoningParser(opened=opened)
-    results = [parser.feed(piece, final=False) for piece in pieces] + [parser.feed("", final=True)]
-    return tuple(map("".join, zip(*results, strict=True)))
+    found = parse(pieces, start="reasoning" if opened else "turn")
+    return found["reasoning"], found["text"]
 
 
 def splits(text):
@@ -36,33 +56,48 @@ def splits(text):
     ("form", "text", "content", "calls"),
     [
         ("hermes", TWO_CALLS, "", [ON, OFF]),
-        ("hermes", f"At once.\n\n{HERMES.spell([ON])}\n", "At once.", [ON]),
+        ("hermes", f"At once.\n\n{spell('hermes', ON)}\n", "At once.", [ON]),
         (
             "hermes",
-            HERMES.spell([("set_lamp", {"a": "</tool_call> }"})]),
+            spell("hermes", ("set_lamp", {"a": "</tool_call> }"})),
             "",
             [("set_lamp", {"a": "</tool_call> }"})],
         ),
-        ("hermes", HERMES.spell([("set_lamp", '{"on": true}')]), "", [ON]),
+        ("hermes", spell("hermes", ("set_lamp", '{"on": true}')), "", [ON]),
         ("hermes", '<tool_call>{"arguments": {"on": true}, "name": "set_lamp"}', "", [ON]),
         ("hermes", '<tool_call>{"name": "set_lamp"}</tool_call>Done.', "Done.", [("set_lamp", {})]),
         (
             "hermes",
-            "<tool_call>{broken}</tool_call>" + HERMES.spell([ON]),
+            '<tool_call>{"name": "set_lamp", "arguments": '
+            '{"a": "1\n\t2 \\d \\ud83d \\ud83e\\udda9",}}',
+            "",
+            [("set_lamp", {"a": "1\n\t2 \\d \\ud83d 🦩"})],
+        ),
+        (
+            "hermes",
+            "<tool_call>{'name': 'set_lamp', 'arguments': "
+            "{'on': True, 'a': ['it\\'s \"so\"', None]}}",
+            "",
+            [("set_lamp", {"on": True, "a": ['it\'s "so"', None]})],
+        ),
+        ("hermes", f"{TWO_CALLS}\n"[:-5], "", [ON, OFF]),
+        (
+            "hermes",
+            "<tool_call>{broken}</tool_call>" + spell("hermes", ON),
             "<tool_call>{broken}</tool_call>",
             [ON],
         ),
-        ("mistral", TOOL_FORMATS["mistral"].spell([ON, OFF]), "", [ON, OFF]),
+        ("mistral", spell("mistral", ON, OFF), "", [ON, OFF]),
         (
             "mistral",
             '[TOOL_CALLS] [{"name": "set_lamp", "arguments": {"on": true}, "id": "abc"}]',
             "",
             [ON],
         ),
-        ("llama-3", TOOL_FORMATS["llama-3"].spell([ON]), "", [ON]),
+        ("llama-3", spell("llama-3", ON), "", [ON]),
         (
             "llama-3",
-            "; ".join(TOOL_FORMATS["llama-3"].spell([call]) for call in (ON, OFF)),
+            "; ".join(spell("llama-3", call) for call in (ON, OFF)),
             "",
             [ON, OFF],
         ),
@@ -79,8 +114,8 @@ def test_calls_are_found_at_any_split(form, text, content, calls):
         ("hermes", "Compare a <tool_"),
         ("hermes", "Write <tool_call> to call. \n"),
         ("hermes", TWO_CALLS[:40]),
-        ("hermes", HERMES.spell([("unknown", {})])),
-        ("hermes", HERMES.spell([("set_lamp", [1])])),
+        ("hermes", spell("hermes", ("unknown", {}))),
+        ("hermes", spell("hermes", ("set_lamp", [1]))),
         ("hermes", '<tool_call>{"name": "set_lamp", "arguments": {"on": NaN}}'),
         ("mistral", "[TOOL_CALLS][]"),
         ("llama-3", ' {"name": "Ann", "age": 3} is JSON'),
@@ -185,14 +220,14 @@ def test_an_unfinished_call_is_content(scripted, stream):
         ("granite4", "hermes"),
         ("llama3_1", "llama-3"),
         ("mistral_nemo", "mistral"),
-        ("gptoss", "hermes"),
+        ("smollm2", "hermes"),
     ],
 )
 def test_the_format_is_found_from_the_template_and_a_call_can_be_sent_back(stack, template, form):
     engine = stack.add(
         "m", models.profile(models.SMOL, str(models.test_data(f"templates/{template}.jinja")))
     )
-    engine.will_say(TOOL_FORMATS[form].spell([ON]))
+    engine.will_say(spell(form, ON))
     message = stack.chat(tools=[TOOL]).choices[0].message
     answer = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "done"}
     assert (

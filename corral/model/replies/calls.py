@@ -1,0 +1,142 @@
+"""Reads tool calls in one format, and reports their arguments as they come."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from corral.model.replies.formats import CallFormat
+from corral.model.replies.literals import LiteralReader
+from corral.model.replies.parameters import ParameterReader
+from corral.model.replies.patterns import END, LAYOUT, Patterns
+from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner
+
+Schemas = Mapping[str, dict[str, Any] | None]
+"""The schema of each function's arguments, by its name."""
+
+_OBJECT = Pattern(rf"{LAYOUT}\{{")
+_KEY = Pattern(rf"{LAYOUT},?{LAYOUT}[\"'](?P<key>[\w-]{{1,64}}+)[\"']{LAYOUT}:{LAYOUT}")
+_OBJECT_END = Pattern(rf"{LAYOUT}\}}")
+# Llama parts its calls with semicolons, which its template never shows.
+_AFTER_CALLS = Pattern(f"{LAYOUT};?{LAYOUT}")
+_FIRST_VALUE = re.compile(r'"\s*:\s*\S')
+
+
+class Call:
+    """A call that is being read. Until it has begun, it may still turn out to be text."""
+
+    def __init__(
+        self, begin: Callable[[str], None], write: Callable[[str], None], *, streams: bool
+    ) -> None:
+        """With `streams`, it begins at its first value, and otherwise once it is whole."""
+        self._begin, self._write, self._streams = begin, write, streams
+        self._held: list[str] = []
+        self.name: str | None = None
+        self.has_begun = False
+
+    def write(self, arguments: str) -> None:
+        """Add to the arguments."""
+        if self.has_begun:
+            self._write(arguments)
+            return
+        self._held.append(arguments)
+        if self._streams and self.name and _FIRST_VALUE.search("".join(self._held[-2:])):
+            self.begin()
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            assert self.name
+            self.has_begun = True
+            self._begin(self.name)
+            self._write("".join(self._held))
+
+
+class CallReader:
+    """Reads the calls of one format."""
+
+    def __init__(self, form: CallFormat, patterns: Patterns) -> None:
+        self.form = form
+        self._literals = LiteralReader(patterns.symbols.spell)
+        self._parameters = form.parameters and ParameterReader(form, form.parameters, patterns)
+
+        def head(lead: str) -> Pattern:
+            if form.object_keys:
+                return Pattern(rf"{patterns.after_layout(lead)}{LAYOUT}(?=\{{)")
+            start = self._parameters.start if self._parameters else rf'(?={LAYOUT}[{{"])'
+            return Pattern(patterns.after_layout(lead + form.head) + start)
+
+        self.first_head = head(form.opener)
+        self.next_head = None if form.between is None else head(form.between)
+        self._closer = Pattern(LAYOUT + patterns.beginning(form.closer))
+        self._whole_closer = patterns.symbols.encode("".join(form.closer.split()))
+
+    def read(self, scanner: Scanner, head: Pattern, schemas: Schemas, call: Call) -> Reading[None]:
+        """Read one call from its head on, or raise `Malformed`."""
+        found = yield from scanner.expect(head)
+        if self.form.object_keys:
+            yield from self._object(scanner, self.form.object_keys, schemas, call)
+        else:
+            call.name = _offered(found["name"], schemas)
+            if self._parameters:
+                yield from self._parameters.read(scanner, schemas[call.name], call.write)
+            else:
+                yield from self._json_arguments(scanner, call)
+        call.begin()
+
+    def close(self, scanner: Scanner) -> Reading[None]:
+        """Read as much of the closer as the model wrote, and the whitespace after it."""
+        closed = yield from scanner.take(self._closer)
+        yield from scanner.take(_AFTER_CALLS)
+        written = "".join(closed[0].split()) if closed else ""
+        if missing := self._whole_closer.removeprefix(written):
+            # The reply may end in the middle of a marker.
+            starts = (re.escape(missing[:end]) for end in range(2, len(missing)))
+            yield from scanner.take(Pattern(f"(?:{'|'.join(starts)})(?={END})"))
+
+    def _object(
+        self, scanner: Scanner, keys: tuple[str, str], schemas: Schemas, call: Call
+    ) -> Reading[None]:
+        """Read a call that is one JSON object, with its keys in any order."""
+        name_key, arguments_key = keys
+        has_arguments = False
+        yield from scanner.expect(_OBJECT)
+        while found := (yield from scanner.take(_KEY)):
+            if found["key"] in (arguments_key, "arguments", "parameters") and not has_arguments:
+                yield from self._json_arguments(scanner, call)
+                has_arguments = True
+                continue
+            pieces: list[str] = []
+            try:
+                yield from self._literals.read(scanner, pieces.append)
+            except Malformed:
+                if call.name and has_arguments:  # Only the call's id is cut off.
+                    return
+                raise
+            if found["key"] == name_key and pieces[0] == '"' and not call.name:
+                call.name = _offered(json.loads("".join(pieces)), schemas)
+        is_closed = yield from scanner.take(_OBJECT_END)
+        # With no marker before it, an object that has only a name is more likely data.
+        if not (call.name and (has_arguments or (is_closed and self.form.opener.strip()))):
+            raise Malformed
+        if not has_arguments:
+            call.write("{}")
+
+    def _json_arguments(self, scanner: Scanner, call: Call) -> Reading[None]:
+        if (yield from scanner.peek(_OBJECT)):
+            yield from self._literals.read(scanner, call.write)
+            return
+        pieces: list[str] = []
+        yield from self._literals.read(scanner, pieces.append)
+        written = "".join(pieces)
+        if written.startswith('"'):  # Some models write the object as a string.
+            written = json.loads(written).strip()
+        arguments = "{}" if written in ("", "null") else self._literals.as_json(written)
+        if not (arguments and arguments.startswith("{")):
+            raise Malformed
+        call.write(arguments)
+
+
+def _offered(name: str, schemas: Schemas) -> str:
+    if name not in schemas:
+        raise Malformed
+    return name

@@ -1,0 +1,136 @@
+"""Reads a value that is spelt as JSON, as Python or nearly so, and writes it as JSON as it goes."""
+
+import json
+from collections.abc import Callable
+
+import regex
+
+from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write, read_whole
+from corral.model.replies.symbols import ANY_SYMBOL, STOPPED
+
+CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+"""Python's spellings, with JSON's."""
+SCALAR = (
+    r"(?:-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?|true|false|null|True|False|None)"
+)
+
+# Clients' JSON parsers give up at about 200.
+_MAX_DEPTH = 128
+_SPACE = r"[ \t\r\n]{0,256}+"
+_NEXT = Pattern(rf"(?P<comma>{_SPACE},)?(?P<space>{_SPACE})(?P<closer>[\]}}])?")
+_COLON = Pattern(f"{_SPACE}:{_SPACE}")
+_BARE_KEY = Pattern(rf"[^\n:,\"'{{}}\[\]{ANY_SYMBOL}]{{1,256}}+(?=:)")
+_END = Pattern(_SPACE + STOPPED)
+_STRING_STOPS = {quote: Pattern(rf"{quote}|\\") for quote in "\"'"}
+_HEX = "[0-9a-fA-F]"
+# Half a surrogate pair is no character, so it counts as an unknown escape.
+_UNICODE = rf"u(?![dD][89a-fA-F]){_HEX}{{4}}|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_ESCAPE = Pattern(
+    rf"(?P<json>[\"\\/bfnrt]|{_UNICODE})|'|x(?P<code>{_HEX}{{2}})"
+    rf"|U(?P<code>00(?:0[1-9a-fA-F]|10){_HEX}{{4}})"
+)
+
+
+class LiteralReader:
+    """Reads values. Valid JSON comes out as it was written.
+
+    It also takes what models write when they are nearly right: a real line break or an unknown
+    escape in a string, a comma before a closing bracket, and Python's quotes and constants.
+    """
+
+    def __init__(self, spell: Callable[[str], str], own_quote: str | None = None) -> None:
+        """`own_quote` is a marker around strings that have no escapes."""
+        self._spell = spell
+        self._own_quote = own_quote
+        own = regex.escape(own_quote) if own_quote else "(*FAIL)"
+        self._quote = Pattern(f"{own}|[\"']")
+        self._start = Pattern(rf"{_SPACE}(?:(?P<bracket>[\[{{])|(?P<scalar>{SCALAR})(?![\w.]))?")
+        self._own_string_end = Pattern(rf"{own}(?={_SPACE}[,:\]}}{STOPPED}])")
+
+    def read(self, scanner: Scanner, write: Write) -> Reading[None]:
+        """Read one value."""
+        closers: list[str] = []
+        while True:
+            start = yield from scanner.expect(self._start)
+            if bracket := start["bracket"]:
+                if len(closers) == _MAX_DEPTH:
+                    raise Malformed
+                write(bracket)
+                closers.append("]" if bracket == "[" else "}")
+            elif scalar := start["scalar"]:
+                write(CONSTANTS.get(scalar, scalar))
+            else:
+                yield from self._string(scanner, write)
+            if not (
+                yield from self._to_next_value(scanner, write, closers, is_first=bool(bracket))
+            ):
+                return
+
+    def as_json(self, text: str) -> str | None:
+        """Return a whole text as JSON, or None if it is not one value."""
+        pieces: list[str] = []
+
+        def read_all(scanner: Scanner) -> Reading[None]:
+            yield from self.read(scanner, pieces.append)
+            yield from scanner.expect(_END)
+
+        try:
+            read_whole(text, read_all)
+        except Malformed:
+            return None
+        return "".join(pieces)
+
+    def escaped(self, text: str) -> str:
+        """Return text as it stands between the quotes of a JSON string."""
+        return json.dumps(self._spell(text), ensure_ascii=False)[1:-1]
+
+    def _to_next_value(
+        self, scanner: Scanner, write: Write, closers: list[str], *, is_first: bool
+    ) -> Reading[bool]:
+        """Read closing brackets, a comma and a key. Return whether another value follows."""
+        while closers:
+            found = yield from scanner.expect(_NEXT)
+            if found["closer"]:
+                if found["closer"] != closers.pop():
+                    raise Malformed
+                write(found["space"] + found["closer"])
+                is_first = False
+            elif bool(found["comma"]) == is_first:
+                raise Malformed
+            else:
+                write(self._spaced(found[0]))
+                if closers[-1] == "}":
+                    yield from self._key(scanner, write)
+                return True
+        return False
+
+    def _key(self, scanner: Scanner, write: Write) -> Reading[None]:
+        if self._own_quote and (bare := (yield from scanner.take(_BARE_KEY))):
+            write(f'"{self.escaped(bare[0])}"')
+        else:
+            yield from self._string(scanner, write)
+        write(self._spaced((yield from scanner.expect(_COLON))[0]))
+
+    def _spaced(self, separator: str) -> str:
+        return f"{separator.strip()} " if self._own_quote and separator.strip() else separator
+
+    def _string(self, scanner: Scanner, write: Write) -> Reading[None]:
+        def write_text(text: str) -> None:
+            write(self.escaped(text))
+
+        quote = (yield from scanner.expect(self._quote))[0]
+        stops = self._own_string_end if quote == self._own_quote else _STRING_STOPS[quote]
+        write('"')
+        while (stop := (yield from scanner.until(stops, write_text))) and stop[0] == "\\":
+            escape = yield from scanner.take(_ESCAPE)
+            if escape and escape["json"]:
+                write("\\" + escape[0])
+            elif escape:
+                write_text(chr(int(escape["code"], 16)) if escape["code"] else escape[0])
+            elif not scanner.is_cut or len(scanner.unread) > len(r"uXXXX\uXXXX"):
+                write_text("\\")
+            else:  # The cut may have fallen inside the escape.
+                raise Malformed
+        if not stop:
+            raise Malformed
+        write('"')

@@ -1,0 +1,123 @@
+"""Reads arguments that are written one by one, and writes them as a JSON object as it goes."""
+
+import json
+import re
+from typing import Any
+
+from corral.model.replies.formats import CallFormat, Markers, Parameters
+from corral.model.replies.literals import SCALAR, LiteralReader
+from corral.model.replies.patterns import END, LAYOUT, Patterns, ahead, any_of
+from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write
+from corral.model.replies.symbols import STOPPED
+from corral.model.replies.value_types import parameter_types, type_of
+
+_BRACKET = Pattern(rf"{LAYOUT}(?:(?P<array>\[)|\{{)")
+_LEADING_ZEROS = re.compile(r"^\s*(?:\+|(-))?0*(?=[0-9])")
+
+
+class ParameterReader:
+    """Reads one format's parameters.
+
+    A string stands as it is, so it may hold its own closer. A closer therefore ends it only where
+    the next parameter or the end of the call follows.
+    """
+
+    def __init__(self, form: CallFormat, parameters: Parameters, patterns: Patterns) -> None:
+        symbols, string = patterns.symbols, parameters.string
+        own_quote = symbols.encode(parameters.quote) if parameters.has_own_quote else None
+        self._literals = LiteralReader(symbols.spell, own_quote)
+        self._is_typed = string not in parameters.others
+
+        def key(lead: str, value: Markers) -> str:
+            return LAYOUT + patterns.opener(lead + parameters.key + value.opener)
+
+        def keys(lead: str) -> str:
+            typed = [f"(?P<string>{key(lead, string)})"] if string else []
+            return any_of([*typed, *(key(lead, value) for value in parameters.others)])
+
+        next_calls = [patterns.after_layout(form.opener + form.head)] if form.follows_text else []
+        call_ends = [f"{patterns.beginning(form.closer)}{LAYOUT}{STOPPED}"]
+        call_ends += [patterns.marker(form.closer)] if form.closer.strip() else []
+        if form.between is not None:
+            next_calls.append(patterns.after_layout(form.between + form.head))
+            call_ends += [next_calls[-1], patterns.shared(form.closer, form.between)]
+        call_end = LAYOUT + any_of(call_ends)
+        follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
+        string_end = patterns.closer(string.closer) + follow if string else "(*FAIL)"
+
+        self.start = ahead(f"{keys('')}|{call_end}")
+        """A pattern for what may come right after a call's head."""
+        self._first_key, self._next_key = Pattern(keys("")), Pattern(keys(parameters.between))
+        self._call_end = Pattern(call_end)
+        self._string_end = Pattern(string_end)
+        self._string_end_or_call = Pattern(f"{string_end}|(?P<call>(?={any_of(next_calls)}))")
+        self._scalar = Pattern(rf"{LAYOUT}(?:{SCALAR}|[0-9]{{1,64}}+){LAYOUT}{string_end}")
+        closers = (patterns.after_layout(value.closer) for value in parameters.others)
+        self._other_end = Pattern(any_of(closers))
+
+    def read(self, scanner: Scanner, schema: dict[str, Any] | None, write: Write) -> Reading[None]:
+        """Read all parameters of a call, and stop before what ends the call."""
+        write("{")
+        keys, separator = self._first_key, ""
+        while found := (yield from scanner.take(keys)):
+            write(f'{separator}"{self._literals.escaped(found["key"])}": ')
+            if not self._is_typed:
+                yield from self._untyped(scanner, parameter_types(schema, found["key"]), write)
+            elif found.groupdict().get("string"):
+                yield from self._string(scanner, write)
+            else:
+                yield from self._other(scanner, write)
+            keys, separator = self._next_key, ", "
+        if not (yield from scanner.peek(self._call_end)):
+            raise Malformed
+        write("}")
+
+    def _untyped(self, scanner: Scanner, types: frozenset[str], write: Write) -> Reading[None]:
+        """Read a value whose markers do not say its type. It streams once its type is sure."""
+        bracket = yield from scanner.peek(_BRACKET)
+        may_nest = bracket and ("array" if bracket["array"] else "object") in types
+        if "string" not in types and may_nest:
+            yield from self._other(scanner, write)
+        elif "string" not in types or may_nest or (yield from scanner.peek(self._scalar)):
+            pieces: list[str] = []
+            yield from self._raw_text(scanner, pieces.append)
+            write(self._as_json("".join(pieces), types))
+        else:
+            yield from self._string(scanner, write)
+
+    def _as_json(self, text: str, types: frozenset[str]) -> str:
+        """Return a whole value as one of the types, or else as a string."""
+        if "string" not in types:
+            if literal := self._literals.as_json(_LEADING_ZEROS.sub(r"\1", text)):
+                return literal
+        elif literal := self._literals.as_json(text):
+            opener = {"[": "array", "{": "object"}.get(literal[0])
+            is_integer = literal.lstrip("-").isdigit()
+            if (opener or ("integer" if is_integer else type_of(json.loads(literal)))) in types:
+                return literal
+        return f'"{self._literals.escaped(text)}"'
+
+    def _other(self, scanner: Scanner, write: Write) -> Reading[None]:
+        yield from self._literals.read(scanner, write)
+        yield from scanner.expect(self._other_end)
+
+    def _string(self, scanner: Scanner, write: Write) -> Reading[None]:
+        write('"')
+        yield from self._raw_text(scanner, lambda text: write(self._literals.escaped(text)))
+        write('"')
+
+    def _raw_text(self, scanner: Scanner, write: Write) -> Reading[None]:
+        """Pass on a value's text up to its closer.
+
+        Where the call seems to end, it does only if no such end comes again before the next call.
+        """
+        if not (end := (yield from scanner.until(self._string_end, write))):
+            raise Malformed
+        while end["last"] is not None:
+            after: list[str] = []
+            later = yield from scanner.until(self._string_end_or_call, after.append)
+            if not later or later["call"] is not None:
+                scanner.put_back("".join(after))
+                return
+            write(end[0] + "".join(after))
+            end = later

@@ -1,0 +1,88 @@
+"""Has a chat template write sample turns, in which each value is a word to look for."""
+
+import itertools
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from corral.model.replies.formats import TAG
+
+REASONING, TEXT = "Zq7reasoning", "Zq7text"
+FUNCTIONS = ("zq7function", "zq7other")
+CALL_IDS = ("zq7callaa", "zq7callbb")
+
+# A tag that a value interrupts, such as `<function=`, counts as one unit on each side of the value.
+_UNIT = re.compile(rf"{TAG.pattern}|<[^<>\n]*\Z|\A[^<>\n]*>|\w+|.", re.DOTALL)
+
+
+class Unlearnable(Exception):
+    """The template does not show a format that can be described. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An assistant's turn. The calls have the ids of `CALL_IDS`."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[tuple[str, dict[str, Any]], ...] = ()
+
+
+Render = Callable[[Turn | None, bool], str]
+"""Returns what follows a question: the turn, or the prompt for one, with thinking on or off.
+
+It returns "" if the template refuses.
+"""
+
+
+class Samples:
+    """One template's turns, as its model would generate them."""
+
+    def __init__(self, render: Render, stops: Collection[str]) -> None:
+        self.render = render
+        self._stops = stops
+        self.prompt = render(None, True)
+
+    def reply(self, turn: Turn, *, thinking: bool = True) -> str:
+        """Return the turn from where the prompt ends to where generating stops."""
+        prompt = self.prompt if thinking else self.render(None, False)
+        text = self.render(turn, thinking)
+        shared = prompt if text.startswith(prompt) else shared_start(prompt, text)
+        return self.until_stop(text.removeprefix(shared))
+
+    def until_stop(self, text: str) -> str:
+        for stop in self._stops:
+            text = text.partition(stop)[0]
+        return text
+
+
+def call_of(*arguments: dict[str, Any], reasoning: str = "", text: str = "") -> Turn:
+    """Return a turn that makes a call with each of the arguments."""
+    return Turn(reasoning, text, tuple(zip(FUNCTIONS, arguments, strict=False)))
+
+
+def units(text: str) -> list[str]:
+    """Split a text into tags, words and single characters."""
+    return _UNIT.findall(text)
+
+
+def shared_start(one: str, other: str) -> str:
+    """Return what both texts start with, without splitting a tag or a word."""
+    return "".join(_shared(units(one), units(other)))
+
+
+def shared_end(one: str, other: str) -> str:
+    """Return what both texts end with, without splitting a tag or a word."""
+    return "".join(reversed(_shared(units(one)[::-1], units(other)[::-1])))
+
+
+def text_between(text: str, first: str, second: str) -> str | None:
+    """Return the text between two words, or None unless they come in this order."""
+    between, found, _ = text.partition(first)[2].partition(second)
+    return between if found else None
+
+
+def _shared(one: list[str], other: list[str]) -> list[str]:
+    pairs = zip(one, other, strict=False)
+    return [mine for mine, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]

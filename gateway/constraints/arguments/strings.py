@@ -1,0 +1,110 @@
+"""Writes the grammar of a string: between markers as it stands, or in quotes with escapes."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from llguidance import regex_to_lark
+
+from corral.gateway.constraints.arguments.shapes import Shape
+from corral.gateway.constraints.lark import ANYTHING, Lark, either, escape
+
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HOST = r"[A-Za-z0-9]+(-+[A-Za-z0-9]+)*(\.[A-Za-z0-9]+(-+[A-Za-z0-9]+)*)*"
+# llguidance has these only for JSON. They lead the model, and the check has the last word.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": "P([0-9]+[YMWD])*(T([0-9]+[HMS])+)?",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "[0-9A-Fa-f:.]{2,45}",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9_.~:/?#@!$&()*+,;=%\[\]-]*",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+_ESCAPE = r"""\\(["'\\bfnrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)[0-9a-f]{4})"""
+_PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+
+
+def is_free(shape: Shape) -> bool:
+    """Return whether the shape allows any string that is long enough."""
+    return not (shape.get("patterns") or shape.keys() & {"enum", "format", "maxLength"})
+
+
+def raw_string(lark: Lark, shape: Shape, closer: str, follows: Sequence[str] = ()) -> str:
+    """Return the items for a string without escapes, and its closer.
+
+    With `follows`, a free string goes on past its closer unless one of those regexes matches next.
+    """
+    if "enum" in shape:
+        return f"{either(list(map(json.dumps, _constants(shape))))} {lark.literal(closer)}"
+    core = closer.strip()
+    if is_free(shape):
+        first = lark.through(core, f"/(?s:.{{{shape.get('minLength', 0)},}})/")
+        if lark.has_token(core) or not follows:
+            return first
+        more = f"/{ANYTHING}{escape(core)}/ & ~/({'|'.join(follows)}){ANYTHING}/"
+        return f"{first} {lark.rule('text', more, lazy=True)}*"
+    conditions = [*_conditions(shape), f"/(?s:.{_lengths(shape)})/"]
+    if not lark.has_token(core):
+        conditions.append(f"~/{ANYTHING}{escape(core)}{ANYTHING}/")
+    plain, rest = lark.before_token(closer)
+    text = lark.rule("TEXT", f"({' & '.join(conditions)}) {json.dumps(plain)}")
+    return f"{text} {lark.literal(rest)}"
+
+
+def quoted_string(lark: Lark, shape: Shape) -> str:
+    """Return the items for a string in either of Python's quotes."""
+    if "enum" in shape:
+        return either([each for value in _constants(shape) for each in quoted_constant(value)])
+    choices = []
+    for quote in "\"'":
+        conditions = list(_conditions(shape))
+        # A pattern is about the characters, so it cannot be matched against their escapes.
+        character = rf"[^{quote}\\\n]" if conditions else rf"([^{quote}\\\n]|{_ESCAPE})"
+        content = " & ".join([*conditions, f"/{character}{_lengths(shape)}/"])
+        choices.append(lark.rule("TEXT", f"{json.dumps(quote)} ({content}) {json.dumps(quote)}"))
+    return either(choices)
+
+
+def quoted_constant(text: str) -> list[str]:
+    """Return the items for a text as JSON writes it, and as Python does."""
+    return [json.dumps(spelt) for spelt in (json.dumps(text, ensure_ascii=False), repr(text))]
+
+
+def _constants(shape: Shape) -> list[str]:
+    return [value for value in shape["enum"] if isinstance(value, str)]
+
+
+def _lengths(shape: Shape) -> str:
+    return f"{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}}"
+
+
+def _conditions(shape: Shape) -> Iterator[str]:
+    regexes = [whole for pattern in shape.get("patterns", ()) if (whole := _whole_match(pattern))]
+    regexes += [_FORMATS[shape["format"]]] if shape.get("format") in _FORMATS else []
+    return (f"/{regex_to_lark(regex, '')}/" for regex in regexes)
+
+
+def _whole_match(pattern: str) -> str | None:
+    """Return a regex for the texts in which the pattern is found, unless it has inner anchors."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for token in _PATTERN_TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    wholes = []
+    for tokens in branches:
+        tokens = tokens[1:] if tokens[:1] == ["^"] else [ANYTHING, *tokens]
+        tokens = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, ANYTHING]
+        if "^" in tokens or "$" in tokens:
+            return None
+        wholes.append("".join(tokens))
+    return "|".join(wholes)
