@@ -41,6 +41,7 @@ class CallRules:
 
     def __init__(self, lark: Lark, use: ToolUse, syntax: Syntax) -> None:
         self._lark, self._use, self._forms = lark, use, syntax.form.calls
+        self._texts_have_openers = bool(syntax.form.texts[0].opener)
         self.parts = {
             f"arguments{index}": _arguments(param, tool, use, syntax)
             for index, (param, tool) in enumerate(use.tools.items())
@@ -50,9 +51,13 @@ class CallRules:
         """Return the items for calls with no text before them."""
         choices = []
         for form in self._forms:
+            if self._texts_have_openers:
+                # One lexeme up to the name, or the lexer would lose it in the opener of a text.
+                choices.append(self._calls(form, lead=form.opener))
+                continue
             opener = form.opener.lstrip()
             layout = LAYOUT if after_layout or opener != form.opener else ""
-            choices.append(f"{layout} {self._lark.literal(opener)} {self._after_opener(form)}")
+            choices.append(f"{layout} {self._lark.literal(opener)} {self._calls(form)}")
         return self._lark.rule("calls", either(choices))
 
     def after_text(self) -> list[str]:
@@ -63,28 +68,33 @@ class CallRules:
                 opener = form.opener.lstrip()
                 trigger = tag[0] if (tag := TAG.match(opener)) else opener.rstrip()
                 rest = self._lark.literal(opener.removeprefix(trigger))
-                choices.append(f"{self._lark.through(trigger)} {rest} {self._after_opener(form)}")
+                choices.append(f"{self._lark.through(trigger)} {rest} {self._calls(form)}")
         return choices
 
-    def _after_opener(self, form: CallFormat) -> str:
+    def _call(self, form: CallFormat, lead: str = "") -> str:
         lark = self._lark
         bodies = [
-            f"{lark.literal(form.head, {NAME: tool.name})} @{part} "
+            f"{lark.literal(lead + form.head, {NAME: tool.name})} @{part} "
             + lark.literal(form.tail, {NAME: tool.name})
             for part, tool in zip(self.parts, self._use.tools.values(), strict=True)
         ]
-        call = lark.rule("call", " | ".join(bodies))
+        return lark.rule("call", " | ".join(bodies))
+
+    def _calls(self, form: CallFormat, lead: str = "") -> str:
+        """Return the items for calls and their closer. `lead` is what is left of the opener."""
+        lark, first = self._lark, self._call(form, lead)
         between = form.between if self._use.parallel else None
         closer = form.closer.rstrip()
         space = lark.literal(form.closer.removeprefix(closer))
         ending = space and f"({space})?"
         if between is None:
-            return f"{call} {self._closer(form, closer, ending)}"
+            return f"{first} {self._closer(form, closer, ending)}"
+        call = self._call(form)
         # llguidance's lexer never goes back, so the closer must not be the start of a lexeme.
         if closer and between.startswith(closer):
-            closed = f"{call} {lark.literal(closer)}"
-            return f"{closed} ({lark.literal(between.removeprefix(closer))} {closed})* {ending}"
-        return f"{call} ({lark.literal(between)} {call})* {self._closer(form, closer, ending)}"
+            rest, end = lark.literal(between.removeprefix(closer)), lark.literal(closer)
+            return f"{first} {end} ({rest} {call} {end})* {ending}"
+        return f"{first} ({lark.literal(between)} {call})* {self._closer(form, closer, ending)}"
 
     def _closer(self, form: CallFormat, closer: str, optional: str) -> str:
         """Return the items that end the calls. Templates differ in whether the last tags come."""
@@ -98,7 +108,7 @@ def _arguments(param: str, tool: Tool, use: ToolUse, syntax: Syntax) -> Part:
     schema = _closed_schema(tool) if use.required or tool.strict else {"type": "object"}
     form = syntax.form.calls[0]
     if form.parameters is None:
-        return Schema(param, schema)
+        return Schema(param, schema, form.may_be_compact)
     ends = [end for end in (form.closer, form.between) if end]
     return Arguments(param, schema, form.parameters, ends, syntax.symbols.marker_ids)
 

@@ -97,7 +97,8 @@ def _to_lark(part: Part) -> _Lark:
         case Schema():
             rewritten = _enforceable(part.schema)
             checked = part if rewritten.is_looser else None
-            return _Lark(json_lark(rewritten.schema), checked, rewritten.ignored)
+            lark = json_lark(rewritten.schema, may_be_compact=part.may_be_compact)
+            return _Lark(lark, checked, rewritten.ignored)
         case Arguments():
             rewritten = _enforceable(part.schema)
             lark = arguments_lark(part, rewritten.schema)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from corral.gateway.constraints.calls import CallRules, ToolUse
 from corral.gateway.constraints.lark import ANYTHING, Lark, either, escape
-from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe
+from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe, Schema
 from corral.model.replies.parser import Start, Syntax
 
 # A client's grammar can force text without end, which llguidance would follow for ever.
@@ -65,7 +65,7 @@ class _TurnRules:
     ) -> None:
         self._lark, self._turn, self._form = lark, turn, turn.syntax.form
         self.calls = CallRules(lark, use, turn.syntax) if use else None
-        self._has_answer = answer is not None
+        self._answer = answer
         self._must_call = bool(use and use.required)
 
     def whole(self, space: str) -> str:
@@ -80,10 +80,10 @@ class _TurnRules:
         thought = f"{lark.through(closer)} {self._replies('', gap, after_reasoning=True)}"
         if start == "reasoning":
             return thought
-        opener = reasoning.opener.strip()
-        lead = lark.literal(reasoning.opener.partition(opener)[0])
-        opening = f"{maybe_space} {lead and f'{lead}?'} {lark.literal(opener)}"
-        return f"{self._replies(space)} | {opening} {thought}"
+        openers = [
+            lark.literal(each) for each in (reasoning.opener.rstrip(), reasoning.opener.strip())
+        ]
+        return f"{self._replies(space)} | {maybe_space} {either(openers)} {thought}"
 
     def _replies(self, space: str, gap: str = "", *, after_reasoning: bool = False) -> str:
         """Return the choices that follow any reasoning. `gap` comes before a text."""
@@ -93,13 +93,16 @@ class _TurnRules:
             choices.append(f"{maybe_space} {self.calls.direct(after_layout=after_reasoning)}")
         if self._must_call:
             return either(choices)
-        if self._has_answer:
+        if self._answer:
             text = self._form.texts[0]
             opener = "" if self._turn.start == "text" else text.opener
-            closer = text.closer and f"({lark.literal(text.closer)})?"
+            closer = text.closer.strip() and f"({lark.literal(text.closer)})?"
+            # The parser drops the gap, so an answer that may start like it must come after it.
+            before = lark.literal(gap)
+            before += "?" if gap and _starts_in_print(self._answer) else ""
             # The decoder drops one leading space, so an answer's own must come after another.
             lead = maybe_space if opener else space
-            choices.append(f"{lead} {lark.literal(gap + opener)} @answer {closer}")
+            choices.append(f"{lead} {before} {lark.literal(opener)} @answer {closer}")
         elif self.calls:
             choices.append(self._prose(self.calls, gap, is_open=self._turn.start == "text"))
         return either(choices)
@@ -113,8 +116,17 @@ class _TurnRules:
             free = rf"/\s*([^{first}\s]{ANYTHING})?/"
         openers = [lark.literal(text.opener) for text in form.texts if text.opener]
         endings = [free, *calls.after_text()]
-        for closer in dict.fromkeys(text.closer.strip() for text in form.texts if text.closer):
+        for closer in dict.fromkeys(
+            text.closer.strip() for text in form.texts if text.closer.strip()
+        ):
             further = [calls.direct(after_layout=False), *(f"{each} prose" for each in openers)]
             endings.append(f"{lark.through(closer)} {either(further)}?")
         lark.define("prose", " | ".join(endings))
         return "prose" if is_open or not openers else f"{lark.literal(gap)} {either(openers)} prose"
+
+
+def _starts_in_print(answer: Part) -> bool:
+    """Return whether the answer is sure not to start with whitespace."""
+    if isinstance(answer, Choice):
+        return not any(option[:1].isspace() for option in answer.options)
+    return isinstance(answer, Schema)

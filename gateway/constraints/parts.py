@@ -34,6 +34,8 @@ class Schema(_Part, frozen=True):
     """The text must be JSON that is valid under a JSON Schema."""
 
     schema: dict[str, Any]
+    may_be_compact: bool = False
+    """Whether the spaces after commas and colons may be left out."""
 
 
 class Grammar(_Part, frozen=True):

@@ -13,17 +13,19 @@ _TOKEN_ID = re.compile(r"<\[\d{3,}\]>")
 _NO_TEXT = "no text satisfies it"
 
 
-def json_lark(schema: dict[str, Any]) -> str:
+def json_lark(schema: dict[str, Any], *, may_be_compact: bool = False) -> str:
     """Return a Lark grammar for a schema's JSON."""
-    return f"start: {json_rule(schema)}"
+    return f"start: {json_rule(schema, may_be_compact=may_be_compact)}"
 
 
-def json_rule(schema: dict[str, Any]) -> str:
+def json_rule(schema: dict[str, Any], *, may_be_compact: bool = False) -> str:
     """Return the body of a rule for a schema's JSON, on one line and spaced as by `json.dumps`.
 
     llguidance's flexible whitespace has no bound, and fixed punctuation can be fed in one step.
     """
-    options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    space = " ?" if may_be_compact else " "
+    separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
+    options = {"whitespace_flexible": False, **separators}
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 

@@ -84,8 +84,9 @@ class Family:
 
     def __init__(self, source, habits=_CALLS_ALONE, **profile):
         self.source, self.habits, base = source, habits, models.profile(models.SMOL)
+        extra = ["<|constrain|>"] * ("<|channel|>" in source)  # Its template never writes that.
         backend = tokenizers.Tokenizer.from_str(base.tokenizer)
-        backend.add_special_tokens(sorted({"<s>", "</s>", *SPECIAL.findall(source)}))
+        backend.add_special_tokens(sorted({"<s>", "</s>", *SPECIAL.findall(source), *extra}))
         backend.add_tokens(sorted(set(ADDED.findall(source))))
         self.ends = [end for end in ENDS if end in source or end == "</s>"]
         self.profile: Profile = replace(
@@ -118,10 +119,10 @@ class Family:
         prompt = self.render(messages, tools, prompt=True, thinking=thinking)
         whole = self.render([*messages, turn], tools, prompt=False, thinking=thinking)
         if not whole.startswith(prompt):  # The prompt has reasoning's markers, and history has not.
-            header, _, opened = prompt.rpartition("<think>")
-            reply = whole.removeprefix(header).removeprefix("<think>").removeprefix("</think>")
-            closing = "" if "</think>" in opened else f"{turn.get('reasoning', '')}\n</think>\n\n"
-            whole = prompt + closing + reply
+            header, opened = re.split(r"(?=<think>|<\|START_THINKING|<\|channel>)", prompt)[-2:]
+            reply = whole.partition(header)[2].removeprefix("<think>").removeprefix("</think>")
+            is_open = opened.strip() == "<think>"
+            whole = prompt + f"{turn.get('reasoning', '')}\n</think>\n\n" * is_open + reply
         return re.split("|".join(map(re.escape, self.ends)), whole.removeprefix(prompt))[0]
 
     def _for_template(self, message):

@@ -43,6 +43,8 @@ class ScriptedEngine:
         self.reports_running = True
         self.interval = 0
         self.all_at_once = False
+        self.after_resume = None
+        """What a resumed sequence says, if not the rest of the script."""
 
     def will_say(self, *pieces):
         """Each piece is tokenized by itself, so tokens end where pieces do."""
@@ -89,9 +91,12 @@ class ScriptedEngine:
             raise RuntimeError("the engine died, as scripted")
         if done == self.stall_after:
             return None
-        if self.all_at_once:
+        script = self.script
+        if submit.resume_ids and self.after_resume:
+            script = submit.resume_ids + self.after_resume
+        elif self.all_at_once:
             return self._whole_answer(submit)
-        token = self.script[done] if done < len(self.script) else min(submit.stop_ids)
+        token = script[done] if done < len(script) else min(submit.stop_ids)
         self._active[submit.id] = submit, done + 1
         finish = (
             "stop"

@@ -62,6 +62,7 @@ HARMONY = ReplyFormat(
         CallFormat(
             opener=opener,
             head=f"{NAME}{channel}{content_type}<|message|>",
+            may_be_compact=True,
             closer="<|call|>",
             follows_text=False,
         )

@@ -16,6 +16,7 @@ Schemas = Mapping[str, dict[str, Any] | None]
 
 _OBJECT = Pattern(rf"{LAYOUT}\{{")
 _KEY = Pattern(rf"{LAYOUT},?{LAYOUT}[\"'](?P<key>[\w-]{{1,64}}+)[\"']{LAYOUT}:{LAYOUT}")
+_CUT_KEY = Pattern(rf"[\s,\"\w]{{0,64}}+(?={END})")
 _OBJECT_END = Pattern(rf"{LAYOUT}\}}")
 # Llama parts its calls with semicolons, which its template never shows.
 _AFTER_CALLS = Pattern(f"{LAYOUT};?{LAYOUT}")
@@ -40,7 +41,7 @@ class Call:
             self._write(arguments)
             return
         self._held.append(arguments)
-        if self._streams and self.name and _FIRST_VALUE.search("".join(self._held[-2:])):
+        if self._streams and self.name and _FIRST_VALUE.search("".join(self._held[-3:])):
             self.begin()
 
     def begin(self) -> None:
@@ -118,6 +119,8 @@ class CallReader:
         # With no marker before it, an object that has only a name is more likely data.
         if not (call.name and (has_arguments or (is_closed and self.form.opener.strip()))):
             raise Malformed
+        if not is_closed:
+            yield from scanner.take(_CUT_KEY)
         if not has_arguments:
             call.write("{}")
 

@@ -69,6 +69,8 @@ class CallFormat:
     head: str
     parameters: Parameters | None = None
     """None if the arguments are a JSON object."""
+    may_be_compact: bool = False
+    """Whether that JSON may lack the spaces after its commas and colons."""
     tail: str = ""
     between: str | None = None
     """None if the model makes one call at a time."""

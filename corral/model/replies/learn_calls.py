@@ -59,7 +59,10 @@ def learn_calls(answer: Answer, text: Markers) -> tuple[CallFormat, ...]:
         return spelt.sub(_ARGUMENTS, marked(turn))
 
     form = _learn_frame(skeleton(call_of(_ONE_STRING)), skeleton(call_of(_ONE_STRING, _ONE_STRING)))
-    form = replace(form, parameters=parameters, follows_text=not text.opener)
+    is_compact = f'"{_KEY}":"' in one
+    form = replace(
+        form, parameters=parameters, may_be_compact=is_compact, follows_text=not text.opener
+    )
     forms = [form]
     after_reasoning = skeleton(call_of(_ONE_STRING, reasoning=REASONING)).partition(form.head)[0]
     if after_reasoning and REASONING not in after_reasoning:

@@ -67,13 +67,23 @@ def fit_to_prompts(samples: Samples, reasoning: Reasoning) -> Reasoning:
     )
 
 
-def learn_text(samples: Samples, reasoning: Reasoning) -> Markers:
-    """Return the markers around an answer's text. Most templates have none."""
+def learn_texts(
+    samples: Samples, reasoning: Reasoning, markers: Collection[str]
+) -> tuple[Markers, ...]:
+    """Return what stands around an answer's text, and around a text before a call if that differs.
+
+    Most templates have nothing there. `markers` are the tokenizer's.
+    """
     opener, found, closer = answer_of(samples, Turn(text=TEXT), reasoning).partition(TEXT)
     # Some templates end every rendering with the prompt, whether asked to or not.
     if not (found and opener.strip()) or samples.prompt.rstrip().endswith(opener.strip()):
-        opener = ""
-    return Markers(opener, closer.rstrip())
+        # Alone, and in plain text, a closer is the turn's end in a tokenizer that lacks that token.
+        is_closer = any(marker in closer for marker in markers)
+        is_layout = "\n" in closer and closer.isspace()
+        return (Markers("", closer.rstrip() if is_closer else closer * is_layout),)
+    other, found, _ = answer_of(samples, call_of({}, text=TEXT), reasoning).partition(TEXT)
+    differs = found and other.strip() not in ("", opener.strip()) and FUNCTIONS[0] not in other
+    return Markers(opener, closer.rstrip()), *[Markers(other)] * bool(differs)
 
 
 def answer_of(samples: Samples, turn: Turn, reasoning: Reasoning) -> str:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from corral.model.replies.builtin import HARMONY, THINK
-from corral.model.replies.formats import Markers, ReplyFormat
+from corral.model.replies.formats import ReplyFormat
 from corral.model.replies.learn_calls import learn_calls
 from corral.model.replies.learn_text import (
     answer_of,
     fit_to_prompts,
     guess_reasoning,
     learn_reasoning,
-    learn_text,
+    learn_texts,
 )
 from corral.model.replies.parser import Expectation, ReplyParser, Syntax
 from corral.model.replies.samples import (
@@ -51,13 +51,10 @@ def learn(samples: Samples, source: str, tokenizer: Tokenizer) -> Learnt:
     own = learn_reasoning(samples)
     thinks = own or guess_reasoning([source])
     reasoning = fit_to_prompts(samples, thinks or guess_reasoning(tokenizer.marker_ids) or THINK)
-    text = learn_text(samples, reasoning)
-    # Alone, and in plain text, it is the end of the turn in a tokenizer that lacks that token.
-    if not (text.opener or any(marker in text.closer for marker in tokenizer.marker_ids)):
-        text = Markers()
-    form = ReplyFormat(reasoning=reasoning, thinks=bool(thinks), texts=(text,))
+    texts = learn_texts(samples, reasoning, tokenizer.marker_ids)
+    form = ReplyFormat(reasoning=reasoning, thinks=bool(thinks), texts=texts)
     try:
-        calls = learn_calls(lambda turn: answer_of(samples, turn, reasoning), text)
+        calls = learn_calls(lambda turn: answer_of(samples, turn, reasoning), texts[0])
         _check(replace(form, calls=calls), samples, tokenizer)
     except Unlearnable as reason:
         return Learnt(form, str(reason))

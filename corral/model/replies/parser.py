@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
+import regex
+
 from corral.model.replies.calls import Call, CallReader, Schemas
 from corral.model.replies.formats import ReplyFormat
-from corral.model.replies.patterns import END, LAYOUT, Patterns, any_of, optional
+from corral.model.replies.patterns import END, LAYOUT, Patterns, any_of, optional, trailing_space
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner
-from corral.model.replies.symbols import Symbols, without_symbols
+from corral.model.replies.symbols import STOPPED, Symbols, without_symbols
 from corral.model.tokenizer import Tokenizer
 
 Start = Literal["turn", "reasoning", "answer", "text"]
@@ -33,9 +35,9 @@ class Syntax:
         patterns, reasoning = Patterns(self.symbols), form.reasoning
         self.calls = [CallReader(calls, patterns) for calls in form.calls]
         self.reasoning_opener = Pattern(patterns.after_layout(reasoning.opener))
-        self.before_reasoning = Pattern(optional(_trailing_space(reasoning.opener)))
+        self.before_reasoning = Pattern(optional(trailing_space(reasoning.opener)))
         self.reasoning_closer = Pattern(patterns.closer(reasoning.closer))
-        self.after_reasoning = Pattern(optional(_trailing_space(reasoning.closer)))
+        self.after_reasoning = Pattern(optional(trailing_space(reasoning.closer)))
         self.gap_when_off = Pattern(optional(reasoning.gap_when_off))
 
         openers = [LAYOUT + patterns.opener(text.opener) for text in form.texts if text.opener]
@@ -45,12 +47,16 @@ class Syntax:
         closers = [
             f"{patterns.closer(closer)}(?={next_part})|{patterns.beginning(closer)}{LAYOUT}(?={END})"
             for text in form.texts
-            if (closer := text.closer)
+            if (closer := text.closer).strip()
         ]
         self.has_text_closer = bool(closers)
-        self.text_closer = Pattern(any_of(closers))
+        self.value_end = Pattern(any_of(closers))
+        # Some templates end each text with a line break, which under a constraint is the value's.
+        if (layout := form.texts[0].closer).isspace():
+            closers.append(f"{regex.escape(layout)}(?={STOPPED})")
+        self.text_end = Pattern(any_of(closers)) if closers else None
         in_text = any_of(patterns.after_layout(c.opener) for c in form.calls if c.follows_text)
-        self.call_or_text_closer = Pattern(f"(?P<call>(?={in_text}))|{any_of(closers)}")
+        self.call_or_text_end = Pattern(f"(?P<call>(?={in_text}))|{any_of(closers)}")
 
     def start_after(self, prompt_end: str) -> Start:
         """Return where a prompt that opens a turn leaves off, given its last text."""
@@ -147,10 +153,11 @@ class ReplyParser:
         syntax, scanner = self._syntax, self._scanner
         readers = [reader for reader in self._readers if reader.form.follows_text]
         if not readers or self._expected.is_constrained:
-            self.is_done = not syntax.has_text_closer
-            yield from scanner.until(syntax.text_closer, self._add_text)
+            self.is_done = syntax.text_end is None
+            end = syntax.value_end if self._expected.is_constrained else syntax.text_end
+            yield from scanner.until(end or _NOTHING, self._add_text)
             return
-        while found := (yield from scanner.until(syntax.call_or_text_closer, self._add_text)):
+        while found := (yield from scanner.until(syntax.call_or_text_end, self._add_text)):
             if found["call"] is None or (yield from self._calls(readers)):
                 return
             if character := (yield from scanner.take(_CHARACTER)):
@@ -198,7 +205,3 @@ class ReplyParser:
 
     def _add_text(self, text: str) -> None:
         self._pieces.append(("text", without_symbols(text)))
-
-
-def _trailing_space(literal: str) -> str:
-    return literal[len(literal.rstrip()) :]

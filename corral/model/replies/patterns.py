@@ -16,7 +16,7 @@ from corral.model.replies.symbols import ANY_SYMBOL, CUT, STOPPED, Symbols
 LAYOUT = r"\s{0,64}+"
 END = f"[{STOPPED}{CUT}]"
 
-_UNIT = regex.compile(rf"{SLOT.pattern}|(?=[^{ANY_SYMBOL}>]*>)(?:{TAG.pattern})|\w+|\S")
+_UNIT = regex.compile(rf"{SLOT.pattern}|{TAG.pattern}|\w+|\S")
 _SLOTS = {
     NAME: rf"(?P<name>[^\n{ANY_SYMBOL}]{{1,256}}?)",
     ID: r"[\w.:-]{1,128}?",
@@ -52,22 +52,23 @@ class Patterns:
 
     def opener(self, literal: str) -> str:
         """Return a pattern for the marker before a value, which takes none of its whitespace."""
-        return self.marker(literal) + optional(literal[len(literal.rstrip()) :])
+        return self.marker(literal) + optional(trailing_space(literal))
 
     def closer(self, literal: str) -> str:
         """Return a pattern for the marker after a value, which takes none of its whitespace."""
-        return optional(literal.removesuffix(literal.lstrip())) + self.marker(literal)
+        return optional(_leading_space(literal)) + self.marker(literal)
 
     def beginning(self, literal: str) -> str:
-        """Return a pattern for the literal, or for its first markers without the rest."""
+        """Like `closer`, but its first markers match without the rest."""
         first, *rest = self._units(literal) or [""]
-        return first + "".join(f"(?:{LAYOUT}{unit}" for unit in rest) + ")?" * len(rest)
+        more = "".join(f"(?:{LAYOUT}{unit}" for unit in rest) + ")?" * len(rest)
+        return optional(_leading_space(literal)) + first + more
 
     def shared(self, one: str, other: str) -> str:
         """Return a pattern for the markers that both literals begin with, if they are several."""
         pairs = zip(self._units(one), self._units(other), strict=False)
         units = [mine for mine, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        is_telling = len(units) > 2 or any(map(is_marker, units))
+        is_telling = len(units) > 2 or any(map(_is_marker, units))
         return LAYOUT.join(units) if is_telling else "(*FAIL)"
 
     def _units(self, literal: str) -> list[str]:
@@ -82,6 +83,14 @@ def optional(whitespace: str) -> str:
     return f"(?:{regex.escape(whitespace)})?" if whitespace else ""
 
 
-def is_marker(text: str) -> bool:
+def trailing_space(literal: str) -> str:
+    return literal.removeprefix(literal.rstrip())
+
+
+def _leading_space(literal: str) -> str:
+    return literal.removesuffix(literal.lstrip())
+
+
+def _is_marker(text: str) -> bool:
     """Return whether the text holds a tag or a symbol, which prose is unlikely to."""
     return bool(regex.search(rf"<.+>|\[.+\]|[{ANY_SYMBOL}]", text))

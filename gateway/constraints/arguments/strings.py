@@ -1,5 +1,6 @@
 """Writes the grammar of a string: between markers as it stands, or in quotes with escapes."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ _FORMATS = {
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 _ESCAPE = r"""\\(["'\\bfnrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)[0-9a-f]{4})"""
-_PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?s?:|.", re.DOTALL)
 
 
 def is_free(shape: Shape) -> bool:
@@ -91,20 +92,41 @@ def _conditions(shape: Shape) -> Iterator[str]:
 
 
 def _whole_match(pattern: str) -> str | None:
-    """Return a regex for the texts in which the pattern is found, unless it has inner anchors."""
+    """Return a regex for the whole texts in which the pattern is found, if its anchors allow."""
+    tokens = _unanchored(_unanchored(_PATTERN_TOKEN.findall(pattern), "$"), "^")
+    return None if "^" in tokens or "$" in tokens else "".join(tokens)
+
+
+def _unanchored(tokens: list[str], anchor: str) -> list[str]:
+    """Remove the anchor from its end of each branch, or let any text come there if it has none."""
+    # Read from the anchor's end, so that one loop serves both.
+    step = 1 if anchor == "^" else -1
+    result: list[str] = []
+    for first, *rest in (branch or [""] for branch in _branches(tokens[::step], step)):
+        depths = itertools.accumulate(_depth_change(token) * step for token in rest)
+        end = next((at for at, depth in enumerate(depths) if depth < 0), len(rest))
+        is_repeated = step == 1 and rest[end + 1 : end + 2] in (["*"], ["+"], ["?"], ["{"])
+        if first == anchor:
+            branch = rest
+        elif _depth_change(first) == step and anchor in rest[:end] and not is_repeated:
+            branch = [first, *_unanchored(rest[:end][::step], anchor)[::step], *rest[end:]]
+        else:
+            branch = [ANYTHING, first, *rest]
+        result += ["|", *branch]
+    return result[1:][::step]
+
+
+def _branches(tokens: list[str], step: int) -> list[list[str]]:
     branches: list[list[str]] = [[]]
     depth = 0
-    for token in _PATTERN_TOKEN.findall(pattern):
-        depth += (token == "(") - (token == ")")
+    for token in tokens:
+        depth += _depth_change(token) * step
         if token == "|" and not depth:
             branches.append([])
         else:
             branches[-1].append(token)
-    wholes = []
-    for tokens in branches:
-        tokens = tokens[1:] if tokens[:1] == ["^"] else [ANYTHING, *tokens]
-        tokens = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, ANYTHING]
-        if "^" in tokens or "$" in tokens:
-            return None
-        wholes.append("".join(tokens))
-    return "|".join(wholes)
+    return branches
+
+
+def _depth_change(token: str) -> int:
+    return (token in ("(", "(?:", "(?s:")) - (token == ")")

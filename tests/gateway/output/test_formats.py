@@ -2,7 +2,11 @@
 
 import functools
 import json
+import random
+from dataclasses import replace
 
+import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +15,7 @@ from corral.gateway.api.native.counting import Chat
 from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.constraints.compiler import compile_recipe
 from corral.gateway.constraints.outline import ChatTurn, outline
+from corral.gateway.constraints.parts import Choice
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.output.stream import OutputStream
 from corral.gateway.prompt.conversation import Tool
@@ -20,8 +25,8 @@ from corral.protocol.wire import Output, Submit
 from corral.settings import Limits
 from corral.workers.sampling.grammar import Grammars
 from tests.support import models
-from tests.support.dialogues import call, result, tool, user
-from tests.support.families import CALLERS, family
+from tests.support.dialogues import call, object_of, result, tool, user
+from tests.support.families import CALLERS, KINDS, family
 
 QUESTION = [user("Go on.")]
 STRING, ANY = {"type": "string"}, {}
@@ -58,6 +63,10 @@ def prompt_ids(kin, messages, tools, thinking=True):
     options = {"reasoning_effort": effort} if "enable_thinking" in kin.profile.chat_template else {}
     chat = Chat.model_validate({"messages": messages, "tools": tools, **options})
     return joined(kin.model.chat_parts(chat.conversation(chat.messages), Limits()))
+
+
+def text_of(kin, ids):
+    return b"".join(map(kin.tokenizer.bytes_of, ids)).decode()
 
 
 def format_of(kin, tools, thinking=True, constraint=None, required=False, strict=False):
@@ -166,7 +175,9 @@ def test_the_prompt_equals_apply_chat_template(name, data):
     kin, messages = family(name), list(QUESTION)
     for _ in range(data.draw(st.integers(0, 2))):
         reasoning, text, calls = data.draw(turns(name))
-        turn = turn_of(reasoning, text, calls)
+        # This template drops the text beside any call but the first, and Corral drops nothing.
+        loses_text = name == "deepseekv3" and calls and messages != QUESTION
+        turn = turn_of(reasoning, "" if loses_text else text, calls)
         results = [result(each["id"], "Done.") for each in turn["tool_calls"]]
         messages += [turn, *results] if calls else [turn, user("More.")]
         if calls:
@@ -174,7 +185,7 @@ def test_the_prompt_equals_apply_chat_template(name, data):
     tools = TOOLS if kin.habits.shows_tools else []
     ids = prompt_ids(kin, messages, tools)
     expected = kin.render(messages, tools or None, prompt=True)
-    assert b"".join(map(kin.tokenizer.bytes_of, ids)).decode() == expected
+    assert text_of(kin, ids) == expected
     # The reference takes a marker in a value for a token, and Corral keeps it text.
     if not any(marker in json.dumps(messages, ensure_ascii=False) for marker in markers(name)):
         assert ids == kin.reference.encode(expected, add_special_tokens=False)
@@ -219,3 +230,187 @@ def test_the_grammar_admits_what_the_template_writes(name, data):
     ids = kin.tokenizer.encode(reply)
     assert admits(note_matcher(name, False), ids), reply
     assert admits(note_matcher(name, True), ids) == bool(calls and not text), reply
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+def written(kin, arguments, tools=TOOLS):
+    return kin.reply(QUESTION, turn_of(calls=[(tools[0]["function"]["name"], arguments)]), tools)
+
+
+def test_a_string_may_hold_each_marker_and_its_own_closer_anywhere(kind):
+    kin = family(kind)
+    closing = written(kin, {"body": "Zq7"}).partition("Zq7")[2]
+    for held in [*markers(kind), closing, closing.strip(), " ", "\n", "')", "', '", '"}']:
+        for body in (held, f"{held} and {held}{held}", f"a\n{held}\nb"):
+            for arguments in ({"body": body}, {"body": body, "title": "007"}):
+                reply = written(kin, spelt_out(kin, arguments))
+                assert message_read(kin, reply)[2] == [("write_note", arguments)], reply
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (STRING, "007", "007"),
+        (STRING, '{"a": 1}', '{"a": 1}'),
+        (STRING, '"quoted"', '"quoted"'),
+        (STRING, "\n  two lines \n", "\n  two lines \n"),
+        ({"type": "integer"}, "007", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "-0.5", -0.5),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [STRING, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"anyOf": [STRING, {"type": "array"}]}, "[draft] one", "[draft] one"),
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"enum": [1, 2]}, "2", 2),
+        (ANY, "12", 12),
+        (ANY, "007", "007"),
+        (ANY, '{"a": true}', {"a": True}),
+    ],
+)
+def test_a_value_without_a_type_takes_it_from_the_schema(schema, text, value):
+    tools = [tool("f", object_of(a=schema) | {"$defs": {"code": {"enum": ["12"]}}})]
+    for kin in map(family, ("qwen3_5", "glm4_5")):
+        assert same(
+            message_read(kin, written(kin, {"a": text}, tools), tools)[2], [("f", {"a": value})]
+        )
+
+
+def test_a_reply_that_is_cut_anywhere_is_a_start_of_the_whole_one(kind):
+    kin = family(kind)
+    arguments = {"body": "One\n'two' 🦩", "count": 12, "list": ["a", {"b": None}]}
+    ids = kin.tokenizer.encode(written(kin, arguments))
+    form = format_of(kin, TOOLS)
+    ((_, whole),) = read(kin, ids, form)[2]
+    begun = []
+    for end in range(1, len(ids)):
+        _, text, calls, finish = read(kin, ids[:end], form, finish="length")
+        assert finish == "length" and not (text and calls), (text, calls)
+        begun += [given for _, given in calls]
+        # A model that ends its turn in the middle has not made a call either.
+        _, _, calls, finish = read(kin, ids[:end], form)
+        assert (finish == "tool_calls") == (calls == [("write_note", whole)]), calls
+    assert len(set(begun)) > 10 and all(given.startswith('{"body": "') for given in begun)
+
+
+def test_a_marker_that_is_spelt_in_plain_tokens_is_text():
+    for kin in map(family, ("gemma4", "gptoss", "kimi_k2", "lfm2_5")):
+        quoted = f"Write {written(kin, {'body': 'x'})} to call."
+        reply = kin.reply(QUESTION, turn_of(text="Zq7"), TOOLS)
+        reply = reply.replace("Zq7", kin.tokenizer.escape_hidden(quoted))
+        assert message_read(kin, reply) == ("", quoted, [])
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+CALLED = [("write", {"count": 1})]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (f"{ANALYSIS}<|channel|>final<|message|>Hello!", ("Hm.", "Hello!", [])),
+        (
+            f"{ANALYSIS}<|channel|>commentary to=functions.write <|constrain|>json<|message|>"
+            '{"count": 1}',
+            ("Hm.", "", CALLED),
+        ),
+        (
+            f"{ANALYSIS}<|channel|>commentary<|message|>First this.<|end|><|start|>assistant"
+            '<|channel|>analysis to=functions.write code<|message|>{"count": 1}',
+            ("Hm.", "First this.", CALLED),
+        ),
+    ],
+)
+def test_harmony_is_read_and_admitted_as_the_model_writes_it(reply, message):
+    kin = family("gptoss")
+    assert message_read(kin, reply) == message
+    assert admits(note_matcher("gptoss", False), kin.tokenizer.encode(reply))
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_constraint_applies_to_the_text_alone(kind, thinking):
+    kin = family(kind)
+    form = format_of(kin, [], thinking, constraint=Choice("c", ["Yes", "No"]))
+    state = matcher(kind, form)._state
+    reasons = thinking and kin.habits.reasons and not kin.habits.reasons_only_before_calls
+    for text in ("Yes", "Maybe"):
+        turn = turn_of("Maybe." * reasons, text)
+        ids = kin.tokenizer.encode(kin.reply(QUESTION, turn, None, thinking=thinking))
+        assert admits(state, ids) == (text == "Yes")
+        assert read(kin, ids, form)[:2] == (turn["reasoning"], text)
+
+
+EVENT = {
+    "type": "object",
+    "properties": {
+        "at": {"type": "string", "format": "date"},
+        "code": {"type": "string", "pattern": "^(?!00)[0-9]{3}$"},
+        "guests": {"type": "array", "items": {"$ref": "#/$defs/guest"}, "maxItems": 2},
+        "kind": {"enum": ["it's on", "off", None]},
+        "note": {"type": "string", "minLength": 2, "maxLength": 5},
+        "seats": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["code", "seats"],
+    "$defs": {"guest": object_of(adult={"type": "boolean"}, name={"enum": ["Ann", "Bo"]})},
+}
+VALID = {
+    "at": "2024-02-29",
+    "code": "012",
+    "guests": [{"adult": True, "name": "Ann"}],
+    "kind": "it's on",
+    "note": "a b",
+    "seats": 9,
+}
+WRONG = [
+    *({"at": "2023-02-29"}, {"code": "007"}, {"code": "12"}, {"kind": "on"}, {"note": "a"}),
+    *({"note": "a b c d"}, {"seats": 10}, {"seats": "many"}, {"guests": [{"name": "Ann"}]}),
+    *({"guests": [{"adult": 1, "name": "Ann"}]}, {"guests": VALID["guests"] * 3}, {"zone": 1}),
+]
+
+
+def test_the_grammar_holds_arguments_to_their_schema(kind):
+    kin, tools = family(kind), [tool("plan", EVENT)]
+    state = matcher(kind, format_of(kin, tools, required=True))._state
+
+    def is_admitted(arguments):
+        return admits(state, kin.tokenizer.encode(written(kin, arguments, tools)))
+
+    assert is_admitted(VALID) and is_admitted({"code": "123", "kind": None, "seats": 1})
+    assert not is_admitted({"code": "123"}) and not is_admitted({})
+    assert [change for change in WRONG if is_admitted(VALID | change)] == []
+
+
+def test_whatever_the_grammar_lets_a_model_write_is_read_as_a_valid_call(kind):
+    kin, tools = family(kind), [tool("plan", EVENT)]
+    form = format_of(kin, tools, thinking=False, required=True)
+    form = replace(form, turn=ChatTurn(form.turn.syntax, "answer"))
+    start = matcher(kind, form)._state
+    for seed in range(5):
+        chance, state, ids = random.Random(seed), start.deep_copy(), []
+        while not state.is_accepting():
+            allowed = np.flatnonzero(np.frombuffer(state.compute_logit_bias(), np.uint8))
+            ids += state.compute_ff_tokens() or [int(chance.choice(allowed))]
+            state = start.deep_copy()
+            assert state.consume_tokens(ids) and len(ids) < 500
+        _, text, calls, finish = read(kin, ids, form)
+        assert (text, finish) == ("", "tool_calls")
+        for _, arguments in calls:
+            jsonschema.validate(json.loads(arguments), EVENT)
+
+
+def test_the_next_prompt_extends_the_last_one_and_its_answer(kind):
+    kin = family(kind)
+    turn = turn_of("Hm." * kin.habits.reasons, calls=[("write", {"body": "a\nb", "count": 1})])
+    before = text_of(kin, prompt_ids(kin, QUESTION, TOOLS))
+    after = prompt_ids(kin, [*QUESTION, turn, result("call00000", "Done.")], TOOLS)
+    if kind == "deepseekv3":  # It opens the reasoning in a prompt, and leaves it out of history.
+        before = before.removesuffix("<think>\n")
+    else:
+        before += kin.reply(QUESTION, turn, TOOLS)
+    assert text_of(kin, after).startswith(before)
