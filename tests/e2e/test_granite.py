@@ -76,7 +76,7 @@ def test_a_two_turn_tool_loop(granite, strict):
         for chunk in granite.chat(messages, stream=True, tools=tools)
         for call in chunk.choices[0].delta.tool_calls or ()
     ]
-    assert [each.function.arguments for each in streamed] == [call.function.arguments]
+    assert "".join(each.function.arguments for each in streamed) == call.function.arguments
 
     messages += [first.message.model_dump(), result(call.id, "It is 17 degrees and sunny.")]
     assert "17" in granite.say(messages, tools=tools, max_tokens=40)[0]
