@@ -111,8 +111,8 @@ class _TurnRules:
         """Return the items for free text, which may end in calls."""
         lark, form = self._lark, self._form
         free = f"/{ANYTHING}/"
-        if not (form.calls[0].opener.strip() or form.texts[0].opener):
-            first = escape(form.calls[0].head[0])  # With no opener, that character starts a call.
+        if not (form.calls[0].follows_text or form.texts[0].opener):
+            first = escape(form.calls[0].start[0])  # At the start, that character begins a call.
             free = rf"/\s*([^{first}\s]{ANYTHING})?/"
         openers = [lark.literal(text.opener) for text in form.texts if text.opener]
         endings = [free, *calls.after_text()]

@@ -102,7 +102,7 @@ async def _wants_to_call(
     if first in tokenizer.hidden_ids:  # Such as Llama's <|python_tag|>.
         return first not in pool.model.stop_ids
     start = tokenizer.bytes_of(first).strip()
-    openers = [(form.opener.strip() or form.head[0]).encode() for form in syntax.form.calls]
+    openers = [form.start.encode() for form in syntax.form.calls]
     return any(opener.startswith(start) or start.startswith(opener) for opener in openers)
 
 

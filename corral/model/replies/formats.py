@@ -80,6 +80,11 @@ class CallFormat:
     follows_text: bool = True
     """Whether the opener also counts in the middle of a text."""
 
+    @property
+    def start(self) -> str:
+        """The first text of the calls."""
+        return self.opener.strip() or self.head[0]
+
     def own_id(self, name: str, index: int) -> str | None:
         """Return a call's id, in a format that makes it of the function's name and a number."""
         prefix = re.search(r"[\w.]*\Z", self.opener)

@@ -73,7 +73,8 @@ def learn_calls(answer: Answer, text: Markers) -> tuple[CallFormat, ...]:
     forms += [replace(each, tail=_ID_IN_TAIL.sub("", each.tail)) for each in forms]
     distinct: dict[tuple[str, str], CallFormat] = {}
     for each in sorted(forms, key=lambda each: not each.follows_text):
-        fitted = replace(each, follows_text=each.follows_text and bool(each.opener.strip()))
+        # A mere bracket is too common in text to start a call there.
+        fitted = replace(each, follows_text=each.follows_text and len(each.opener.strip()) > 2)
         distinct.setdefault((each.opener.strip(), each.tail), fitted)
     return tuple(sorted(distinct.values(), key=lambda f: f.opener.strip() != form.opener.strip()))
 

@@ -62,6 +62,16 @@ def test_a_format_that_is_written_down_nowhere_is_learnt(call):
     assert message_read(kin, kin.reply(QUESTION, turn, TOOLS)) == message
 
 
+def test_a_list_of_calls_with_no_marker_counts_only_at_the_start():
+    keywords = EACH + "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
+    kin = writing(
+        "{{ '[' if loop.first else ', ' }}{{ f.name }}(" + keywords + "){{ ']' * loop.last }}"
+    )
+    calls = "[write(count=1), write()]"
+    assert message_read(kin, calls) == ("", "", [("write", {"count": 1}), ("write", {})])
+    assert message_read(kin, f"Not {calls}") == ("", f"Not {calls}", [])
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
