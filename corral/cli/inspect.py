@@ -83,7 +83,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
         reply_format = {
             "origin": replies.origin,
             "reasoning": markers if form.thinks else None,
-            "thinking_switches": builder.traits.thinking_switches,
+            "thinking_switches": list(builder.traits.thinking_switches),
             "example": replies.example,
         }
     return {

@@ -8,7 +8,7 @@ from typing import Any
 from corral.gateway.constraints.lark import Lark, either
 from corral.gateway.constraints.parts import Arguments, Part, Schema
 from corral.gateway.prompt.conversation import Tool
-from corral.model.replies.formats import NAME, TAG, CallFormat
+from corral.model.replies.formats import NAME, REST, TAG, CallFormat
 from corral.model.replies.parser import Syntax
 
 LAYOUT = r"/[ \n]{1,4}/?"
@@ -40,7 +40,8 @@ class CallRules:
     """The rules for calls, in each of the ways in which the model may write them."""
 
     def __init__(self, lark: Lark, use: ToolUse, syntax: Syntax) -> None:
-        self._lark, self._use, self._forms = lark, use, syntax.form.calls
+        self._lark, self._use = lark, use
+        self._forms = [form for form in syntax.form.calls if REST not in form.head]
         self._texts_have_openers = bool(syntax.form.texts[0].opener)
         self.parts = {
             f"arguments{index}": _arguments(param, tool, use, syntax)
@@ -110,7 +111,9 @@ def _arguments(param: str, tool: Tool, use: ToolUse, syntax: Syntax) -> Part:
     if form.parameters is None:
         return Schema(param, schema, form.may_be_compact)
     ends = [end for end in (form.closer, form.between) if end]
-    return Arguments(param, schema, form.parameters, ends, syntax.symbols.marker_ids)
+    listed = (tool.parameters or {}).get("properties")
+    keys = list(listed) if isinstance(listed, dict) and "properties" not in schema else []
+    return Arguments(param, schema, form.parameters, ends, syntax.symbols.marker_ids, keys)
 
 
 def _closed_schema(tool: Tool) -> dict[str, Any]:

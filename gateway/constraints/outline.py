@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from corral.gateway.constraints.calls import CallRules, ToolUse
 from corral.gateway.constraints.lark import ANYTHING, Lark, either, escape
 from corral.gateway.constraints.parts import Choice, Grammar, Part, Recipe, Schema
+from corral.model.replies.formats import REST
 from corral.model.replies.parser import Start, Syntax
 
 # A client's grammar can force text without end, which llguidance would follow for ever.
@@ -54,7 +55,8 @@ def outline(
         rules = _TurnRules(lark, turn, answer, use)
         start = rules.whole(space)
         parts |= rules.calls.parts if rules.calls else {}
-    return Recipe(lark.text(start, *[_NO_FORCING] * isinstance(answer, Grammar)), parts)
+    options = [_NO_FORCING] if isinstance(answer, Grammar) else []
+    return Recipe(lark.text(start, *options), parts)
 
 
 class _TurnRules:
@@ -114,7 +116,11 @@ class _TurnRules:
         if not (form.calls[0].follows_text or form.texts[0].opener):
             first = escape(form.calls[0].start[0])  # At the start, that character begins a call.
             free = rf"/\s*([^{first}\s]{ANYTHING})?/"
-        openers = [lark.literal(text.opener) for text in form.texts if text.opener]
+        openers = [
+            lark.literal(text.opener)
+            for text in form.texts
+            if text.opener and REST not in text.opener
+        ]
         endings = [free, *calls.after_text()]
         for closer in dict.fromkeys(
             text.closer.strip() for text in form.texts if text.closer.strip()

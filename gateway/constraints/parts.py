@@ -52,6 +52,8 @@ class Arguments(_Part, frozen=True):
     call_ends: list[str]
     """What may follow the last parameter."""
     marker_ids: dict[str, int]
+    keys: list[str] = []
+    """The tool's own keys, where `schema` allows any and so lists none."""
 
 
 Part = Choice | Regex | Schema | Grammar | Arguments

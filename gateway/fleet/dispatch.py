@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.1
 _LONG_PROMPT = 2**13
 
 Feed = Callable[[int, Output], bool | Interruption]
-"""Takes a sequence's number and its next output. Returns True to end that sequence."""
+"""Takes a sequence's number and its next output. Returns whether to end or interrupt it."""
 
 Flush = Callable[[], bool]
 """Deals with what has been fed, if it can without waiting. Returns whether it did."""

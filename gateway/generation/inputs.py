@@ -18,6 +18,7 @@ from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.encoding import Prompt, encode_chat
 from corral.gateway.prompt.model import Parts
+from corral.gateway.prompt.thinking import reasoning_budget
 from corral.model.replies.parser import Start, Syntax
 from corral.protocol.wire import Sampling, Submit
 
@@ -53,11 +54,12 @@ async def chat_input(
     syntax = builder.replies.syntax
     turn = ChatTurn(syntax, _start(pool, syntax, conversation, prompt))
     is_dictated = turn.dictated_by(constraint, use) is not None
+    budget = reasoning_budget(conversation.thinking, builder.traits)
     form = AnswerFormat(
         constraint,
         use,
         turn,
-        reasoning_budget=None if is_dictated else builder.reasoning_budget(conversation.thinking),
+        reasoning_budget=None if is_dictated else budget,
         earlier_calls=sum(len(message.calls) for message in conversation.messages),
     )
     space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued

@@ -40,6 +40,8 @@ class AnswerReader:
         self._reply = ReplyReader(form.turn, options) if form.turn else None
         """None outside chat, and once the rest of the answer can only be text."""
         self._has_begun = False
+        self._is_closing = False
+        """Whether the output that is being read is our own end of the reasoning."""
         self._held_tokens: deque[ScoredToken] = deque()
         """Tokens wait with their text, so that those of a stop string are never sent."""
         self._decoded_chars = self._released_chars = 0
@@ -54,11 +56,15 @@ class AnswerReader:
         delta = Delta(self._index)
         if not self._has_begun:
             self._begin(output, delta)
-        is_closing, self.interruption = self.interruption is not None, None
+        self._is_closing, self.interruption = self.interruption is not None, None
         reply = self._reply
         for position, token_id in enumerate(output.token_ids):
             # Not inside a character, which a grammar would have to see finished.
-            if reply and reply.is_over_budget and not (is_closing or self._decoder.is_in_character):
+            if (
+                reply
+                and reply.is_over_budget
+                and not (self._is_closing or self._decoder.is_in_character)
+            ):
                 ids = self._tokenizer.encode_continuation(reply.end_of_reasoning())
                 self.interruption = Interruption(len(output.token_ids) - position, ids)
                 break
@@ -96,7 +102,9 @@ class AnswerReader:
         """Return as much of the decoded text as no stop string can claim."""
         self._decoded_chars += len(text)
         if self._scanner:
-            text = self._scanner.feed(text, may_stop=self.token_count >= self._min_tokens)
+            in_marker = self._is_closing or (self._reply and self._reply.parser.in_marker)
+            may_stop = self.token_count >= self._min_tokens and not in_marker
+            text = self._scanner.feed(text, may_stop=may_stop)
             self._stop_string = self._scanner.match
             if final and not self._stop_string:
                 text += self._scanner.flush()

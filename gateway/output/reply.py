@@ -39,11 +39,11 @@ class ReplyReader:
 
     def end_of_reasoning(self) -> str:
         """Return the text that closes the reasoning now, and opens the answer if that must come."""
-        form, symbols = self._syntax.form, self._syntax.symbols
-        closer = symbols.encode(form.reasoning.closer)
+        replies, symbols = self._syntax.form, self._syntax.symbols
+        closer = symbols.encode(replies.reasoning.closer)
         # The model may have begun the closer itself.
         missing = symbols.spell(closer.removeprefix(self.parser.held))
-        return missing if self._form.tool_use else missing + form.texts[0].opener
+        return missing if self._form.tool_use else missing + replies.texts[0].opener
 
     def symbol(self, token_id: int) -> str:
         """Return what stands for a hidden token: nothing, unless it is a marker or in a value."""

@@ -8,10 +8,11 @@ from dataclasses import replace
 from corral.errors import InvalidRequest, quote
 from corral.gateway.json_limits import check_values
 from corral.gateway.prompt import repairs
-from corral.gateway.prompt.conversation import Conversation, Message, Thinking
+from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.probing import probe
 from corral.gateway.prompt.rendering import Renderer
 from corral.gateway.prompt.reply_format import find_replies
+from corral.gateway.prompt.thinking import thinking_variables
 from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Profile
@@ -23,8 +24,6 @@ _RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 _MAX_PATTERNS = 256
 # Stands for the example of a call until the prompt is rendered, so that its markers stay tokens.
 _EXAMPLE = f"example{secrets.token_hex(12)}"
-# The tokens of reasoning that an effort allows, where the template does not take the effort itself.
-_EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
 
 
 class PromptBuilder:
@@ -36,7 +35,6 @@ class PromptBuilder:
         self.traits = probe(Renderer(self._template, tokenizer))
         self._renderer = Renderer(self._template, tokenizer, self.traits.style)
         self.replies = find_replies(source, self._renderer, self.traits, profile)
-        self._takes_effort = "reasoning_effort" in self._template.variables
         self._complete_patterns: set[Hashable] = set()
 
     def render(self, conversation: Conversation, limits: Limits) -> str:
@@ -78,23 +76,12 @@ class PromptBuilder:
             yield "messages.reasoning_content"
         thinking = conversation.thinking
         can_think = self.replies.syntax.form.thinks or self.traits.thinking_switches
-        if (thinking.enabled or thinking.effort) and not (can_think or self._takes_effort):
+        if (thinking.enabled or thinking.effort) and not (can_think or self.traits.efforts):
             yield thinking.param
-
-    def reasoning_budget(self, thinking: Thinking) -> int | None:
-        """Return the most tokens that the reasoning may take, or None for no bound."""
-        if thinking.enabled is False and not self.traits.thinking_switches:
-            return 0
-        if thinking.budget is not None or self._takes_effort:
-            return thinking.budget
-        return _EFFORT_BUDGETS.get(thinking.effort or "")
 
     def _with_thinking(self, conversation: Conversation) -> Conversation:
         """Add the template's variables for thinking. Those that the request sets itself win."""
-        thinking = conversation.thinking
-        kwargs = {} if thinking.enabled is None else self.traits.switched(on=thinking.enabled)
-        if thinking.effort and self._takes_effort:
-            kwargs["reasoning_effort"] = thinking.effort
+        kwargs = thinking_variables(conversation.thinking, self.traits)
         if not kwargs:
             return conversation
         return replace(conversation, template_kwargs=kwargs | conversation.template_kwargs)
@@ -107,6 +94,8 @@ class PromptBuilder:
         conversation = repairs.results_in_call_order(conversation)
         if not self.traits.has_developer_role:
             conversation = repairs.developer_as_system(conversation)
+        if not self.traits.takes_empty_turns:
+            conversation = repairs.without_empty_turns(conversation)
         if not self.traits.takes_text_with_reasoning:
             conversation = repairs.text_into_reasoning(conversation)
         replies, form = self.replies, self.replies.calls_in_text

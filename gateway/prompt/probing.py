@@ -3,13 +3,14 @@
 import itertools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast, get_args
 
 from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation, Message, Role, Tool, ToolCall
 from corral.gateway.prompt.rendering import IdStyle, Renderer, Style
-from corral.model.replies.samples import CALL_IDS, FUNCTIONS, Turn
+from corral.model.replies.samples import CALL_IDS, FUNCTIONS, SampleTurn
 from corral.model.template import Budget, TemplateRefusal
 from corral.settings import Limits
 
@@ -31,6 +32,7 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
     "reasoning": (False, True),
     "thinking_mode": ("disabled", "enabled"),
 }
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,15 @@ class Traits:
     writes_calls: bool
     takes_text_with_reasoning: bool
     """Whether one turn may have reasoning, text and a call."""
-    thinking_switches: tuple[str, ...]
+    takes_empty_turns: bool
+    thinking_switches: dict[str, tuple[Any, Any]]
+    """The variables that turn thinking off and on, each with those two values."""
+    efforts: tuple[str, ...]
+    """The values of `reasoning_effort` that it takes, lowest first, if it has that variable."""
 
     def switched(self, *, on: bool) -> dict[str, Any]:
         """Return the template's variables that turn thinking on or off."""
-        return {name: _SWITCHES[name][on] for name in self.thinking_switches}
+        return {name: values[on] for name, values in self.thinking_switches.items()}
 
 
 def probe(renderer: Renderer) -> Traits:
@@ -63,16 +69,12 @@ def probe(renderer: Renderer) -> Traits:
     for_calls = _style_for_calls(replace(renderer, style=style))
     style = for_calls or style
 
-    def with_switch(name: str, on: bool) -> str:
-        return attempt(style, _QUESTION, template_kwargs={name: _SWITCHES[name][on]})
+    def prompt_with(name: str, value: Any) -> str:
+        is_used = name in renderer.template.variables
+        return attempt(style, _QUESTION, template_kwargs={name: value}) if is_used else ""
 
-    switches = tuple(
-        name
-        for name in _SWITCHES
-        if name in renderer.template.variables
-        and "" != with_switch(name, False) != with_switch(name, True) != ""
-    )
-    on = {name: _SWITCHES[name][True] for name in switches}
+    switches, efforts = _thinking_controls(prompt_with)
+    on = {name: values[True] for name, values in switches.items()}
 
     def shows_reasoning(style: Style) -> bool:
         turns = (Message("assistant", "Yes."), _CALLING)
@@ -104,11 +106,15 @@ def probe(renderer: Renderer) -> Traits:
         writes_calls=for_calls is not None,
         takes_text_with_reasoning=takes(replace(speaking, reasoning=_THOUGHT))
         or not takes(speaking),
+        takes_empty_turns=bool(attempt(style, _QUESTION, Message("assistant", ""), _QUESTION)),
         thinking_switches=switches,
+        efforts=efforts,
     )
 
 
-def render_sample(renderer: Renderer, traits: Traits, turn: Turn | None, thinking: bool) -> str:
+def render_sample(
+    renderer: Renderer, traits: Traits, turn: SampleTurn | None, thinking: bool
+) -> str:
     """Return what follows a question: the turn, or without one the prompt for it."""
     tools = tuple(replace(_TOOL, name=name) for name in FUNCTIONS) if traits.tool_prompt else ()
     conversation = Conversation((_QUESTION,), tools, template_kwargs=traits.switched(on=thinking))
@@ -120,6 +126,25 @@ def render_sample(renderer: Renderer, traits: Traits, turn: Turn | None, thinkin
         answer = Message("assistant", turn.text, calls, reasoning=turn.reasoning or None)
         conversation = replace(conversation, messages=(_QUESTION, answer), ending="closed")
     return _attempt(renderer, conversation).rpartition(_QUESTION.content)[2]
+
+
+def _thinking_controls(
+    prompt_with: Callable[[str, Any], str],
+) -> tuple[dict[str, tuple[Any, Any]], tuple[str, ...]]:
+    """Return a template's switches for thinking, and the efforts that it takes."""
+
+    def is_switch(name: str, values: tuple[Any, Any]) -> bool:
+        off, on = (prompt_with(name, value) for value in values)
+        return bool(off and on and off != on)
+
+    switches = {name: values for name, values in _SWITCHES.items() if is_switch(name, values)}
+    # It prints whatever it is given, but its model has seen only the usual three.
+    if "zq7effort" in prompt_with("reasoning_effort", "zq7effort"):
+        return switches, ("low", "medium", "high")
+    for values in (("none", "high"), ("no_think", "high")):
+        if not switches and is_switch("reasoning_effort", values):
+            switches = {"reasoning_effort": values}
+    return switches, tuple(effort for effort in EFFORTS if prompt_with("reasoning_effort", effort))
 
 
 def _style_for_calls(renderer: Renderer) -> Style | None:

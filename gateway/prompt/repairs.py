@@ -55,6 +55,13 @@ def describe_tools(conversation: Conversation) -> Conversation:
     return replace(conversation, tools=tuple(tools))
 
 
+def without_empty_turns(conversation: Conversation) -> Conversation:
+    """Leave out the assistant's turns that hold nothing, other than one that is to be continued."""
+    *earlier, last = conversation.messages
+    kept = (m for m in earlier if m.role != "assistant" or m.content or m.calls or m.reasoning)
+    return _with(conversation, [*kept, last])
+
+
 def merge_neighbours(conversation: Conversation) -> Conversation:
     """Merge consecutive messages of the same role, other than calls and their results."""
 

@@ -13,7 +13,7 @@ from corral.model.replies.formats import KEY, CallFormat, Parameters
 from corral.model.replies.learn_text import answer_of
 from corral.model.replies.learning import learn
 from corral.model.replies.parser import Syntax
-from corral.model.replies.samples import Samples, Turn
+from corral.model.replies.samples import Samples, SampleTurn
 from corral.protocol.profile import Profile
 
 _EXAMPLE = ("function_name", {"a_parameter": "its value"})
@@ -72,7 +72,7 @@ def find_replies(source: str, renderer: Renderer, traits: Traits, profile: Profi
         calls, origin = (HERMES,), f"none could be learnt from the template: {reason}"
         is_asked_for = False
     if is_own:
-        example = answer_of(samples, Turn(calls=(_EXAMPLE,)), form.reasoning).strip()
+        example = answer_of(samples, SampleTurn(calls=(_EXAMPLE,)), form.reasoning).strip()
     else:
         example = calls[0].spell([(_EXAMPLE[0], _arguments_text(calls[0].parameters))])
     return Replies(

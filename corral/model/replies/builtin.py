@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from corral.model.replies.formats import ID, NAME, CallFormat, Markers, Reasoning, ReplyFormat
+from corral.model.replies.formats import ID, NAME, REST, CallFormat, Markers, Reasoning, ReplyFormat
 
 THINK = Reasoning(opener="<think>\n", closer="\n</think>\n\n")
 KNOWN_REASONING = (THINK, Reasoning(opener="<|channel>thought\n", closer="\n<channel|>"))
@@ -56,6 +56,7 @@ HARMONY = ReplyFormat(
     texts=(
         Markers("<|channel|>final<|message|>", "<|return|>"),
         Markers("<|channel|>final <|constrain|>json<|message|>", "<|return|>"),
+        Markers(f"<|channel|>final{REST}<|message|>", "<|return|>"),
         Markers("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
     ),
     calls=tuple(
@@ -70,8 +71,9 @@ HARMONY = ReplyFormat(
             ("<|channel|>commentary to=functions.", ""),
             ("<|channel|>analysis to=functions.", ""),
             (" to=functions.", "<|channel|>commentary"),
+            ("<|channel|>commentary to=", ""),
         )
-        for content_type in (" <|constrain|>json", " json", " code", "")
+        for content_type in (" <|constrain|>json", " json", REST)
     ),
 )
 """gpt-oss names a function before or after its channel, but its template shows only one order."""

@@ -8,7 +8,7 @@ from typing import Any
 from corral.model.replies.formats import CallFormat
 from corral.model.replies.literals import LiteralReader
 from corral.model.replies.parameters import ParameterReader
-from corral.model.replies.patterns import END, LAYOUT, Patterns
+from corral.model.replies.patterns import END, LAYOUT, Patterns, any_of
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner
 
 Schemas = Mapping[str, dict[str, Any] | None]
@@ -18,8 +18,6 @@ _OBJECT = Pattern(rf"{LAYOUT}\{{")
 _KEY = Pattern(rf"{LAYOUT},?{LAYOUT}[\"'](?P<key>[\w-]{{1,64}}+)[\"']{LAYOUT}:{LAYOUT}")
 _CUT_KEY = Pattern(rf"[\s,\"\w]{{0,64}}+(?={END})")
 _OBJECT_END = Pattern(rf"{LAYOUT}\}}")
-# Llama parts its calls with semicolons, which its template never shows.
-_AFTER_CALLS = Pattern(f"{LAYOUT};?{LAYOUT}")
 _FIRST_VALUE = re.compile(r'"\s*:\s*\S')
 
 
@@ -60,14 +58,16 @@ class CallReader:
         self._literals = LiteralReader(patterns.symbols.spell)
         self._parameters = form.parameters and ParameterReader(form, form.parameters, patterns)
 
-        def head(lead: str) -> Pattern:
+        def head(lead: str) -> str:
             if form.object_keys:
-                return Pattern(rf"{patterns.after_layout(lead)}{LAYOUT}(?=\{{)")
+                return rf"{patterns.after_layout(lead)}{LAYOUT}(?=\{{)"
             start = self._parameters.start if self._parameters else rf'(?={LAYOUT}[{{"])'
-            return Pattern(patterns.after_layout(lead + form.head) + start)
+            return patterns.after_layout(lead + form.head) + start
 
-        self.first_head = head(form.opener)
-        self.next_head = None if form.between is None else head(form.between)
+        self.first_head = Pattern(head(form.opener))
+        self.next_head = Pattern(any_of(map(head, form.betweens)))
+        # Llama parts its calls with semicolons, which its template never shows.
+        self._after_calls = Pattern(LAYOUT if form.opener else f"{LAYOUT};?{LAYOUT}")
         self._closer = Pattern(LAYOUT + patterns.beginning(form.closer))
         self._whole_closer = patterns.symbols.encode("".join(form.closer.split()))
 
@@ -87,7 +87,7 @@ class CallReader:
     def close(self, scanner: Scanner) -> Reading[None]:
         """Read as much of the closer as the model wrote, and the whitespace after it."""
         closed = yield from scanner.take(self._closer)
-        yield from scanner.take(_AFTER_CALLS)
+        yield from scanner.take(self._after_calls)
         written = "".join(closed[0].split()) if closed else ""
         if missing := self._whole_closer.removeprefix(written):
             # The reply may end in the middle of a marker.

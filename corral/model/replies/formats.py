@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 # What a description has where a reply has a function's name, a call's id or number, or a key.
 NAME, ID, INDEX, KEY = "$NAME", "$ID", "$INDEX", "$KEY"
-SLOT = re.compile(r"(\$(?:NAME|ID|INDEX|KEY))")
+REST = "$REST"
+"""The rest of a header, whatever it says. A grammar never offers a form that has this."""
+SLOT = re.compile(r"(\$(?:NAME|ID|INDEX|KEY|REST))")
 
 TAG = re.compile(r"<[^<>\n$]+>|\[/?[A-Z_][A-Z_ ]+\]")
 """The usual spelling of a marker."""
@@ -84,6 +86,13 @@ class CallFormat:
     def start(self) -> str:
         """The first text of the calls."""
         return self.opener.strip() or self.head[0]
+
+    @property
+    def betweens(self) -> list[str]:
+        """What may part two calls. Where each has two tags around it, models drop the outer one."""
+        if self.between is None:
+            return []
+        return [self.between, re.sub(r"(?<=>)\s*</([^<>]+)>\s*<\1>", "", self.between)]
 
     def own_id(self, name: str, index: int) -> str | None:
         """Return a call's id, in a format that makes it of the function's name and a number."""

@@ -11,14 +11,14 @@ from corral.model.replies.samples import (
     FUNCTIONS,
     REASONING,
     TEXT,
-    Turn,
+    SampleTurn,
     Unlearnable,
     call_of,
     shared_start,
     text_between,
 )
 
-Answer = Callable[[Turn], str]
+Answer = Callable[[SampleTurn], str]
 """Returns what the template writes for a turn, after any reasoning."""
 
 _KEY, _EARLIER_KEY, _VALUE = "zq7key", "zq7a", "zq7value"
@@ -44,7 +44,7 @@ _NUMBER = re.compile(r"(?<![\w.])[0-2](?!\w)")
 def learn_calls(answer: Answer, text: Markers) -> tuple[CallFormat, ...]:
     """Return the ways in which the template writes calls, or raise `Unlearnable`."""
 
-    def marked(turn: Turn) -> str:
+    def marked(turn: SampleTurn) -> str:
         return _with_slots(answer(turn))
 
     one = marked(call_of(_ONE_STRING))
@@ -55,7 +55,7 @@ def learn_calls(answer: Answer, text: Markers) -> tuple[CallFormat, ...]:
         parameters, sample = _learn_parameters(marked)
         spelt = re.compile(re.escape(sample))
 
-    def skeleton(turn: Turn) -> str:
+    def skeleton(turn: SampleTurn) -> str:
         return spelt.sub(_ARGUMENTS, marked(turn))
 
     form = _learn_frame(skeleton(call_of(_ONE_STRING)), skeleton(call_of(_ONE_STRING, _ONE_STRING)))
@@ -71,6 +71,8 @@ def learn_calls(answer: Answer, text: Markers) -> tuple[CallFormat, ...]:
         forms.append(replace(form, opener=after_text, follows_text=True))
     # A call's id is of no use to anyone, so a model that leaves out the last one is right too.
     forms += [replace(each, tail=_ID_IN_TAIL.sub("", each.tail)) for each in forms]
+    # Some of Mistral's tokenizers put a space between the marker and the list.
+    forms += [replace(each, opener=each.opener.replace("][", "] [")) for each in forms]
     distinct: dict[tuple[str, str], CallFormat] = {}
     for each in sorted(forms, key=lambda each: not each.follows_text):
         # A mere bracket is too common in text to start a call there.

@@ -11,7 +11,7 @@ from corral.model.replies.samples import (
     REASONING,
     TEXT,
     Samples,
-    Turn,
+    SampleTurn,
     call_of,
     shared_end,
     shared_start,
@@ -24,7 +24,7 @@ _CLOSING_TAG = re.compile(r"[<\[◁]/[\w:|]{0,16}(?:think|thought|reason)[\w:]{0
 
 def learn_reasoning(samples: Samples) -> Reasoning | None:
     """Return the markers that the template writes around reasoning, or None if it writes none."""
-    with_text = samples.reply(Turn(REASONING, TEXT))
+    with_text = samples.reply(SampleTurn(REASONING, TEXT))
     with_call = samples.reply(call_of({}, reasoning=REASONING))
     to_text = text_between(with_text, REASONING, TEXT)
     to_call = text_between(with_call, REASONING, FUNCTIONS[0])
@@ -57,7 +57,7 @@ def guess_reasoning(spellings: Collection[str]) -> Reasoning | None:
 def fit_to_prompts(samples: Samples, reasoning: Reasoning) -> Reasoning:
     """Add to the markers what the template's prompts show about them."""
     closer = reasoning.closer.strip()
-    gap = samples.render(Turn(text=TEXT), False).partition(TEXT)[0].rpartition(closer)[2]
+    gap = samples.render(SampleTurn(text=TEXT), False).partition(TEXT)[0].rpartition(closer)[2]
     prompt_gap = samples.render(None, False).rpartition(closer)[2]
     return replace(
         reasoning,
@@ -74,19 +74,20 @@ def learn_texts(
 
     Most templates have nothing there. `markers` are the tokenizer's.
     """
-    opener, found, closer = answer_of(samples, Turn(text=TEXT), reasoning).partition(TEXT)
+    opener, found, closer = answer_of(samples, SampleTurn(text=TEXT), reasoning).partition(TEXT)
     # Some templates end every rendering with the prompt, whether asked to or not.
     if not (found and opener.strip()) or samples.prompt.rstrip().endswith(opener.strip()):
         # Alone, and in plain text, a closer is the turn's end in a tokenizer that lacks that token.
-        is_closer = any(marker in closer for marker in markers)
-        is_layout = "\n" in closer and closer.isspace()
-        return (Markers("", closer.rstrip() if is_closer else closer * is_layout),)
+        if any(marker in closer for marker in markers):
+            return (Markers("", closer.rstrip()),)
+        return (Markers("", closer if "\n" in closer and closer.isspace() else ""),)
     other, found, _ = answer_of(samples, call_of({}, text=TEXT), reasoning).partition(TEXT)
     differs = found and other.strip() not in ("", opener.strip()) and FUNCTIONS[0] not in other
-    return Markers(opener, closer.rstrip()), *[Markers(other)] * bool(differs)
+    usual = Markers(opener, closer.rstrip())
+    return (usual, Markers(other)) if differs else (usual,)
 
 
-def answer_of(samples: Samples, turn: Turn, reasoning: Reasoning) -> str:
+def answer_of(samples: Samples, turn: SampleTurn, reasoning: Reasoning) -> str:
     """Return the reply of a turn without its reasoning, which templates also write when empty."""
     reply, opener = samples.reply(turn), reasoning.opener.strip()
     before, found, answer = reply.partition(reasoning.closer.strip())
@@ -98,7 +99,7 @@ def answer_of(samples: Samples, turn: Turn, reasoning: Reasoning) -> str:
 
 def _without_text_opener(samples: Samples, to_text: str, to_call: str | None) -> str:
     """Return the reasoning's closer, given all that stands between reasoning and text."""
-    lead = samples.reply(Turn(text=TEXT)).partition(TEXT)[0]
+    lead = samples.reply(SampleTurn(text=TEXT)).partition(TEXT)[0]
     if units(to_text.strip())[0] in lead:  # It writes an empty reasoning, so this shows nothing.
         closer = shared_start(to_text, to_call or to_text)
         return to_text if closer.strip() in ("", to_text.strip()) else closer
@@ -109,7 +110,9 @@ def _without_text_opener(samples: Samples, to_text: str, to_call: str | None) ->
 def _opener_in_prompt(samples: Samples, closer: str) -> str:
     """Return the reasoning's opener, of a template whose prompt already has it."""
     prompt = samples.prompt.removesuffix(closer)
-    for other in filter(None, (samples.render(None, False), samples.render(Turn(text=TEXT), True))):
+    for other in filter(
+        None, (samples.render(None, False), samples.render(SampleTurn(text=TEXT), True))
+    ):
         if (rest := prompt.removeprefix(shared_start(prompt, other))).strip():
             return rest
     last = units(prompt.rstrip())[-1:]

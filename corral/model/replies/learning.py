@@ -19,7 +19,7 @@ from corral.model.replies.samples import (
     FUNCTIONS,
     TEXT,
     Samples,
-    Turn,
+    SampleTurn,
     Unlearnable,
     call_of,
 )
@@ -46,7 +46,7 @@ class Learnt:
 
 def learn(samples: Samples, source: str, tokenizer: Tokenizer) -> Learnt:
     """Return the format of the template with this source. Only what reads back whole is kept."""
-    if HARMONY.texts[0].opener + TEXT in samples.reply(Turn(text=TEXT)):
+    if HARMONY.texts[0].opener + TEXT in samples.reply(SampleTurn(text=TEXT)):
         return Learnt(_until_stops(HARMONY, samples))
     own = learn_reasoning(samples)
     thinks = own or guess_reasoning([source])
@@ -71,7 +71,7 @@ def _check(form: ReplyFormat, samples: Samples, tokenizer: Tokenizer) -> None:
         raise Unlearnable("a call that it wrote was not read back whole")
 
 
-def _read_back(syntax: Syntax, answer: str) -> Turn | None:
+def _read_back(syntax: Syntax, answer: str) -> SampleTurn | None:
     parser = ReplyParser(syntax, Expectation(tools=dict.fromkeys(FUNCTIONS, _SCHEMA)))
     pieces = parser.feed(syntax.symbols.encode(answer)) + parser.end(cut=False)
     texts, calls = {"reasoning": "", "text": ""}, []
@@ -84,7 +84,9 @@ def _read_back(syntax: Syntax, answer: str) -> Turn | None:
             texts[kind] += text
     if parser.has_broken_call:
         return None
-    return Turn(**texts, calls=tuple((name, json.loads(arguments)) for name, arguments in calls))
+    return SampleTurn(
+        **texts, calls=tuple((name, json.loads(arguments)) for name, arguments in calls)
+    )
 
 
 def _until_stops(form: ReplyFormat, samples: Samples) -> ReplyFormat:

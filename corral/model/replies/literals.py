@@ -10,8 +10,10 @@ from corral.model.replies.symbols import ANY_SYMBOL, STOPPED
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 """Python's spellings, with JSON's."""
+_DIGITS = "[0-9]{1,4096}+"
 SCALAR = (
-    r"(?:-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?|true|false|null|True|False|None)"
+    rf"(?:-?(?:0|(?!0){_DIGITS})(?:\.{_DIGITS})?(?:[eE][+-]?{_DIGITS})?"
+    "|true|false|null|True|False|None)"
 )
 
 # Clients' JSON parsers give up at about 200.
@@ -19,27 +21,31 @@ _MAX_DEPTH = 128
 _SPACE = r"[ \t\r\n]{0,256}+"
 _NEXT = Pattern(rf"(?P<comma>{_SPACE},)?(?P<space>{_SPACE})(?P<closer>[\]}}])?")
 _COLON = Pattern(f"{_SPACE}:{_SPACE}")
-_BARE_KEY = Pattern(rf"[^\n:,\"'{{}}\[\]{ANY_SYMBOL}]{{1,256}}+(?=:)")
+VALUE_AHEAD = rf"(?={_SPACE}(?:[\[{{\"'<{ANY_SYMBOL}]|{SCALAR}(?![\w.:])))"
+"""What tells the end of a key that has no quotes, since a key may hold a colon."""
+_BARE_KEY = Pattern(rf"[^\n,\"'{{}}{ANY_SYMBOL}]{{1,256}}?(?=:{VALUE_AHEAD})")
 _END = Pattern(_SPACE + STOPPED)
-_STRING_STOPS = {quote: Pattern(rf"{quote}|\\") for quote in "\"'"}
+# A quote before a word cannot end a string in a list or an object, so it lacks only its escape.
+_STRING_STOPS = {quote: Pattern(rf"{quote}(?!{_SPACE}\w)|\\") for quote in "\"'"}
 _HEX = "[0-9a-fA-F]"
 # Half a surrogate pair is no character, so it counts as an unknown escape.
 _UNICODE = rf"u(?![dD][89a-fA-F]){_HEX}{{4}}|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
-_ESCAPE = Pattern(
-    rf"(?P<json>[\"\\/bfnrt]|{_UNICODE})|'|x(?P<code>{_HEX}{{2}})"
-    rf"|U(?P<code>00(?:0[1-9a-fA-F]|10){_HEX}{{4}})"
-)
+_JSON_ESCAPE = rf"(?P<json>[\"\\/bfnrt]|{_UNICODE})|'"
+_PYTHON_ESCAPE = rf"x(?P<code>{_HEX}{{2}})|U(?P<code>00(?:0[1-9a-fA-F]|10){_HEX}{{4}})"
 
 
 class LiteralReader:
     """Reads values. Valid JSON comes out as it was written.
 
-    It also takes what models write when they are nearly right: a real line break or an unknown
-    escape in a string, a comma before a closing bracket, and Python's quotes and constants.
+    It also takes what models write when they are nearly right: a real line break, a bare quote
+    or an unknown escape in a string, a comma before a closing bracket, and Python's spellings.
     """
 
-    def __init__(self, spell: Callable[[str], str], own_quote: str | None = None) -> None:
+    def __init__(
+        self, spell: Callable[[str], str], own_quote: str | None = None, *, is_python: bool = False
+    ) -> None:
         """`own_quote` is a marker around strings that have no escapes."""
+        self._escape = Pattern(f"{_JSON_ESCAPE}|{_PYTHON_ESCAPE}" if is_python else _JSON_ESCAPE)
         self._spell = spell
         self._own_quote = own_quote
         own = regex.escape(own_quote) if own_quote else "(*FAIL)"
@@ -122,11 +128,11 @@ class LiteralReader:
         stops = self._own_string_end if quote == self._own_quote else _STRING_STOPS[quote]
         write('"')
         while (stop := (yield from scanner.until(stops, write_text))) and stop[0] == "\\":
-            escape = yield from scanner.take(_ESCAPE)
+            escape = yield from scanner.take(self._escape)
             if escape and escape["json"]:
                 write("\\" + escape[0])
             elif escape:
-                write_text(chr(int(escape["code"], 16)) if escape["code"] else escape[0])
+                write_text("'" if escape[0] == "'" else chr(int(escape["code"], 16)))
             elif not scanner.is_cut or len(scanner.unread) > len(r"uXXXX\uXXXX"):
                 write_text("\\")
             else:  # The cut may have fallen inside the escape.

@@ -4,12 +4,12 @@ import json
 import re
 from typing import Any
 
-from corral.model.replies.formats import CallFormat, Markers, Parameters
-from corral.model.replies.literals import SCALAR, LiteralReader
+from corral.model.replies.formats import KEY, CallFormat, Markers, Parameters
+from corral.model.replies.literals import SCALAR, VALUE_AHEAD, LiteralReader
 from corral.model.replies.patterns import END, LAYOUT, Patterns, ahead, any_of
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write
 from corral.model.replies.symbols import STOPPED
-from corral.model.replies.value_types import parameter_types, type_of
+from corral.model.replies.value_types import Allowed, allowed_for, type_of
 
 _BRACKET = Pattern(rf"{LAYOUT}(?:(?P<array>\[)|\{{)")
 _LEADING_ZEROS = re.compile(r"^\s*(?:\+|(-))?0*(?=[0-9])")
@@ -25,7 +25,7 @@ class ParameterReader:
     def __init__(self, form: CallFormat, parameters: Parameters, patterns: Patterns) -> None:
         symbols, string = patterns.symbols, parameters.string
         own_quote = symbols.encode(parameters.quote) if parameters.has_own_quote else None
-        self._literals = LiteralReader(symbols.spell, own_quote)
+        self._literals = LiteralReader(symbols.spell, own_quote, is_python=parameters.quote == "'")
         self._is_typed = string not in parameters.others
 
         def key(lead: str, value: Markers) -> str:
@@ -33,24 +33,31 @@ class ParameterReader:
 
         def keys(lead: str) -> str:
             typed = [f"(?P<string>{key(lead, string)})"] if string else []
-            return any_of([*typed, *(key(lead, value) for value in parameters.others)])
+            end = "" if parameters.key != KEY else VALUE_AHEAD
+            return any_of([*typed, *(key(lead, value) + end for value in parameters.others)])
 
         next_calls = [patterns.after_layout(form.opener + form.head)] if form.follows_text else []
         call_ends = [f"{patterns.beginning(form.closer)}{LAYOUT}{STOPPED}"]
         call_ends += [patterns.marker(form.closer)] if form.closer.strip() else []
         if form.between is not None:
-            next_calls.append(patterns.after_layout(form.between + form.head))
+            next_calls.append(
+                any_of(patterns.after_layout(each + form.head) for each in form.betweens)
+            )
             call_ends += [next_calls[-1], patterns.shared(form.closer, form.between)]
-        call_end = LAYOUT + any_of(call_ends)
+        last_comma = f"(?:{LAYOUT},)?" if "," in parameters.between else ""
+        call_end = f"{last_comma}{LAYOUT}{any_of(call_ends)}"
         follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
-        string_end = patterns.closer(string.closer) + follow if string else "(*FAIL)"
+        string_end = closed = patterns.closer(string.closer) + follow if string else "(*FAIL)"
+        if string and form.closer.strip():  # A model may leave out the last closer.
+            ends_reply = patterns.closer(parameters.after + form.closer) + LAYOUT + STOPPED
+            string_end = f"(?:{string_end}|(?={ends_reply}))"
 
         self.start = ahead(f"{keys('')}|{call_end}")
         """A pattern for what may come right after a call's head."""
         self._first_key, self._next_key = Pattern(keys("")), Pattern(keys(parameters.between))
-        self._call_end = Pattern(call_end)
+        self._call_end = Pattern(f"{last_comma}(?={call_end})")
         self._string_end = Pattern(string_end)
-        self._string_end_or_call = Pattern(f"{string_end}|(?P<call>(?={any_of(next_calls)}))")
+        self._string_end_or_call = Pattern(f"(?={any_of(next_calls)})|{closed}")
         self._scalar = Pattern(rf"{LAYOUT}(?:{SCALAR}|[0-9]{{1,64}}+){LAYOUT}{string_end}")
         closers = (patterns.after_layout(value.closer) for value in parameters.others)
         self._other_end = Pattern(any_of(closers))
@@ -62,40 +69,42 @@ class ParameterReader:
         while found := (yield from scanner.take(keys)):
             write(f'{separator}"{self._literals.escaped(found["key"])}": ')
             if not self._is_typed:
-                yield from self._untyped(scanner, parameter_types(schema, found["key"]), write)
+                yield from self._untyped(scanner, allowed_for(schema, found["key"]), write)
             elif found.groupdict().get("string"):
                 yield from self._string(scanner, write)
             else:
                 yield from self._other(scanner, write)
             keys, separator = self._next_key, ", "
-        if not (yield from scanner.peek(self._call_end)):
+        if not (yield from scanner.take(self._call_end)):
             raise Malformed
         write("}")
 
-    def _untyped(self, scanner: Scanner, types: frozenset[str], write: Write) -> Reading[None]:
+    def _untyped(self, scanner: Scanner, allowed: Allowed, write: Write) -> Reading[None]:
         """Read a value whose markers do not say its type. It streams once its type is sure."""
-        bracket = yield from scanner.peek(_BRACKET)
+        types, bracket = allowed.types, (yield from scanner.peek(_BRACKET))
         may_nest = bracket and ("array" if bracket["array"] else "object") in types
         if "string" not in types and may_nest:
             yield from self._other(scanner, write)
         elif "string" not in types or may_nest or (yield from scanner.peek(self._scalar)):
             pieces: list[str] = []
             yield from self._raw_text(scanner, pieces.append)
-            write(self._as_json("".join(pieces), types))
+            text = "".join(pieces)
+            literal = None if text in allowed.constants else self._as_other(text, types)
+            write(literal or f'"{self._literals.escaped(text)}"')
         else:
             yield from self._string(scanner, write)
 
-    def _as_json(self, text: str, types: frozenset[str]) -> str:
-        """Return a whole value as one of the types, or else as a string."""
+    def _as_other(self, text: str, types: frozenset[str]) -> str | None:
+        """Return a whole value as JSON, or None if it is to be a string."""
         if "string" not in types:
-            if literal := self._literals.as_json(_LEADING_ZEROS.sub(r"\1", text)):
-                return literal
-        elif literal := self._literals.as_json(text):
-            opener = {"[": "array", "{": "object"}.get(literal[0])
-            is_integer = literal.lstrip("-").isdigit()
-            if (opener or ("integer" if is_integer else type_of(json.loads(literal)))) in types:
-                return literal
-        return f'"{self._literals.escaped(text)}"'
+            return self._literals.as_json(_LEADING_ZEROS.sub(r"\1", text))
+        if not (literal := self._literals.as_json(text)):
+            return None
+        kind = {"[": "array", "{": "object"}.get(literal[0])
+        kind = kind or (
+            "integer" if literal.lstrip("-").isdigit() else type_of(json.loads(literal))
+        )
+        return literal if kind in types - {"string"} else None
 
     def _other(self, scanner: Scanner, write: Write) -> Reading[None]:
         yield from self._literals.read(scanner, write)
@@ -116,7 +125,7 @@ class ParameterReader:
         while end["last"] is not None:
             after: list[str] = []
             later = yield from scanner.until(self._string_end_or_call, after.append)
-            if not later or later["call"] is not None:
+            if not (later and later[0]):
                 scanner.put_back("".join(after))
                 return
             write(end[0] + "".join(after))

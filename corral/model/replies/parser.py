@@ -98,7 +98,8 @@ class ReplyParser:
         self.has_broken_call = False
         """Whether a call has begun, and its arguments have not become a whole object."""
         self.is_done = False
-        """Whether all further text would pass through unchanged."""
+        """Whether the reply has had no call, and all further text would pass through unchanged."""
+        self._has_called = False
         self._reading = self._reply()
         next(self._reading)
 
@@ -107,6 +108,12 @@ class ReplyParser:
         """The text that may be the start of a marker."""
         return self._scanner.unread
 
+    @property
+    def in_marker(self) -> bool:
+        """Whether the reply is inside a marker that has begun with a hidden token."""
+        held = self.held.lstrip()
+        return not self.in_call and without_symbols(held[:1]) != held[:1]
+
     def feed(self, text: str) -> list[Piece]:
         """Return the pieces that the text adds."""
         self._scanner.feed(text)
@@ -114,7 +121,9 @@ class ReplyParser:
 
     def end(self, *, cut: bool) -> list[Piece]:
         """Return the pieces that were held back. `cut` is whether a limit ended the reply."""
-        self._scanner.end(cut=cut)
+        # Half of a header, such as a channel's name, is neither reasoning nor text.
+        is_header = self._syntax.form.texts[0].opener and self.in_marker
+        self._scanner.end(cut=cut, drop_unread=bool(is_header))
         return self._resume()
 
     def _resume(self) -> list[Piece]:
@@ -153,7 +162,7 @@ class ReplyParser:
         syntax, scanner = self._syntax, self._scanner
         readers = [reader for reader in self._readers if reader.form.follows_text]
         if not readers or self._expected.is_constrained:
-            self.is_done = syntax.text_end is None
+            self.is_done = syntax.text_end is None and not self._has_called
             end = syntax.value_end if self._expected.is_constrained else syntax.text_end
             yield from scanner.until(end or _NOTHING, self._add_text)
             return
@@ -167,7 +176,7 @@ class ReplyParser:
         """Read the calls that start here, in the first format that fits. Return whether any do."""
         for reader in readers:
             if (yield from self._call(reader, reader.first_head)):
-                while reader.next_head and (yield from self._call(reader, reader.next_head)):
+                while (yield from self._call(reader, reader.next_head)):
                     pass
                 yield from reader.close(self._scanner)
                 return True
@@ -194,6 +203,7 @@ class ReplyParser:
         return call.has_begun
 
     def _begin_call(self, name: str) -> None:
+        self._has_called = True
         self._scanner.unmark()
         self._pieces.append(("call", name))
 

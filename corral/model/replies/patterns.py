@@ -9,7 +9,7 @@ from itertools import takewhile
 
 import regex
 
-from corral.model.replies.formats import ID, INDEX, KEY, NAME, SLOT, TAG
+from corral.model.replies.formats import ID, INDEX, KEY, NAME, REST, SLOT, TAG
 from corral.model.replies.symbols import ANY_SYMBOL, CUT, STOPPED, Symbols
 
 # Every repeat has a bound, so that the text which a pattern holds back has one too.
@@ -21,10 +21,11 @@ _SLOTS = {
     NAME: rf"(?P<name>[^\n{ANY_SYMBOL}]{{1,256}}?)",
     ID: r"[\w.:-]{1,128}?",
     INDEX: r"[0-9]{1,9}+",
+    REST: r"(?:(?<![\w.-])|(?![\w.-]))[^\n]{0,64}?",
     KEY: rf"(?P<key>[^\n{ANY_SYMBOL}]{{1,256}}?)",
 }
 # With no marker before it, a key must not run on into whatever else has the same sign after it.
-_UNMARKED_KEY = rf"(?P<key>[^\n'\"=:,(){{}}\[\]{ANY_SYMBOL}]{{1,256}}?)"
+_UNMARKED_KEY = rf"(?P<key>[^\n'\"=,(){{}}{ANY_SYMBOL}]{{1,256}}?)"
 
 
 def any_of(patterns: Iterable[str]) -> str:

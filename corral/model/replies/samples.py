@@ -21,7 +21,7 @@ class Unlearnable(Exception):
 
 
 @dataclass(frozen=True)
-class Turn:
+class SampleTurn:
     """An assistant's turn. The calls have the ids of `CALL_IDS`."""
 
     reasoning: str = ""
@@ -29,7 +29,7 @@ class Turn:
     calls: tuple[tuple[str, dict[str, Any]], ...] = ()
 
 
-Render = Callable[[Turn | None, bool], str]
+Render = Callable[[SampleTurn | None, bool], str]
 """Returns what follows a question: the turn, or the prompt for one, with thinking on or off.
 
 It returns "" if the template refuses.
@@ -44,7 +44,7 @@ class Samples:
         self._stops = stops
         self.prompt = render(None, True)
 
-    def reply(self, turn: Turn, *, thinking: bool = True) -> str:
+    def reply(self, turn: SampleTurn, *, thinking: bool = True) -> str:
         """Return the turn from where the prompt ends to where generating stops."""
         prompt = self.prompt if thinking else self.render(None, False)
         text = self.render(turn, thinking)
@@ -57,9 +57,9 @@ class Samples:
         return text
 
 
-def call_of(*arguments: dict[str, Any], reasoning: str = "", text: str = "") -> Turn:
+def call_of(*arguments: dict[str, Any], reasoning: str = "", text: str = "") -> SampleTurn:
     """Return a turn that makes a call with each of the arguments."""
-    return Turn(reasoning, text, tuple(zip(FUNCTIONS, arguments, strict=False)))
+    return SampleTurn(reasoning, text, tuple(zip(FUNCTIONS, arguments, strict=False)))
 
 
 def units(text: str) -> list[str]:

@@ -28,7 +28,7 @@ class Pattern:
     def __init__(self, source: str) -> None:
         self.whole = regex.compile(source, regex.DOTALL)
         # This never matches, but it matches in part wherever an attempt runs into the text's end.
-        self.undecided = regex.compile(f"(?:{source})(*FAIL)", regex.DOTALL)
+        self.undecided = regex.compile(f"(?>{source})(*FAIL)", regex.DOTALL)
 
 
 class Scanner:
@@ -54,8 +54,10 @@ class Scanner:
         else:
             self._text += text
 
-    def end(self, *, cut: bool) -> None:
+    def end(self, *, cut: bool, drop_unread: bool = False) -> None:
         """Add the symbol that ends the text. From here on no reader waits."""
+        if drop_unread:
+            self._at = len(self._text)
         self.feed(CUT if cut else STOPPED)
         self.has_ended = True
 

@@ -1,6 +1,7 @@
 """Finds the JSON types that a tool's schema allows a parameter to have."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
@@ -13,16 +14,32 @@ def type_of(value: Any) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
 
-def parameter_types(root: dict[str, Any] | None, key: str) -> frozenset[str]:
-    """Return the types that the schema names for a parameter, or all if it names none."""
+@dataclass(frozen=True)
+class Allowed:
+    """What a schema says of one parameter."""
+
+    types: frozenset[str]
+    """Those that it names, or all if it names none."""
+    constants: list[Any]
+
+
+def allowed_for(root: dict[str, Any] | None, key: str) -> Allowed:
+    """Return what the schema allows a parameter to be."""
     objects = list(_branches([root], root))
     listed = [each["properties"].get(key) for each in objects if _has(each, "properties", dict)]
     if not any(listed):
         listed = [each.get("additionalProperties") for each in objects]
-    types = {name for schema in _branches(listed, root) for name in _named_types(schema)}
+        # Of every pattern, because a client's pattern could take any time to match.
+        for each in objects:
+            listed += (
+                each["patternProperties"].values() if _has(each, "patternProperties", dict) else ()
+            )
+    schemas = list(_branches(listed, root))
+    types = {name for schema in schemas for name in _named_types(schema)}
     if "number" in types:
         types.add("integer")
-    return ANY_TYPE.intersection(types) or ANY_TYPE
+    constants = [value for schema in schemas for value in _constants(schema)]
+    return Allowed(ANY_TYPE.intersection(types) or ANY_TYPE, constants)
 
 
 def referred(root: Any, reference: Any) -> Any:
@@ -49,11 +66,15 @@ def _branches(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
                 pending += schema[keyword] if _has(schema, keyword, list) else []
 
 
-def _named_types(schema: dict[str, Any]) -> Iterator[str]:
+def _constants(schema: dict[str, Any]) -> list[Any]:
     if "const" in schema:
-        yield type_of(schema["const"])
-    elif _has(schema, "enum", list):
-        yield from map(type_of, schema["enum"])
+        return [schema["const"]]
+    return list(schema["enum"]) if _has(schema, "enum", list) else []
+
+
+def _named_types(schema: dict[str, Any]) -> Iterator[str]:
+    if constants := _constants(schema):
+        yield from map(type_of, constants)
     elif named := schema.get("type"):
         yield from map(str, named if isinstance(named, list) else [named])
     else:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from llguidance import regex_to_lark
 
-from corral.gateway.constraints.arguments.shapes import Shape
+from corral.gateway.constraints.arguments.branches import Branch
 from corral.gateway.constraints.lark import ANYTHING, Lark, either, escape
 
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
@@ -31,26 +31,26 @@ _ESCAPE = r"""\\(["'\\bfnrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|1
 _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?s?:|.", re.DOTALL)
 
 
-def is_free(shape: Shape) -> bool:
-    """Return whether the shape allows any string that is long enough."""
-    return not (shape.get("patterns") or shape.keys() & {"enum", "format", "maxLength"})
+def is_free(branch: Branch) -> bool:
+    """Return whether the branch allows any string that is long enough."""
+    return not (branch.get("patterns") or branch.keys() & {"enum", "format", "maxLength"})
 
 
-def raw_string(lark: Lark, shape: Shape, closer: str, follows: Sequence[str] = ()) -> str:
+def raw_string(lark: Lark, branch: Branch, closer: str, follows: Sequence[str] = ()) -> str:
     """Return the items for a string without escapes, and its closer.
 
     With `follows`, a free string goes on past its closer unless one of those regexes matches next.
     """
-    if "enum" in shape:
-        return f"{either(list(map(json.dumps, _constants(shape))))} {lark.literal(closer)}"
+    if "enum" in branch:
+        return f"{either(list(map(json.dumps, _constants(branch))))} {lark.literal(closer)}"
     core = closer.strip()
-    if is_free(shape):
-        first = lark.through(core, f"/(?s:.{{{shape.get('minLength', 0)},}})/")
+    if is_free(branch):
+        first = lark.through(core, f"/(?s:.{{{branch.get('minLength', 0)},}})/")
         if lark.has_token(core) or not follows:
             return first
         more = f"/{ANYTHING}{escape(core)}/ & ~/({'|'.join(follows)}){ANYTHING}/"
         return f"{first} {lark.rule('text', more, lazy=True)}*"
-    conditions = [*_conditions(shape), f"/(?s:.{_lengths(shape)})/"]
+    conditions = [*_conditions(branch), f"/(?s:.{_lengths(branch)})/"]
     if not lark.has_token(core):
         conditions.append(f"~/{ANYTHING}{escape(core)}{ANYTHING}/")
     plain, rest = lark.before_token(closer)
@@ -58,16 +58,16 @@ def raw_string(lark: Lark, shape: Shape, closer: str, follows: Sequence[str] = (
     return f"{text} {lark.literal(rest)}"
 
 
-def quoted_string(lark: Lark, shape: Shape) -> str:
+def quoted_string(lark: Lark, branch: Branch) -> str:
     """Return the items for a string in either of Python's quotes."""
-    if "enum" in shape:
-        return either([each for value in _constants(shape) for each in quoted_constant(value)])
+    if "enum" in branch:
+        return either([each for value in _constants(branch) for each in quoted_constant(value)])
     choices = []
     for quote in "\"'":
-        conditions = list(_conditions(shape))
+        conditions = list(_conditions(branch))
         # A pattern is about the characters, so it cannot be matched against their escapes.
         character = rf"[^{quote}\\\n]" if conditions else rf"([^{quote}\\\n]|{_ESCAPE})"
-        content = " & ".join([*conditions, f"/{character}{_lengths(shape)}/"])
+        content = " & ".join([*conditions, f"/{character}{_lengths(branch)}/"])
         choices.append(lark.rule("TEXT", f"{json.dumps(quote)} ({content}) {json.dumps(quote)}"))
     return either(choices)
 
@@ -77,17 +77,17 @@ def quoted_constant(text: str) -> list[str]:
     return [json.dumps(spelt) for spelt in (json.dumps(text, ensure_ascii=False), repr(text))]
 
 
-def _constants(shape: Shape) -> list[str]:
-    return [value for value in shape["enum"] if isinstance(value, str)]
+def _constants(branch: Branch) -> list[str]:
+    return [value for value in branch["enum"] if isinstance(value, str)]
 
 
-def _lengths(shape: Shape) -> str:
-    return f"{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}}"
+def _lengths(branch: Branch) -> str:
+    return f"{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}}"
 
 
-def _conditions(shape: Shape) -> Iterator[str]:
-    regexes = [whole for pattern in shape.get("patterns", ()) if (whole := _whole_match(pattern))]
-    regexes += [_FORMATS[shape["format"]]] if shape.get("format") in _FORMATS else []
+def _conditions(branch: Branch) -> Iterator[str]:
+    regexes = [whole for pattern in branch.get("patterns", ()) if (whole := _whole_match(pattern))]
+    regexes += [_FORMATS[branch["format"]]] if branch.get("format") in _FORMATS else []
     return (f"/{regex_to_lark(regex, '')}/" for regex in regexes)
 
 
@@ -98,34 +98,36 @@ def _whole_match(pattern: str) -> str | None:
 
 
 def _unanchored(tokens: list[str], anchor: str) -> list[str]:
-    """Remove the anchor from its end of each branch, or let any text come there if it has none."""
+    """Remove the anchor from each alternative, or let any text come there if it has none."""
     # Read from the anchor's end, so that one loop serves both.
     step = 1 if anchor == "^" else -1
     result: list[str] = []
-    for first, *rest in (branch or [""] for branch in _branches(tokens[::step], step)):
+    for first, *rest in (
+        alternative or [""] for alternative in _alternatives(tokens[::step], step)
+    ):
         depths = itertools.accumulate(_depth_change(token) * step for token in rest)
         end = next((at for at, depth in enumerate(depths) if depth < 0), len(rest))
         is_repeated = step == 1 and rest[end + 1 : end + 2] in (["*"], ["+"], ["?"], ["{"])
         if first == anchor:
-            branch = rest
+            alternative = rest
         elif _depth_change(first) == step and anchor in rest[:end] and not is_repeated:
-            branch = [first, *_unanchored(rest[:end][::step], anchor)[::step], *rest[end:]]
+            alternative = [first, *_unanchored(rest[:end][::step], anchor)[::step], *rest[end:]]
         else:
-            branch = [ANYTHING, first, *rest]
-        result += ["|", *branch]
+            alternative = [ANYTHING, first, *rest]
+        result += ["|", *alternative]
     return result[1:][::step]
 
 
-def _branches(tokens: list[str], step: int) -> list[list[str]]:
-    branches: list[list[str]] = [[]]
+def _alternatives(tokens: list[str], step: int) -> list[list[str]]:
+    alternatives: list[list[str]] = [[]]
     depth = 0
     for token in tokens:
         depth += _depth_change(token) * step
         if token == "|" and not depth:
-            branches.append([])
+            alternatives.append([])
         else:
-            branches[-1].append(token)
-    return branches
+            alternatives[-1].append(token)
+    return alternatives
 
 
 def _depth_change(token: str) -> int:

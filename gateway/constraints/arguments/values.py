@@ -4,17 +4,18 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from corral.gateway.constraints.arguments.shapes import (
+from corral.gateway.constraints.arguments.branches import (
+    Branch,
     Node,
-    Shape,
+    branches,
     further_member,
     of_constant,
-    shapes,
 )
 from corral.gateway.constraints.arguments.strings import quoted_constant, quoted_string, raw_string
 from corral.gateway.constraints.lark import ANY_KEY, Lark, either
 from corral.gateway.constraints.probing import json_rule
 from corral.model.replies.formats import Parameters
+from corral.model.replies.value_types import type_of
 
 Member = Callable[[str | None, Node, bool], str]
 """Returns the items for an object's member, given its key if listed, its schema and if it leads."""
@@ -24,18 +25,18 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 _MAX_RULES = 5000
 
 
-def members(lark: Lark, shape: Shape, root: dict[str, Any], member: Member, *, sort: bool) -> str:
+def members(lark: Lark, branch: Branch, root: dict[str, Any], member: Member, *, sort: bool) -> str:
     """Return the items for one or more members of an object, or "" if it can have none."""
-    further, required = further_member(shape), shape.get("required", [])
-    listed = dict(shape.get("properties", {}))
+    further, required = further_member(branch), branch.get("required", [])
+    listed = dict(branch.get("properties", {}))
     listed |= {key: further for key in required if key not in listed}
     keys = sorted(listed, key=str.lower) if sort else listed
     # Backwards: what may follow a member, and what may lead if no member came before.
     following = leading = ""
-    if shapes(further, root):
+    if branches(further, root):
         following = f"({member(None, further, False)})*"
         leading = f"{member(None, further, True)} {following}"
-    for key in reversed([key for key in keys if shapes(listed[key], root)]):
+    for key in reversed([key for key in keys if branches(listed[key], root)]):
         first = f"{member(key, listed[key], True)} {following}"
         later = f"({member(key, listed[key], False)}){'' if key in required else '?'} {following}"
         leading = lark.rule(
@@ -45,10 +46,10 @@ def members(lark: Lark, shape: Shape, root: dict[str, Any], member: Member, *, s
     return leading
 
 
-def constants(shape: Shape) -> list[bool | None]:
-    """Return which of true, false and null the shape allows."""
-    named = [True, False] * ("boolean" in shape["type"]) + [None] * ("null" in shape["type"])
-    return [c for c in named if "enum" not in shape or any(c is value for value in shape["enum"])]
+def constants(branch: Branch) -> list[bool | None]:
+    """Return which of true, false and null the branch allows."""
+    named = [constant for constant in (True, False, None) if type_of(constant) in branch["type"]]
+    return [c for c in named if "enum" not in branch or any(c is value for value in branch["enum"])]
 
 
 class ValueRules:
@@ -65,48 +66,50 @@ class ValueRules:
             node = True
         if (key := json.dumps(node)) not in self._names:
             name = self._names[key] = f"value_{len(self._names)}"
-            choices = [each for shape in shapes(node, self._root) for each in self.choices(shape)]
+            choices = [
+                each for branch in branches(node, self._root) for each in self.choices(branch)
+            ]
             self._lark.define(name, either(choices))
         return self._names[key]
 
-    def choices(self, shape: Shape) -> Iterator[str]:
-        """Yield the items for each kind of value that the shape allows."""
-        types = shape["type"]
+    def choices(self, branch: Branch) -> Iterator[str]:
+        """Yield the items for each kind of value that the branch allows."""
+        types = branch["type"]
         if "string" in types:
-            yield self._string(shape)
-        for constant in constants(shape):
+            yield self._string(branch)
+        for constant in constants(branch):
             yield from (json.dumps(spelt) for spelt in (json.dumps(constant), repr(constant)))
-        if "enum" in shape:
-            for value in shape["enum"]:
+        if "enum" in branch:
+            for value in branch["enum"]:
                 if isinstance(value, list | dict):
                     yield self.value(of_constant(value))
                 elif not isinstance(value, str | bool | None):
                     yield json.dumps(json.dumps(value))
             return
         if "integer" in types:
-            bounds = {keyword: shape[keyword] for keyword in _BOUNDS if keyword in shape}
+            bounds = {keyword: branch[keyword] for keyword in _BOUNDS if keyword in branch}
             number = {"type": "number" if "number" in types else "integer", **bounds}
             yield self._lark.rule("number", json_rule(number))
         if "array" in types:
-            yield f'"[" {self._items(shape)} "]"'
+            yield f'"[" {self._items(branch)} "]"'
         if "object" in types:
             some = members(
-                self._lark, shape, self._root, self._member, sort=self._syntax.sorts_keys
+                self._lark, branch, self._root, self._member, sort=self._syntax.sorts_keys
             )
-            yield f'"{{" {some and (some if shape.get("required") else f"({some})?")} "}}"'
+            yield f'"{{" {some and (some if branch.get("required") else f"({some})?")} "}}"'
 
-    def _string(self, shape: Shape) -> str:
+    def _string(self, branch: Branch) -> str:
         if not self._syntax.has_own_quote:
-            return quoted_string(self._lark, shape)
+            return quoted_string(self._lark, branch)
         quote = self._syntax.quote
-        return f"{self._lark.literal(quote)} {raw_string(self._lark, shape, quote)}"
+        return f"{self._lark.literal(quote)} {raw_string(self._lark, branch, quote)}"
 
-    def _items(self, shape: Shape) -> str:
+    def _items(self, branch: Branch) -> str:
         """Return what stands between an array's brackets."""
-        fixed, rest = shape.get("prefixItems", []), shape.get("items", True)
-        least, most = shape.get("minItems", 0), shape.get("maxItems")
+        fixed, rest = branch.get("prefixItems", []), branch.get("items", True)
+        least, most = branch.get("minItems", 0), branch.get("maxItems")
         comma, further = json.dumps(self._comma), ""
-        if not shapes(rest, self._root):
+        if not branches(rest, self._root):
             fixed = fixed[:most]
         elif most != 0:
             fixed = (fixed or [rest])[:most]

@@ -5,7 +5,7 @@ import pytest
 from corral.gateway.output.text import Decoder
 from tests.support import models
 from tests.support.dialogues import TOOL, call, calling, json_format, object_of, result, user
-from tests.support.families import family
+from tests.support.families import Family, family
 from tests.support.scripted import Stack, real_worker
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -98,11 +98,47 @@ def test_a_template_without_a_switch_has_its_reasoning_closed_at_once(api):
     )
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("qwen3", 256), ("gptoss", 400)])
-def test_an_effort_is_a_bound_unless_the_template_takes_it(api, tokens):
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_an_effort_that_the_template_lacks_is_a_bound(api):
     think_without_end(api)
     message = api.chat(reasoning_effort="minimal").choices[0].message
-    assert message.reasoning_content == " so" * tokens
+    assert message.reasoning_content == " so" * 256
+
+
+@pytest.mark.parametrize("name", ["gptoss"])
+@pytest.mark.parametrize(
+    ("asked", "given"), [("none", "low"), ("medium", "medium"), ("max", "high")]
+)
+def test_a_template_gets_the_nearest_effort_that_its_model_knows(api, asked, given):
+    api.chat(reasoning_effort=asked)
+    assert f"Reasoning: {given}\n" in last_prompt(api)
+
+
+def test_an_effort_is_the_switch_of_a_template_that_has_no_other(stack):
+    setting = (
+        "{% set effort = reasoning_effort or 'none' %}[effort {{ effort }}]"
+        "{{ raise_exception('No such effort.') if effort not in ('none', 'high') }}"
+    )
+    stack.add("m", Family(setting + models.template_source("ministral3")).profile)
+    for route, fields, given in [
+        (MESSAGES, bounded(MESSAGES, 1024), "high"),
+        (CHAT, {"reasoning_effort": "low"}, "high"),
+        (CHAT, {"reasoning_effort": "none"}, "none"),
+    ]:
+        stack.ok(route, **ASKING[route], **fields)
+        assert last_prompt(stack).startswith(f"[effort {given}]")
+
+
+@pytest.mark.parametrize(("name", "stop"), [("gptoss", "final"), ("qwen3_5", "\n\n")])
+def test_no_stop_string_matches_in_a_header_or_where_the_reasoning_is_closed(api, stop):
+    think_without_end(api)
+    assert api.say(thinking_token_budget=2, stop=stop) == ("Yes", "stop")
+
+
+@pytest.mark.parametrize("name", ["ministral3"])
+def test_an_answer_that_was_cut_before_any_text_can_be_sent_back(api):
+    api.chat([user("W1"), {"role": "assistant", "content": ""}, user("W2")])
+    assert "W1\n\nW2" in last_prompt(api)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5"])

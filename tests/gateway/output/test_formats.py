@@ -20,6 +20,7 @@ from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.output.stream import OutputStream
 from corral.gateway.prompt.conversation import Tool
 from corral.gateway.prompt.encoding import Prompt
+from corral.model.replies.parser import Expectation, ReplyParser
 from corral.model.tokenizer import joined
 from corral.protocol.wire import Output, Submit
 from corral.settings import Limits
@@ -269,6 +270,9 @@ def test_a_string_may_hold_each_marker_and_its_own_closer_anywhere(kind):
         ({"anyOf": [STRING, {"type": "array"}]}, "[draft] one", "[draft] one"),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"enum": [1, 2]}, "2", 2),
+        ({"enum": ["1", 3]}, "1", "1"),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", "None"),
+        (ANY, '"quoted"', '"quoted"'),
         (ANY, "12", 12),
         (ANY, "007", "007"),
         (ANY, '{"a": true}', {"a": True}),
@@ -280,6 +284,11 @@ def test_a_value_without_a_type_takes_it_from_the_schema(schema, text, value):
         assert same(
             message_read(kin, written(kin, {"a": text}, tools), tools)[2], [("f", {"a": value})]
         )
+
+
+def test_a_key_that_is_not_listed_has_the_type_of_the_patterns():
+    kin, tools = family("qwen3_5"), [tool("f", {"patternProperties": {"^s_": STRING}})]
+    assert message_read(kin, written(kin, {"s_1": "12"}, tools), tools)[2] == [("f", {"s_1": "12"})]
 
 
 def test_a_reply_that_is_cut_anywhere_is_a_start_of_the_whole_one(kind):
@@ -297,6 +306,15 @@ def test_a_reply_that_is_cut_anywhere_is_a_start_of_the_whole_one(kind):
         _, _, calls, finish = read(kin, ids[:end], form)
         assert (finish == "tool_calls") == (calls == [("write_note", whole)]), calls
     assert len(set(begun)) > 10 and all(given.startswith('{"body": "') for given in begun)
+
+
+def test_a_string_streams_with_no_more_delay_than_a_token(kind):
+    kin = family(kind)
+    form, reply = format_of(kin, TOOLS), written(kin, {"body": "one two"})
+    parser = ReplyParser(form.turn.syntax, Expectation(tools={"write_note": NOTE}))
+    start = reply.partition(" two")[0].rpartition("</think>")[2].rpartition("THINKING|>")[2]
+    pieces = parser.feed(form.turn.syntax.symbols.encode(start))
+    assert "".join(text for part, text in pieces if part == "arguments") == '{"body": "one'
 
 
 def test_a_marker_that_is_spelt_in_plain_tokens_is_text():
@@ -414,3 +432,67 @@ def test_the_next_prompt_extends_the_last_one_and_its_answer(kind):
     else:
         before += kin.reply(QUESTION, turn, TOOLS)
     assert text_of(kin, after).startswith(before)
+
+
+def token_by_token(kin, reply, finish="stop", **options):
+    ids = kin.tokenizer.encode(reply)
+    return read(kin, ids, format_of(kin, TOOLS, **options), range(len(ids)), finish)
+
+
+def test_text_after_a_call_is_kept_and_the_call_counts(kind):
+    kin = family(kind)
+    opener = kin.model.builder(with_tools=True).replies.syntax.form.texts[0].opener
+    found = token_by_token(kin, f"{written(kin, {'count': 1})}\n\n{opener}This will do; yes.")
+    assert found[1:] == ("This will do; yes.", [("write_note", '{"count": 1}')], "tool_calls")
+
+
+WRITE = "<function=write>\n<parameter=body>\na\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "arguments"),
+    [
+        ("qwen3_coder", f"<tool_call>\n{WRITE}</function>\n</tool_call>", [{"body": "a"}]),
+        (
+            "qwen3_coder",
+            "<tool_call>\n" + f"{WRITE}</parameter>\n</function>\n" * 2 + "</tool_call>",
+            [{"body": "a"}] * 2,
+        ),
+        (
+            "lfm2_5",
+            '<|tool_call_start|>[write(body = "a\\n",count = 3,)]',
+            [{"body": "a\n", "count": 3}],
+        ),
+        (
+            "qwen2_5",
+            '<tool_call>{"name": "write", "arguments": {"body": "a "b" c:\\x41"}}</tool_call>',
+            [{"body": 'a "b" c:\\x41'}],
+        ),
+        ("gptoss", "<|channel|>commentary to=write <|constrain|>JSON<|message|>{}", [{}]),
+        ("gptoss", "to=functions.write<|channel|>commentary code<|message|>{}", [{}]),
+    ],
+)
+def test_a_call_that_is_nearly_right_is_read(name, reply, arguments):
+    _, text, calls, finish = token_by_token(family(name), reply)
+    assert (text, [json.loads(each) for _, each in calls], finish) == ("", arguments, "tool_calls")
+
+
+def test_no_part_of_a_header_is_ever_text():
+    kin = family("gptoss")
+    ids = kin.tokenizer.encode(f"{ANALYSIS}<|channel|>final <|constrain|>JSON<|message|>Hello!")
+    for end in range(1, len(ids) + 1):
+        reasoning, text, _, _ = read(kin, ids[:end], format_of(kin, TOOLS), finish="length")
+        assert "Hm.".startswith(reasoning) and "Hello!".startswith(text)
+    assert text == "Hello!"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_keys_may_hold_brackets_and_colons(kind, strict):
+    arguments = {"dc:title": "x", "meta": {"og:size": 1, "og:type": "y"}, "page[size]": 1}
+    schema = object_of(**{"dc:title": STRING, "meta": ANY, "page[size]": {"type": "integer"}})
+    kin, tools = family(kind), [tool("f", schema)]
+    assert message_read(kin, written(kin, arguments, tools), tools)[2] == [("f", arguments)]
+    form = format_of(kin, tools, strict=strict)
+    form = replace(form, tool_use=replace(form.tool_use, parallel=False))
+    reply = written(kin, arguments | {"meta": 1}, tools)
+    assert admits(matcher(kind, form)._state, kin.tokenizer.encode(reply))

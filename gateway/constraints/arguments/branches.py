@@ -6,29 +6,29 @@ from typing import Any
 from corral.model.replies.value_types import ANY_TYPE, referred, type_of
 
 Node = dict[str, Any] | bool
-Shape = dict[str, Any]
+Branch = dict[str, Any]
 """Keywords with no `$ref`, `allOf` or `anyOf`. `type` is a set, `enum` stands for `const` too, and
 `patterns` lists every `pattern`."""
 
 # Past this many alternatives, a further choice is left to the check.
-_MAX_SHAPES = 32
+_MAX_BRANCHES = 32
 _STRICTER = {"minLength": max, "minItems": max, "maxLength": min, "maxItems": min}
 
 
-def shapes(node: Node, root: dict[str, Any], within: tuple[str, ...] = ()) -> list[Shape]:
-    """Return shapes that together allow all that the schema does."""
+def branches(node: Node, root: dict[str, Any], within: tuple[str, ...] = ()) -> list[Branch]:
+    """Return branches that together allow all that the schema does."""
     if isinstance(node, bool):
-        return [{"type": ANY_TYPE}] * node
-    parts = [shapes(member, root, within) for member in node.get("allOf", ())]
+        return [{"type": ANY_TYPE}] if node else []
+    parts = [branches(member, root, within) for member in node.get("allOf", ())]
     if (reference := node.get("$ref")) and reference not in within:
-        parts.append(shapes(referred(root, reference), root, (*within, reference)))
+        parts.append(branches(referred(root, reference), root, (*within, reference)))
     if "anyOf" in node:
-        parts.append([shape for each in node["anyOf"] for shape in shapes(each, root, within)])
+        parts.append([branch for each in node["anyOf"] for branch in branches(each, root, within)])
     found = [_own(node)]
     for part in parts:
-        if len(found) == 1 or len(found) * len(part) <= _MAX_SHAPES:
+        if len(found) == 1 or len(found) * len(part) <= _MAX_BRANCHES:
             found = [_both(*pair) for pair in itertools.product(found, part)]
-    return [shape for shape in map(_narrowed, found) if shape["type"]]
+    return [branch for branch in map(_narrowed, found) if branch["type"]]
 
 
 def of_constant(value: Any) -> Node:
@@ -42,28 +42,28 @@ def of_constant(value: Any) -> Node:
     return {"const": value}
 
 
-def further_member(shape: Shape) -> Node:
+def further_member(branch: Branch) -> Node:
     """Return the schema of an object's members that it does not list."""
     options = [
-        *shape.get("patternProperties", {}).values(),
-        shape.get("additionalProperties", True),
+        *branch.get("patternProperties", {}).values(),
+        branch.get("additionalProperties", True),
     ]
     allowed = [option for option in options if option is not False]
     return {"anyOf": allowed} if allowed else False
 
 
-def _own(node: dict[str, Any]) -> Shape:
+def _own(node: dict[str, Any]) -> Branch:
     apart = ("$ref", "$defs", "allOf", "anyOf", "const", "pattern")
-    shape = {keyword: value for keyword, value in node.items() if keyword not in apart}
+    branch = {keyword: value for keyword, value in node.items() if keyword not in apart}
     named = node.get("type", ANY_TYPE)
     types = frozenset([named] if isinstance(named, str) else named)
-    shape["type"] = types | {"integer"} if "number" in types else types
-    shape["patterns"] = [node["pattern"]] if "pattern" in node else []
-    return shape | ({"enum": [node["const"]]} if "const" in node else {})
+    branch["type"] = types | {"integer"} if "number" in types else types
+    branch["patterns"] = [node["pattern"]] if "pattern" in node else []
+    return branch | ({"enum": [node["const"]]} if "const" in node else {})
 
 
-def _both(one: Shape, other: Shape) -> Shape:
-    """Return a shape for what both allow. Of a keyword that it cannot join, it keeps the first."""
+def _both(one: Branch, other: Branch) -> Branch:
+    """Return a branch for what both allow. Of a keyword that it cannot join, it keeps the first."""
     both = other | one | {"type": one["type"] & other["type"]}
     for keyword in one.keys() & other.keys():
         mine, theirs = one[keyword], other[keyword]
@@ -81,9 +81,9 @@ def _both(one: Shape, other: Shape) -> Shape:
     return both
 
 
-def _narrowed(shape: Shape) -> Shape:
-    """Return the shape with only the constants that have its types, and only their types."""
-    if "enum" not in shape:
-        return shape
-    values = [value for value in shape["enum"] if type_of(value) in shape["type"]]
-    return shape | {"enum": values, "type": frozenset(map(type_of, values))}
+def _narrowed(branch: Branch) -> Branch:
+    """Return the branch with only the constants that have its types, and only their types."""
+    if "enum" not in branch:
+        return branch
+    values = [value for value in branch["enum"] if type_of(value) in branch["type"]]
+    return branch | {"enum": values, "type": frozenset(map(type_of, values))}
