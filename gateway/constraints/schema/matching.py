@@ -1,7 +1,8 @@
 """Matches texts against a schema's patterns.
 
 The standard gives a pattern JavaScript's meaning, but many are written and checked in Python. So a
-text must match in each of the two languages that can read the pattern.
+text must match in each of the two languages that can read the pattern. One that neither reads is
+respelt first.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ import warnings
 from collections.abc import Callable
 
 import regress
+
+from corral.gateway.constraints.schema import dialects
 
 Search = Callable[[str], object]
 
@@ -29,7 +32,23 @@ def syntax_error(pattern: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
+def readable(pattern: str) -> str:
+    """Return the pattern, in JavaScript's syntax if it is written in another language's."""
+    if _own_searches(pattern) and not dialects.has_posix_class(pattern):
+        return pattern
+    respelt = dialects.to_javascript(pattern)
+    return respelt if _own_searches(respelt) else pattern
+
+
+@functools.lru_cache(maxsize=1024)
 def _searches(pattern: str) -> list[Search]:
+    # JavaScript's older syntax comes last, because it reads \Z and \p as letters.
+    flags = "u" if r"\p{" in pattern.lower() else ""
+    return _own_searches(readable(pattern)) or [regress.Regex(pattern, flags).find]
+
+
+def _own_searches(pattern: str) -> list[Search]:
+    """Return a search for each of the two languages that can read the pattern as it stands."""
     searches: list[Search] = []
     with contextlib.suppress(regress.RegressError):
         searches.append(regress.Regex(pattern, "u").find)
@@ -37,5 +56,4 @@ def _searches(pattern: str) -> list[Search]:
         return searches
     with contextlib.suppress(re.error, OverflowError), warnings.catch_warnings(action="ignore"):
         searches.append(re.compile(pattern).search)
-    # JavaScript's older syntax comes last, because it would read Python's \Z as a letter.
-    return searches or [regress.Regex(pattern).find]
+    return searches

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import lookahead
+from corral.gateway.constraints.schema.matching import readable
 from corral.gateway.constraints.schema.pattern_syntax import (
     ANY,
     BOUNDARY,
@@ -33,6 +34,7 @@ class Translation:
 @functools.lru_cache(maxsize=1024)
 def translate(pattern: str) -> Translation:
     """Return what llguidance can enforce of a well-formed pattern."""
+    pattern = readable(pattern)
     if not can_parse(pattern):
         return Translation((), is_looser=True)
     translator = _Translator()

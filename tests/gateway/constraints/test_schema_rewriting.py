@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.gateway.constraints.probing import means_unsatisfiable
+from corral.gateway.constraints.schema.places import Unenforceable
 from corral.gateway.constraints.schema.rewrite import rewrite
 from corral.gateway.constraints.schema.validation import find_violation
 from tests.gateway.constraints.spelling import SchemaGrammar
@@ -279,6 +280,35 @@ def test_other_patterns_lose_no_match_and_are_checked(pattern):
 def test_a_class_holds_what_it_does_in_both_javascript_and_python(pattern, taken):
     grammar = SchemaGrammar(STRING | {"pattern": f"^{pattern}$"})
     assert "".join(filter(grammar.accepts, "aé1٣ —")) == taken
+
+
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [
+        (r"^[[:alpha:]_][[:alnum:]-_]*$", ["a", "_a-1"], ["1", "a]", "a.", ":]:-_]"]),
+        (r"^[^[:space:][:punct:]]+$", ["é1"], ["a b", "a\\", "a]", "~"]),
+        (r"^[:alpha:]$", [":"], ["b"]),
+        (r"^(?i)(abort|warn)?$", ["", "Warn"], ["Warns"]),
+        (r"^(a(?i)b|c)d$", ["aBd", "Cd"], ["Abd", "cD"]),
+        (r"(?i)^x\p{L}+$", ["Xé"], ["x1"]),
+        (r"^\pL\PL$", ["é1"], ["pLPL", "éé"]),
+        (r"^[\p{L}-\_\ ]+]$", ["é-_ ]"], ["{]"]),
+        (r"^\p{Alnum}\P{Digit}[\p{XDigit}]$", ["1-f"], ["11f", "1-g"]),
+        (r"^\p{Han}[\x{4e00}-\x{9fa5}]{2}$", ["中文字"], ["abc"]),
+        (r"\A(?P<a>\d)\.(?<b>\d)\z", ["1.2"], ["A1.2z"]),
+        (r"^(?![[:digit:]])\w+$", ["a1"], ["1a"]),
+    ],
+)
+def test_patterns_of_go_rust_and_java_keep_their_meaning(pattern, valid, invalid):
+    schema, texts = STRING | {"pattern": pattern}, valid + invalid
+    grammar = SchemaGrammar(schema)
+    assert not grammar.is_looser and [*filter(grammar.accepts, texts)] == valid
+    assert [text for text in texts if not find_violation(schema, json.dumps(text))] == valid
+
+
+def test_an_unknown_class_is_refused_and_not_read_as_letters():
+    with pytest.raises(Unenforceable, match="is not a regex"):
+        rewrite(STRING | {"pattern": r"^\p{Unheard}+$"})
 
 
 VALUES = [
