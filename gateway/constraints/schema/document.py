@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from corral.errors import quote
-from corral.gateway.constraints.schema import drafts, formats, matching
+from corral.gateway.constraints.schema import drafts, formats, matching, scalars
 from corral.gateway.constraints.schema.places import References, Unenforceable, below
 from corral.gateway.constraints.schema.vocabulary import (
     BOUNDS,
@@ -54,7 +54,7 @@ class Document:
     def __init__(self, schema: Keywords) -> None:
         self.definitions: dict[str, Node] = {}
         self.ignored: list[str] = []
-        """The JSON pointers of formats that are not known."""
+        """The JSON pointers of formats that are not known, or that their schema contradicts."""
         self.property_names: dict[str, None] = {}
         """Every name that is declared or required anywhere."""
         self._references = References(schema)
@@ -81,14 +81,17 @@ class Document:
         further: list[Node] = []
         for keyword, value in given.items():
             _check_value(keyword, value, pointer)
-            if keyword == "format" and value not in formats.KNOWN:
-                self.ignored.append(below(pointer, keyword))
-                continue
             name, member = self._read_keyword(keyword, value, pointer)
             if name in schema:  # Two drafts' spellings of one keyword.
                 further.append({name: member})
             else:
                 schema[name] = member
+        # A format is only a hint in the standard. A "duration" may have a pattern for "5m".
+        if "format" in schema and (
+            schema["format"] not in formats.KNOWN or scalars.contradicts_format(schema)
+        ):
+            self.ignored.append(below(pointer, "format"))
+            del schema["format"]
         if further:
             schema["allOf"] = [*schema.get("allOf", ()), *further]
         for keyword in ("properties", "required", "dependentSchemas"):

@@ -1,6 +1,7 @@
 """Rewrites a JSON Schema into one that llguidance enforces whole."""
 
 import enum
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ _MAX_WIDTH, _MAX_WEIGHT = 128, 4000
 _MAX_USER_WIDTH = 512
 # The time to compile `maxItems` grows with its square.
 _MAX_COUNTED_ITEMS = 1000
+# llguidance goes on to print its own form of the regex, which no client has written.
+_EMPTY_REGEX = re.compile(r"Regex is empty:.*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Rewritten:
     is_looser: bool
     """Whether it allows values that the original refuses, so that each must be checked."""
     ignored: list[str]
-    """The JSON pointers of the original's unknown formats."""
+    """The JSON pointers of the original's formats that are not enforced."""
     fault: str
     """Why llguidance refuses even this schema, or "". Mostly it is that no value is valid."""
 
@@ -82,6 +85,7 @@ def _closest(document: Document) -> Rewritten:
         fault = schema_fault(rewritten)
         if not fault or means_unsatisfiable(fault):
             break
+    fault = _EMPTY_REGEX.sub("no string meets all of its keywords", fault)
     return Rewritten(rewritten, rewriter.is_looser, document.ignored, fault)
 
 

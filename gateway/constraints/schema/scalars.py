@@ -10,6 +10,7 @@ from corral.gateway.constraints.schema.vocabulary import (
     MAX_EXACT,
     UNENFORCED,
     Keywords,
+    listed_values,
     pick,
 )
 
@@ -65,6 +66,18 @@ def adapt_string(schema: Keywords) -> Keywords:
             adapted.popitem()
     kept = _with_patterns(adapted, needed)
     return kept | {UNENFORCED: translation.is_looser or kept != whole}
+
+
+def contradicts_format(schema: Keywords) -> bool:
+    """Return whether a string's other keywords leave no value that has its known format."""
+    if (values := listed_values(schema)) is not None:
+        texts = [each for each in values if isinstance(each, str)]
+        return bool(texts) and not any(formats.conforms(each, schema["format"]) for each in texts)
+    if not pick(schema, ["pattern", "minLength", "maxLength"]):
+        return False
+    adapted = adapt_string(schema)
+    adapted.pop(UNENFORCED, None)
+    return means_unsatisfiable(schema_fault({"type": "string"} | adapted))
 
 
 def _with_patterns(keywords: Keywords, needed: list[str]) -> Keywords:

@@ -225,6 +225,33 @@ def test_only_an_unknown_format_is_ignored():
     assert rewritten.ignored == ["#/properties/format/format"] and not rewritten.is_looser
 
 
+@pytest.mark.parametrize(
+    ("keywords", "valid", "invalid"),
+    [
+        ({"format": "time", "pattern": r"^\d\d:\d\d(:\d\d)?$"}, "10:30", "10:30:00Z"),
+        ({"format": "duration", "pattern": "^([0-9]+(ms|s|m|h))+$"}, "1h5m", "PT5M"),
+        ({"format": "date-time", "maxLength": 10}, "2024-01-02", "2024-01-02T10:00:00Z"),
+        ({"format": "uri", "enum": ["/a", "/b"]}, "/a", "/c"),
+    ],
+)
+def test_a_format_that_its_schema_contradicts_is_ignored(keywords, valid, invalid):
+    schema = STRING | keywords
+    grammar = SchemaGrammar(schema)
+    assert rewrite(schema).ignored == ["#/format"] and not find_violation(schema, f'"{valid}"')
+    assert grammar.accepts(valid) and not grammar.accepts(invalid)
+
+
+def test_a_format_that_its_schema_only_narrows_is_enforced():
+    for keywords in ({"pattern": "^2"}, {"enum": ["2024-01-02", "2"]}, {"maxLength": 10}):
+        grammar = SchemaGrammar(STRING | {"format": "date"} | keywords)
+        assert grammar.accepts("2024-01-02") and not grammar.accepts("2")
+
+
+def test_a_string_without_values_is_refused_in_plain_words():
+    fault = rewrite(STRING | {"pattern": "^abc$", "maxLength": 2}).fault
+    assert fault.endswith("Unsatisfiable schema: no string meets all of its keywords")
+
+
 TEXTS = ["".join(each) for size in range(5) for each in itertools.product("ab.1", repeat=size)]
 
 
