@@ -15,6 +15,7 @@ from corral.gateway.constraints.schema.vocabulary import (
     HOLD_MAP,
     HOLD_ONE,
     MAX_EXACT,
+    TAG,
     Keywords,
     Node,
 )
@@ -68,6 +69,19 @@ class Document:
     def target(self, reference: str) -> Node:
         return self.definitions[definition_name(reference)]
 
+    def requiring(self, schema: Keywords, name: str) -> Keywords:
+        """Return a schema that also requires a property.
+
+        A reference gets a definition of its own, because a recursive one cannot be intersected.
+        """
+        if schema.keys() != {"$ref"}:
+            return schema | {"required": [*schema.get("required", ()), name]}
+        reference = f"{schema['$ref']}_with_{name.encode().hex()}"
+        target = self.target(schema["$ref"])
+        stricter = target if isinstance(target, bool) else self.requiring(target, name)
+        self.definitions.setdefault(definition_name(reference), stricter)
+        return {"$ref": reference}
+
     def _read(self, node: Any, pointer: str) -> Node:
         if isinstance(node, bool):
             return node
@@ -92,6 +106,9 @@ class Document:
         ):
             self.ignored.append(below(pointer, "format"))
             del schema["format"]
+        match original:
+            case {"oneOf": list(), "discriminator": {"propertyName": str(name)}}:
+                schema[TAG] = name
         if further:
             schema["allOf"] = [*schema.get("allOf", ()), *further]
         for keyword in ("properties", "required", "dependentSchemas"):

@@ -7,6 +7,7 @@ stricter where its docstring says so, or else it has `UNENFORCED` in it.
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from corral.gateway.constraints.schema import evaluated
 from corral.gateway.constraints.schema.document import Document
@@ -14,6 +15,7 @@ from corral.gateway.constraints.schema.matching import matches
 from corral.gateway.constraints.schema.negation import negate
 from corral.gateway.constraints.schema.overlap import Overlaps
 from corral.gateway.constraints.schema.vocabulary import (
+    TAG,
     UNENFORCED,
     Keywords,
     Node,
@@ -31,9 +33,11 @@ _NOT_ARRAY: Keywords = {"type": ["null", "boolean", "number", "string", "object"
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
 
-def one_of(schema: Keywords, overlaps: Overlaps) -> list[Node]:
+def one_of(schema: Keywords, document: Document, overlaps: Overlaps) -> list[Node]:
     """Return the branches of a `oneOf` for an `anyOf`: each avoids those that it overlaps."""
     branches, possible = schema["oneOf"], allowed_kinds(schema)
+    if TAG in schema and (tagged := _tagged_branches(schema, document)):
+        return tagged
     if len(branches) > _MAX_COMPARED_BRANCHES:
         return [{"allOf": [branch], UNENFORCED: True} for branch in branches]
     exclusive: list[Node] = []
@@ -46,6 +50,28 @@ def one_of(schema: Keywords, overlaps: Overlaps) -> list[Node]:
         too_many = len(avoided) > _MAX_AVOIDED_BRANCHES
         exclusive.append({"allOf": [branch, *([] if too_many else avoided)], UNENFORCED: too_many})
     return exclusive
+
+
+def _tagged_branches(schema: Keywords, document: Document) -> list[Node] | None:
+    """Return branches that require their discriminator, if its values tell them all apart.
+
+    That is stricter where the property has a default, but Pydantic refuses a value without it.
+    """
+    tag = schema[TAG]
+    branches: list[Node] = []
+    taken: list[Any] = []
+    for branch in schema["oneOf"]:
+        target = _followed(branch, document)
+        if isinstance(target, bool) or target.get("type") != "object":
+            return None
+        member = _followed(target.get("properties", {}).get(tag, True), document)
+        values = listed_values(member) if isinstance(member, dict) else None
+        if not values or any(value in taken for value in values):
+            return None
+        taken += values
+        is_required = tag in target.get("required", ())
+        branches.append(branch if is_required else document.requiring(branch, tag))
+    return branches
 
 
 def conditions(schema: Keywords, document: Document) -> Iterator[Node]:

@@ -131,8 +131,10 @@ class _Rewriter:
                 parts.append(self._refer(member))
             elif keyword == "allOf":
                 parts.append(self._rewrite(member, left))
+            elif keyword == "anyOf":
+                parts.append(self._any_of(member, left))
             else:
-                branches = member if keyword == "anyOf" else lowering.one_of(node, self._overlaps)
+                branches = lowering.one_of(node, self._document, self._overlaps)
                 parts.append(self._any_of(branches, left))
         if _inherits_first(node):  # Properties are generated in the order of the parts.
             parts.append(parts.pop(0))

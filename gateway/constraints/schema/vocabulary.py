@@ -43,6 +43,9 @@ KEYWORDS_OF_TYPE = {
 UNENFORCED = "x-unenforced"
 """Our own keyword. It stands for a condition that is left to the check of the finished value."""
 
+TAG = "x-tag"
+"""Our own keyword. It holds the property that OpenAPI's `discriminator` names beside a `oneOf`."""
+
 
 def kinds_of_type(names: str | Iterable[str]) -> Kinds:
     """Return the kinds that a value of `type` allows."""

@@ -6,11 +6,13 @@ import itertools
 import json
 import random
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field, TypeAdapter
 
 from corral.gateway.constraints.probing import means_unsatisfiable
 from corral.gateway.constraints.schema.places import Unenforceable
@@ -150,6 +152,33 @@ def test_the_check_names_a_keyword_that_the_grammar_leaves_out(keyword):
     assert grammar.is_looser and grammar.accepts(valid)
     assert not find_violation(schema, json.dumps(valid))
     assert find_violation(schema, json.dumps(invalid)).endswith(f"breaks {keyword}")
+
+
+class Cat(BaseModel):
+    lives: int = 9
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog", "pup"] = "dog"
+    friend: Annotated["Cat | Dog", Field(discriminator="kind")] | None = None
+
+
+def test_a_discriminator_with_a_default_is_written_since_pydantic_needs_it():
+    pets = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
+    grammar = SchemaGrammar(pets.json_schema())
+    assert grammar.accepts_text('{"lives": 1, "kind": "cat"}')
+    assert grammar.accepts({"kind": "pup", "friend": {"kind": "dog", "friend": {"kind": "cat"}}})
+    for untagged in ({}, {"lives": 1}, {"lives": "x"}, {"kind": "dog", "friend": {}}):
+        assert not grammar.accepts(untagged)
+    assert not grammar.accepts({"kind": "dog", "friend": {"friend": None}})
+    assert not grammar.is_looser
+
+
+def test_a_discriminator_that_tells_nothing_apart_changes_nothing():
+    branches = [object_of(kind={"enum": kinds}) for kinds in (["a", "b"], ["b", "c"])]
+    tagged = {"oneOf": branches, "discriminator": {"propertyName": "kind"}}
+    assert rewrite(tagged) == rewrite({"oneOf": branches})
 
 
 def test_no_key_can_begin_where_a_pattern_has_none_left():
