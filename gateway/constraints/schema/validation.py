@@ -30,7 +30,9 @@ def find_violation(schema: Keywords, text: str) -> str:
     if error is None:
         return ""
     keyword = error.validator or "a schema of false"
-    return f"{error.json_path[:200]} is {quote(error.instance)}, which breaks {keyword}"
+    violation = f"{error.json_path[:200]} is {quote(error.instance)}, which breaks {keyword}"
+    # A key may spell half of a surrogate pair, which no message can carry.
+    return violation.encode(errors="backslashreplace").decode()
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Keywords) -> _Errors:

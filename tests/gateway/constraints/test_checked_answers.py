@@ -5,6 +5,7 @@ import json
 import pytest
 
 from corral.gateway.constraints.calls import ToolUse
+from corral.gateway.constraints.schema.validation import find_violation
 from corral.gateway.generation.checking import values_of
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.options import AnswerFormat
@@ -186,6 +187,14 @@ def test_checking_is_bounded_and_the_next_value_is_still_checked():
         engine.will_say(INVALID)
         assert VIOLATION in stack.refusal(CHAT, 422, **ANSWERS[CHAT])["message"]
         assert len(engine.submits) == 2
+
+
+def test_half_of_a_surrogate_pair_in_a_key_is_named_in_the_error(scripted, says):
+    schema = {"properties": {"a": {}}, "additionalProperties": {"uniqueItems": True}}
+    text = r'{"\ud800": [7, 7]}'
+    assert find_violation(schema, text).isascii()  # Or the gateway would wait for a verdict.
+    says(text)
+    assert r"\ud800" in scripted.refusal(CHAT, 422, messages=HI, guided_json=schema)["message"]
 
 
 def test_an_unknown_format_is_named_as_ignored_each_time(scripted):
