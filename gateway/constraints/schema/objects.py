@@ -11,6 +11,9 @@ from corral.gateway.constraints.schema.document import Document
 from corral.gateway.constraints.schema.matching import matches
 from corral.gateway.constraints.schema.vocabulary import UNENFORCED, Keywords, Node, pick
 
+# Asking for one of the optional properties repeats them all for each.
+_MAX_OPTIONAL = 32
+
 
 def adapt_members(schema: Keywords, document: Document) -> Keywords:
     """Return the keywords that say which properties there are, and what each holds."""
@@ -52,7 +55,7 @@ def adapt_counts(schema: Keywords) -> Keywords:
     if not fault:
         # An unlisted key may come twice, and then counts once.
         return counts | {UNENFORCED: missing > 1}
-    if missing > 0 and optional and only_listed:
+    if missing > 0 and 0 < len(optional) <= _MAX_OPTIONAL and only_listed:
         # Stricter for an open object: one of the properties must be a listed one.
         one_more = [{"required": [name]} for name in optional]
         return {"anyOf": one_more, UNENFORCED: missing > 1 or "maxProperties" in counts}

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from corral.gateway.constraints.probing import means_unsatisfiable
 from corral.gateway.constraints.schema.places import Unenforceable
 from corral.gateway.constraints.schema.rewrite import rewrite
+from corral.gateway.constraints.schema.size import weight
 from corral.gateway.constraints.schema.validation import find_violation
 from tests.gateway.constraints.spelling import SchemaGrammar
 from tests.support.dialogues import object_of
@@ -218,6 +219,14 @@ def test_properties_keep_the_order_of_the_schema():
     condition = {"dependentRequired": {"a": ["b"]}}
     assert SchemaGrammar(condition | inherited | own).accepts_text('{"a": 1, "b": 1}')
     assert SchemaGrammar(condition | own | inherited).accepts_text('{"b": 1, "a": 1}')
+
+
+def test_one_of_very_many_properties_is_left_to_the_check():
+    listed = {f"a{number}": STRING for number in range(200)}
+    schema = ABC | {"properties": listed, "minProperties": 1}
+    rewritten = rewrite(schema)
+    assert rewritten.is_looser and weight(rewritten.schema) < 2 * len(listed)
+    assert find_violation(schema, "{}").endswith("breaks minProperties")
 
 
 def test_many_conditions_do_not_multiply_without_bound():
