@@ -70,12 +70,10 @@ def adapt_string(schema: Keywords) -> Keywords:
 
 def contradicts_format(schema: Keywords) -> bool:
     """Return whether a string's other keywords leave no value that has its known format."""
-    if (values := listed_values(schema)) is not None:
-        texts = [each for each in values if isinstance(each, str)]
-        return bool(texts) and not any(formats.conforms(each, schema["format"]) for each in texts)
-    if not pick(schema, ["pattern", "minLength", "maxLength"]):
+    texts = [each for each in listed_values(schema) or () if isinstance(each, str)]
+    if not (texts or pick(schema, ["pattern", "minLength", "maxLength"])):
         return False
-    adapted = adapt_string(schema)
+    adapted = adapt_string(schema) | ({"enum": texts} if texts else {})
     adapted.pop(UNENFORCED, None)
     return means_unsatisfiable(schema_fault({"type": "string"} | adapted))
 
