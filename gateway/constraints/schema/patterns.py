@@ -1,6 +1,7 @@
 """Translates a schema's pattern into patterns without look-around, all of which must match."""
 
 import functools
+import re
 from dataclasses import dataclass, replace
 
 from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
@@ -21,6 +22,7 @@ from corral.gateway.constraints.schema.pattern_syntax import (
 )
 
 _LOOK_AHEAD, _LOOK_BEHIND = ("(?=", "(?!"), ("(?<=", "(?<!")
+_DOT_ALL = re.compile(r"\(\?[a-z]*s[a-z]*[:)]")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def translate(pattern: str) -> Translation:
     pattern = readable(pattern)
     if not can_parse(pattern):
         return Translation((), is_looser=True)
-    translator = _Translator()
+    translator = _Translator(has_dot_all=bool(_DOT_ALL.search(pattern)))
     translator.add_pattern(parse(pattern))
     return Translation(tuple(translator.patterns), translator.is_looser)
 
@@ -48,7 +50,8 @@ def literal(text: str) -> str:
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, *, has_dot_all: bool) -> None:
+        self._has_dot_all = has_dot_all
         self.patterns: list[str] = []
         self.is_looser = False
 
@@ -96,7 +99,9 @@ class _Translator:
 
     def _spell_item(self, item: Item, *, inner_anchors: bool) -> str:
         if isinstance(item, Char):
-            return item.certain + item.repeat
+            # Only a plain dot obeys the flag that lets it match a line break.
+            is_plain = self._has_dot_all and item.certain == DOT.certain
+            return ("." if is_plain else item.certain) + item.repeat
         if isinstance(item, Group) and item.opener not in _LOOK_AHEAD + _LOOK_BEHIND:
             self.is_looser |= item.opener == "(?>"
             branches = [

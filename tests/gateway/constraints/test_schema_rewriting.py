@@ -355,6 +355,8 @@ def test_a_class_holds_what_it_does_in_both_javascript_and_python(pattern, taken
         (r"^[:alpha:]$", [":"], ["b"]),
         (r"^(?i)(abort|warn)?$", ["", "Warn"], ["Warns"]),
         (r"^(a(?i)b|c)d$", ["aBd", "Cd"], ["Abd", "cD"]),
+        (r"(?s)^.+$", ["a\nb"], [""]),
+        (r"^.(?s).$", ["a\n"], ["\na"]),
         (r"(?i)^x\p{L}+$", ["Xé"], ["x1"]),
         (r"^\pL\PL$", ["é1"], ["pLPL", "éé"]),
         (r"^[\p{L}-\_\ ]+]$", ["é-_ ]"], ["{]"]),
