@@ -49,6 +49,16 @@ def add_own_pooling(folder):
     (folder / "modules.json").write_text('[{"type": "own.Pooling"}]')
 
 
+def lose_the_pooling(folder):
+    pooling = {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
+    (folder / "modules.json").write_text(json.dumps([pooling]))
+
+
+def index_without_metadata(folder):
+    rename("model.safetensors", "a.safetensors")(folder)
+    models.edit_json(folder / "model.safetensors.index.json", weight_map={"a": "a.safetensors"})
+
+
 OWN_MODEL = {"AutoModelForCausalLM": "own.Model"}
 CONFIG_CODE = """
 from transformers import LlamaConfig
@@ -67,6 +77,8 @@ IN_SMALL_FILES = [
     (rename("model.safetensors", "model.gguf"), "has no weights"),
     (rename("model.safetensors", "model-1-of-1.safetensors"), "no index that names them"),
     (lose_a_shard, "such as b.safetensors"),
+    (index_without_metadata, "index.json of .* has no metadata"),
+    (lose_the_pooling, "lacks 1_Pooling/config.json"),
     (make_adapter, "is an adapter for team/base"),
     (rename("config.json", "params.json"), "no config.json with a model_type"),
     (config(model_type="unheard_of"), "architecture unheard_of, which transformers"),
@@ -170,6 +182,13 @@ def test_a_model_with_its_own_code_is_servable_if_that_code_runs(folder, tmp_pat
     (folder / "own.py").write_text(MODEL_CODE)
     assert refusal(folder, trust=True) is None
     assert start_worker(folder, trust=True).context_length == 256
+
+
+def test_the_attention_kernel_that_a_config_names_need_not_be_installed(hub, folder):
+    config(attn_implementation="flash_attention_2")(folder)
+    hub.commit(folder)
+    assert refusal(folder) is refusal(MODEL) is None
+    assert start_worker(MODEL).context_length == 256
 
 
 def test_an_embedding_model_is_servable():

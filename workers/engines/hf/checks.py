@@ -43,19 +43,30 @@ def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[
 def check_embedder(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
     """Return an embedding model's config."""
     config = _read_config(checkpoint, settings)
-    if not settings.trust_remote_code:
-        classes = [str(module.get("type")) for module in checkpoint.read_list("modules.json")]
-        if not all(name.startswith("sentence_transformers.") for name in classes):
-            raise checkpoint.untrusted_code_refusal()
+    for module in checkpoint.read_list("modules.json"):
+        kind, own_config = str(module.get("type")), f"{module.get('path')}/config.json"
+        if not kind.startswith("sentence_transformers."):
+            if not settings.trust_remote_code:
+                raise checkpoint.untrusted_code_refusal()
+        elif kind.endswith((".Pooling", ".Dense")) and not checkpoint.has(own_config):
+            raise SetupError(
+                f"{checkpoint.model} lacks {own_config}, which its modules.json names. "
+                "Download or copy the model again, with its folders."
+            )
     return config
 
 
 def _read_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
     """Return the config. Refuse a checkpoint whose weights or class transformers will not find."""
-    if find_weights(checkpoint).entry is None:
+    if (entry := find_weights(checkpoint).entry) is None:
         raise SetupError(
             f"{checkpoint.model} has files of weights, but no index that names them. "
             "Add its model.safetensors.index.json or pytorch_model.bin.index.json."
+        )
+    if entry.endswith(".json") and "metadata" not in checkpoint.read_json(entry):
+        raise SetupError(
+            f"{entry} of {checkpoint.model} has no metadata, which transformers needs. "
+            'Add "metadata": {} to it, or try --engine vllm.'
         )
     stated = checkpoint.read_json("config.json")
     model_type = stated.get("model_type")
@@ -71,8 +82,11 @@ def _read_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
                 f"{transformers.__version__} does not know. Upgrade Corral, or try --engine vllm."
             )
     try:
+        # A config may name the attention kernel of its training run, which need not be here.
         return transformers.AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=settings.trust_remote_code
+            checkpoint.folder,
+            trust_remote_code=settings.trust_remote_code,
+            attn_implementation=None,
         )
     except Exception as error:  # Each config class has checks of its own.
         raise checkpoint.explain_load_failure("config", error) from error
