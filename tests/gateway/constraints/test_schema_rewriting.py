@@ -6,14 +6,18 @@ import itertools
 import json
 import random
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field, TypeAdapter
 
 from corral.gateway.constraints.probing import means_unsatisfiable
+from corral.gateway.constraints.schema.places import Unenforceable
 from corral.gateway.constraints.schema.rewrite import rewrite
+from corral.gateway.constraints.schema.size import weight
 from corral.gateway.constraints.schema.validation import find_violation
 from tests.gateway.constraints.spelling import SchemaGrammar
 from tests.support.dialogues import object_of
@@ -151,6 +155,33 @@ def test_the_check_names_a_keyword_that_the_grammar_leaves_out(keyword):
     assert find_violation(schema, json.dumps(invalid)).endswith(f"breaks {keyword}")
 
 
+class Cat(BaseModel):
+    lives: int = 9
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog", "pup"] = "dog"
+    friend: Annotated["Cat | Dog", Field(discriminator="kind")] | None = None
+
+
+def test_a_discriminator_with_a_default_is_written_since_pydantic_needs_it():
+    pets = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
+    grammar = SchemaGrammar(pets.json_schema())
+    assert grammar.accepts_text('{"lives": 1, "kind": "cat"}')
+    assert grammar.accepts({"kind": "pup", "friend": {"kind": "dog", "friend": {"kind": "cat"}}})
+    for untagged in ({}, {"lives": 1}, {"lives": "x"}, {"kind": "dog", "friend": {}}):
+        assert not grammar.accepts(untagged)
+    assert not grammar.accepts({"kind": "dog", "friend": {"friend": None}})
+    assert not grammar.is_looser
+
+
+def test_a_discriminator_that_tells_nothing_apart_changes_nothing():
+    branches = [object_of(kind={"enum": kinds}) for kinds in (["a", "b"], ["b", "c"])]
+    tagged = {"oneOf": branches, "discriminator": {"propertyName": "kind"}}
+    assert rewrite(tagged) == rewrite({"oneOf": branches})
+
+
 def test_no_key_can_begin_where_a_pattern_has_none_left():
     grammar = SchemaGrammar(object_of(a=BOOLEAN) | {"patternProperties": {"^a$": BOOLEAN}})
     assert {grammar.walk(random.Random(seed)) for seed in range(40)} == {
@@ -190,6 +221,14 @@ def test_properties_keep_the_order_of_the_schema():
     assert SchemaGrammar(condition | own | inherited).accepts_text('{"b": 1, "a": 1}')
 
 
+def test_one_of_very_many_properties_is_left_to_the_check():
+    listed = {f"a{number}": STRING for number in range(200)}
+    schema = ABC | {"properties": listed, "minProperties": 1}
+    rewritten = rewrite(schema)
+    assert rewritten.is_looser and weight(rewritten.schema) < 2 * len(listed)
+    assert find_violation(schema, "{}").endswith("breaks minProperties")
+
+
 def test_many_conditions_do_not_multiply_without_bound():
     rules = [
         {"if": {"required": [f"a{number}"]}, "then": {"required": [f"b{number}"]}}
@@ -222,6 +261,33 @@ def test_only_an_unknown_format_is_ignored():
     schema = object_of(a=STRING | {"format": "uuid"}, format=INTEGER | {"format": "int64"})
     rewritten = rewrite(schema)
     assert rewritten.ignored == ["#/properties/format/format"] and not rewritten.is_looser
+
+
+@pytest.mark.parametrize(
+    ("keywords", "valid", "invalid"),
+    [
+        ({"format": "time", "pattern": r"^\d\d:\d\d(:\d\d)?$"}, "10:30", "10:30:00Z"),
+        ({"format": "duration", "pattern": "^([0-9]+(ms|s|m|h))+$"}, "1h5m", "PT5M"),
+        ({"format": "date-time", "maxLength": 10}, "2024-01-02", "2024-01-02T10:00:00Z"),
+        ({"format": "uri", "enum": ["/a", "/b"]}, "/a", "/c"),
+    ],
+)
+def test_a_format_that_its_schema_contradicts_is_ignored(keywords, valid, invalid):
+    schema = STRING | keywords
+    grammar = SchemaGrammar(schema)
+    assert rewrite(schema).ignored == ["#/format"] and not find_violation(schema, f'"{valid}"')
+    assert grammar.accepts(valid) and not grammar.accepts(invalid)
+
+
+def test_a_format_that_its_schema_only_narrows_is_enforced():
+    for keywords in ({"pattern": "^2"}, {"enum": ["2024-01-02", "2"]}, {"maxLength": 10}):
+        grammar = SchemaGrammar(STRING | {"format": "date"} | keywords)
+        assert grammar.accepts("2024-01-02") and not grammar.accepts("2")
+
+
+def test_a_string_without_values_is_refused_in_plain_words():
+    fault = rewrite(STRING | {"pattern": "^abc$", "maxLength": 2}).fault
+    assert fault.endswith("Unsatisfiable schema: no string meets all of its keywords")
 
 
 TEXTS = ["".join(each) for size in range(5) for each in itertools.product("ab.1", repeat=size)]
@@ -279,6 +345,37 @@ def test_other_patterns_lose_no_match_and_are_checked(pattern):
 def test_a_class_holds_what_it_does_in_both_javascript_and_python(pattern, taken):
     grammar = SchemaGrammar(STRING | {"pattern": f"^{pattern}$"})
     assert "".join(filter(grammar.accepts, "aé1٣ —")) == taken
+
+
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [
+        (r"^[[:alpha:]_][[:alnum:]-_]*$", ["a", "_a-1"], ["1", "a]", "a.", ":]:-_]"]),
+        (r"^[^[:space:][:punct:]]+$", ["é1"], ["a b", "a\\", "a]", "~"]),
+        (r"^[:alpha:]$", [":"], ["b"]),
+        (r"^(?i)(abort|warn)?$", ["", "Warn"], ["Warns"]),
+        (r"^(a(?i)b|c)d$", ["aBd", "Cd"], ["Abd", "cD"]),
+        (r"(?s)^.+$", ["a\nb"], [""]),
+        (r"^.(?s).$", ["a\n"], ["\na"]),
+        (r"(?i)^x\p{L}+$", ["Xé"], ["x1"]),
+        (r"^\pL\PL$", ["é1"], ["pLPL", "éé"]),
+        (r"^[\p{L}-\_\ ]+]$", ["é-_ ]"], ["{]"]),
+        (r"^\p{Alnum}\P{Digit}[\p{XDigit}]$", ["1-f"], ["11f", "1-g"]),
+        (r"^\p{Han}[\x{4e00}-\x{9fa5}]{2}$", ["中文字"], ["abc"]),
+        (r"\A(?P<a>\d)\.(?<b>\d)\z", ["1.2"], ["A1.2z"]),
+        (r"^(?![[:digit:]])\w+$", ["a1"], ["1a"]),
+    ],
+)
+def test_patterns_of_go_rust_and_java_keep_their_meaning(pattern, valid, invalid):
+    schema, texts = STRING | {"pattern": pattern}, valid + invalid
+    grammar = SchemaGrammar(schema)
+    assert not grammar.is_looser and [*filter(grammar.accepts, texts)] == valid
+    assert [text for text in texts if not find_violation(schema, json.dumps(text))] == valid
+
+
+def test_an_unknown_class_is_refused_and_not_read_as_letters():
+    with pytest.raises(Unenforceable, match="is not a regex"):
+        rewrite(STRING | {"pattern": r"^\p{Unheard}+$"})
 
 
 VALUES = [
