@@ -14,6 +14,8 @@ async def find_invalid_value(
     context: RequestContext, model_input: ModelInput, answer: Delta
 ) -> InvalidOutput | None:
     """Return the error for the first value in a whole answer that breaks its schema, if any."""
+    if (use := model_input.format.tool_use) and use.required and not answer.calls:
+        return InvalidOutput("The model's output holds no call.", param="tool_choice")
     for param, text in values_of(answer, model_input.format):
         if (schema := model_input.checked.get(param)) is None:
             continue

@@ -46,6 +46,13 @@ def name_of(form: CallFormat) -> str | None:
     return next(names, None)
 
 
+def _harmony_call(opener: str, after_name: str) -> CallFormat:
+    head = f"{NAME}{after_name}<|message|>"
+    return CallFormat(
+        opener=opener, head=head, may_be_compact=True, closer="<|call|>", follows_text=False
+    )
+
+
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 HARMONY = ReplyFormat(
@@ -59,21 +66,17 @@ HARMONY = ReplyFormat(
         Markers(f"<|channel|>final{REST}<|message|>", "<|return|>"),
         Markers("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
     ),
-    calls=tuple(
-        CallFormat(
-            opener=opener,
-            head=f"{NAME}{channel}{content_type}<|message|>",
-            may_be_compact=True,
-            closer="<|call|>",
-            follows_text=False,
-        )
-        for opener, channel in (
-            ("<|channel|>commentary to=functions.", ""),
-            ("<|channel|>analysis to=functions.", ""),
-            (" to=functions.", "<|channel|>commentary"),
-            ("<|channel|>commentary to=", ""),
-        )
-        for content_type in (" <|constrain|>json", " json", REST)
+    calls=(
+        *(
+            _harmony_call(opener, channel + content_type)
+            for opener, channel in (
+                ("<|channel|>commentary to=functions.", ""),
+                ("<|channel|>analysis to=functions.", ""),
+                (" to=functions.", "<|channel|>commentary"),
+            )
+            for content_type in (" <|constrain|>json", " json", " code", REST)
+        ),
+        _harmony_call("<|channel|>commentary to=", REST),
     ),
 )
 """gpt-oss names a function before or after its channel, but its template shows only one order."""

@@ -156,6 +156,8 @@ def test_arguments_in_tags_are_checked_against_their_schema(stack):
     stack.add("m", kin.profile).will_say(kin.reply([user("Hi")], turn, CHAT_TOOLS))
     fields = {"messages": [user("Hi")], "tools": CHAT_TOOLS, "tool_choice": "required"}
     assert "uniqueItems" in stack.refusal("/v1/chat/completions", 422, **fields)["message"]
+    stack.engine.will_say("No.")
+    assert "no call" in stack.refusal("/v1/chat/completions", 422, **fields)["message"]
 
 
 def test_kimi_gets_its_results_under_the_ids_that_it_wrote(stack):
