@@ -18,7 +18,7 @@ _ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, string.digits, "!#
 
 @functools.lru_cache(maxsize=256)
 def is_too_complex(grammar: str) -> bool:
-    """Return whether a worker may fail to follow a grammar that compiles."""
+    """Return whether a worker may fail to follow a grammar, or to join its regexes at all."""
     limits = LLParserLimits(step_lexer_fuel=_STEP_FUEL, verbose_errors=False)
     matcher = LLMatcher(_tokenizer(), grammar, log_level=0, limits=limits)
     chance = random.Random(0)
@@ -27,7 +27,7 @@ def is_too_complex(grammar: str) -> bool:
         if matcher.is_error() or not allowed:
             break
         matcher.consume_token(chance.choice([byte for byte in allowed if byte < 128] or allowed))
-    return "lexer" in matcher.get_error()
+    return any(sign in matcher.get_error() for sign in ("lexer", "Unable to determine"))
 
 
 @functools.cache

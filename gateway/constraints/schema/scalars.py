@@ -60,6 +60,8 @@ def adapt_string(schema: Keywords) -> Keywords:
     while len(adapted) + len(needed) > 1 and _is_too_complex(adapted, needed):
         if adapted.get("maxLength", 0) >= _RARE_LENGTH:
             del adapted["maxLength"]
+        elif adapted.get("minLength", 0) >= _RARE_LENGTH:
+            del adapted["minLength"]
         elif len(needed) > 1:
             del needed[-2]
         else:

@@ -446,3 +446,10 @@ def test_any_finished_value_is_valid_and_no_schema_is_made_unsatisfiable(schema,
     for text in (*walked, *filter(grammar.accepts_text, map(json.dumps, VALUES))):
         finishes = not (grammar.is_looser and find_violation(schema, text))
         assert finishes == is_valid(json.loads(text)), text
+
+
+def test_a_length_that_llguidance_cannot_join_with_a_pattern_is_left_to_the_check():
+    schema = {"type": "string", "minLength": 500, "maxLength": 4000, "pattern": r"^\S.*"}
+    grammar = SchemaGrammar(schema)
+    assert grammar.is_looser and not grammar.fault
+    assert grammar.accepts("a" * 500) and not grammar.accepts(" " * 500)
