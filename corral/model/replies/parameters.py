@@ -36,28 +36,21 @@ class ParameterReader:
             end = "" if parameters.key != KEY else VALUE_AHEAD
             return any_of([*typed, *(key(lead, value) + end for value in parameters.others)])
 
-        next_calls = [patterns.after_layout(form.opener + form.head)] if form.follows_text else []
-        call_ends = [f"{patterns.beginning(form.closer)}{LAYOUT}{STOPPED}"]
-        call_ends += [patterns.marker(form.closer)] if form.closer.strip() else []
-        if form.between is not None:
-            next_calls.append(
-                any_of(patterns.after_layout(each + form.head) for each in form.betweens)
-            )
-            call_ends += [next_calls[-1], patterns.shared(form.closer, form.between)]
+        next_call, call_end = _after_parameters(form, patterns)
         last_comma = f"(?:{LAYOUT},)?" if "," in parameters.between else ""
-        call_end = f"{last_comma}{LAYOUT}{any_of(call_ends)}"
+        call_end = last_comma + call_end
         follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
         string_end = closed = patterns.closer(string.closer) + follow if string else "(*FAIL)"
         if string and form.closer.strip():  # A model may leave out the last closer.
             ends_reply = patterns.closer(parameters.after + form.closer) + LAYOUT + STOPPED
-            string_end = f"(?:{string_end}|(?={ends_reply}))"
+            string_end = f"(?:{closed}|(?={ends_reply}))"
 
         self.start = ahead(f"{keys('')}|{call_end}")
         """A pattern for what may come right after a call's head."""
         self._first_key, self._next_key = Pattern(keys("")), Pattern(keys(parameters.between))
         self._call_end = Pattern(f"{last_comma}(?={call_end})")
         self._string_end = Pattern(string_end)
-        self._string_end_or_call = Pattern(f"(?={any_of(next_calls)})|{closed}")
+        self._string_end_or_call = Pattern(f"(?={next_call})|{closed}")
         self._scalar = Pattern(rf"{LAYOUT}(?:{SCALAR}|[0-9]{{1,64}}+){LAYOUT}{string_end}")
         closers = (patterns.after_layout(value.closer) for value in parameters.others)
         self._other_end = Pattern(any_of(closers))
@@ -130,3 +123,15 @@ class ParameterReader:
                 return
             write(end[0] + "".join(after))
             end = later
+
+
+def _after_parameters(form: CallFormat, patterns: Patterns) -> tuple[str, str]:
+    """Return a pattern for the start of a further call, and one for whatever ends this call."""
+    next_in_list = [patterns.after_layout(between + form.head) for between in form.betweens]
+    after_text = [patterns.after_layout(form.opener + form.head)] if form.follows_text else []
+    ends = [f"{patterns.beginning(form.closer)}{LAYOUT}{STOPPED}", *next_in_list]
+    if form.closer.strip():
+        ends.append(patterns.marker(form.closer))
+    if form.between:
+        ends.append(patterns.shared(form.closer, form.between))
+    return any_of(after_text + next_in_list), LAYOUT + any_of(ends)
