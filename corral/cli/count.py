@@ -64,7 +64,13 @@ def count(
         raise SetupError(
             "Standard input has no file ending to go by. Say what it holds with --format."
         )
-    contents = [(name, read_records(name, _read(name), format, encoding)) for name in files]
+    errors: list[RecordError] = []
+    contents = []
+    for name in files:
+        with _noting(errors):
+            contents.append((name, read_records(name, _read(name), format, encoding)))
+    if not contents:
+        raise typer.Exit(2)
     counter: Counter = (
         RemoteCounter(client_for(url, api_key), model)
         if url
@@ -73,47 +79,61 @@ def count(
     limit = limit or counter.context_length
     rows: list[dict[str, Any]] = []
     for name, records in contents:
-        if uncounted := dict.fromkeys(field for record in records for field in record.uncounted):
-            print(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
-        counts = _counts(counter, name, records, plain or not counter.has_template)
-        if sys.stderr.isatty():
-            counts = iter(
-                track(
-                    counts, "Counting", len(records), console=Console(stderr=True), transient=True
-                )
-            )
-        rows += (
-            {
-                "file": name,
-                "record": number,
-                "count": size,
-                "limit": limit,
-                "fits": size <= limit,
-                "opening": record.opening(),
-            }
-            for number, (record, size) in enumerate(zip(records, counts, strict=True), 1)
-        )
+        with _noting(errors):
+            rows += _rows(counter, name, records, limit, plain or not counter.has_template)
+    if not rows:
+        raise typer.Exit(2)
     over = sum(not row["fits"] for row in rows)
     with contextlib.suppress(BrokenPipeError):  # `| head` must not change the exit code.
         if json:
-            print(
-                dumps(
-                    {"model": counter.model, "limit": limit, "over": over, "records": rows},
-                    indent=2,
-                    ensure_ascii=False,
-                )
-            )
+            report = {"model": counter.model, "limit": limit, "over": over, "records": rows}
+            report |= {"errors": list(map(str, errors))} if errors else {}
+            print(dumps(report, indent=2, ensure_ascii=False))
         else:
             print(*_table(rows), sep="\n")
             print(f"\n{len(rows) - over} of {len(rows)} fit in {limit} tokens of {counter.model}.")
-    raise typer.Exit(1 if over else 0)
+    if errors:
+        print(f"{len(errors)} of {len(files)} files could not be counted.", file=sys.stderr)
+    raise typer.Exit(2 if errors else 1 if over else 0)
+
+
+@contextlib.contextmanager
+def _noting(errors: list[RecordError]) -> Iterator[None]:
+    """Print and keep the error of one file, so that the other files are still counted."""
+    try:
+        yield
+    except RecordError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        errors.append(error)
+
+
+def _rows(
+    counter: "Counter", name: str, records: list[Record], limit: int, plain: bool
+) -> list[dict[str, Any]]:
+    if uncounted := dict.fromkeys(field for record in records for field in record.uncounted):
+        print(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
+    counts = _counts(counter, name, records, plain)
+    if sys.stderr.isatty():
+        console = Console(stderr=True)
+        counts = iter(track(counts, "Counting", len(records), console=console, transient=True))
+    return [
+        {
+            "file": name,
+            "record": number,
+            "count": size,
+            "limit": limit,
+            "fits": size <= limit,
+            "opening": record.opening(),
+        }
+        for number, (record, size) in enumerate(zip(records, counts, strict=True), 1)
+    ]
 
 
 def _read(name: str) -> bytes:
     try:
         return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
-        raise SetupError(f"Cannot read {name}: {error.strerror}.") from error
+        raise RecordError(f"Cannot read {name}: {error.strerror}.") from error
 
 
 def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -> Iterator[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.errors import CorralError, quote
+from corral.records.sharegpt import from_sharegpt, wrap_tools
 
 _STANDARD_NAMES = {
     **dict.fromkeys(("question", "questions", "instruction", "prompt", "query", "q"), "question"),
@@ -17,7 +18,6 @@ _STANDARD_NAMES = {
     },
 }
 _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "from", "value"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 EXPECTED = "messages, question and answer, prompt, or text"
 
 
@@ -88,7 +88,7 @@ def make_record(value: Any, line: int) -> Record:
         raise RecordError.at(line, f"{quote(value)} is not a record. One has {EXPECTED}.")
     fields = _Fields(value.items(), line)
     if "messages" in fields:
-        content = {"messages": _messages(fields), "tools": fields.take_json("tools")}
+        content = {"messages": _messages(fields), "tools": wrap_tools(fields.take_json("tools"))}
     elif fields.name_of("question") == "prompt" and not fields.has_any(
         "answer", "system", "context", "input"
     ):
@@ -165,12 +165,10 @@ def _messages(fields: _Fields) -> list[Any]:
         f"messages.{key}" for message in messages for key in message if key not in _MESSAGE_KEYS
     )
     system = fields.take_text("system")
-    return [{"role": "system", "content": system}] * bool(system) + [
-        {"role": _SHAREGPT_ROLES.get(str(m["from"]), m["from"]), "content": m.get("value")}
-        if "from" in m
-        else m
-        for m in messages
-    ]
+    try:
+        return [{"role": "system", "content": system}] * bool(system) + from_sharegpt(messages)
+    except ValueError as error:
+        raise RecordError.at(fields.line, str(error)) from error
 
 
 def _questions_and_answers(fields: _Fields) -> dict[str, Any]:

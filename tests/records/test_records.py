@@ -7,7 +7,7 @@ import pytest
 from corral.records import RecordError, read_records
 from harness.processes import run
 from tests.support import models
-from tests.support.dialogues import assistant, system, user
+from tests.support.dialogues import assistant, call, calling, result, system, tool, user
 
 CHATS = [[user("Why, 🦩?"), assistant("It eats\nshrimp; lots.")], [user("Größe?"), assistant("no")]]
 CSV = 'question,answer\n"Why, 🦩?","It eats\nshrimp; lots."\nGröße?,no\n'
@@ -244,3 +244,46 @@ def test_count_exits_2_on_an_error(scripted, tmp_path, content, words):
     result = run("count", "a.jsonl", "--url", scripted.url, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert words in result.stderr
+
+
+def test_count_goes_on_after_a_bad_file_and_names_each(scripted, tmp_path):
+    broken = "seed_examples:\n- question: a\n  answer: [b\n"
+    contents = {"a.csv": CSV, "b.yaml": broken, "c.yaml": YAML, "d.jsonl": '[{"role": "robot"}]'}
+    for name, content in contents.items():
+        (tmp_path / name).write_text(content)
+    result = run("count", *contents, "--url", scripted.url, "--json", cwd=tmp_path)
+    report = json.loads(result.stdout)
+    assert result.returncode == 2
+    assert [row["file"] for row in report["records"]] == ["a.csv"] * 2 + ["c.yaml"] * 2
+    assert [error.partition(":")[0] for error in report["errors"]] == [
+        "b.yaml, line 4",
+        "d.jsonl, line 1",
+    ]
+    assert all(error in result.stderr for error in report["errors"])
+
+
+def test_sharegpt_with_tools_counts_as_the_same_chat_in_messages(stack, tmp_path):
+    stack.add("granite", models.profile(models.GRANITE))
+    clock = tool("clock", {"type": "object"})
+    turns = {
+        "human": "Time?",
+        "function_call": '{"name": "clock", "arguments": {}}',
+        "observation": "Noon",
+        "gpt": "It is noon.",
+    }
+    sharegpt = {
+        "conversations": [{"from": who, "value": text} for who, text in turns.items()],
+        "tools": json.dumps([clock["function"]]),
+    }
+    chat = [
+        user("Time?"),
+        calling(call("a", "clock")),
+        result("a", "Noon"),
+        assistant("It is noon."),
+    ]
+    (tmp_path / "a.json").write_text(json.dumps([sharegpt, {"messages": chat, "tools": [clock]}]))
+    counted = run("count", "a.json", "--url", stack.url, "--json", cwd=tmp_path)
+    expected = stack.ok("/tokenize", messages=chat, tools=[clock], add_generation_prompt=False)
+    assert [row["count"] for row in json.loads(counted.stdout)["records"]] == [
+        expected["count"]
+    ] * 2
