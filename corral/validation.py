@@ -74,3 +74,9 @@ def _location(data: Any, error: ErrorDetails) -> Location:
     if error["type"] == "missing" and location[-1:] != [error["loc"][-1]]:
         location.append(error["loc"][-1])
     return tuple(location)
+
+
+def field_name(location: Sequence[str | int]) -> str:
+    """Return a location as a request's field, such as `messages[0].content`."""
+    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in location)
+    return "".join(steps).removeprefix(".")

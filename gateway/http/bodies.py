@@ -16,9 +16,10 @@ from pydantic import (
 from pydantic_core import CoreSchema, ErrorDetails
 
 from corral.errors import InvalidRequest, quote
+from corral.gateway.http.surrogates import refuse_half_pairs
 from corral.gateway.json_limits import check_values
 from corral.settings import Limits
-from corral.validation import main_fault
+from corral.validation import field_name, main_fault
 
 
 def _whole(value: Any) -> Any:
@@ -102,6 +103,7 @@ def read_body(raw: bytes, kind: type[B], limits: Limits) -> tuple[B, list[str]]:
             f"the limit is {limits.max_nesting} (--max-nesting)."
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        refuse_half_pairs(raw)
         raise InvalidRequest(f"The request body is not valid UTF-8 JSON: {error}.") from error
     if not isinstance(data, dict):
         raise InvalidRequest(f"The request body must be a JSON object, not {quote(data)}.")
@@ -132,8 +134,7 @@ def _depth(data: Any) -> int:
 def explain(data: Any, errors: list[ErrorDetails]) -> InvalidRequest:
     """Return pydantic's errors as one, which names the field, the demand and the value."""
     fault = main_fault(data, errors, mapping="an object")
-    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in fault.location)
-    param = "".join(steps)[1:]
+    param = field_name(fault.location)
     if fault.kind == "missing":
         return InvalidRequest(f"{param} is required.", param=param)
     return InvalidRequest(

@@ -9,6 +9,7 @@ from corral.protocol.wire import Sampling
 from corral.settings import GatewaySettings, Limits
 from harness.processes import wait_until
 from tests.support import models
+from tests.support.dialogues import user
 from tests.support.scripted import Stack
 
 CHAT, COMP = "/v1/chat/completions", "/v1/completions"
@@ -92,7 +93,6 @@ def test_a_bad_prompt_is_refused(scripted, prompt):
         (b"{", "not valid"),
         (b"[]", "JSON object"),
         (b'{"prompt": "\xff"}', "not valid"),
-        (b'{"prompt": "\\ud83e"}', "not valid"),
         (b'{"prompt": "a", "temperature": NaN}', "not valid"),
         (b'{"prompt": "a", "temperature": 1e999}', "range"),
         (b'{"prompt": "a", "x": ' + b"[" * 128 + b"]" * 128 + b"}", "129 levels"),
@@ -104,6 +104,24 @@ def test_a_broken_body_is_refused(scripted, content, words):
     response = scripted.http.post(COMP, content=content)
     assert response.status_code == 400
     assert words in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        (COMP, {"prompt": "cut here \ud83d"}, "prompt"),
+        (COMP, {"prompt": ["🦩", "\udda9 cut"]}, "prompt[1]"),
+        (CHAT, {"messages": [user("🦩"), user("cut \ud83d")]}, "messages[1].content"),
+        ("/v1/responses", {"input": "a", "metadata": {"\ud83d": ""}}, "metadata.\\ud83d"),
+        ("/v1/messages", {"system": "cut here \ud83d"}, "system"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_half_a_surrogate_pair_is_named_with_its_field(scripted, path, body, param):
+    response = scripted.http.post(path, content=json.dumps(body))
+    message = response.json()["error"]["message"]
+    assert response.status_code == 400
+    assert message.startswith(f"{param} has \\ud") and "half of a UTF-16 surrogate pair" in message
 
 
 @pytest.mark.parametrize("chunked", [False, True])
