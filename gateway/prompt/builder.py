@@ -1,5 +1,6 @@
 """Builds chat prompts in which every message is sure to appear."""
 
+import functools
 import re
 import secrets
 from collections.abc import Hashable, Iterator
@@ -37,6 +38,11 @@ class PromptBuilder:
         self.replies = find_replies(source, self._renderer, self.traits, profile)
         self._complete_patterns: set[Hashable] = set()
 
+    @property
+    def can_think(self) -> bool:
+        traits = self.traits
+        return bool(self.replies.syntax.form.thinks or traits.thinking_switches or traits.efforts)
+
     def render(self, conversation: Conversation, limits: Limits) -> str:
         """Return the prompt as text for `Tokenizer.encode`."""
         if clash := sorted(self._reserved & conversation.template_kwargs.keys()):
@@ -46,22 +52,9 @@ class PromptBuilder:
         # Arguments are JSON inside strings, which the limits on the body did not look into.
         if arguments := [call.arguments for each in conversation.messages for call in each.calls]:
             check_values("".join(arguments).encode(), "arguments", limits)
-        budget = Budget(limits)
-        refusals = []
-        for variant in self._variants(self._with_thinking(conversation)):
-            try:
-                if (pattern := _pattern(variant)) not in self._complete_patterns:
-                    self._check_complete(variant, budget)
-                    if pattern and len(self._complete_patterns) < _MAX_PATTERNS:
-                        self._complete_patterns.add(pattern)
-                text = self._render(variant, budget)
-                return text.replace(_EXAMPLE, self.replies.example)
-            except TemplateRefusal as refusal:
-                refusals.append(refusal)
-        raise InvalidRequest(
-            f"The model's chat template cannot express these messages: {refusals[-1]}",
-            param="messages",
-        )
+        prepared = self._prepared(self._with_thinking(conversation))
+        text = self._render_repaired(prepared, Budget(limits))
+        return text.replace(_EXAMPLE, self.replies.example)
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
         """Yield the request's fields that this template has no use for."""
@@ -75,8 +68,7 @@ class PromptBuilder:
         if not self.traits.shows_reasoning and any(m.reasoning for m in conversation.messages):
             yield "messages.reasoning_content"
         thinking = conversation.thinking
-        can_think = self.replies.syntax.form.thinks or self.traits.thinking_switches
-        if (thinking.enabled or thinking.effort) and not (can_think or self.traits.efforts):
+        if (thinking.enabled or thinking.effort) and not self.can_think:
             yield thinking.param
 
     def _with_thinking(self, conversation: Conversation) -> Conversation:
@@ -86,14 +78,13 @@ class PromptBuilder:
             return conversation
         return replace(conversation, template_kwargs=kwargs | conversation.template_kwargs)
 
-    def _variants(self, conversation: Conversation) -> Iterator[Conversation]:
-        """Yield ever plainer variants of the conversation, to try until the template takes one.
-
-        What a template takes often depends on the order of the turns, which no probe can cover.
-        """
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        """Apply the repairs that the template is known to need."""
         conversation = repairs.results_in_call_order(conversation)
         if not self.traits.has_developer_role:
             conversation = repairs.developer_as_system(conversation)
+        if not self.traits.keeps_later_system:
+            conversation = repairs.later_system_into_neighbour(conversation)
         if not self.traits.takes_empty_turns:
             conversation = repairs.without_empty_turns(conversation)
         if not self.traits.takes_text_with_reasoning:
@@ -106,10 +97,41 @@ class PromptBuilder:
             conversation = repairs.tools_in_system_message(conversation, _EXAMPLE)
         if not self.traits.writes_calls:
             conversation = repairs.calls_as_text(conversation, form)
-        yield conversation
-        for repair in repairs.fallbacks(form):
-            if (repaired := repair(conversation)) != conversation:
-                yield (conversation := repaired)
+        return conversation
+
+    def _render_repaired(self, conversation: Conversation, budget: Budget) -> str:
+        """Render the conversation with as few further repairs as the template needs.
+
+        What a template takes often depends on the order of the turns, which no probe can cover.
+        """
+        outcome, variant, applied = self._attempt(conversation, budget), conversation, []
+        for repair in repairs.fallbacks(self.replies.calls_in_text):
+            if isinstance(outcome, TemplateRefusal) and (repaired := repair(variant)) != variant:
+                outcome, variant = self._attempt(repaired, budget), repaired
+                applied.append(repair)
+        if isinstance(outcome, TemplateRefusal):
+            raise InvalidRequest(
+                f"The model's chat template cannot express these messages: {outcome}",
+                param="messages",
+            )
+        # A needless repair would change earlier turns, and so cost their cache.
+        for needless in applied[:-1]:
+            fewer = [repair for repair in applied if repair is not needless]
+            variant = functools.reduce(lambda so_far, repair: repair(so_far), fewer, conversation)
+            if isinstance(text := self._attempt(variant, budget), str):
+                outcome, applied = text, fewer
+        return outcome
+
+    def _attempt(self, conversation: Conversation, budget: Budget) -> str | TemplateRefusal:
+        """Return the prompt, or why the template cannot write all of this conversation."""
+        try:
+            if (pattern := _pattern(conversation)) not in self._complete_patterns:
+                self._check_complete(conversation, budget)
+                if pattern and len(self._complete_patterns) < _MAX_PATTERNS:
+                    self._complete_patterns.add(pattern)
+            return self._render(conversation, budget)
+        except TemplateRefusal as refusal:
+            return refusal
 
     def _check_complete(self, conversation: Conversation, budget: Budget) -> None:
         """Raise `TemplateRefusal` if the template leaves out a message, a call or a tool.

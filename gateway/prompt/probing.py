@@ -41,6 +41,8 @@ class Traits:
 
     style: Style
     has_developer_role: bool
+    keeps_later_system: bool
+    """Whether a system message in mid-conversation is written where it stands."""
     shows_names: bool
     shows_reasoning: bool
     tool_prompt: str | None
@@ -95,11 +97,14 @@ def probe(renderer: Renderer) -> Traits:
         return bool(attempt(style, _QUESTION, turn, _RESULT))
 
     tool_prompt = attempt(style, _QUESTION, tools=(_TOOL,))
+    answer, rule = Message("assistant", "Zq7answer"), Message("system", "Zq7rule")
+    after_answer = attempt(style, _QUESTION, answer, rule, _QUESTION).partition(answer.content)[2]
     speaking = replace(_CALLING, content="Yes.")
     return Traits(
         style,
         # Many templates print whatever role they are given, though their model never saw it.
         has_developer_role=takes_role("developer") and not takes_role("zq7role"),
+        keeps_later_system=rule.content in after_answer,
         shows_names="Zq7name" in attempt(style, replace(_QUESTION, name="Zq7name")),
         shows_reasoning=shows_reasoning(style),
         tool_prompt=tool_prompt if _TOOL.name in tool_prompt else None,

@@ -77,6 +77,29 @@ def merge_neighbours(conversation: Conversation) -> Conversation:
     return _with(conversation, merged)
 
 
+def later_system_into_neighbour(conversation: Conversation) -> Conversation:
+    """Make each system message after the opening part of the user's turn or the result beside it.
+
+    After a result it does not become a turn of its own, because a template takes that for a new
+    question, and removes all reasoning before it.
+    """
+    messages: list[Message] = []
+    is_opening, was_moved = True, False
+    for message in conversation.messages:
+        is_system = message.role in ("system", "developer")
+        is_opening &= is_system
+        is_moved = is_system and not is_opening
+        last_role = messages[-1].role if messages else None
+        if is_moved and last_role == "tool":
+            messages[-1] = _extended(messages[-1], f"<system>\n{message.content}\n</system>")
+        elif last_role == "user" and (is_moved or (was_moved and message.role == "user")):
+            messages[-1] = _extended(messages[-1], message.content)
+        else:
+            messages.append(replace(message, role="user") if is_moved else message)
+        was_moved = is_moved
+    return _with(conversation, messages)
+
+
 def later_system_as_user(conversation: Conversation) -> Conversation:
     """Turn every system message but a leading one into a user message."""
     first, *rest = merge_neighbours(developer_as_system(conversation)).messages
@@ -189,6 +212,10 @@ def fallbacks(form: CallFormat) -> list[Callable[[Conversation], Conversation]]:
 
 def _with(conversation: Conversation, messages: Iterable[Message]) -> Conversation:
     return replace(conversation, messages=tuple(messages))
+
+
+def _extended(message: Message, text: str) -> Message:
+    return replace(message, content="\n\n".join(filter(None, [message.content, text])))
 
 
 def _system_as_user(message: Message) -> Message:
