@@ -30,7 +30,7 @@ _SEARCHED_CHARS = 2**16
 
 # Special in some tokenizers, yet plain text to a grammar. Released workers have the same set.
 _READABLE = {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"}
-_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BRACKETED = re.compile(r"▁?<.+>|\[.+\]")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -78,9 +78,14 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode`, for a text that stands in the middle of an answer."""
+        return joined(self.encode_continuation_in_parts(text))
+
+    def encode_continuation_in_parts(self, text: str) -> Iterator[list[int]]:
         # After a character that merges with nothing, SentencePiece adds no space.
         lead = "\x02" if self.drops_leading_space else ""
-        return self.encode(lead + text)[len(self.encode(lead)) :]
+        parts = self.encode_in_parts(lead + text)
+        yield next(parts)[len(self.encode(lead)) :]
+        yield from parts
 
     def is_quick_with(self, text: str) -> bool:
         """Return whether encoding the text is likely quicker than handing it to a thread."""
@@ -115,6 +120,10 @@ class Tokenizer:
     def bytes_of(self, token_id: int) -> bytes:
         # Models pad their vocabulary, and can emit ids that the tokenizer does not have.
         return self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
+
+    def id_of(self, piece: str) -> int | None:
+        """Return the id of the token that the vocabulary spells so, if there is one."""
+        return self._backend.token_to_id(piece)
 
     def piece(self, token_id: int) -> str:
         """Return a token as the vocabulary spells it, such as `Ġworld`."""
@@ -170,7 +179,8 @@ def unescape(text: str) -> str:
 
 def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
     """Return a function that escapes these spellings, so that they encode as plain text."""
-    words = [word for word in spellings if len(word) > 1]
+    # The normalizer can supply the first character of CodeLlama's `▁<PRE>`.
+    words = [word for each in spellings if len(word := each.removeprefix("▁")) > 1]
     if not words:
         return str
     starts = re.compile(

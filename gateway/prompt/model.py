@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.builder import PromptBuilder
 from corral.gateway.prompt.conversation import Conversation
+from corral.gateway.prompt.infill import Infill
 from corral.model.named_templates import FORMATS
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
@@ -30,6 +31,7 @@ class Model:
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling
+        self._infill = Infill.of(self.tokenizer)
         self._chat, self._chat_with_tools = (
             PromptBuilder(source, profile, self.tokenizer) if source else None
             for source in (profile.chat_template, profile.tool_template)
@@ -46,6 +48,16 @@ class Model:
             )
         return builder
 
+    def infill(self) -> Infill:
+        """Return the format for a prompt with a suffix. Refuse if the model has none."""
+        if self._infill is None:
+            raise InvalidRequest(
+                "suffix needs a model that can fill in the middle, and this model's tokenizer has "
+                "no markers for that, such as <|fim_prefix|>.",
+                param="suffix",
+            )
+        return self._infill
+
     def raw_parts(self, text: str) -> Parts:
         """Tokenize a text without a template: a completion's prompt, or an embedding's input."""
         tokenizer = self.tokenizer
@@ -53,6 +65,14 @@ class Model:
             return tokenizer.encode_prompt_in_parts(text)
         parts = tokenizer.encode_in_parts(text.lower() if self._lowercase else text)
         return itertools.chain([tokenizer.bos_ids], parts, [tokenizer.eos_ids])
+
+    def completion_parts(self, prompt: str | list[int], suffix: str, *, with_bos: bool) -> Parts:
+        """Tokenize a completion's prompt, which fills in the middle if there is a suffix."""
+        if suffix:
+            return self.infill().parts(prompt, suffix, with_bos=with_bos)
+        if isinstance(prompt, list):
+            return iter([prompt])
+        return self.raw_parts(prompt) if with_bos else self.tokenizer.encode_in_parts(prompt)
 
     def chat_parts(self, conversation: Conversation, limits: Limits) -> Parts:
         return self.tokenizer.encode_in_parts(self.chat_text(conversation, limits))

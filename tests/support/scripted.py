@@ -7,6 +7,7 @@ import threading
 
 from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
+from corral.gateway.output.text import Decoder
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.wire import Load, Logprob, Output
 from corral.runtime.server import Stop, listen
@@ -45,6 +46,8 @@ class ScriptedEngine:
         self.all_at_once = False
         self.after_resume = None
         """What a resumed sequence says, if not the rest of the script."""
+        self.script_for = None
+        """A function from a prompt's ids to its own script."""
 
     def will_say(self, *pieces):
         """Each piece is tokenized by itself, so tokens end where pieces do."""
@@ -91,11 +94,11 @@ class ScriptedEngine:
             raise RuntimeError("the engine died, as scripted")
         if done == self.stall_after:
             return None
-        script = self.script
+        script = self.script_for(submit.prompt_ids) if self.script_for else self.script
         if submit.resume_ids and self.after_resume:
             script = submit.resume_ids + self.after_resume
         elif self.all_at_once:
-            return self._whole_answer(submit)
+            return self._whole_answer(submit, script)
         token = script[done] if done < len(script) else min(submit.stop_ids)
         self._active[submit.id] = submit, done + 1
         finish = (
@@ -115,8 +118,8 @@ class ScriptedEngine:
         )
         return Output(submit.id, [token], logprobs, scores, finish=finish)
 
-    def _whole_answer(self, submit):
-        tokens = [*self.script, min(submit.stop_ids)]
+    def _whole_answer(self, submit, script):
+        tokens = [*script, min(submit.stop_ids)]
         logprobs = [Logprob(-1.0, [])] * len(tokens) * (submit.logprobs is not None)
         scored = len(submit.prompt_ids[submit.score_from :]) if submit.score_from else 0
         return Output(submit.id, tokens, logprobs, [Logprob(-1.0, [])] * scored, finish="stop")
@@ -205,3 +208,8 @@ def real_worker(model, *flags, engine="hf", name="m"):
         with api.joined_by(worker):
             api.model = name
             yield api
+
+
+def last_prompt(api):
+    """The text of the prompt that the scripted engine got last."""
+    return Decoder(api.engine.tokenizer).decode(api.engine.submits[-1].prompt_ids)

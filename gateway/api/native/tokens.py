@@ -24,6 +24,7 @@ class TokenizeRequest(PromptOptions):
     model: str | None = None
     prompt: str | None = None
     content: str | None = Field(None, description="llama.cpp's name for `prompt`.")
+    suffix: str = Field("", description="With `prompt`, as in a completion.")
     messages: list[ChatMessage] | None = None
     add_special_tokens: bool = Field(
         True,
@@ -59,14 +60,17 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     if body.messages is not None:
+        context.ignore(["suffix"] * bool(body.suffix))
         conversation = await context.threads.run_unless_small(
             functools.partial(body.conversation, body.messages)
         )
         ids = await chat_tokens(context, pool, conversation, _packed)
     else:
         context.ignore(body.prompt_options_set())
-        encode = pool.model.raw_parts if body.add_special_tokens else tokenizer.encode_in_parts
-        ids = await context.threads.run(lambda: _packed(encode(body.prompt or body.content or "")))
+        text, with_bos = body.prompt or body.content or "", body.add_special_tokens
+        ids = await context.threads.run(
+            lambda: _packed(pool.model.completion_parts(text, body.suffix, with_bos=with_bos))
+        )
     reply = {
         "count": len(ids),
         "max_model_len": pool.context_length,

@@ -1,9 +1,12 @@
 """OpenAI's text completions."""
 
+from dataclasses import replace
 from typing import Any
 
+from pydantic import Field
 from starlette.responses import Response
 
+from corral.errors import InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.logprobs import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter
@@ -23,9 +26,10 @@ router = new_router("OpenAI")
 
 
 class CompletionRequest(CompletionFields):
-    refused = {**CompletionFields.refused, "suffix": ("",), "tools": ([],)}
+    refused = {**CompletionFields.refused, "tools": ([],)}
 
     prompt: Inputs
+    suffix: str = Field("", description="The text after the gap that the answer fills.")
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
@@ -33,30 +37,37 @@ class CompletionRequest(CompletionFields):
     async def to_request(self, context: RequestContext) -> GenerationRequest:
         pool, limits = context.models.find(self.model, "generation"), context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
+        if self.suffix and self.echo:
+            raise InvalidRequest("echo does not go with suffix.", param="echo")
+        stops, constraint = self.stops(pool.model, limits, in_chat=False), self.constraint(limits)
+        # A constraint says by itself where the answer ends.
+        if self.suffix and not (constraint or self.ignore_eos):
+            stops = replace(stops, ids=stops.ids | pool.model.infill().stop_ids)
         return GenerationRequest(
             pool=pool,
-            stops=self.stops(pool.model, limits, in_chat=False),
+            stops=stops,
             sampling=self.sampling(pool.model),
             n=self.answer_count(limits),
             max_tokens=self.token_budget(echo=self.echo),
             logprobs=self.logprobs,
             echo=self.echo,
-            input=await completion_input(
-                context, await self._prompts(context, pool), self.constraint(limits)
-            ),
+            input=await completion_input(context, await self._prompts(context, pool), constraint),
         )
 
     async def _prompts(self, context: RequestContext, pool: Pool) -> list[Prompt]:
         inputs = each_input(self.prompt, "prompt", context.limits)
         context.limits.check("max_inputs", "prompt times n", len(inputs) * self.n)
-        return await context.threads.run(lambda: [self._encode(pool, given) for given in inputs])
+        repeated = len(inputs) * len(self.suffix)
+        context.limits.check("max_body_bytes", "suffix times prompts", repeated)
+        threads = context.threads.for_size(context.size + repeated)
+        return await threads.run(lambda: [self._encode(pool, given) for given in inputs])
 
     def _encode(self, pool: Pool, given: str | list[int]) -> Prompt:
-        model = pool.model
         if isinstance(given, list):
-            return Prompt(model.check_ids(given, "prompt"), continued=True)
-        tokenize = model.raw_parts if self.add_special_tokens else model.tokenizer.encode_in_parts
-        return Prompt(pool.gather(tokenize(given)), continued=True, text=given)
+            pool.model.check_ids(given, "prompt")
+        parts = pool.model.completion_parts(given, self.suffix, with_bos=self.add_special_tokens)
+        text = given if isinstance(given, str) and not self.suffix else None
+        return Prompt(pool.gather(parts), continued=True, text=text)
 
 
 @router.post("/v1/completions")

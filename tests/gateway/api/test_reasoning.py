@@ -2,11 +2,10 @@
 
 import pytest
 
-from corral.gateway.output.text import Decoder
 from tests.support import models
 from tests.support.dialogues import TOOL, call, calling, json_format, object_of, result, user
 from tests.support.families import Family, family
-from tests.support.scripted import Stack, real_worker
+from tests.support.scripted import Stack, last_prompt, real_worker
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SWITCHED = ("command_r7b", "deepseek_v3_2", "gemma4", "qwen3", "qwen3_5")
@@ -35,10 +34,6 @@ def api(_thinkers, name):
     _thinkers.model, _thinkers.engine = name, _thinkers.engines[name]
     _thinkers.engine.reset()
     return _thinkers
-
-
-def last_prompt(api):
-    return Decoder(api.engine.tokenizer).decode(api.engine.submits[-1].prompt_ids)
 
 
 def bounded(route, budget):
