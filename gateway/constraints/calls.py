@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.gateway.constraints.lark import Lark, either
-from corral.gateway.constraints.parts import Arguments, Part, Schema
+from corral.gateway.constraints.parts import Arguments, Grammar, Part, Regex, Schema, TextInput
 from corral.gateway.prompt.conversation import Tool
 from corral.model.replies.formats import NAME, REST, TAG, CallFormat
 from corral.model.replies.parser import Syntax
@@ -44,7 +44,7 @@ class CallRules:
         self._forms = [form for form in syntax.form.calls if REST not in form.head]
         self._texts_have_openers = bool(syntax.form.texts[0].opener)
         self.parts = {
-            f"arguments{index}": _arguments(param, tool, use, syntax)
+            f"arguments{index}": _part(param, tool, use, syntax)
             for index, (param, tool) in enumerate(use.tools.items())
         }
 
@@ -105,7 +105,16 @@ class CallRules:
         return f"{self._lark.literal(closer)} {optional}"
 
 
-def _arguments(param: str, tool: Tool, use: ToolUse, syntax: Syntax) -> Part:
+def _part(param: str, tool: Tool, use: ToolUse, syntax: Syntax) -> Part:
+    arguments = _arguments(param, tool, use, syntax)
+    if (grammar := tool.grammar) is None:
+        return arguments
+    (key,) = arguments.schema["properties"]
+    kind = Regex if grammar.syntax == "regex" else Grammar
+    return TextInput(param, arguments, key, kind(f"{param}.format.definition", grammar.definition))
+
+
+def _arguments(param: str, tool: Tool, use: ToolUse, syntax: Syntax) -> Schema | Arguments:
     schema = _closed_schema(tool) if use.required or tool.strict else {"type": "object"}
     form = syntax.form.calls[0]
     if form.parameters is None:

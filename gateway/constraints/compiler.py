@@ -17,15 +17,27 @@ import msgspec
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from corral.errors import InvalidRequest, first_line
+from corral.errors import InvalidRequest, first_line, quote
 from corral.gateway.constraints import regex
 from corral.gateway.constraints.arguments.parameters import arguments_lark
 from corral.gateway.constraints.messages import Check, Checked, Compiled, Question, Refused, Verdict
-from corral.gateway.constraints.parts import Arguments, Choice, Grammar, Part, Recipe, Regex, Schema
-from corral.gateway.constraints.probing import find_fault, json_lark, means_unsatisfiable
+from corral.gateway.constraints.parts import (
+    Arguments,
+    Choice,
+    Criterion,
+    Grammar,
+    Part,
+    Recipe,
+    Regex,
+    Schema,
+    TextCheck,
+    TextInput,
+)
+from corral.gateway.constraints.probing import accepts, find_fault, json_lark, means_unsatisfiable
 from corral.gateway.constraints.schema.places import Unenforceable, locate
 from corral.gateway.constraints.schema.rewrite import Rewritten, rewrite
 from corral.gateway.constraints.schema.validation import find_violation
+from corral.gateway.constraints.text_input import text_input_lark
 
 _MAX_MEMORY = 2 * 2**30
 _POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): (?:failed to compile JSON schema: )?")
@@ -39,8 +51,8 @@ class _Lark:
     """One part as Lark, and what that leaves out."""
 
     text: str
-    checked: Schema | None = None
-    """The schema that a finished value must be checked against, if the Lark is looser."""
+    checked: Criterion | None = None
+    """What a finished value must be checked against, if the Lark is looser."""
     ignored: Sequence[str] = ()
     """JSON pointers into the part."""
 
@@ -66,6 +78,9 @@ def compile_recipe(recipe: Recipe) -> Compiled:
 
 def _compile_part(part: Part) -> _Lark:
     """Return a part as Lark that llguidance takes, or refuse it with the place of its fault."""
+    if isinstance(part, TextInput):
+        arguments, check = text_input_lark(part, _compile_part(part.constraint).text)
+        return _Lark(arguments, TextCheck(part.param, part.key, check))
     place = ""
     try:
         lark = _to_lark(part)
@@ -86,7 +101,7 @@ def _compile_part(part: Part) -> _Lark:
     )
 
 
-def _to_lark(part: Part) -> _Lark:
+def _to_lark(part: Choice | Regex | Schema | Grammar | Arguments) -> _Lark:
     match part:
         case Choice(options=options, case_sensitive=True):
             return _Lark(f"start: OPTION\nOPTION: {' | '.join(map(json.dumps, options))}")
@@ -139,9 +154,17 @@ def _field_name(param: str, pointer: str) -> str:
     return param + pointer.removeprefix("#").replace("/", ".")
 
 
+def _violation(criterion: Criterion, text: str) -> str:
+    if isinstance(criterion, Schema):
+        return find_violation(criterion.schema, text)
+    value = json.loads(text).get(criterion.key)
+    is_valid = isinstance(value, str) and accepts(criterion.lark, value)
+    return "" if is_valid else f"its grammar does not allow {quote(value)}"
+
+
 def _answer(question: Question) -> Verdict:
     if isinstance(question, Check):
-        return Checked(find_violation(question.schema.schema, question.text))
+        return Checked(_violation(question.criterion, question.text))
     try:
         return compile_recipe(question)
     except InvalidRequest as error:

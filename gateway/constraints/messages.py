@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from corral.gateway.constraints.parts import Recipe, Schema
+from corral.gateway.constraints.parts import Criterion, Recipe
 
 
 class Check(Struct, frozen=True, tag=True):
-    """Asks whether a finished JSON text is valid under the whole of its schema."""
+    """Asks whether a finished JSON text meets the whole of its constraint."""
 
-    schema: Schema
+    criterion: Criterion
     text: str
 
 
@@ -19,8 +19,8 @@ class Compiled(Struct, frozen=True, tag=True):
     """A recipe's grammar for llguidance, and what that leaves out."""
 
     grammar: str
-    checked: list[Schema]
-    """The schemas that the grammar does not enforce whole, so that their values need a `Check`."""
+    checked: list[Criterion]
+    """The constraints that the grammar does not enforce whole, whose values need a `Check`."""
     ignored: list[str]
     """The places in the request of annotations that might be taken for constraints."""
 
@@ -33,7 +33,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class Checked(Struct, frozen=True, tag=True):
-    """How the text breaks its schema, or "" if it is valid."""
+    """How the text breaks its constraint, or "" if it is valid."""
 
     violation: str
 

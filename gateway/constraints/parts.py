@@ -56,7 +56,24 @@ class Arguments(_Part, frozen=True):
     """The tool's own keys, where `schema` allows any and so lists none."""
 
 
-Part = Choice | Regex | Schema | Grammar | Arguments
+class TextInput(_Part, frozen=True):
+    """The text must be arguments whose only value is a string that meets a constraint."""
+
+    arguments: Schema | Arguments
+    key: str
+    constraint: Regex | Grammar
+
+
+class TextCheck(_Part, frozen=True):
+    """What is left of a `TextInput` to check: that its string is a sentence of this Lark."""
+
+    key: str
+    lark: str
+
+
+Part = Choice | Regex | Schema | Grammar | Arguments | TextInput
+Criterion = Schema | TextCheck
+"""What a finished value is checked against."""
 
 
 class Recipe(Struct, frozen=True, tag=True):

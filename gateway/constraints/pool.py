@@ -60,7 +60,7 @@ class CompilerPool:
             async with self._slots.turn(tenant):
                 verdict = await self._ask(msgspec.json.encode(check))
         except TooCostly:
-            param = check.schema.param
+            param = check.criterion.param
             raise InvalidOutput(
                 f"The model's output is too costly to check against {param}; {self._limit()}.",
                 param=param,

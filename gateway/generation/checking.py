@@ -17,9 +17,10 @@ async def find_invalid_value(
     if (use := model_input.format.tool_use) and use.required and not answer.calls:
         return InvalidOutput("The model's output holds no call.", param="tool_choice")
     for param, text in values_of(answer, model_input.format):
-        if (schema := model_input.checked.get(param)) is None:
+        if (criterion := model_input.checked.get(param)) is None:
             continue
-        if violation := await context.services.compilers.check(Check(schema, text), context.tenant):
+        check = Check(criterion, text)
+        if violation := await context.services.compilers.check(check, context.tenant):
             return InvalidOutput(f"The model's output breaks {param}: {violation}.", param=param)
     return None
 

@@ -16,5 +16,5 @@ async def model_input(
     await context.bill.check(context.key)
     compiled = await context.services.compilers.compile(recipe, context.tenant)
     context.ignore(compiled.ignored)
-    checked = {schema.param: schema for schema in compiled.checked}
+    checked = {criterion.param: criterion for criterion in compiled.checked}
     return ModelInput(prompts, form, compiled.grammar, checked)

@@ -20,8 +20,9 @@ class ToolChoice:
 
 def allowed_calls(conversation: Conversation, choice: ToolChoice) -> ToolUse | None:
     """Return the calls that an answer may or must make, or None if it may make none."""
+    every_tool = conversation.tools + conversation.unlisted_tools
     offered: set[str] = set()
-    for tool in conversation.tools:
+    for tool in every_tool:
         if tool.name in offered:
             raise InvalidRequest(
                 f"tools has two functions named {quote(tool.name)}.", param="tools"
@@ -34,8 +35,8 @@ def allowed_calls(conversation: Conversation, choice: ToolChoice) -> ToolUse | N
         )
     allowed = offered if choice.names is None else set(choice.names)
     tools = {
-        f"tools[{index}]": tool
-        for index, tool in enumerate(conversation.tools)
+        tool.param or f"tools[{index}]": tool
+        for index, tool in enumerate(every_tool)
         if tool.name in allowed
     }
     if choice.mode == "required" and not tools:

@@ -30,6 +30,14 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
+class TextGrammar:
+    """A client's grammar for the text that a tool takes."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, slots=True)
 class Tool:
     """A function that the model may call."""
 
@@ -37,6 +45,12 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    param: str = ""
+    """Where in the request it stands, if that is not its place among the conversation's tools."""
+    alias: str | None = None
+    """Another name by which the model may call it."""
+    grammar: TextGrammar | None = None
+    """What its only parameter, a string, must match."""
 
     def definition(self) -> dict[str, Any]:
         """Return the tool in OpenAI's shape, which templates expect."""
@@ -78,3 +92,5 @@ class Conversation:
     """Whether the prompt opens an assistant turn, stops inside the last message, or just ends."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     thinking: Thinking = Thinking()
+    unlisted_tools: tuple[Tool, ...] = ()
+    """Tools that may be called too, but that the prompt's list of tools leaves out."""

@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from corral.gateway.prompt.model import Model
 from corral.protocol.profile import Profile
+from corral.workers.sampling.grammar import Grammars
 from tests.support import models
 
 # As in the real checkpoints, some markers are special tokens and some are only added ones.
@@ -147,3 +148,9 @@ class Family:
 @functools.cache
 def family(name):
     return Family(models.template_source(name), CALLERS.get(name, _CALLS_ALONE))
+
+
+@functools.cache
+def grammars(name):
+    """What a worker of this family builds its matchers with."""
+    return Grammars(family(name).profile, len(family(name).tokenizer))
