@@ -177,6 +177,9 @@ class GatewaySettings:
     quota_wait: Annotated[
         float, Flag("Seconds to wait for tokens that a key's running requests reserve.", minimum=0)
     ] = 30
+    keep_alive_seconds: Annotated[
+        float, Flag("The longest that a stream stays silent. 0 sends no keep-alives.", minimum=0)
+    ] = 10
     body_timeout: Annotated[
         float, Flag("Seconds for which a request's body may stall.", minimum=1)
     ] = 30

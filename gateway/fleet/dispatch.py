@@ -105,6 +105,12 @@ class Dispatcher:
         self._unflushed = False
         self._fault: Exception | None = None
 
+    @property
+    def awaited_worker_id(self) -> str:
+        """The worker at which the first sequence waits or runs, or "" if it has none."""
+        links = (sequence.link for sequence in self._sequences.values())
+        return next((link.worker.id for link in links if link), "")
+
     async def deliver(self, flush: Flush | None = None) -> bool:
         """Feed outputs until the caller has some to pass on. Return False if none are left.
 

@@ -57,6 +57,11 @@ class RequestContext:
         """The worker that began the answer, or "" if none has."""
         return self.dispatchers[-1].worker_id if self.dispatchers else ""
 
+    @property
+    def awaited_worker_id(self) -> str:
+        """The worker that has the request now, or "" if none has."""
+        return self.dispatchers[-1].awaited_worker_id if self.dispatchers else ""
+
     def ignore(self, fields: Iterable[str]) -> None:
         """Note fields as ignored. No reply could name more than the first thousands."""
         for name in fields:

@@ -66,11 +66,16 @@ async def chat_input(
     prepared = await _prepare(context, [prompt], form, space_first=space_first)
     # After reasoning, or with a marker for each, a model makes the choice well by itself.
     chooses_itself = is_dictated or turn.has_room_for_reasoning or syntax.form.texts[0].opener
-    is_undecided = constraint and use and not use.required and not chooses_itself
-    if is_undecided and not await _wants_to_call(context, pool, prompt, syntax):
-        form = replace(form, tool_use=None)
-        return await _prepare(context, [prompt], form, space_first=space_first)
-    return prepared
+    if not (constraint and use) or use.required or chooses_itself:
+        return prepared
+
+    async def without_calls_unless_wanted() -> ModelInput:
+        if await _wants_to_call(context, pool, prompt, syntax):
+            return prepared
+        no_calls = replace(form, tool_use=None)
+        return await _prepare(context, [prompt], no_calls, space_first=space_first)
+
+    return replace(prepared, reconsider=without_calls_unless_wanted)
 
 
 async def completion_input(

@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from corral.errors import InvalidRequest
 from corral.gateway.accounts.quotas import Demand
-from corral.gateway.constraints.parts import Schema
+from corral.gateway.constraints.parts import Criterion
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.prompt.encoding import Prompt
@@ -29,8 +29,10 @@ class ModelInput:
     format: AnswerFormat
     grammar: str | None
     """The compiled grammar that enforces `format`, if it needs one."""
-    checked: dict[str, Schema] = field(default_factory=dict)
-    """The schemas that the grammar does not enforce whole, by their place in the request."""
+    checked: dict[str, Criterion] = field(default_factory=dict)
+    """The constraints that the grammar does not enforce whole, by their place in the request."""
+    reconsider: "Callable[[], Awaitable[ModelInput]] | None" = None
+    """Returns the input to use after all, where that takes a worker, and so may take long."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class GenerationRequest:
     """None is the rest of the context."""
     logprobs: int | None = None
     """How many alternatives to report for each token. None reports no log-probabilities."""
+    logprobs_of_text_alone: bool = False
     echo: bool = False
     input: ModelInput
     """Dialects prepare it last, so that any other wrong field is refused before that work."""
@@ -118,6 +121,7 @@ class GenerationRequest:
             min_tokens=self.sampling.min_tokens,
             echo=self.echo,
             with_logprobs=self.logprobs is not None,
+            logprobs_of_text_alone=self.logprobs_of_text_alone,
         )
 
     def _submit(self, index: int) -> Submit:

@@ -1,5 +1,6 @@
 """Runs requests on the fleet. All work reaches a worker through this module."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -26,20 +27,31 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 4, 64
 
 
 class Generation:
-    """A running request. Take deltas from its `output` and `wait` for more, or get it `whole`."""
+    """A request's run. Get it `whole`, or `start` it, take deltas from `output` and `wait`."""
 
     def __init__(
-        self,
-        context: RequestContext,
-        request: GenerationRequest,
-        output: OutputStream,
-        dispatcher: Dispatcher,
+        self, context: RequestContext, request: GenerationRequest, output: OutputStream
     ) -> None:
         self.request = request
-        self.usage = output.usage
         self.output = output
         self._context = context
-        self._dispatcher = dispatcher
+        self._dispatcher: Dispatcher
+
+    @property
+    def usage(self) -> Usage:
+        return self.output.usage
+
+    async def start(self) -> None:
+        """Send the work, and return at its first token, by when any refusal has been raised."""
+        context, pool = self._context, self.request.pool
+        if reconsider := self.request.input.reconsider:
+            self.request = dataclasses.replace(self.request, input=await reconsider())
+            self.output = _output_stream(self.request)
+        await context.bill.open(context.key, pool.name, self.usage, self.request.demand())
+        self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
+        await self.wait()
+        waited = time.monotonic() - context.arrived
+        context.services.metrics.first_token.labels(pool.name).observe(waited)
 
     def threads(self, delta: Delta | None = None) -> Threads:
         """Return the threads for writing a delta, or else the whole reply."""
@@ -62,12 +74,13 @@ class Generation:
                 self.output.accept(draft.values.index)
 
     async def whole(self) -> list[Delta]:
-        """Wait for the end, and return each answer as one delta."""
+        """Run to the end, and return each answer as one delta."""
 
         def check_size() -> bool:
             self.request.check_reply(self._context.limits, self.usage.completion_tokens)
             return True
 
+        await self.start()
         while self.output.unfinished:
             # Deltas that are not taken add up, so no token has to wake this task.
             await self.wait(flush=check_size)
@@ -91,25 +104,22 @@ class Generation:
 
 
 async def generate(context: RequestContext, request: GenerationRequest) -> Generation:
-    """Start a request, and return at its first token, by when any refusal has been raised."""
-    pool, prompts, options = request.pool, request.input.prompts, request.output_options()
+    """Return a request's run, ready to start. Nothing here waits for a quota or a worker."""
     request.check_reply(context.limits)
-    output = await context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES).run_unless_small(
-        lambda: OutputStream(
-            prompts,
-            request.n,
-            pool.model.tokenizer,
-            options,
-            needs_check=bool(request.input.checked),
-        )
+    threads = context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES)
+    return Generation(
+        context, request, await threads.run_unless_small(lambda: _output_stream(request))
     )
-    await context.bill.open(context.key, pool.name, output.usage, request.demand())
-    dispatcher = _dispatch(context, pool, request.submits(), output.feed)
-    generation = Generation(context, request, output, dispatcher)
-    await generation.wait()
-    waited = time.monotonic() - context.arrived
-    context.services.metrics.first_token.labels(pool.name).observe(waited)
-    return generation
+
+
+def _output_stream(request: GenerationRequest) -> OutputStream:
+    return OutputStream(
+        request.input.prompts,
+        request.n,
+        request.pool.model.tokenizer,
+        request.output_options(),
+        needs_check=bool(request.input.checked),
+    )
 
 
 async def evaluate(

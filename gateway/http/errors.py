@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -49,9 +50,12 @@ def anthropic_error(error: CorralError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
 
 
-def error_reply(error: CorralError, path: str) -> Response:
-    """Return the error in the dialect that `path` belongs to."""
-    body = anthropic_error if path.startswith("/v1/messages") else openai_error
+def error_reply(error: CorralError, path: str, headers: Headers) -> Response:
+    """Return the error in the request's dialect. Both dialects have `/v1/models`."""
+    lists_for_anthropic = path.startswith("/v1/models") and "anthropic-version" in headers
+    body = (
+        anthropic_error if path.startswith("/v1/messages") or lists_for_anthropic else openai_error
+    )
     reply = json_reply(body(error), error.status)
     if error.retry_after:
         reply.headers["retry-after"] = str(error.retry_after)

@@ -67,7 +67,7 @@ class RequestMiddleware:
         except Exception as cause:
             error = context.fail(cause)
             if not reply.status:
-                await error_reply(error, scope["path"])(scope, receive, reply.send)
+                await error_reply(error, scope["path"], headers)(scope, receive, reply.send)
         finally:
             context.close()
             self._uploads.release(context)
@@ -166,13 +166,13 @@ class _Reply:
 
     def _headers(self) -> list[tuple[bytes, bytes]]:
         context = self._context
-        ignored = ", ".join(percent_encode(name[:100]) for name in context.ignored)
+        ignored = ", ".join(percent_encode(name[:100], safe="/[]") for name in context.ignored)
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
         headers = {
             b"x-request-id": context.request_id,
             b"request-id": context.request_id,  # Anthropic's name for it.
-            b"x-corral-worker": context.worker_id,
+            b"x-corral-worker": context.worker_id or context.awaited_worker_id,
             b"x-corral-ignored": ignored,
         }
         for standing in context.bill.tightest_quotas():

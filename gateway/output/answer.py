@@ -31,6 +31,7 @@ class AnswerReader:
         self._tokenizer = tokenizer
         self._options = options
         self._stop_ids, self._min_tokens = options.stops.ids, options.min_tokens
+        self._scores_text_alone = options.with_logprobs and options.logprobs_of_text_alone
         form = options.format
         # A constrained continuation is taken byte for byte, whatever the prompt ends in.
         self._literal = prompt.continued and form.constraint is not None and not echo
@@ -70,15 +71,18 @@ class AnswerReader:
                 break
             self.token_count += 1
             is_stop = token_id in self._stop_ids
-            if output.logprobs:
+            is_hidden = token_id in self._tokenizer.hidden_ids
+            if output.logprobs and not (self._scores_text_alone and (is_stop or is_hidden)):
                 logprob = output.logprobs[position]
                 self._held_tokens.append(
                     ScoredToken(token_id, self._decoded_chars, logprob, is_stop)
                 )
             if is_stop:
                 continue
-            if token_id not in self._tokenizer.hidden_ids:
+            if not is_hidden:
                 text = self._released(self._decoder.feed(token_id))
+                if self._scores_text_alone and reply and self._held_tokens:
+                    reply.note_score(self._held_tokens.pop(), self._decoded_chars)
             elif reply:
                 symbol = reply.symbol(token_id)
                 text = self._released(symbol and self._decoder.flush() + symbol)
@@ -92,7 +96,7 @@ class AnswerReader:
                 break
         if self._stop_string or (output.finish and not self.interruption):
             self._finish(output, delta)
-        elif reply and reply.parser.is_done and not self._scanner:
+        elif reply and reply.parser.is_done and not (self._scanner or self._scores_text_alone):
             self._reply = None
         if self._held_tokens:
             self._release_tokens(delta)

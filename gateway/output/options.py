@@ -49,3 +49,5 @@ class OutputOptions:
     """No stop string counts before this many tokens."""
     echo: bool
     with_logprobs: bool
+    logprobs_of_text_alone: bool = False
+    """Whether to leave out those of reasoning, calls and markers."""

@@ -1,9 +1,11 @@
 """Puts the reasoning, text and tool calls of a chat's reply into deltas."""
 
 import secrets
+from collections import deque
+from collections.abc import Iterator
 
 from corral.gateway.constraints.outline import ChatTurn
-from corral.gateway.output.delta import Delta
+from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.output.options import OutputOptions
 from corral.gateway.prompt.conversation import ToolCall
 from corral.model.replies.parser import Expectation, Piece, ReplyParser
@@ -16,12 +18,13 @@ class ReplyReader:
         form = self._form = options.format
         self._syntax = turn.syntax
         tools = form.tool_use.tools.values() if form.tool_use else ()
+        self._tools = {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
         expected = Expectation(
             start=turn.start,
             # In a grammar with no place for reasoning, its opener is data.
             may_reason=turn.has_room_for_reasoning or not form.is_constrained,
             is_constrained=form.is_constrained,
-            tools={tool.name: tool.parameters for tool in tools},
+            tools={name: tool.parameters for name, tool in self._tools.items()},
             # A call that a stop string cuts is text, so it cannot be sent before it is whole.
             streams_calls=not options.stops.strings,
         )
@@ -31,6 +34,7 @@ class ReplyReader:
         self._call_count = 0
         self._has_text = False
         self._late = Delta(0)
+        self._scored: deque[tuple[ScoredToken, int]] = deque()
 
     @property
     def is_over_budget(self) -> bool:
@@ -50,6 +54,11 @@ class ReplyReader:
         symbols = self._syntax.symbols
         return (symbols.of_tokens if self.parser.in_call else symbols.of_markers).get(token_id, "")
 
+    def note_score(self, token: ScoredToken, end: int) -> None:
+        """Keep a token that is about to be fed, up to `end`. It is reported if it spells text."""
+        # A token with only the start of a character belongs to that character.
+        self._scored.append((token, max(end, token.offset + 1)))
+
     def feed(self, text: str, delta: Delta) -> bool:
         """Add the text of one token to the delta. Return whether the token is reasoning."""
         was_reasoning = self.parser.in_reasoning
@@ -67,16 +76,28 @@ class ReplyReader:
             delta.finish = "tool_calls"
 
     def _add(self, pieces: list[Piece], delta: Delta) -> None:
-        for kind, text in pieces:
+        for piece in pieces:
+            kind, text = piece.kind, piece.text
             if kind == "text":
                 self._has_text |= bool(text)
-                (self._late if self._call else delta).text += text
+                target = self._late if self._call else delta
+                target.text += text
+                if self._scored:
+                    target.tokens += self._tokens_of(piece)
             elif kind == "reasoning":
                 (self._late if self._call or self._has_text else delta).reasoning += text
             elif kind == "call":
-                self._call = ToolCall(self._new_id(text), text, "")
+                name = self._tools[text].name
+                self._call = ToolCall(self._new_id(name), name, "")
             elif call := self._call:
                 delta.add_call(ToolCall(call.id, call.name, text))
+
+    def _tokens_of(self, piece: Piece) -> Iterator[ScoredToken]:
+        """Take the tokens that spell any of a piece of text, and drop those before it."""
+        while self._scored and self._scored[0][0].offset < piece.end:
+            token, end = self._scored.popleft()
+            if end > piece.start:
+                yield token
 
     def _new_id(self, name: str) -> str:
         index, self._call_count = self._form.earlier_calls + self._call_count, self._call_count + 1

@@ -1,12 +1,12 @@
 """Splits an answer into sections, for the dialects that reply in items or blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from corral.gateway.output.delta import Delta
+from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.conversation import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
@@ -33,6 +33,8 @@ class Change(NamedTuple):
 
     what: Literal["opened", "grew", "closed"]
     section: Section
+    tokens: Sequence[ScoredToken] = ()
+    """Those of the text by which it grew."""
 
 
 class Sections:
@@ -53,7 +55,7 @@ class Sections:
             if part.reasoning:
                 yield from self._add("reasoning", part.reasoning)
             if part.text:
-                yield from self._add("text", part.text)
+                yield from self._add("text", part.text, tokens=part.tokens)
             for call in part.calls:
                 yield from self._add("call", call.arguments, call)
         if delta.finish:
@@ -61,14 +63,20 @@ class Sections:
                 yield from self._add("text", "")
             yield from self._close(cut=delta.finish == "length")
 
-    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
+    def _add(
+        self,
+        kind: Kind,
+        text: str,
+        call: ToolCall | None = None,
+        tokens: Sequence[ScoredToken] = (),
+    ) -> Iterator[Change]:
         last = self.all[-1] if self.all else None
         if not last or last.kind != kind or (call and last.call and call.id != last.call.id):
             yield from self._close()
             self.all.append(Section(len(self.all), kind, call))
             yield Change("opened", self.all[-1])
         self.all[-1].pieces.append(text)
-        yield Change("grew", self.all[-1])
+        yield Change("grew", self.all[-1], tokens)
 
     def _close(self, *, cut: bool = False) -> Iterator[Change]:
         if self.all and (last := self.all[-1]).state == "open":

@@ -34,9 +34,11 @@ def tool(name, parameters, description="Does it.", **fields):
     return {"type": "function", "function": function}
 
 
-def spell(form, *calls):
+def spell(form, *calls, **options):
     """Calls, each a name and its arguments, in the format that --tool-format names so."""
-    return TOOL_FORMATS[form][0].spell([(name, json.dumps(given)) for name, given in calls])
+    return TOOL_FORMATS[form][0].spell(
+        [(name, json.dumps(given, **options)) for name, given in calls]
+    )
 
 
 def object_of(**properties):

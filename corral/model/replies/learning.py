@@ -75,7 +75,8 @@ def _read_back(syntax: Syntax, answer: str) -> SampleTurn | None:
     parser = ReplyParser(syntax, Expectation(tools=dict.fromkeys(FUNCTIONS, _SCHEMA)))
     pieces = parser.feed(syntax.symbols.encode(answer)) + parser.end(cut=False)
     texts, calls = {"reasoning": "", "text": ""}, []
-    for kind, text in pieces:
+    for piece in pieces:
+        kind, text = piece.kind, piece.text
         if kind == "call":
             calls.append([text, ""])
         elif kind == "arguments":

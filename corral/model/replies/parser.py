@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import regex
+from msgspec import Struct
 
 from corral.model.replies.calls import Call, CallReader, Schemas
 from corral.model.replies.formats import ReplyFormat
@@ -17,13 +18,21 @@ Start = Literal["turn", "reasoning", "answer", "text"]
 """Where a prompt leaves off: before all, in the reasoning, after it, or in the answer's text."""
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
-Piece = tuple[Kind, str]
-"""The next part of a reply. A `call` has the function's name, and its `arguments` follow."""
 
 _NOTHING = Pattern("(*FAIL)")
 _LINE_BREAKS = Pattern(r"\n{0,2}")
 _CHARACTER = Pattern(f"{LAYOUT}(?!{END}).?")
 _END = Pattern(END)
+
+
+class Piece(Struct, gc=False):
+    """The next part of a reply. A `call` has the function's name, and its `arguments` follow."""
+
+    kind: Kind
+    text: str
+    start: int = 0
+    end: int = 0
+    """For the kind `text`, where it stands in all that was fed."""
 
 
 class Syntax:
@@ -169,8 +178,9 @@ class ReplyParser:
         while found := (yield from scanner.until(syntax.call_or_text_end, self._add_text)):
             if found["call"] is None or (yield from self._calls(readers)):
                 return
+            start = scanner.offset
             if character := (yield from scanner.take(_CHARACTER)):
-                self._add_text(character[0])
+                self._add_text(character[0], start)
 
     def _calls(self, readers: list[CallReader]) -> Reading[bool]:
         """Read the calls that start here, in the first format that fits. Return whether any do."""
@@ -205,13 +215,14 @@ class ReplyParser:
     def _begin_call(self, name: str) -> None:
         self._has_called = True
         self._scanner.unmark()
-        self._pieces.append(("call", name))
+        self._pieces.append(Piece("call", name))
 
     def _add_arguments(self, text: str) -> None:
-        self._pieces.append(("arguments", text))
+        self._pieces.append(Piece("arguments", text))
 
     def _add_reasoning(self, text: str) -> None:
-        self._pieces.append(("reasoning", without_symbols(text)))
+        self._pieces.append(Piece("reasoning", without_symbols(text)))
 
-    def _add_text(self, text: str) -> None:
-        self._pieces.append(("text", without_symbols(text)))
+    def _add_text(self, text: str, start: int | None = None) -> None:
+        start = self._scanner.passed_from if start is None else start
+        self._pieces.append(Piece("text", without_symbols(text), start, start + len(text)))

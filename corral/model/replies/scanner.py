@@ -38,7 +38,16 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._mark: int | None = None
+        self._length = 0
+        """That of the whole text, of which `_text` is the end."""
         self.has_ended = False
+        self.passed_from = 0
+        """Where in the whole text the piece starts that `until` has passed on last."""
+
+    @property
+    def offset(self) -> int:
+        """This place, counted from the start of the whole text."""
+        return self._length - len(self._text) + self._at
 
     @property
     def unread(self) -> str:
@@ -49,6 +58,7 @@ class Scanner:
         return self._text.endswith(CUT)
 
     def feed(self, text: str) -> None:
+        self._length += len(text)
         if self._mark is None:
             self._text, self._at = self._text[self._at :] + text, 0
         else:
@@ -112,6 +122,7 @@ class Scanner:
                     found = None
             if found:
                 end = found.start()
+            self.passed_from = self.offset
             self._at = found.end() if found else end
             if end > start:
                 write(text[start:end])

@@ -7,6 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from corral.errors import InvalidRequest
+from corral.gateway.api.anthropic.blocks import Block, checked
+from corral.gateway.api.anthropic.tools import (
+    AnthropicTool,
+    AnthropicToolChoice,
+    Toolbox,
+    unused_fields,
+)
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
@@ -16,92 +23,56 @@ from corral.gateway.api.fields.conversation import (
     join_parts,
 )
 from corral.gateway.http.bodies import Body, Refused
-from corral.gateway.prompt.conversation import Conversation, Message, Thinking, Tool, ToolCall
-
-_NEEDS = {
-    "text": ("text",),
-    "thinking": ("thinking",),
-    "redacted_thinking": (),
-    "tool_use": ("id", "name"),
-    "tool_result": ("tool_use_id",),
-}
-
-
-class Block(Body):
-    """A content block of a message. `type` says which fields apply."""
-
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str = ""
-    thinking: str = ""
-    signature: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: str | list[ContentPart] = ""
-    is_error: bool = False
-
-    def check(self, role: str, param: str) -> None:
-        """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""
-        for field in set(_NEEDS[self.type]) - self.model_fields_set:
-            raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
-        if self.type != "text" and role != ("user" if self.type == "tool_result" else "assistant"):
-            raise InvalidRequest(
-                f"{param} is a {self.type} block, which no {role} message takes.", param=param
-            )
-
-    def result(self, param: str) -> Message:
-        """Return a `tool_result` block as a tool message."""
-        text = join_parts(self.content, f"{param}.content")
-        # Chat templates have no place for the flag, and the model must not miss it.
-        return Message(
-            "tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id
-        )
+from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
 
 
 class AnthropicMessage(Body):
     refused = {"tool_calls": ([],)}
 
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[Block] | None = None
 
-    def to_messages(self, param: str) -> Iterator[Message]:
+    def to_messages(self, toolbox: Toolbox, param: str) -> Iterator[Message]:
         """Yield a message for each tool result, and then one for all other blocks."""
-        if isinstance(self.content, str):
-            yield Message(self.role, self.content)
+        if self.content is None:
+            if self.role != "system":  # That may bring only settings.
+                raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
             return
-        for index, block in enumerate(self.content):
-            block.check(self.role, f"{param}.content[{index}]")
+        if isinstance(self.content, str) or not self.content:
+            yield Message(self.role, self.content if isinstance(self.content, str) else "")
+            return
+        texts, rest = [], []
+        for place, block in checked(self.content, self.role, f"{param}.content").items():
+            text = block.to_text(toolbox, place)
             if block.type == "tool_result":
-                yield block.result(f"{param}.content[{index}]")
-        if rest := [block for block in self.content if block.type != "tool_result"]:
+                yield Message("tool", text or "", call_id=block.tool_use_id)
+            else:
+                texts += [] if text is None else [text]
+                rest.append(block)
+        if rest:
             yield Message(
                 self.role,
-                "\n".join(block.text for block in rest if block.type == "text"),
+                "\n".join(texts),
                 tuple(
                     ToolCall(b.id, b.name, arguments_text(b.input))
                     for b in rest
                     if b.type == "tool_use"
                 ),
-                reasoning="\n".join(b.thinking for b in rest if b.type == "thinking") or None,
+                reasoning="\n".join(b.reasoning for b in rest if b.type == "thinking") or None,
             )
-        elif not self.content:
-            yield Message(self.role, "")
-
-
-class AnthropicTool(Body):
-    refused = {"parameters": ()}
-
-    type: Literal["custom"] = "custom"
-    name: Annotated[str, Field(min_length=1)]
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
 
 
 class ThinkingOptions(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] = Field(
+        description="`between_tools` turns thinking off, like `disabled`."
+    )
     budget_tokens: ThinkingBudget | None = None
+    display: str = Field("summarized", description="`omitted` sends it only as a signature.")
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        yield from super().unknown_fields(prefix)
+        if self.display not in ("summarized", "omitted"):
+            yield f"{prefix}display"
 
 
 class OutputConfig(Body):
@@ -123,12 +94,14 @@ class MessagesInput(Body):
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: str | list[ContentPart] = ""
     tools: list[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] = {}
 
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         yield from super().unknown_fields(prefix)
+        yield from unused_fields(self.tools)
         if self._has_billing_line():
             yield "system.x-anthropic-billing-header"
 
@@ -140,26 +113,30 @@ class MessagesInput(Body):
         first = self.system[0].text if self.system and isinstance(self.system, list) else None
         return bool(first and re.fullmatch(r"x-anthropic-billing-header:.*\s*", first))
 
-    def conversation(self) -> Conversation:
+    def conversation(self) -> tuple[Conversation, Toolbox]:
+        """Return the conversation, and its tools as they stand at its end."""
+        toolbox = Toolbox(self.tools, self.tool_choice.name)
         system = join_parts(self.system[1:] if self._has_billing_line() else self.system, "system")
         messages = [Message("system", system)] if system else []
         for index, message in enumerate(self.messages):
-            messages += message.to_messages(f"messages[{index}]")
+            messages += message.to_messages(toolbox, f"messages[{index}]")
+        if not messages:
+            raise InvalidRequest("messages holds nothing that a model can read.", param="messages")
         # In this API, an assistant message at the end is the start of the answer.
         begun = messages[-1].role == "assistant" and not messages[-1].calls
-        return Conversation(
+        conversation = Conversation(
             tuple(messages),
-            tuple(
-                Tool(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
-            ),
+            toolbox.listed,
             "continued" if begun else "new_turn",
             self.chat_template_kwargs,
             self._thinking(),
+            tuple(toolbox.unlisted),
         )
+        return conversation, toolbox
 
     def _thinking(self) -> Thinking:
         effort, asked = self.output_config.effort or None, self.thinking
         if asked is None:
             return Thinking("output_config.effort", effort=effort)
-        return Thinking("thinking", asked.type != "disabled", effort, asked.budget_tokens)
+        is_on = asked.type in ("enabled", "adaptive")
+        return Thinking("thinking", is_on, effort, asked.budget_tokens)

@@ -7,6 +7,7 @@ from msgspec import Raw
 from pydantic_core import from_json
 
 from corral.errors import CorralError
+from corral.gateway.api.fields.sealed import seal
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.errors import anthropic_error
 from corral.gateway.http.sse import named_event
@@ -25,14 +26,17 @@ _DELTAS = {
 class MessageWriter:
     """Writes a generation as one message, or as the events that build it."""
 
-    def __init__(self, generation: Generation, stop_sequences: list[str]) -> None:
+    def __init__(
+        self, generation: Generation, stop_sequences: list[str], *, omits_thinking: bool
+    ) -> None:
+        self._omits_thinking = omits_thinking
         self._generation = generation
         self._stop_sequences = stop_sequences
         self._sections = Sections()
 
     async def whole(self) -> dict[str, Any]:
         changes = self._sections.feed(*await self._generation.whole())
-        blocks = [_block(section) for what, section in changes if what == "closed"]
+        blocks = [self._block(section) for what, section, _ in changes if what == "closed"]
         return self._message(blocks, self._generation.usage)
 
     def opening(self) -> bytes:
@@ -40,7 +44,10 @@ class MessageWriter:
         return named_event("message_start", message=self._message([], prompt_only))
 
     def events(self, delta: Delta) -> bytes:
-        return b"".join(map(_event, self._sections.feed(delta)))
+        return b"".join(map(self._events, self._sections.feed(delta)))
+
+    def keep_alive(self) -> bytes:
+        return named_event("ping")
 
     async def closing(self) -> bytes:
         last = named_event(
@@ -67,7 +74,45 @@ class MessageWriter:
         # A named template's own stop string only ends the turn.
         if end.finish == "stop" and end.stop_string in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
-        return {"stop_reason": end.finish and _STOP_REASONS[end.finish], "stop_sequence": None}
+        reason = end.finish and _STOP_REASONS[end.finish]
+        if end.finish == "length" and self._has_filled_the_context():
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _has_filled_the_context(self) -> bool:
+        """Return whether the context ran out before `max_tokens` did."""
+        request, usage = self._generation.request, self._generation.usage
+        is_full = usage.total_tokens >= request.pool.context_length
+        return is_full and usage.completion_tokens != request.max_tokens
+
+    def _events(self, change: Change) -> bytes:
+        what, section, _ = change
+        index, is_omitted = section.index, self._omits_thinking and section.kind == "reasoning"
+        if what == "opened":
+            return named_event(
+                "content_block_start", index=index, content_block=self._block(section)
+            )
+        if what == "grew":
+            kind, field = _DELTAS[section.kind]
+            return b"" if is_omitted else _delta(index, {"type": kind, field: section.pieces[-1]})
+        stop = named_event("content_block_stop", index=index)
+        if is_omitted:
+            return (
+                _delta(index, {"type": "signature_delta", "signature": seal(section.text)}) + stop
+            )
+        return stop
+
+    def _block(self, section: Section) -> dict[str, Any]:
+        text = section.text
+        if call := section.call:
+            # As the model wrote it, so that no number loses a digit.
+            arguments = _whole_part(text) if section.state == "cut" else Raw(text or "{}")
+            return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+        if section.kind == "text":
+            return {"type": "text", "text": text}
+        if self._omits_thinking:
+            return {"type": "thinking", "thinking": "", "signature": text and seal(text)}
+        return {"type": "thinking", "thinking": text, "signature": ""}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
@@ -81,29 +126,8 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _event(change: Change) -> bytes:
-    what, section = change
-    if what == "opened":
-        return named_event(
-            "content_block_start", index=section.index, content_block=_block(section)
-        )
-    if what == "closed":
-        return named_event("content_block_stop", index=section.index)
-    kind, field = _DELTAS[section.kind]
-    delta = {"type": kind, field: section.pieces[-1]}
-    return named_event("content_block_delta", index=section.index, delta=delta)
-
-
-def _block(section: Section) -> dict[str, Any]:
-    if call := section.call:
-        # As the model wrote it, so that no number loses a digit.
-        arguments = (
-            _whole_part(section.text) if section.state == "cut" else Raw(section.text or "{}")
-        )
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-    if section.kind == "reasoning":
-        return {"type": "thinking", "thinking": section.text, "signature": ""}
-    return {"type": "text", "text": section.text}
+def _delta(index: int, delta: dict[str, str]) -> bytes:
+    return named_event("content_block_delta", index=index, delta=delta)
 
 
 def _whole_part(arguments: str) -> Any:

@@ -1,12 +1,10 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.anthropic.input import MessagesInput
 from corral.gateway.api.anthropic.output import MessageWriter
 from corral.gateway.api.fields.constraints import FlatFormat
@@ -16,8 +14,6 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
-from corral.gateway.generation.tools import ToolChoice
-from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.prompt.encoding import count
@@ -25,28 +21,11 @@ from corral.gateway.prompt.encoding import count
 router = new_router("Anthropic")
 
 
-class AnthropicToolChoice(Body):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool = False
-
-    def to_choice(self) -> ToolChoice:
-        if (self.type == "tool") != (self.name is not None):
-            raise InvalidRequest(
-                'tool_choice.name and the type "tool" go together.', param="tool_choice"
-            )
-        if self.type == "tool":
-            return ToolChoice("required", (self.name or "",), parallel=False)
-        mode = "required" if self.type == "any" else self.type
-        return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
-
-
 class MessagesRequest(MessagesInput, GenerationFields):
     refused = {**GenerationFields.refused, **MessagesInput.refused}
 
     max_tokens: Budget | None = None
     stop_sequences: list[str] = []
-    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     output_format: FlatFormat | None = None
 
     def stop_strings(self) -> list[str]:
@@ -61,6 +40,7 @@ class MessagesRequest(MessagesInput, GenerationFields):
     async def to_request(self, context: RequestContext) -> GenerationRequest:
         pool, limits = context.models.find(self.model, "generation"), context.limits
         limits.check("max_stop_strings", "stop_sequences", len(self.stop_sequences), "strings")
+        conversation, toolbox = await context.threads.run_unless_small(self.conversation)
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),
@@ -69,8 +49,8 @@ class MessagesRequest(MessagesInput, GenerationFields):
             input=await chat_input(
                 context,
                 pool,
-                await context.threads.run_unless_small(self.conversation),
-                self.tool_choice.to_choice(),
+                conversation,
+                self.tool_choice.to_choice(toolbox),
                 self.constraint(limits, *self.formats()),
             ),
         )
@@ -84,7 +64,8 @@ class MessageTokens(TypedDict):
 async def create_message(body: MessagesRequest, context: Context) -> Response:
     """Generate the next message of a conversation, whole or as a stream of events."""
     generation = await generate(context, await body.to_request(context))
-    writer = MessageWriter(generation, body.stop_strings())
+    is_omitted = body.thinking is not None and body.thinking.display == "omitted"
+    writer = MessageWriter(generation, body.stop_strings(), omits_thinking=is_omitted)
     return await generation_reply(generation, writer, stream=body.stream)
 
 
@@ -92,5 +73,5 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
     """Count the tokens of the prompt that `/v1/messages` would build from this input."""
     pool = context.models.find(body.model)
-    conversation = await context.threads.run_unless_small(body.conversation)
+    conversation, _ = await context.threads.run_unless_small(body.conversation)
     return MessageTokens(input_tokens=await chat_tokens(context, pool, conversation, count))

@@ -1,6 +1,6 @@
 """Log-probabilities as OpenAI's APIs write them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -32,7 +32,7 @@ def finite(logprob: float) -> float:
     return max(logprob, -9999.0)
 
 
-def entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+def entries(tokens: Iterable[ScoredToken], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
     """Yield the tokens as entries of OpenAI's `logprobs` list, without stop tokens."""
 
     def entry(token_id: int, logprob: float) -> dict[str, Any]:

@@ -60,6 +60,9 @@ class ChoicesWriter(ABC):
             events += self._chunk % choice
         return events
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     async def closing(self) -> bytes:
         done = b"data: [DONE]\n\n"
         if not self._streams_usage:

@@ -1,7 +1,12 @@
-"""OpenAI's list of models."""
+"""The list of models, in one shape that OpenAI's clients, Anthropic's and Codex CLI all read."""
 
+from datetime import UTC, datetime
+from typing import Annotated, Any, NotRequired
+
+from fastapi import Query
 from typing_extensions import TypedDict
 
+from corral.gateway.api.openai.codex import catalog_entry
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
 
@@ -15,11 +20,22 @@ class ModelCard(TypedDict):
     owned_by: str
     max_model_len: int
     kind: str
+    # Anthropic's fields.
+    type: str
+    display_name: str
+    created_at: str
+    lifecycle: str
+    max_input_tokens: int
+    max_tokens: int
 
 
 class ModelList(TypedDict):
     object: str
     data: list[ModelCard]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
+    models: NotRequired[list[dict[str, Any]]]
 
 
 class DeletedModel(TypedDict):
@@ -29,13 +45,36 @@ class DeletedModel(TypedDict):
 
 
 @router.get("/v1/models")
-async def list_models(context: Context) -> ModelList:
-    """List the models that have a ready worker."""
+async def list_models(
+    context: Context,
+    limit: Annotated[int | None, Query(ge=1, description="Default: all.")] = None,
+    after_id: str | None = None,
+    before_id: str | None = None,
+    client_version: Annotated[str | None, Query(description="Adds Codex's `models`.")] = None,
+) -> ModelList:
+    """List the models that have a ready worker, by name."""
     fleet = context.services.fleet
-    return ModelList(
+    pools = [
+        pool
+        for pool in context.models.all()
+        if fleet.ready_links(pool)
+        and (after_id is None or pool.name > after_id)
+        and (before_id is None or pool.name < before_id)
+    ]
+    page = pools[-limit:] if limit and before_id else pools[:limit]
+    listing = ModelList(
         object="list",
-        data=[_card(pool) for pool in context.models.all() if fleet.ready_links(pool)],
+        data=list(map(_card, page)),
+        has_more=len(page) < len(pools),
+        first_id=page[0].name if page else None,
+        last_id=page[-1].name if page else None,
     )
+    if client_version is not None:
+        chats = (
+            pool for pool in page if pool.model.kind == "generation" and pool.model.has_template
+        )
+        listing["models"] = list(map(catalog_entry, chats))
+    return listing
 
 
 @router.get("/v1/models/{model:path}")
@@ -63,4 +102,10 @@ def _card(pool: Pool) -> ModelCard:
         owned_by="corral",
         max_model_len=pool.context_length,
         kind=pool.model.kind,
+        type="model",
+        display_name=pool.name,
+        created_at=datetime.fromtimestamp(pool.created, UTC).isoformat(),
+        lifecycle="active",
+        max_input_tokens=pool.context_length,
+        max_tokens=pool.context_length,
     )

@@ -1,20 +1,29 @@
 """The input of OpenAI's Responses API."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field
-
-from corral.errors import InvalidRequest, quote
+from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
     ContentPart,
-    FunctionDefinition,
     ThinkingBudget,
     arguments_text,
     join_parts,
 )
+from corral.gateway.api.fields.generation import Budget, budget
+from corral.gateway.api.fields.sealed import unseal
 from corral.gateway.api.responses.store import ResponseStore
+from corral.gateway.api.responses.tools import (
+    ResponsesTool,
+    ToolSet,
+    custom_arguments,
+    function_name,
+)
+from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.truncation import messages_to_drop
 from corral.gateway.http.bodies import Body, Refused
 from corral.gateway.http.replies import encode
 from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
@@ -28,7 +37,7 @@ class ReasoningPart(Body):
 
 
 class InputItem(Body):
-    """A message, a function call, a call's output, reasoning or a reference to a stored item.
+    """A message, a call, a call's output, reasoning or a reference to a stored item.
 
     `type` says which fields apply.
     """
@@ -36,7 +45,13 @@ class InputItem(Body):
     refused = {"tool_calls": ([],)}
 
     type: Literal[
-        "message", "function_call", "function_call_output", "reasoning", "item_reference"
+        "message",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "reasoning",
+        "item_reference",
     ] = "message"
     id: str | None = None
     status: str | None = None
@@ -44,9 +59,17 @@ class InputItem(Body):
     content: str | list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str = ""
+    input: str | None = None
     output: str | list[ContentPart] | None = None
     summary: list[ReasoningPart] = []
+    encrypted_content: str = ""
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        yield from super().unknown_fields(prefix)
+        if self.encrypted_content and unseal(self.encrypted_content) is None:
+            yield f"{prefix}encrypted_content"
 
     @property
     def is_reference(self) -> bool:
@@ -62,39 +85,23 @@ class InputItem(Body):
             case "message":
                 content = join_parts(need(self.content, "content"), f"{param}.content")
                 return Message(need(self.role, "role"), content)
-            case "function_call":
+            case "function_call" | "custom_tool_call":
                 call = ToolCall(
                     need(self.call_id, "call_id"),
-                    need(self.name, "name"),
-                    arguments_text(self.arguments),
+                    function_name(self.namespace, need(self.name, "name")),
+                    arguments_text(self.arguments)
+                    if self.type == "function_call"
+                    else custom_arguments(need(self.input, "input")),
                 )
                 return Message("assistant", "", (call,))
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 output = join_parts(need(self.output, "output"), f"{param}.output")
                 return Message("tool", output, call_id=need(self.call_id, "call_id"))
             case _:
                 thoughts = join_parts(self.content or "", f"{param}.content")
-                return Message(
-                    "assistant", "", reasoning=thoughts or "\n".join(p.text for p in self.summary)
-                )
-
-
-class ResponsesTool(FunctionDefinition):
-    type: str = Field("function", description="Only `function`: Corral hosts no tools.")
-    name: Annotated[str, Field(min_length=1)] = ""
-
-    def check(self, param: str) -> None:
-        if self.type != "function":
-            raise InvalidRequest(
-                f'{param}.type is {quote(self.type)}, but only "function" is supported: Corral '
-                "hosts no tools, and takes no custom tools or namespaces.",
-                param=f"{param}.type",
-            )
-        if not self.name:
-            raise InvalidRequest(
-                f"{param}.name is required. In this API it stands beside type.",
-                param=f"{param}.name",
-            )
+                summary = "\n".join(part.text for part in self.summary)
+                reasoning = thoughts or unseal(self.encrypted_content) or summary
+                return Message("assistant", "", reasoning=reasoning)
 
 
 class ReasoningOptions(Body):
@@ -110,7 +117,6 @@ class ResponsesInput(Body):
         "context_management": ([],),
         "conversation": (),
         "prompt": (),
-        "truncation": ("disabled",),
     }
 
     model: str | None = None
@@ -118,9 +124,15 @@ class ResponsesInput(Body):
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[ResponsesTool] = []
+    truncation: Literal["auto", "disabled"] = "disabled"
+    max_output_tokens: Budget | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     thinking_token_budget: ThinkingBudget | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @functools.cached_property
+    def tool_set(self) -> ToolSet:
+        return ToolSet(self.tools)
 
     async def items(self, context: RequestContext, store: ResponseStore) -> dict[str, InputItem]:
         """Return all items of the conversation, with stored ones fetched.
@@ -147,22 +159,40 @@ class ResponsesInput(Body):
         )
         return {param: read.get(param) or given[param] for param in (*earlier, *given)}
 
-    def conversation(self, items: dict[str, InputItem]) -> Conversation:
+    async def conversation(
+        self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
+    ) -> Conversation:
+        """Return the conversation of the items, or with `truncation` of those that fit."""
+        whole = await context.threads.run_unless_small(lambda: self._conversation(items))
+        if self.truncation == "disabled":
+            return whole
+        params, given = list(items), list(items.values())
+
+        def of_items(kept: Iterable[int]) -> Conversation:
+            return self._conversation({params[index]: given[index] for index in kept})
+
+        messages = await context.threads.run_unless_small(
+            lambda: [item.to_message(param) for param, item in items.items()]
+        )
+        max_tokens = budget(self.max_output_tokens, "max_output_tokens")
+        dropped = await messages_to_drop(context, pool, messages, of_items, max_tokens)
+        context.ignore(params[index] for index in sorted(dropped))
+        kept = [index for index in range(len(given)) if index not in dropped]
+        return await context.threads.run_unless_small(lambda: of_items(kept))
+
+    def _conversation(self, items: dict[str, InputItem]) -> Conversation:
         messages = [Message("system", self.instructions)] if self.instructions else []
         messages += _turns(items)
         if not messages:
             raise InvalidRequest(
                 "input is empty; it needs text or at least one item.", param="input"
             )
-        for index, tool in enumerate(self.tools):
-            tool.check(f"tools[{index}]")
-        effort, budget = self.reasoning.effort, self.thinking_token_budget
-        tools = tuple(tool.to_tool() for tool in self.tools)
+        effort, bound = self.reasoning.effort, self.thinking_token_budget
         return Conversation(
             tuple(messages),
-            tools,
+            self.tool_set.functions,
             template_kwargs=self.chat_template_kwargs,
-            thinking=Thinking.from_effort("reasoning.effort", effort, budget),
+            thinking=Thinking.from_effort("reasoning.effort", effort, bound),
         )
 
 

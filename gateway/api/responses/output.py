@@ -10,16 +10,22 @@ from msgspec import Raw
 
 from corral.errors import CorralError
 from corral.gateway.api.fields.logprobs import entries
-from corral.gateway.api.responses.store import item_id
+from corral.gateway.api.responses.items import (
+    CustomCallItem,
+    Event,
+    FunctionCallItem,
+    Item,
+    MessageItem,
+    ReasoningItem,
+)
+from corral.gateway.api.responses.tools import Origin
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import named_event
 from corral.gateway.output.delta import Delta
-from corral.gateway.output.sections import Change, Section, Sections
+from corral.gateway.output.sections import Section, Sections
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
+_FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 """Stores a finished response, and says whether there was room."""
@@ -28,7 +34,17 @@ Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 class ResponseWriter:
     """Writes a generation as one response, or as the events that build it."""
 
-    def __init__(self, generation: Generation, echo: dict[str, Any], keep: Keep | None) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        echo: dict[str, Any],
+        origins: dict[str, Origin],
+        keep: Keep | None,
+        *,
+        seals_reasoning: bool,
+    ) -> None:
+        self._origins = origins
+        self._seals_reasoning = seals_reasoning
         self._generation = generation
         self._keep = keep
         self._tokenizer = generation.request.pool.model.tokenizer
@@ -43,14 +59,12 @@ class ResponseWriter:
             **echo,
         }
         self._sections = Sections()
-        self._logprobs: list[Raw] = []
-        """Encoded, because the last events repeat them all."""
-        self._logprobs_sent = 0
+        self._items: list[Item] = []
         self._numbers = itertools.count()
 
     async def whole(self) -> dict[str, Any]:
         (answer,) = await self._generation.whole()
-        await self._generation.threads().run_unless_small(lambda: list(self._changes(answer)))
+        await self._generation.threads().run_unless_small(lambda: list(self._events(answer)))
         return await self._final_response()
 
     def opening(self) -> bytes:
@@ -58,9 +72,11 @@ class ResponseWriter:
         return self._event("created", response=response) + self._status(response)
 
     def events(self, delta: Delta) -> bytes:
-        return b"".join(
-            [event for change in self._changes(delta) for event in self._events(change)]
-        )
+        return b"".join([self._event(kind, **fields) for kind, fields in self._events(delta)])
+
+    def keep_alive(self) -> bytes:
+        # A comment would not do: Codex counts only events.
+        return self._status(self._response())
 
     async def closing(self) -> bytes:
         response = await self._final_response()
@@ -69,7 +85,7 @@ class ResponseWriter:
     def failure(self, error: CorralError) -> bytes:
         """Return an `error` event and a `response.failed` event. Clients look for either one."""
         message, number = str(error), next(self._numbers)
-        code = "invalid_prompt" if error.status == 400 else "server_error"
+        code = _FAILURE_CODES.get(error.status, "server_error")
         failed = {"status": "failed", "store": False, "error": {"code": code, "message": message}}
         return named_event(
             "error", code=error.code, message=message, param=error.param, sequence_number=number
@@ -87,12 +103,9 @@ class ResponseWriter:
 
     def _response(self) -> dict[str, Any]:
         """Return the response object as it stands now."""
-        output, finish, usage = (
-            self._sections.all,
-            self._sections.end.finish,
-            self._generation.usage,
-        )
-        response = self._head | {"status": "in_progress", "output": list(map(self._item, output))}
+        finish, usage = self._sections.end.finish, self._generation.usage
+        output = [item.body() for item in self._items]
+        response = self._head | {"status": "in_progress", "output": output}
         if finish == "length":
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
         elif finish:
@@ -113,54 +126,26 @@ class ResponseWriter:
     def _status(self, response: dict[str, Any]) -> bytes:
         return self._event(response["status"], response=response)
 
-    def _changes(self, delta: Delta) -> Iterator[Change]:
-        self._logprobs += (Raw(encode(entry)) for entry in entries(delta.tokens, self._tokenizer))
-        return self._sections.feed(delta)
-
-    def _events(self, change: Change) -> Iterator[bytes]:
-        what, section = change
-        stream, index = _STREAMS[section.kind], section.index
-        place: dict[str, Any] = {"item_id": self._item_id(section), "output_index": index}
-        if not section.call:
-            place["content_index"] = 0
-        if what == "opened":
-            yield self._event("output_item.added", output_index=index, item=self._item(section))
-            if not section.call:
-                yield self._event("content_part.added", **place, part=self._part(section))
-        elif what == "grew":
-            if section.kind == "text":
-                place["logprobs"] = self._logprobs[self._logprobs_sent :]
-                self._logprobs_sent = len(self._logprobs)
-            yield self._event(f"{stream}.delta", **place, delta=section.pieces[-1])
-        else:
-            if section.call:
-                name, arguments = section.call.name, section.text
-                yield self._event(f"{stream}.done", **place, name=name, arguments=arguments)
+    def _events(self, delta: Delta) -> Iterator[Event]:
+        """Bring the items up to date, and yield the events of that. Encode each before the next."""
+        for what, section, tokens in self._sections.feed(delta):
+            if what == "opened":
+                self._items.append(self._new_item(section))
+                yield from self._items[-1].opened()
+            elif what == "grew":
+                logprobs = [Raw(encode(entry)) for entry in entries(tokens, self._tokenizer)]
+                yield from self._items[-1].grew(logprobs)
             else:
-                part = self._part(section)
-                whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-                yield self._event(f"{stream}.done", **place, **whole)
-                yield self._event("content_part.done", **place, part=part)
-            yield self._event("output_item.done", output_index=index, item=self._item(section))
+                yield from self._items[-1].closed()
+
+    def _new_item(self, section: Section) -> Item:
+        if section.call:
+            origin = self._origins[section.call.name]
+            kind = CustomCallItem if origin.is_custom else FunctionCallItem
+            return kind(self._id, section, origin)
+        if section.kind == "reasoning":
+            return ReasoningItem(self._id, section, is_sealed=self._seals_reasoning)
+        return MessageItem(self._id, section)
 
     def _event(self, kind: str, **data: Any) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **data)
-
-    def _item_id(self, section: Section) -> str:
-        return item_id(_ID_PREFIXES[section.kind], self._id, section.index)
-
-    def _item(self, section: Section) -> dict[str, Any]:
-        item = {"id": self._item_id(section), "status": _STATUSES[section.state]}
-        if call := section.call:
-            named = {"call_id": call.id, "name": call.name}
-            return {"type": "function_call", **item, **named, "arguments": section.text}
-        content = [self._part(section)] if section.pieces else []
-        if section.kind == "reasoning":
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
-
-    def _part(self, section: Section) -> dict[str, Any]:
-        part = {"type": _STREAMS[section.kind], "text": section.text}
-        if section.kind == "reasoning":
-            return part
-        return {**part, "annotations": [], "logprobs": self._logprobs if section.pieces else []}

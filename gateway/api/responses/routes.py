@@ -8,17 +8,17 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.fields.constraints import FlatFormat
-from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
+from corral.gateway.api.fields.generation import GenerationFields, budget
 from corral.gateway.api.fields.logprobs import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.output import ResponseWriter
 from corral.gateway.api.responses.store import Record, ResponseStore
+from corral.gateway.api.responses.tools import ResponsesToolChoice
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import generate
-from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import json_reply
@@ -28,6 +28,7 @@ from corral.gateway.prompt.encoding import count
 router = new_router("OpenAI")
 
 _LOGPROBS = "message.output_text.logprobs"
+_SEALED = "reasoning.encrypted_content"
 
 
 async def _store(request: Request) -> ResponseStore:
@@ -36,17 +37,6 @@ async def _store(request: Request) -> ResponseStore:
 
 
 Store = Annotated[ResponseStore, Depends(_store)]
-
-
-class NamedFunction(Body):
-    type: Literal["function"]
-    name: str
-
-
-class AllowedTools(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedFunction]
 
 
 class TextOptions(Body):
@@ -62,24 +52,13 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         "moderation": (),
     }
 
-    max_output_tokens: Budget | None = None
     text: TextOptions = TextOptions()
-    tool_choice: Literal["auto", "none", "required"] | NamedFunction | AllowedTools = "auto"
+    tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = []
     top_logprobs: Alternatives = 0
     store: bool | None = None
     metadata: dict[str, str] = {}
-
-    def choice_of_tools(self) -> ToolChoice:
-        match self.tool_choice:
-            case NamedFunction(name=name):
-                return ToolChoice("required", (name,), parallel=False)
-            case AllowedTools(mode=mode, tools=tools):
-                names = tuple(tool.name for tool in tools)
-                return ToolChoice(mode, names, self.parallel_tool_calls)
-            case mode:
-                return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
     async def to_request(
         self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
@@ -97,11 +76,12 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
                 asked=_LOGPROBS in self.include,
                 how=f"{_LOGPROBS} in include",
             ),
+            logprobs_of_text_alone=True,
             input=await chat_input(
                 context,
                 pool,
-                await context.threads.run_unless_small(lambda: self.conversation(items)),
-                self.choice_of_tools(),
+                await self.conversation(context, pool, items),
+                self.tool_set.choice(self.tool_choice, parallel=self.parallel_tool_calls),
                 self.constraint(limits, *self.text.format.parts("text.format")),
             ),
         )
@@ -110,15 +90,18 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         """Return the fields in which a response repeats how it was asked for."""
         form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
         same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
-        same |= {"parallel_tool_calls", "tool_choice", "top_logprobs"}
-        return self.model_dump(include=same) | {
-            "model": request.pool.name,
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "text": {"format": {"name": "response"} | form if "schema" in form else form},
-            "tools": [tool.model_dump(include=set(type(tool).model_fields)) for tool in self.tools],
-            "truncation": "disabled",
-        }
+        same |= {"parallel_tool_calls", "top_logprobs", "truncation"}
+        return (
+            self.model_dump(include=same)
+            | self.model_dump(include={"tool_choice"}, exclude_none=True)
+            | {
+                "model": request.pool.name,
+                "temperature": request.sampling.temperature,
+                "top_p": request.sampling.top_p,
+                "text": {"format": {"name": "response"} | form if "schema" in form else form},
+                "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
+            }
+        )
 
 
 class InputTokens(TypedDict):
@@ -142,7 +125,7 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
     pool = context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
-    context.ignore(f"include.{name}" for name in body.include if name != _LOGPROBS)
+    context.ignore(f"include.{name}" for name in body.include if name not in (_LOGPROBS, _SEALED))
     items = await body.items(context, store)
     request = await body.to_request(context, pool, items)
 
@@ -153,7 +136,13 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
         return await store.put(context.owner, Record(1, response, history))
 
     generation = await generate(context, request)
-    writer = ResponseWriter(generation, body.echo(request), None if body.store is False else keep)
+    writer = ResponseWriter(
+        generation,
+        body.echo(request),
+        body.tool_set.origins,
+        None if body.store is False else keep,
+        seals_reasoning=_SEALED in body.include or body.store is False,
+    )
     return await generation_reply(generation, writer, stream=body.stream)
 
 
@@ -162,7 +151,7 @@ async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> 
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
     pool = context.models.find(body.model)
     items = await body.items(context, store)
-    conversation = await context.threads.run_unless_small(lambda: body.conversation(items))
+    conversation = await body.conversation(context, pool, items)
     tokens = await chat_tokens(context, pool, conversation, count)
     return InputTokens(object="response.input_tokens", input_tokens=tokens)
 

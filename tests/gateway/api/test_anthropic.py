@@ -16,17 +16,9 @@ from tests.support.dialogues import (
     system,
     user,
 )
+from tests.support.messages import create
 from tests.support.openai_spec import events_of
 from tests.support.scripted import Stack
-
-
-def create(api, stream=False, key="unused", **fields):
-    fields = {"model": api.model, "max_tokens": 200, "messages": [user("Hi")], **fields}
-    with anthropic.Anthropic(base_url=api.url, api_key=key, max_retries=0) as client:
-        if not stream:
-            return client.messages.create(**fields)
-        with client.messages.stream(**fields) as events:
-            return events.get_final_message()
 
 
 def test_thinking_text_and_tool_use_come_as_blocks_and_go_back_in(scripted, stream):

@@ -129,8 +129,8 @@ def test_counting_works_with_every_worker_dead(stack):
         ("/v1/responses/input_tokens", {"input": [{"content": "a"}]}, "input[0].role is required"),
         (
             "/v1/responses/input_tokens",
-            {"input": "a", "tools": [{"type": "web_search"}]},
-            "hosts no tools",
+            {"input": "a", "tools": [{"type": "namespace", "name": "a", "tools": [{}]}]},
+            "tools[0].tools[0].name is required",
         ),
         ("/v1/messages/count_tokens", {"messages": [user([{"type": "image"}])]}, '"image"'),
         (

@@ -16,33 +16,10 @@ from tests.support.dialogues import (
     system,
     user,
 )
+from tests.support.families import family
 from tests.support.openai_spec import check, events_of
-from tests.support.scripted import Stack
-
-
-def respond(api, stream=False, **fields):
-    """Streamed, the events must add up to the response that ends them."""
-    if not stream:
-        return api.client.responses.create(model=api.model, **fields)
-    with api.client.responses.stream(model=api.model, **fields) as events:
-        seen = list(events)
-    response = seen[-1].response
-    assert [event.sequence_number for event in seen] == list(range(len(seen)))
-    assert seen[-1].type == f"response.{response.status}"
-    done = [event.item.id for event in seen if event.type == "response.output_item.done"]
-    assert done == [item.id for item in response.output]
-    for item in response.output:
-        pieces = [e.delta for e in seen if e.type.endswith(".delta") and e.item_id == item.id]
-        whole = item.arguments if item.type == "function_call" else item.content[0].text
-        assert "".join(pieces) == whole
-    return response
-
-
-def assert_prompt_was(api, messages, **fields):
-    assert (
-        api.engine.submits[-1].prompt_ids
-        == api.ok("/tokenize", messages=messages, **fields)["tokens"]
-    )
+from tests.support.responses import assert_prompt_was, respond
+from tests.support.scripted import Stack, last_prompt
 
 
 def test_reasoning_text_and_calls_come_as_items_in_that_order(scripted, stream):
@@ -165,8 +142,7 @@ def test_a_gateway_that_stores_nothing_says_so():
 @pytest.mark.parametrize(
     ("fields", "says"),
     [
-        ({"tools": [{"type": "web_search"}]}, "hosts no tools"),
-        ({"tools": [{"type": "custom", "name": "shell"}]}, "hosts no tools"),
+        ({"tools": [{"type": "fuction", "name": "shell"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"tool_choice": {"type": "function", "name": "x"}}, "tool_choice names"),
         ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "only text"),
@@ -177,7 +153,7 @@ def test_a_gateway_that_stores_nothing_says_so():
         ({"continue_final_message": True}, "continue_final_message"),
         ({"input": []}, "input is empty"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"top_logprobs": 2}, "include"),
@@ -198,3 +174,32 @@ def test_a_stream_that_fails_ends_with_what_it_had(stack):
     assert failed["response"]["output"][0]["content"][0]["text"] == "Hello"
     for event in (error, failed):
         check("ResponseStreamEvent", event)
+
+
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_log_probabilities_belong_to_the_text_alone(scripted, stream, all_at_once):
+    scripted.engine.will_say("<think>", "Dark.", "</think>", "One 🦩", LAMP_CALL, "two.")
+    scripted.engine.all_at_once = all_at_once
+    fields = {"include": ["message.output_text.logprobs"], "tools": [RESPONSES_TOOL]}
+    response = respond(scripted, stream, input="Hi", **fields)
+    parts = [item.content[0] for item in response.output if item.type == "message"]
+    spelt = [bytes(byte for entry in part.logprobs for byte in entry.bytes) for part in parts]
+    assert [text.decode() for text in spelt] == [part.text for part in parts] == ["One 🦩", "two."]
+
+
+def test_reasoning_comes_back_from_its_encrypted_content_alone(stack, stream):
+    stack.add("qwen", family("qwen3").profile).will_say("<think>\nDark 🦩.\n</think>", LAMP_CALL)
+    fields = {"store": False, "include": ["reasoning.encrypted_content"], "tools": [RESPONSES_TOOL]}
+    reasoning, made = respond(stack, stream, input="Hi", **fields).output
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": reasoning.encrypted_content}
+    output = {"type": "function_call_output", "call_id": made.call_id, "output": "done"}
+    respond(stack, stream, input=[user("Hi"), sealed, made, output], **fields)
+    turn = calling(call(made.call_id, "set_lamp", made.arguments), reasoning_content="Dark 🦩.")
+    assert_prompt_was(stack, [user("Hi"), turn, result(made.call_id, "done")], tools=[TOOL])
+    assert "Dark 🦩." in last_prompt(stack)
+
+
+def test_another_servers_encrypted_reasoning_is_named_as_ignored(scripted):
+    foreign = {"type": "reasoning", "encrypted_content": "gAAAAB"}
+    reply = scripted.post("/v1/responses", input=[foreign, user("Hi")])
+    assert reply.headers["x-corral-ignored"] == "input.encrypted_content"

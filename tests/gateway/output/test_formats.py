@@ -24,10 +24,9 @@ from corral.model.replies.parser import Expectation, ReplyParser
 from corral.model.tokenizer import joined
 from corral.protocol.wire import Output, Submit
 from corral.settings import Limits
-from corral.workers.sampling.grammar import Grammars
 from tests.support import models
 from tests.support.dialogues import call, object_of, result, tool, user
-from tests.support.families import CALLERS, KINDS, family
+from tests.support.families import CALLERS, KINDS, family, grammars
 
 QUESTION = [user("Go on.")]
 STRING, ANY = {"type": "string"}, {}
@@ -201,11 +200,6 @@ def spelt_out(kin, value):
     return kin.tokenizer.escape_hidden(value) if isinstance(value, str) else value
 
 
-@functools.cache
-def grammars(name):
-    return Grammars(family(name).profile, len(family(name).tokenizer))
-
-
 def matcher(name, form):
     recipe = outline(form.constraint, form.tool_use, form.turn, space_first=False)
     return grammars(name).matcher(Submit([0], 9999, grammar=compile_recipe(recipe).grammar))
@@ -314,7 +308,7 @@ def test_a_string_streams_with_no_more_delay_than_a_token(kind):
     parser = ReplyParser(form.turn.syntax, Expectation(tools={"write_note": NOTE}))
     start = reply.partition(" two")[0].rpartition("</think>")[2].rpartition("THINKING|>")[2]
     pieces = parser.feed(form.turn.syntax.symbols.encode(start))
-    assert "".join(text for part, text in pieces if part == "arguments") == '{"body": "one'
+    assert "".join(piece.text for piece in pieces if piece.kind == "arguments") == '{"body": "one'
 
 
 def test_a_marker_that_is_spelt_in_plain_tokens_is_text():

@@ -26,7 +26,8 @@ def syntax(form):
 def parse(pieces, form="hermes", **expected):
     parser = ReplyParser(syntax(form), Expectation(**expected))
     found = {"reasoning": "", "text": "", "calls": []}
-    for kind, text in [*(each for p in pieces for each in parser.feed(p)), *parser.end(cut=False)]:
+    for piece in [*(each for p in pieces for each in parser.feed(p)), *parser.end(cut=False)]:
+        kind, text = piece.kind, piece.text
         if kind == "call":
             found["calls"].append([text, ""])
         elif kind == "arguments":

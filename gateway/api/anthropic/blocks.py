@@ -1,0 +1,182 @@
+"""The content blocks of Anthropic's messages, and the text that each stands for."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from corral.errors import InvalidRequest, quote
+from corral.gateway.api.anthropic.tools import AnthropicTool, Toolbox
+from corral.gateway.api.fields.conversation import ContentPart, join_parts
+from corral.gateway.api.fields.sealed import unseal
+from corral.gateway.http.bodies import Body
+
+_ANY_ROLE = ("user", "assistant", "system", "tool")
+# For each type of block: its required fields, and the roles whose content may hold it.
+_TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "text": (("text",), _ANY_ROLE),
+    "document": (("source",), _ANY_ROLE),
+    "search_result": (("source", "content"), _ANY_ROLE),
+    "compaction": ((), _ANY_ROLE),
+    "thinking": (("thinking",), ("assistant",)),
+    "redacted_thinking": ((), ("assistant",)),
+    "tool_use": (("id", "name"), ("assistant",)),
+    "tool_result": (("tool_use_id",), ("user",)),
+    "tool_reference": (("tool_name",), ("tool",)),
+    "tool_addition": (("tool",), ("system",)),
+    "tool_removal": (("tool",), ("system",)),
+    # OpenAI's parts, which a tool's result may hold.
+    **dict.fromkeys(("input_text", "output_text", "reasoning_text"), (("text",), ("tool",))),
+    "refusal": (("refusal",), ("tool",)),
+}
+# What only Anthropic's servers write or read, beside the results of their tools.
+_HOSTED = frozenset(
+    {"server_tool_use", "mcp_tool_use", "mcp_tool_listing"}
+    | {"container_upload", "browser_state", "fallback"}
+)
+
+
+class Source(Body):
+    """Where a document's content is. Only text can be read."""
+
+    type: str
+    media_type: str | None = None
+    data: str | None = None
+    content: str | list[ContentPart] | None = None
+
+    def text(self, param: str) -> str:
+        if self.type not in ("text", "content"):
+            raise InvalidRequest(
+                f"{param}.type is {quote(self.type)}, but a document must be text: its source is "
+                'of the type "text" or "content".',
+                param=f"{param}.type",
+            )
+        field = "data" if self.type == "text" else "content"
+        if (content := getattr(self, field)) is None:
+            raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+        return join_parts(content, f"{param}.{field}")
+
+
+class ToolChange(Body):
+    """The tool that a system message adds or removes."""
+
+    type: Literal["tool_reference", "tool_definition"]
+    name: str | None = None
+    definition: AnthropicTool | None = None
+
+    def apply(self, toolbox: Toolbox, param: str, *, adds: bool) -> str:
+        if adds and self.definition:
+            return toolbox.define(self.definition, f"{param}.definition")
+        if self.name is None:
+            raise InvalidRequest(f"{param}.name is required.", param=f"{param}.name")
+        return toolbox.load(self.name) if adds else toolbox.remove(self.name)
+
+
+class Block(Body):
+    """A content block of a message or of a tool's result. `type` says which fields apply."""
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+    thinking: str = ""
+    signature: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: "str | list[Block]" = ""
+    is_error: bool = False
+    status: str | None = None
+    source: Source | str = ""
+    title: str = ""
+    context: str = ""
+    tool_name: str = ""
+    tool: ToolChange | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_only_the_type(cls, data: Any) -> Any:
+        """Drop the fields of a block that is left out or refused, whatever shapes they have."""
+        kind = data.get("type") if isinstance(data, dict) else None
+        return {"type": kind} if isinstance(kind, str) and kind not in _TYPES else data
+
+    @property
+    def is_left_out(self) -> bool:
+        is_hosted = self.type in _HOSTED or self.type.endswith("_tool_result")
+        return is_hosted or (self.type == "compaction" and not self.content)
+
+    @property
+    def reasoning(self) -> str:
+        return self.thinking or unseal(self.signature) or ""
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        yield from [prefix + self.type] if self.is_left_out else super().unknown_fields(prefix)
+        if self.status not in (None, "completed", "failed"):
+            yield f"{prefix}status"
+
+    def check(self, role: str, param: str) -> None:
+        """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""
+        if self.type not in _TYPES:
+            raise InvalidRequest(
+                f"{param}.type is {quote(self.type)}; only text, text documents, thinking and "
+                "tool use are supported.",
+                param=f"{param}.type",
+            )
+        required, roles = _TYPES[self.type]
+        for field in required:
+            if field not in self.model_fields_set:
+                raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+        if role not in roles:
+            holder = "tool result" if role == "tool" else f"{role} message"
+            raise InvalidRequest(
+                f"{param} is a {self.type} block, which no {holder} takes.", param=param
+            )
+
+    def to_text(self, toolbox: Toolbox, param: str) -> str | None:
+        """Return what a checked block says, or None for thinking and for a call."""
+        match self.type:
+            case "thinking" | "redacted_thinking" | "tool_use":
+                return None
+            case "tool_result":
+                text = self._content(toolbox, param)
+                # Chat templates have no place for the flag, and the model must not miss it.
+                return f"Error: {text}" if self.is_error or self.status == "failed" else text
+            case "document" | "search_result":
+                return self._document(toolbox, param)
+            case "compaction":
+                return self._content(toolbox, param)
+            case "tool_reference":
+                return toolbox.load(self.tool_name)
+            case "tool_addition" | "tool_removal":
+                assert self.tool
+                return self.tool.apply(toolbox, f"{param}.tool", adds=self.type == "tool_addition")
+            case _:
+                return self.refusal if self.type == "refusal" else self.text
+
+    def _content(self, toolbox: Toolbox, param: str) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        blocks = checked(self.content, "tool", f"{param}.content")
+        return "\n".join(block.to_text(toolbox, place) or "" for place, block in blocks.items())
+
+    def _document(self, toolbox: Toolbox, param: str) -> str:
+        about = {"title": self.title, "context": self.context}
+        if self.type == "document" and isinstance(self.source, Source):
+            text = self.source.text(f"{param}.source")
+        elif self.type == "search_result" and isinstance(self.source, str):
+            about["source"], text = self.source, self._content(toolbox, param)
+        else:
+            raise InvalidRequest(
+                f"{param}.source is an object in a document, and a string in a search result.",
+                param=f"{param}.source",
+            )
+        lines = [f"<{name}>{value}</{name}>" for name, value in about.items() if value]
+        return "\n".join(["<document>", *lines, text, "</document>"])
+
+
+def checked(blocks: list[Block], role: str, param: str) -> dict[str, Block]:
+    """Return the blocks that the model is shown, by their place in the request."""
+    shown = {f"{param}[{at}]": block for at, block in enumerate(blocks) if not block.is_left_out}
+    for place, block in shown.items():
+        block.check(role, place)
+    return shown
