@@ -92,3 +92,30 @@ def test_tools_and_response_format_go_together(granite):
     message = granite.chat(messages, **fields).choices[0].message
     messages += [message.model_dump(), result(message.tool_calls[0].id, "17 degrees")]
     assert json.loads(granite.say(messages, **fields)[0]) == {"degrees": 17}
+
+
+@pytest.mark.parametrize("name", ["count", "length"])
+def test_the_middle_defines_what_the_suffix_uses(granite, name):
+    reply = granite.client.completions.create(
+        model=granite.model,
+        prompt="def mean(values):\n    total = sum(values)\n",
+        suffix=f"    return total / {name}\n",
+        temperature=0,
+        max_tokens=20,
+    ).choices[0]
+    assert (reply.text, reply.finish_reason) == (f"    {name} = len(values)\n", "stop")
+
+
+def test_a_custom_tools_input_follows_its_grammar(granite):
+    definition = 'start: "say " WORD "\\n" "\\"end\\""\nWORD: "pink" | "grey"'
+    grammar = {"type": "grammar", "syntax": "lark", "definition": definition}
+    reply = granite.client.responses.create(
+        model=granite.model,
+        input="Say the colour of a flamingo.",
+        tools=[{"type": "custom", "name": "speak", "format": grammar}],
+        tool_choice={"type": "custom", "name": "speak"},
+        temperature=0,
+    )
+    (call,) = reply.output
+    assert call.type == "custom_tool_call"
+    assert call.input in ('say pink\n"end"', 'say grey\n"end"')
