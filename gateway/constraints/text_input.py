@@ -8,6 +8,7 @@ from llguidance import regex_to_lark
 
 from corral.gateway.constraints import regex
 from corral.gateway.constraints.arguments.parameters import arguments_lark
+from corral.gateway.constraints.json_patterns import safe_in_json
 from corral.gateway.constraints.lark_regex import regexes
 from corral.gateway.constraints.parts import Arguments, Grammar, Regex, Schema, TextInput
 from corral.gateway.constraints.probing import find_fault, json_lark
@@ -22,7 +23,9 @@ def text_input_lark(part: TextInput, own_lark: str) -> tuple[str, str]:
     `own_lark` is the text's constraint as it stands.
     """
     for pattern, is_exact in _patterns(part.constraint) if _can_lead(part.arguments) else ():
-        lark = _arguments_lark(part, {"type": "string", "pattern": f"^(?:{pattern})$"})
+        lark = _arguments_lark(
+            part, {"type": "string", "pattern": f"^(?:{safe_in_json(pattern)})$"}
+        )
         if not (find_fault(lark) or is_too_complex(lark)):
             # The regex has no lexer, and so takes some sentences that `own_lark` would miss.
             return lark, f"start: /{regex_to_lark(pattern, '')}/" if is_exact else own_lark

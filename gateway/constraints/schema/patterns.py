@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
+from corral.gateway.constraints.json_patterns import safe_in_json
 from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import lookahead
 from corral.gateway.constraints.schema.matching import readable
@@ -86,7 +87,7 @@ class _Translator:
         if pattern is not None:
             fault = schema_fault({"type": "string", "pattern": pattern})
             if not fault or means_unsatisfiable(fault):
-                self.patterns.append(pattern)
+                self.patterns.append(safe_in_json(pattern))
                 return True
         self.is_looser = True
         return False

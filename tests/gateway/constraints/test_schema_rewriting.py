@@ -348,6 +348,16 @@ def test_a_class_holds_what_it_does_in_both_javascript_and_python(pattern, taken
 
 
 @pytest.mark.parametrize(
+    "pattern",
+    ['^[^"]*$', r"^[^\\\n]+$", "^[^!-z]$", r"^[\x00-\x1f]$", '^(?!.*")', r'^([^"\\]|\\.)*$'],
+)
+def test_a_set_without_the_quote_or_the_backslash_takes_neither_escape(pattern):
+    grammar, texts = SchemaGrammar(STRING | {"pattern": pattern}), [*'a"\\\t', '\\"', '\\\\"']
+    assert not grammar.is_looser
+    assert [*filter(grammar.accepts, texts)] == [text for text in texts if re.search(pattern, text)]
+
+
+@pytest.mark.parametrize(
     ("pattern", "valid", "invalid"),
     [
         (r"^[[:alpha:]_][[:alnum:]-_]*$", ["a", "_a-1"], ["1", "a]", "a.", ":]:-_]"]),
