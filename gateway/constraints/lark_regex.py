@@ -12,11 +12,13 @@ from lark.exceptions import LarkError
 from lark.load_grammar import load_grammar
 
 from corral.gateway.constraints.lark import ANYTHING, escape
+from corral.gateway.constraints.regex import translate
 
 _DEPTHS = (16, 8, 4, 3, 2, 1)
 _MAX_CHARS = 50_000
-# Lark's own definition looks behind, which llguidance cannot.
-_ESCAPED_STRING = r'"(?:\\.|[^"\\])*"'
+# The inside of Lark's ESCAPED_STRING ends by looking behind, which llguidance cannot.
+_LOOK_BEHIND = r"(?:(?<!\\)(\\\\)*?)"
+_INSIDE_OF_STRING = r'(?:\\.|[^"\\])*'
 
 
 class _TooBig(Exception):
@@ -24,16 +26,16 @@ class _TooBig(Exception):
 
 
 def regexes(grammar: str) -> Iterator[tuple[str, bool]]:
-    """Yield ever looser regexes that match all of a grammar's sentences, each with whether it
-    matches no others.
+    """Yield regexes that match all of a grammar's sentences, the tightest first.
 
-    Where a rule is nested in itself too deeply, the regex takes any text in its place.
+    Each comes with whether it is exact. It is not if it takes any text in place of a rule that is
+    nested in itself too deeply.
     """
     try:
         loaded, _ = load_grammar(grammar, "<request>", [], False)  # type: ignore[no-untyped-call]
         for depth in _DEPTHS:
-            writer = _RegexWriter(loaded, depth)
             try:
+                writer = _RegexWriter(loaded, depth)
                 yield writer.rule("start"), writer.is_exact
             except _TooBig:
                 continue
@@ -72,12 +74,11 @@ class _RegexWriter:
         return _any_of(firsts) + (f"{_any_of(repeats)}*" if repeats else "")
 
     def _terminal(self, name: str) -> str:
-        return (
-            _ESCAPED_STRING if name == "ESCAPED_STRING" else self._tree(self._terminals[name], "")
-        )
+        return self._tree(self._terminals[name], "")
 
     def _sequence(self, items: list[Any], gap: str) -> str:
-        return _bounded("".join(self._tree(item, gap) for item in items))
+        parts = [self._tree(item, gap) for item in items]
+        return _INSIDE_OF_STRING if _LOOK_BEHIND in parts else _bounded("".join(parts))
 
     def _tree(self, tree: Any, gap: str) -> str:
         """Return the regex of a part of a definition. `gap` is what may follow each terminal."""
@@ -99,7 +100,7 @@ class _RegexWriter:
                 return f"[{escape(json.loads(first))}-{escape(json.loads(last))}]{gap}"
             case "literal", [literal]:
                 body, delimiter, flags = literal[1:].rpartition(literal[0])
-                regex = body if delimiter == "/" else escape(json.loads(f'"{body}"'))
+                regex = translate(body) if delimiter == "/" else escape(json.loads(f'"{body}"'))
                 return f"(?{flags}:{regex}){gap}"
         raise ValueError(tree.data)
 

@@ -75,6 +75,25 @@ def test_nesting_too_deep_for_the_mask_is_left_to_the_check():
     assert list(found) == [(True, True), (True, False)]
 
 
+@pytest.mark.parametrize(
+    ("definition", "valid", "invalid"),
+    [
+        ("start: ESCAPED_STRING\nESCAPED_STRING: /'[a-z]*'/", "'a'", '"a"'),
+        ('start: S\nS: "b" ESCAPED_STRING\n%import common.ESCAPED_STRING', 'b"\\""', 'b"""'),
+        (r"start: /\w+/", "é", "-"),
+    ],
+)
+def test_terminals_mean_what_they_mean_in_lark(definition, valid, invalid):
+    found = verdicts("qwen3", ("lark", definition), [valid, invalid])
+    assert list(found) == [(True, True), (False, False)]
+
+
+def test_a_grammar_that_ignores_more_than_a_regex_holds_is_left_to_the_check():
+    fillers = " | ".join(f'"--{number}--"' for number in range(2000))
+    grammar = ("lark", f'start: "a" "b"\nFILLER: {fillers}\n%ignore FILLER')
+    assert list(verdicts("qwen3", grammar, ["a--7--b", "ba"])) == [(True, True), (True, False)]
+
+
 def test_a_grammar_with_llguidances_extensions_is_left_to_the_check():
     grammar = ("lark", 'start: "n=" /[0-9]/{1,3}')
     assert list(verdicts("qwen3", grammar, ["n=1", "n=a"])) == [(True, True), (True, False)]
