@@ -25,47 +25,67 @@ async def messages_to_drop(
     """
     size = pool.context_length
     limit = size - (min(max_tokens, size // 2) if max_tokens else min(_USUAL_ANSWER, size // 8))
-    turns = await context.threads.run_unless_small(lambda: _droppable_turns(messages))
+    groups = await context.threads.run_unless_small(lambda: _droppable_groups(messages))
 
-    def fits_without(turn_count: int) -> bool:
-        dropped = set(itertools.chain(*turns[:turn_count]))
+    def fits_without(group_count: int) -> bool:
+        dropped = set(itertools.chain(*groups[:group_count]))
         kept = conversation_of(index for index in range(len(messages)) if index not in dropped)
         return _has_at_most(limit, pool.model.chat_parts(kept, context.limits))
 
     # A binary search that first tries the whole, which usually fits.
-    low, high, middle = 0, len(turns), 0
+    low, high, middle = 0, len(groups), 0
     while low < high:
         if await context.threads.run(functools.partial(fits_without, middle)):
             high = middle
         else:
             low = middle + 1
         middle = (low + high) // 2
-    return set(itertools.chain(*turns[:low]))
+    return set(itertools.chain(*groups[:low]))
 
 
 def _has_at_most(limit: int, parts: Parts) -> bool:
     return all(total <= limit for total in itertools.accumulate(map(len, parts)))
 
 
-def _droppable_turns(messages: Sequence[Message]) -> list[list[int]]:
-    """Return the indexes of each turn that may be dropped, oldest first.
+def _droppable_groups(messages: Sequence[Message]) -> list[list[int]]:
+    """Return the indexes of the messages that are dropped together, in the order of dropping.
 
-    A turn is a question with all that follows it. After the last question, which stays, it is one
-    step of the assistant with its results. Instructions and the last turn stay too.
+    A question goes with the last step that answers it. The last question and the last turn stay.
     """
-    spoken = [at for at, each in enumerate(messages) if each.role not in ("system", "developer")]
-    last_question = max((at for at in spoken if messages[at].role == "user"), default=-1)
+
+    def is_question(turn: list[int]) -> bool:
+        return messages[turn[0]].role == "user"
+
+    last_question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
+    groups: list[list[int]] = []
+    question: list[int] = []
+    for turn, following in itertools.pairwise(_turns(messages)):
+        if last_question in turn:
+            continue
+        if is_question(following):
+            groups.append(question + turn)
+            question = []
+        elif is_question(turn):
+            question = turn
+        else:
+            groups.append(turn)
+    return groups
+
+
+def _turns(messages: Sequence[Message]) -> list[list[int]]:
+    """Return the indexes of each question, and of each step of the assistant with its results."""
     result_places = _result_places(messages)
     turns: list[list[int]] = []
-    previous_role, awaited = "", -1
-    for at in spoken:
-        role = messages[at].role
-        opener = "user" if at <= last_question else "assistant"
-        if not turns or (role == opener != previous_role and at > awaited):
+    previous_role, last_awaited = "", -1
+    for at, message in enumerate(messages):
+        if message.is_instruction:
+            continue
+        begins_turn = message.role == "user" or message.role == "assistant" != previous_role
+        if not turns or (begins_turn and at > last_awaited):
             turns.append([])
         turns[-1].append(at)
-        previous_role, awaited = role, max(awaited, result_places.get(at, -1))
-    return [turn for turn in turns[:-1] if last_question not in turn]
+        previous_role, last_awaited = message.role, max(last_awaited, result_places.get(at, -1))
+    return turns
 
 
 def _result_places(messages: Sequence[Message]) -> dict[int, int]:

@@ -28,6 +28,10 @@ class Message:
     name: str | None = None
     reasoning: str | None = None
 
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
+
 
 @dataclass(frozen=True, slots=True)
 class TextGrammar:
@@ -51,6 +55,10 @@ class Tool:
     """Another name by which the model may call it."""
     grammar: TextGrammar | None = None
     """What its only parameter, a string, must match."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, self.alias) if self.alias else (self.name,)
 
     def definition(self) -> dict[str, Any]:
         """Return the tool in OpenAI's shape, which templates expect."""
@@ -93,4 +101,4 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     thinking: Thinking = Thinking()
     unlisted_tools: tuple[Tool, ...] = ()
-    """Tools that may be called too, but that the prompt's list of tools leaves out."""
+    """Tools that only messages describe. One replaces a listed tool of the same name."""

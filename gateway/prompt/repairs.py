@@ -33,7 +33,8 @@ def results_in_call_order(conversation: Conversation) -> Conversation:
     messages: list[Message] = []
     for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
         if are_results:
-            turn = [*itertools.takewhile(lambda m: m.role == "assistant", reversed(messages))]
+            earlier = (message for message in reversed(messages) if not message.is_instruction)
+            turn = [*itertools.takewhile(lambda m: m.role == "assistant", earlier)]
             ids = [call.id for message in reversed(turn) for call in message.calls]
             places: dict[str | None, int] = {call_id: at for at, call_id in enumerate(ids)}
             messages += sorted(run, key=lambda result: places.get(result.call_id, len(places)))
@@ -83,21 +84,21 @@ def later_system_into_neighbour(conversation: Conversation) -> Conversation:
     After a result it does not become a turn of its own, because a template takes that for a new
     question, and removes all reasoning before it.
     """
-    messages: list[Message] = []
+    turns: list[tuple[Message, list[str]]] = []  # Each with the texts that are added to it.
     is_opening, was_moved = True, False
-    for message in conversation.messages:
-        is_system = message.role in ("system", "developer")
-        is_opening &= is_system
-        is_moved = is_system and not is_opening
-        last_role = messages[-1].role if messages else None
+    for message in _instructions_after_results(conversation.messages):
+        is_opening &= message.is_instruction
+        is_moved = message.is_instruction and not is_opening
+        continues_moved = was_moved and message.role == "user" and not message.name
+        last_role = turns[-1][0].role if turns else None
         if is_moved and last_role == "tool":
-            messages[-1] = _extended(messages[-1], f"<system>\n{message.content}\n</system>")
-        elif last_role == "user" and (is_moved or (was_moved and message.role == "user")):
-            messages[-1] = _extended(messages[-1], message.content)
+            turns[-1][1].append(f"<system>\n{message.content}\n</system>")
+        elif last_role == "user" and (is_moved or continues_moved):
+            turns[-1][1].append(message.content)
         else:
-            messages.append(replace(message, role="user") if is_moved else message)
+            turns.append((replace(message, role="user") if is_moved else message, []))
         was_moved = is_moved
-    return _with(conversation, messages)
+    return _with(conversation, itertools.starmap(_extended, turns))
 
 
 def later_system_as_user(conversation: Conversation) -> Conversation:
@@ -189,7 +190,7 @@ def tools_in_system_message(conversation: Conversation, example: str) -> Convers
     )
     prompt = TOOL_PROMPT.format(definitions="\n".join(definitions), example=example)
     first, *rest = conversation.messages
-    if first.role in ("system", "developer"):
+    if first.is_instruction:
         opening = [replace(first, content=f"{first.content}\n\n{prompt}")]
     else:
         opening = [Message("system", prompt), first]
@@ -214,8 +215,21 @@ def _with(conversation: Conversation, messages: Iterable[Message]) -> Conversati
     return replace(conversation, messages=tuple(messages))
 
 
-def _extended(message: Message, text: str) -> Message:
-    return replace(message, content="\n\n".join(filter(None, [message.content, text])))
+def _instructions_after_results(messages: Iterable[Message]) -> list[Message]:
+    """Move the instructions that stand between calls and their first result to after it."""
+    ordered: list[Message] = []
+    held: list[Message] = []
+    for message in messages:
+        if message.is_instruction and ordered and ordered[-1].calls:
+            held.append(message)
+        else:
+            ordered += [message, *held] if message.role == "tool" else [*held, message]
+            held = []
+    return ordered + held
+
+
+def _extended(message: Message, texts: list[str]) -> Message:
+    return replace(message, content="\n\n".join(filter(None, [message.content, *texts])))
 
 
 def _system_as_user(message: Message) -> Message:

@@ -65,6 +65,20 @@ def test_an_agent_keeps_its_task_and_never_half_a_step(api, stream):
     assert calls == numbers(api, "Got") == sorted([*range(calls[0], 12)] * 2) and calls[0] > 0
 
 
+def test_a_follow_up_keeps_the_end_of_the_run_before_it_and_that_runs_task(api):
+    steps = [item for number in range(12) for item in step(number)]
+    respond(api, input=[user("Ask0"), *steps, assistant("Say0"), user("Ask1")], **AUTO)
+    calls = numbers(api, "Call")
+    assert (numbers(api, "Ask"), numbers(api, "Say")) == ([0, 1], [0])
+    assert calls == numbers(api, "Got") == sorted([*range(calls[0], 12)] * 2) and calls[0] > 0
+
+
+def test_questions_in_a_row_go_one_by_one(api):
+    respond(api, input=chat(30)[::2], **AUTO)
+    asked = numbers(api, "Ask")
+    assert asked == list(range(asked[0], 30)) and 0 < asked[0] < 25
+
+
 def test_a_question_between_a_call_and_its_result_does_not_part_them(api):
     first = step(0)
     items = [user("Ask90"), *first[:2], user("Ask91"), *first[2:], *chat(9), user("Ask92")]

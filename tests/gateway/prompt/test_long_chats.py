@@ -55,5 +55,12 @@ def test_an_instruction_before_a_new_question_leaves_the_earlier_turns_alone(nam
     assert re.findall(r"W\d+", later) == [f"W{n}" for n in range(9)]
 
 
+def test_an_instruction_between_calls_and_their_results_is_no_new_question():
+    turn, first, second = step(4, "system")
+    early = prompt("qwen3_5", [*OPENING, turn, system("W9"), second, first])
+    assert early == prompt("qwen3_5", [*OPENING, turn, first, system("W9"), second])
+    assert "Thought 4." in early
+
+
 def test_the_list_has_every_template():
     assert sorted(NAMES) == sorted(p.stem for p in models.test_data("templates").glob("*.jinja"))
