@@ -92,7 +92,7 @@ class RequestMiddleware:
         """Count and log the request. Nothing that a client wrote goes into a label or the log."""
         route = getattr(scope.get("route"), "path", "other")
         metrics, usage, error = self._services.metrics, context.bill.usage, context.error
-        status = reply.status if reply.complete else error.status if error else _CLIENT_LEFT
+        status = reply.recorded_status()
         metrics.requests.labels(route, status).inc()
         if error:
             metrics.errors.labels(error.code).inc()
@@ -163,6 +163,13 @@ class _Reply:
         else:
             self.complete = not message.get("more_body")
         await self._send(message)
+
+    def recorded_status(self) -> int:
+        """Return the status to log. A refusal has its own, also after a keep-alive's 200."""
+        error = self._context.error
+        if error and not (self.complete and self._context.worker_id):
+            return error.status
+        return self.status if self.complete else _CLIENT_LEFT
 
     def _headers(self) -> list[tuple[bytes, bytes]]:
         context = self._context

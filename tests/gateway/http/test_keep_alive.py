@@ -83,10 +83,12 @@ def test_real_clients_pass_over_them(api):
 
 
 @pytest.mark.parametrize("path", ROUTES)
-def test_a_failure_after_the_headers_is_an_event(api, path):
+def test_a_refusal_after_the_headers_is_an_event_and_is_counted_with_its_status(api, path):
     api.engine.stall_after = 0
     lines = lines_around_a_stall(api, path, lambda: setattr(api.engine, "fail_after", 0))
     assert "It failed, as scripted." in json.dumps(data_of(lines)[-1])
+    counted = f'corral_requests_total{{route="{path}",status="502"}} 1.0'
+    assert wait_until(lambda: counted in api.http.get("/metrics").text)
 
 
 @pytest.mark.parametrize("path", ROUTES)
