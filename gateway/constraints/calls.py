@@ -75,9 +75,10 @@ class CallRules:
     def _call(self, form: CallFormat, lead: str = "") -> str:
         lark = self._lark
         bodies = [
-            f"{lark.literal(lead + form.head, {NAME: tool.name})} @{part} "
-            + lark.literal(form.tail, {NAME: tool.name})
+            f"{lark.literal(lead + form.head, {NAME: name})} @{part} "
+            + lark.literal(form.tail, {NAME: name})
             for part, tool in zip(self.parts, self._use.tools.values(), strict=True)
+            for name in tool.names
         ]
         return lark.rule("call", " | ".join(bodies))
 

@@ -18,7 +18,7 @@ class ReplyReader:
         form = self._form = options.format
         self._syntax = turn.syntax
         tools = form.tool_use.tools.values() if form.tool_use else ()
-        self._tools = {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
+        self._tools = {name: tool for tool in tools for name in tool.names}
         expected = Expectation(
             start=turn.start,
             # In a grammar with no place for reasoning, its opener is data.

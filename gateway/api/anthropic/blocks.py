@@ -29,6 +29,12 @@ _TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     **dict.fromkeys(("input_text", "output_text", "reasoning_text"), (("text",), ("tool",))),
     "refusal": (("refusal",), ("tool",)),
 }
+_ONLY_FOR = {
+    **dict.fromkeys(("source", "title", "context"), ("document", "search_result")),
+    "tool_name": ("tool_reference",),
+    "tool": ("tool_addition", "tool_removal"),
+    "refusal": ("refusal",),
+}
 # What only Anthropic's servers write or read, beside the results of their tools.
 _HOSTED = frozenset(
     {"server_tool_use", "mcp_tool_use", "mcp_tool_listing"}
@@ -113,6 +119,9 @@ class Block(Body):
         yield from [prefix + self.type] if self.is_left_out else super().unknown_fields(prefix)
         if self.status not in (None, "completed", "failed"):
             yield f"{prefix}status"
+        for field, types in _ONLY_FOR.items():
+            if field in self.model_fields_set and self.type not in types:
+                yield prefix + field
 
     def check(self, role: str, param: str) -> None:
         """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""

@@ -130,7 +130,7 @@ class MessagesInput(Body):
             "continued" if begun else "new_turn",
             self.chat_template_kwargs,
             self._thinking(),
-            tuple(toolbox.unlisted),
+            tuple(toolbox.unlisted.values()),
         )
         return conversation, toolbox
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.generation.tools import ToolChoice
+from corral.gateway.generation.tools import ToolChoice, check_distinct_names
 from corral.gateway.http.bodies import Body
 from corral.gateway.prompt.conversation import Tool
 
@@ -37,7 +37,7 @@ class AnthropicTool(Body):
 
 
 def unused_fields(tools: list[AnthropicTool]) -> Iterator[str]:
-    """Yield what the tools ask for in vain."""
+    """Yield the fields of the tools that have no effect."""
     yield from (f"tools.{tool.type}" for tool in tools if tool.is_hosted_search)
     if any(tool.defer_loading for tool in tools) and not _can_defer(tools):
         yield "tools.defer_loading"
@@ -67,7 +67,9 @@ class Toolbox:
         ]
         self.listed = tuple(tool for tool, is_deferred in tools if not is_deferred)
         """Those that the start of the prompt offers."""
-        self.unlisted = [tool for tool, is_deferred in tools if is_deferred]
+        self.unlisted = {tool.name: tool for tool, is_deferred in tools if is_deferred}
+        if self.unlisted:  # The listed ones are checked with every dialect's.
+            check_distinct_names(tool for tool, _ in tools)
         self._by_name = {tool.name: tool for tool, _ in tools}
         self._described = {tool.name for tool in self.listed}
         self._removed: set[str] = set()
@@ -77,9 +79,14 @@ class Toolbox:
         return tuple(names - self._removed)
 
     def define(self, given: AnthropicTool, param: str) -> str:
-        """Add a tool that a message defines, and return the text that tells the model of it."""
+        """Add or replace a tool, and return the text that tells the model of it."""
         tool = self._by_name[given.name] = given.to_tool(param)
-        self.unlisted.append(tool)
+        if self.listed:
+            self.unlisted[tool.name] = tool
+            self._described.discard(tool.name)
+        else:  # A template says how to make a call only if it has a tool to list.
+            self.listed = (tool,)
+            self._described.add(tool.name)
         return self.load(tool.name)
 
     def load(self, name: str) -> str:

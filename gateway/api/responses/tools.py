@@ -24,6 +24,8 @@ _FIELDS = {
 }
 """The types that the model can call, each with the fields that only it has."""
 
+_MAX_NAMESPACE_CHARS = 256  # Each of its functions repeats it.
+
 
 def function_name(namespace: str | None, name: str) -> str:
     """Return the name by which the model knows a tool."""
@@ -184,6 +186,12 @@ class ToolSet:
         if tool.type != "namespace":
             yield self._function(None, tool, param)
             return
+        if len(tool.name) > _MAX_NAMESPACE_CHARS:
+            raise InvalidRequest(
+                f"{param}.name has {len(tool.name)} characters; "
+                f"the limit for a namespace is {_MAX_NAMESPACE_CHARS}.",
+                param=f"{param}.name",
+            )
         for index, member in enumerate(tool.tools):
             member.check(place := f"{param}.tools[{index}]", ["function", "custom"])
             function = self._function(tool.name, member, place)

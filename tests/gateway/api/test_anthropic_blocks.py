@@ -59,8 +59,7 @@ def test_a_deferred_tool_that_tool_choice_names_is_shown(scripted):
 
 def test_system_messages_add_and_remove_tools(scripted):
     scripted.engine.will_say(LAMP_CALL)
-    definition = {"type": "tool_definition", "definition": ANTHROPIC_TOOL}
-    history = [user("Hi"), system([{"type": "tool_addition", "tool": definition}])]
+    history = [user("Hi"), addition(ANTHROPIC_TOOL)]
     assert create(scripted, tools=[FIND], messages=history).stop_reason == "tool_use"
     assert DESCRIPTION in last_prompt(scripted)
     removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "set_lamp"}}
@@ -69,6 +68,32 @@ def test_system_messages_add_and_remove_tools(scripted):
     assert "set_lamp is no longer available" in last_prompt(scripted)
     scripted.engine.will_say(spell("hermes", ("find_tools", {})))
     assert create(scripted, tools=[FIND], messages=history).stop_reason == "tool_use"
+
+
+def addition(tool):
+    change = {"type": "tool_definition", "definition": tool}
+    return system([{"type": "tool_addition", "tool": change}])
+
+
+@pytest.mark.parametrize("tools", [[], [FIND], DEFERRED, [ANTHROPIC_TOOL]])
+def test_a_tool_can_be_defined_again_and_the_last_definition_holds(scripted, tools):
+    scripted.engine.will_say(LAMP_CALL)
+    schema = {"type": "object", "properties": {"hue": {"type": "integer"}}, "required": ["hue"]}
+    history = [user("Hi"), addition(ANTHROPIC_TOOL | {"input_schema": schema})]
+    history.append(addition(ANTHROPIC_TOOL | {"description": "Newer.", "strict": True}))
+    assert create(scripted, tools=tools, messages=history).stop_reason == "tool_use"
+    assert "Newer." in last_prompt(scripted) and "<tool_call>" in last_prompt(scripted)
+    assert "hue" not in scripted.engine.submits[-1].grammar
+
+
+def test_a_deferred_tool_may_not_share_its_name(scripted):
+    error = scripted.refusal(PATH, messages=[user("Hi")], tools=[*DEFERRED, ANTHROPIC_TOOL])
+    assert "two functions named" in error["message"]
+
+
+def test_a_field_of_another_type_of_block_is_named_as_ignored(scripted):
+    reply = scripted.post(PATH, messages=[user([{"type": "text", "text": "Hi", "title": "W1"}])])
+    assert reply.headers["x-corral-ignored"] == "messages.content.title"
 
 
 def test_every_other_block_about_tools_is_named_as_ignored(scripted):

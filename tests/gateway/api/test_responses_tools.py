@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.gateway.api.responses.custom_input import InputDecoder
+from corral.gateway.constraints.probing import accepts
 from tests.support.dialogues import RESPONSES_TOOL, spell, user
 from tests.support.openai_spec import check, events_of
 from tests.support.responses import respond
@@ -78,6 +79,9 @@ def test_a_model_may_leave_out_a_namespace_where_that_is_unambiguous(scripted):
     scripted.engine.will_say(spell("hermes", ("add", {})))
     (made,) = respond(scripted, input="Hi", tools=[NOTES]).output
     assert (made.namespace, made.name) == ("notes", "add")
+    respond(scripted, input="Hi", tools=[NOTES], tool_choice="required")
+    for name in ("add", "notes__add"):
+        assert accepts(scripted.engine.submits[-1].grammar, spell("hermes", (name, {})))
     assert respond(scripted, input="Hi", tools=[NOTES, TASKS]).output[0].type == "message"
 
 
@@ -113,6 +117,7 @@ def test_a_finished_call_never_breaks_its_grammar(scripted):
         (PATCH | {"format": {"type": "grammar"}}, "tools[0].format"),
         (NOTES | {"tools": [NOTES]}, "tools[0].tools[0].type"),
         (NOTES | {"tools": [ADD, ADD]}, "tools"),
+        (NOTES | {"name": "n" * 257}, "tools[0].name"),
     ],
 )
 def test_a_wrong_tool_is_refused_with_its_place(scripted, tool, param):
