@@ -71,6 +71,14 @@ class InputItem(Body):
         if self.encrypted_content and unseal(self.encrypted_content) is None:
             yield f"{prefix}encrypted_content"
 
+    @classmethod
+    def from_stored(cls, item: dict[str, Any]) -> "InputItem":
+        """Read a stored item. The first release kept any value in the fields that it ignored."""
+        later_fields = ("namespace", "input", "encrypted_content")
+        return cls.model_validate(
+            {k: v for k, v in item.items() if k not in later_fields or isinstance(v, str)}
+        )
+
     @property
     def is_reference(self) -> bool:
         return self.type == "item_reference" or self.model_fields_set == {"id"}
@@ -155,7 +163,7 @@ class ResponsesInput(Body):
             context.size += len(encode(stored))
             context.limits.check("max_body_bytes", "input", context.size, "bytes or more")
         read = await context.threads.run_unless_small(
-            lambda: {param: InputItem.model_validate(item) for param, item in recalled.items()},
+            lambda: {param: InputItem.from_stored(item) for param, item in recalled.items()},
         )
         return {param: read.get(param) or given[param] for param in (*earlier, *given)}
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from corral.errors import NotFound, StoreUnavailable
+from corral.gateway.api.responses.input import InputItem
 from corral.gateway.api.responses.store import Record, ResponseStore
 from corral.runtime.redis import connect
 from harness.cluster import Cluster, ready, redis_server
@@ -84,6 +85,12 @@ def test_the_stored_format_opens_and_a_later_one_is_named(redis_url):
             await store.get("old", "resp_a", "id")
 
     with_store(redis_url, scenario)
+
+
+def test_an_item_of_the_first_release_opens_whatever_its_ignored_fields_hold():
+    item = {"type": "function_call", "call_id": "1", "name": "add", "arguments": "{}"}
+    stored = item | {"input": {"n": 1}, "namespace": 5, "encrypted_content": []}
+    assert InputItem.from_stored(stored) == InputItem.model_validate(item)
 
 
 def test_gateways_share_responses_and_keep_their_own_while_redis_is_away():
