@@ -22,7 +22,9 @@ def text_input_lark(part: TextInput, own_lark: str) -> tuple[str, str]:
 
     `own_lark` is the text's constraint as it stands.
     """
-    for pattern, is_exact in _patterns(part.constraint) if _can_lead(part.arguments) else ():
+    for pattern, is_exact in (
+        _patterns(part.constraint) if _can_constrain_string(part.arguments) else ()
+    ):
         lark = _arguments_lark(
             part, {"type": "string", "pattern": f"^(?:{safe_in_json(pattern)})$"}
         )
@@ -43,7 +45,7 @@ def _unanchored(pattern: str) -> str:
     return _END_ANCHOR.sub(r"\1", pattern.removeprefix("^"))
 
 
-def _can_lead(arguments: Schema | Arguments) -> bool:
+def _can_constrain_string(arguments: Schema | Arguments) -> bool:
     """Return whether a string under a pattern can hold any text. In Python's quotes it cannot."""
     if isinstance(arguments, Schema):
         return True

@@ -75,7 +75,7 @@ async def chat_input(
         no_calls = replace(form, tool_use=None)
         return await _prepare(context, [prompt], no_calls, space_first=space_first)
 
-    return replace(prepared, reconsider=without_calls_unless_wanted)
+    return replace(prepared, choose_call_or_answer=without_calls_unless_wanted)
 
 
 async def completion_input(

@@ -31,8 +31,8 @@ class ModelInput:
     """The compiled grammar that enforces `format`, if it needs one."""
     checked: dict[str, Criterion] = field(default_factory=dict)
     """The constraints that the grammar does not enforce whole, by their place in the request."""
-    reconsider: "Callable[[], Awaitable[ModelInput]] | None" = None
-    """Returns the input to use after all, where that takes a worker, and so may take long."""
+    choose_call_or_answer: "Callable[[], Awaitable[ModelInput]] | None" = None
+    """Asks a worker whether the model wants to call a tool, and returns the input for that."""
 
 
 @dataclass(frozen=True, kw_only=True)

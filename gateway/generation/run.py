@@ -44,8 +44,8 @@ class Generation:
     async def start(self) -> None:
         """Send the work, and return at its first token, by when any refusal has been raised."""
         context, pool = self._context, self.request.pool
-        if reconsider := self.request.input.reconsider:
-            self.request = dataclasses.replace(self.request, input=await reconsider())
+        if choose := self.request.input.choose_call_or_answer:
+            self.request = dataclasses.replace(self.request, input=await choose())
             self.output = _output_stream(self.request)
         await context.bill.open(context.key, pool.name, self.usage, self.request.demand())
         self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
@@ -103,7 +103,7 @@ class Generation:
         raise InvalidOutput(f"{error} {reason}", param=error.param)
 
 
-async def generate(context: RequestContext, request: GenerationRequest) -> Generation:
+async def prepare_generation(context: RequestContext, request: GenerationRequest) -> Generation:
     """Return a request's run, ready to start. Nothing here waits for a quota or a worker."""
     request.check_reply(context.limits)
     threads = context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES)

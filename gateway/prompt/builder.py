@@ -115,8 +115,8 @@ class PromptBuilder:
                 param="messages",
             )
         # A needless repair would change earlier turns, and so cost their cache.
-        for needless in applied[:-1]:
-            fewer = [repair for repair in applied if repair is not needless]
+        for candidate in applied[:-1]:
+            fewer = [repair for repair in applied if repair is not candidate]
             variant = functools.reduce(lambda so_far, repair: repair(so_far), fewer, conversation)
             if isinstance(text := self._attempt(variant, budget), str):
                 outcome, applied = text, fewer

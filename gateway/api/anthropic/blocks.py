@@ -8,7 +8,7 @@ from pydantic import model_validator
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.anthropic.tools import AnthropicTool, Toolbox
 from corral.gateway.api.fields.conversation import ContentPart, join_parts
-from corral.gateway.api.fields.sealed import unseal
+from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.http.bodies import Body
 
 _ANY_ROLE = ("user", "assistant", "system", "tool")
@@ -113,7 +113,7 @@ class Block(Body):
 
     @property
     def reasoning(self) -> str:
-        return self.thinking or unseal(self.signature) or ""
+        return self.thinking or decode_reasoning(self.signature) or ""
 
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         yield from [prefix + self.type] if self.is_left_out else super().unknown_fields(prefix)

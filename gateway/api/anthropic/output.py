@@ -7,7 +7,7 @@ from msgspec import Raw
 from pydantic_core import from_json
 
 from corral.errors import CorralError
-from corral.gateway.api.fields.sealed import seal
+from corral.gateway.api.fields.encoded_reasoning import encode_reasoning
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.errors import anthropic_error
 from corral.gateway.http.sse import named_event
@@ -98,7 +98,10 @@ class MessageWriter:
         stop = named_event("content_block_stop", index=index)
         if is_omitted:
             return (
-                _delta(index, {"type": "signature_delta", "signature": seal(section.text)}) + stop
+                _delta(
+                    index, {"type": "signature_delta", "signature": encode_reasoning(section.text)}
+                )
+                + stop
             )
         return stop
 
@@ -111,7 +114,11 @@ class MessageWriter:
         if section.kind == "text":
             return {"type": "text", "text": text}
         if self._omits_thinking:
-            return {"type": "thinking", "thinking": "", "signature": text and seal(text)}
+            return {
+                "type": "thinking",
+                "thinking": "",
+                "signature": text and encode_reasoning(text),
+            }
         return {"type": "thinking", "thinking": text, "signature": ""}
 
 

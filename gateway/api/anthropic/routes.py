@@ -13,7 +13,7 @@ from corral.gateway.constraints.parts import Part
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import generate
+from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.prompt.encoding import count
@@ -63,7 +63,7 @@ class MessageTokens(TypedDict):
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, context: Context) -> Response:
     """Generate the next message of a conversation, whole or as a stream of events."""
-    generation = await generate(context, await body.to_request(context))
+    generation = await prepare_generation(context, await body.to_request(context))
     is_omitted = body.thinking is not None and body.thinking.display == "omitted"
     writer = MessageWriter(generation, body.stop_strings(), omits_thinking=is_omitted)
     return await generation_reply(generation, writer, stream=body.stream)

@@ -11,7 +11,7 @@ from corral.gateway.api.openai.fields import CompletionFields
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import Generation, generate
+from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
@@ -96,7 +96,7 @@ class ChatRequest(CompletionFields, PromptOptions):
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, context: Context) -> Response:
     """Generate the next assistant message of a conversation, whole or as a stream of chunks."""
-    generation = await generate(context, await body.to_request(context))
+    generation = await prepare_generation(context, await body.to_request(context))
     writer = ChatWriter(generation, streams_usage=body.streams_usage)
     return await generation_reply(generation, writer, stream=body.stream)
 

@@ -15,7 +15,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import generate
+from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
@@ -73,7 +73,7 @@ class CompletionRequest(CompletionFields):
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, context: Context) -> Response:
     """Continue one or more raw prompts, with no chat template, whole or as a stream of chunks."""
-    generation = await generate(context, await body.to_request(context))
+    generation = await prepare_generation(context, await body.to_request(context))
     writer = CompletionWriter(generation, streams_usage=body.streams_usage)
     return await generation_reply(generation, writer, stream=body.stream)
 

@@ -12,8 +12,8 @@ from corral.gateway.api.fields.conversation import (
     arguments_text,
     join_parts,
 )
+from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.api.fields.generation import Budget, budget
-from corral.gateway.api.fields.sealed import unseal
 from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.api.responses.tools import (
     ResponsesTool,
@@ -68,7 +68,7 @@ class InputItem(Body):
 
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         yield from super().unknown_fields(prefix)
-        if self.encrypted_content and unseal(self.encrypted_content) is None:
+        if self.encrypted_content and decode_reasoning(self.encrypted_content) is None:
             yield f"{prefix}encrypted_content"
 
     @classmethod
@@ -108,7 +108,7 @@ class InputItem(Body):
             case _:
                 thoughts = join_parts(self.content or "", f"{param}.content")
                 summary = "\n".join(part.text for part in self.summary)
-                reasoning = thoughts or unseal(self.encrypted_content) or summary
+                reasoning = thoughts or decode_reasoning(self.encrypted_content) or summary
                 return Message("assistant", "", reasoning=reasoning)
 
 

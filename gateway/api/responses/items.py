@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from corral.gateway.api.fields.sealed import seal
+from corral.gateway.api.fields.encoded_reasoning import encode_reasoning
 from corral.gateway.api.responses.custom_input import InputDecoder
 from corral.gateway.api.responses.store import item_id
 from corral.gateway.api.responses.tools import Origin
@@ -82,14 +82,14 @@ class _ItemWithPart(Item):
 class ReasoningItem(_ItemWithPart):
     type, id_prefix, stream = "reasoning", "rs", "reasoning_text"
 
-    def __init__(self, response_id: str, section: Section, *, is_sealed: bool) -> None:
+    def __init__(self, response_id: str, section: Section, *, is_encoded: bool) -> None:
         super().__init__(response_id, section)
-        self._is_sealed = is_sealed
+        self._is_encoded = is_encoded
 
     def _fields(self) -> dict[str, Any]:
         fields = {"summary": [], **super()._fields()}
-        if self._is_sealed and self._section.state != "open":
-            fields["encrypted_content"] = seal(self._section.text)
+        if self._is_encoded and self._section.state != "open":
+            fields["encrypted_content"] = encode_reasoning(self._section.text)
         return fields
 
 

@@ -41,10 +41,10 @@ class ResponseWriter:
         origins: dict[str, Origin],
         keep: Keep | None,
         *,
-        seals_reasoning: bool,
+        encodes_reasoning: bool,
     ) -> None:
         self._origins = origins
-        self._seals_reasoning = seals_reasoning
+        self._encodes_reasoning = encodes_reasoning
         self._generation = generation
         self._keep = keep
         self._tokenizer = generation.request.pool.model.tokenizer
@@ -144,7 +144,7 @@ class ResponseWriter:
             kind = CustomCallItem if origin.is_custom else FunctionCallItem
             return kind(self._id, section, origin)
         if section.kind == "reasoning":
-            return ReasoningItem(self._id, section, is_sealed=self._seals_reasoning)
+            return ReasoningItem(self._id, section, is_encoded=self._encodes_reasoning)
         return MessageItem(self._id, section)
 
     def _event(self, kind: str, **data: Any) -> bytes:

@@ -18,7 +18,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import generate
+from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import json_reply
@@ -28,7 +28,7 @@ from corral.gateway.prompt.encoding import count
 router = new_router("OpenAI")
 
 _LOGPROBS = "message.output_text.logprobs"
-_SEALED = "reasoning.encrypted_content"
+_ENCRYPTED_CONTENT = "reasoning.encrypted_content"
 
 
 async def _store(request: Request) -> ResponseStore:
@@ -125,7 +125,9 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
     pool = context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
-    context.ignore(f"include.{name}" for name in body.include if name not in (_LOGPROBS, _SEALED))
+    context.ignore(
+        f"include.{name}" for name in body.include if name not in (_LOGPROBS, _ENCRYPTED_CONTENT)
+    )
     items = await body.items(context, store)
     request = await body.to_request(context, pool, items)
 
@@ -135,13 +137,13 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
         )
         return await store.put(context.owner, Record(1, response, history))
 
-    generation = await generate(context, request)
+    generation = await prepare_generation(context, request)
     writer = ResponseWriter(
         generation,
         body.echo(request),
         body.tool_set.origins,
         None if body.store is False else keep,
-        seals_reasoning=_SEALED in body.include or body.store is False,
+        encodes_reasoning=_ENCRYPTED_CONTENT in body.include or body.store is False,
     )
     return await generation_reply(generation, writer, stream=body.stream)
 

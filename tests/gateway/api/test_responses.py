@@ -84,8 +84,8 @@ def test_items_between_calls_are_one_turn_whose_results_keep_their_calls(scripte
         for name in "ab"
     )
     outputs = [{"type": "function_call_output", "call_id": n, "output": n} for n in "ab"]
-    sealed = {"type": "reasoning", "encrypted_content": "x"}
-    items = [sealed, user("Hi"), assistant("One."), first, assistant("Two."), second, *outputs]
+    encoded = {"type": "reasoning", "encrypted_content": "x"}
+    items = [encoded, user("Hi"), assistant("One."), first, assistant("Two."), second, *outputs]
     respond(scripted, input=items, tools=[RESPONSES_TOOL])
     turn = calling(*(call(name, "set_lamp", "{}") for name in "ab"), content="One.\nTwo.")
     assert_prompt_was(
@@ -191,9 +191,9 @@ def test_reasoning_comes_back_from_its_encrypted_content_alone(stack, stream):
     stack.add("qwen", family("qwen3").profile).will_say("<think>\nDark 🦩.\n</think>", LAMP_CALL)
     fields = {"store": False, "include": ["reasoning.encrypted_content"], "tools": [RESPONSES_TOOL]}
     reasoning, made = respond(stack, stream, input="Hi", **fields).output
-    sealed = {"type": "reasoning", "summary": [], "encrypted_content": reasoning.encrypted_content}
+    encoded = {"type": "reasoning", "summary": [], "encrypted_content": reasoning.encrypted_content}
     output = {"type": "function_call_output", "call_id": made.call_id, "output": "done"}
-    respond(stack, stream, input=[user("Hi"), sealed, made, output], **fields)
+    respond(stack, stream, input=[user("Hi"), encoded, made, output], **fields)
     turn = calling(call(made.call_id, "set_lamp", made.arguments), reasoning_content="Dark 🦩.")
     assert_prompt_was(stack, [user("Hi"), turn, result(made.call_id, "done")], tools=[TOOL])
     assert "Dark 🦩." in last_prompt(stack)

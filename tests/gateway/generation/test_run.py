@@ -6,7 +6,7 @@ import json
 
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.run import generate
+from corral.gateway.generation.run import prepare_generation
 from corral.gateway.generation.services import Services
 from corral.gateway.http.replies import encode
 from corral.settings import GatewaySettings
@@ -23,7 +23,7 @@ def test_a_request_without_http_gets_the_routes_reply_and_is_billed(scripted):
                 await asyncio.sleep(0.01)
             with contextlib.closing(RequestContext(services, "line-1")) as context:
                 request = await ChatRequest.model_validate(fields).to_request(context)
-                generation = await generate(context, request)
+                generation = await prepare_generation(context, request)
                 reply = await ChatWriter(generation, streams_usage=False).whole()
             watching.cancel()
             return json.loads(encode(reply)), services.metrics.exposition().decode()

@@ -9,15 +9,15 @@ import base64
 _PREFIX = "corral.v1."
 
 
-def seal(reasoning: str) -> str:
+def encode_reasoning(reasoning: str) -> str:
     return _PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unseal(sealed: str) -> str | None:
+def decode_reasoning(encoded: str) -> str | None:
     """Return the reasoning, or None if the field is another server's or is damaged."""
-    if not sealed.startswith(_PREFIX):
+    if not encoded.startswith(_PREFIX):
         return None
     try:
-        return base64.b64decode(sealed.removeprefix(_PREFIX), validate=True).decode()
+        return base64.b64decode(encoded.removeprefix(_PREFIX), validate=True).decode()
     except ValueError:
         return None
