@@ -39,7 +39,8 @@ def is_free(branch: Branch) -> bool:
 def raw_string(lark: Lark, branch: Branch, closer: str, follows: Sequence[str] = ()) -> str:
     """Return the items for a string without escapes, and its closer.
 
-    With `follows`, a free string goes on past its closer unless one of those regexes matches next.
+    With `follows`, a free string or one with a pattern goes on past its closer, unless one of those
+    regexes matches next.
     """
     if "enum" in branch:
         return f"{either(list(map(json.dumps, _constants(branch))))} {lark.literal(closer)}"
@@ -51,9 +52,13 @@ def raw_string(lark: Lark, branch: Branch, closer: str, follows: Sequence[str] =
         more = f"/{ANYTHING}{escape(core)}/ & ~/({'|'.join(follows)}){ANYTHING}/"
         return f"{first} {lark.rule('text', more, lazy=True)}*"
     conditions = [*_conditions(branch), f"/(?s:.{_lengths(branch)})/"]
+    plain, rest = lark.before_token(closer)
+    if follows and branch.get("patterns") and not rest:
+        # Only the pattern tells a closer inside the string, as in a patch of XML, from its end.
+        conditions.append(f"~/{ANYTHING}{escape(core)}({'|'.join(follows)}){ANYTHING}/")
+        return lark.rule("text", f"({' & '.join(conditions)}) {json.dumps(closer)}", lazy=True)
     if not lark.has_token(core):
         conditions.append(f"~/{ANYTHING}{escape(core)}{ANYTHING}/")
-    plain, rest = lark.before_token(closer)
     text = lark.rule("TEXT", f"({' & '.join(conditions)}) {json.dumps(plain)}")
     return f"{text} {lark.literal(rest)}"
 

@@ -69,6 +69,12 @@ def test_only_sentences_of_the_grammar_can_be_written(kind, case):
     assert list(verdicts(kind, grammar, valid + invalid)) == expected
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3"])
+def test_a_sentence_may_hold_the_marker_that_closes_it(kind):
+    text = "BEGIN\nFILE a.xml\n+<parameter>x</parameter>\n+</tool_call>\nEND\n"
+    assert list(verdicts(kind, ("lark", EDITS), [text])) == [(True, True)]
+
+
 def test_nesting_too_deep_for_the_mask_is_left_to_the_check():
     deep = "(" * 40 + "1" + ")" * 40
     found = verdicts("qwen3", ("lark", SUMS), [deep, deep[:-1]])
