@@ -112,6 +112,12 @@ class Block(Body):
         return is_hosted or (self.type == "compaction" and not self.content)
 
     @property
+    def is_reminder(self) -> bool:
+        """Whether it is a note that Claude Code adds, and not its user's words."""
+        text = self.text.strip() if self.type == "text" else ""
+        return text.startswith("<system-reminder>") and text.endswith("</system-reminder>")
+
+    @property
     def reasoning(self) -> str:
         return self.thinking or decode_reasoning(self.signature) or ""
 

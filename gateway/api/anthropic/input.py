@@ -41,14 +41,19 @@ class AnthropicMessage(Body):
         if isinstance(self.content, str) or not self.content:
             yield Message(self.role, self.content if isinstance(self.content, str) else "")
             return
+        results: list[tuple[str, list[str]]] = []  # Each call's id, and the texts that answer it.
         texts, rest = [], []
         for place, block in checked(self.content, self.role, f"{param}.content").items():
             text = block.to_text(toolbox, place)
             if block.type == "tool_result":
-                yield Message("tool", text or "", call_id=block.tool_use_id)
+                results.append((block.tool_use_id, [text or ""]))
+            elif results and block.is_reminder:  # A turn of its own would be a new question.
+                results[-1][1].append(block.text)
             else:
                 texts += [] if text is None else [text]
                 rest.append(block)
+        for call_id, parts in results:
+            yield Message("tool", "\n\n".join(parts), call_id=call_id)
         if rest:
             yield Message(
                 self.role,

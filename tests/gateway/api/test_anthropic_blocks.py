@@ -152,6 +152,15 @@ def test_omitted_thinking_goes_back_through_its_signature(stack, stream):
     assert "<think>\nDark.\n</think>" in last_prompt(stack)
 
 
+def test_a_reminder_beside_a_result_is_no_new_question(stack):
+    stack.add("qwen", family("qwen3").profile)
+    turn = assistant([{"type": "thinking", "thinking": "Dark."}, *SEARCHED[1]["content"]])
+    for text, keeps_reasoning in (("<system-reminder>W1</system-reminder>\n", True), ("W1", False)):
+        beside = user([*outcome()["content"], {"type": "text", "text": text}])
+        create(stack, tools=[FIND], messages=[user("Hi"), turn, beside])
+        assert "W1" in last_prompt(stack) and ("Dark." in last_prompt(stack)) == keeps_reasoning
+
+
 @pytest.mark.parametrize(
     ("spare", "reason"), [(1, "model_context_window_exceeded"), (0, "max_tokens")]
 )
