@@ -37,6 +37,8 @@ class Delta(Struct, gc=False):
     """
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
+    is_models_slip: bool = False
+    """The finish is `length` only because the model broke a call that no grammar guided."""
 
     def __bool__(self) -> bool:
         return bool(self.text or self.tokens or self.reasoning or self.calls or self.finish)
@@ -49,6 +51,7 @@ class Delta(Struct, gc=False):
         for call in later.calls:
             self.add_call(call)
         self.finish, self.stop_string, self.late = later.finish, later.stop_string, later.late
+        self.is_models_slip = later.is_models_slip
 
     def add_call(self, part: ToolCall) -> None:
         """Add a new call, or more of the last one's arguments."""

@@ -71,6 +71,8 @@ class ReplyReader:
         self._add(self.parser.feed(text) + self.parser.end(cut=cut), delta)
         delta.late = self._late or None
         if self.parser.has_broken_call:
+            is_guided = self._form.tool_use is None or self._form.tool_use.needs_grammar
+            delta.is_models_slip = delta.finish == "stop" and not is_guided
             delta.finish = "length"
         elif self._call and delta.finish == "stop":
             delta.finish = "tool_calls"

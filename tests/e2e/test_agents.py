@@ -97,6 +97,13 @@ def test_codex_reads_the_catalog_and_applies_a_patch_in_its_grammar(stack, agent
     model.assert_each_prompt_extends_the_last()
 
 
+def test_codex_goes_on_after_a_broken_call(stack, agents):
+    broken = '<tool_call>\n{"name": "exec_command", "arguments": {"cmd": "ls", ?}}\n</tool_call>'
+    model = Actor(stack, "qwen3", [broken, "Sorry."])
+    assert codex_answer(agents.codex(TASK, with_catalog=False)) == "Sorry."
+    assert "failed to parse function arguments" in model.prompts[1]
+
+
 def test_opencode_runs_a_command_and_changes_a_file(stack, agents):
     path = str(agents.project / "note.txt")
     steps = [

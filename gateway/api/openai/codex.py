@@ -35,6 +35,8 @@ def catalog_entry(pool: Pool) -> dict[str, Any]:
         "display_name": pool.name,
         "context_window": pool.context_length,
         "max_context_window": pool.context_length,
+        # Codex's own limit of nine tenths leaves a small context no room for a patch.
+        "auto_compact_token_limit": max(pool.context_length * 2 // 3, pool.context_length - 32_768),
         "input_modalities": ["text"],
         "supported_reasoning_levels": [
             {"effort": effort, "description": about} for effort, about in _EFFORTS.items() if thinks

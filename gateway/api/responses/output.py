@@ -103,14 +103,15 @@ class ResponseWriter:
 
     def _response(self) -> dict[str, Any]:
         """Return the response object as it stands now."""
-        finish, usage = self._sections.end.finish, self._generation.usage
+        end, usage = self._sections.end, self._generation.usage
         output = [item.body() for item in self._items]
         response = self._head | {"status": "in_progress", "output": output}
-        if finish == "length":
+        # Agents give up on an incomplete response, but tell the model of a broken call.
+        if end.finish == "length" and not end.is_models_slip:
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
-        elif finish:
+        elif end.finish:
             response.update(status="completed", completed_at=int(time.time()))
-        if finish:
+        if end.finish:
             response["usage"] = {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {

@@ -192,6 +192,8 @@ class ToolSet:
                 f"the limit for a namespace is {_MAX_NAMESPACE_CHARS}.",
                 param=f"{param}.name",
             )
+        if not tool.tools:
+            raise InvalidRequest(f"{param}.tools needs at least one tool.", param=f"{param}.tools")
         for index, member in enumerate(tool.tools):
             member.check(place := f"{param}.tools[{index}]", ["function", "custom"])
             function = self._function(tool.name, member, place)

@@ -40,8 +40,10 @@ def responses_call(api, **fields):
     events = list(api.client.responses.create(**create, stream=True))
     pieces = [e.delta for e in events if e.type == "response.function_call_arguments.delta"]
     assert "".join(pieces) == whole.output[-1].arguments == events[-1].response.output[-1].arguments
-    assert whole.output[-1].status == whole.status == events[-1].response.status
-    return pieces, whole.status
+    status = "incomplete" if "max_output_tokens" in fields else "completed"
+    assert whole.status == events[-1].response.status == status
+    assert whole.output[-1].status == events[-1].response.output[-1].status
+    return pieces, whole.output[-1].status
 
 
 def messages_call(api, max_tokens=999):

@@ -34,4 +34,5 @@ def test_codex_is_told_the_context_length_of_each_chat_model(api):
     check("ListModelsResponse", listing)
     windows = {entry["slug"]: entry["context_window"] for entry in listing["models"]}
     assert windows == {"a/b": 4000, "b": 4000, "c": 4000}
+    assert listing["models"][0]["auto_compact_token_limit"] == 2666
     assert "models" not in api.http.get("/v1/models").json()

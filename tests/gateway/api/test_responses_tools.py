@@ -102,6 +102,13 @@ def test_a_custom_call_that_is_cut_off_has_the_text_so_far(scripted, stream):
     assert (response.status, response.output[0].input) == ("incomplete", "one\ntwo")
 
 
+def test_a_call_that_the_model_breaks_is_incomplete_but_its_response_is_not(scripted, stream):
+    scripted.engine.will_say('<tool_call>\n{"name": "add", "arguments": {"n": 1, ?}}\n</tool_call>')
+    response = respond(scripted, stream, input="Hi", tools=[ADD])
+    assert (response.status, response.output[0].status) == ("completed", "incomplete")
+    assert respond(scripted, stream, input="Hi", tools=[ADD, PATCH]).status == "incomplete"
+
+
 def test_a_finished_call_never_breaks_its_grammar(scripted):
     scripted.engine.will_say(spell("hermes", ("patch", {"input": "12x"})))
     error = scripted.refusal(PATH, 422, input="Hi", tools=[with_grammar("regex", r"\d+")])
@@ -117,6 +124,7 @@ def test_a_finished_call_never_breaks_its_grammar(scripted):
         (PATCH | {"format": {"type": "grammar"}}, "tools[0].format"),
         (NOTES | {"tools": [NOTES]}, "tools[0].tools[0].type"),
         (NOTES | {"tools": [ADD, ADD]}, "tools"),
+        (NOTES | {"tools": []}, "tools[0].tools"),
         (NOTES | {"name": "n" * 257}, "tools[0].name"),
     ],
 )
