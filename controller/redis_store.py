@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec import json
@@ -14,6 +14,7 @@ from corral.runtime.redis import KEY_PREFIX, connect
 _WORKER_IDS = f"{KEY_PREFIX}:workers"
 _MODELS = f"{KEY_PREFIX}:models"
 _FORGOTTEN = f"{KEY_PREFIX}:forgotten"
+_TIMEOUT_SECONDS = 2
 
 
 class RedisStore:
@@ -23,7 +24,7 @@ class RedisStore:
         self._redis: Any = connect(url)
 
     async def workers(self) -> list[WorkerInfo]:
-        with _translate_errors():
+        async with _asking_redis():
             ids = [worker_id.decode() for worker_id in await self._redis.smembers(_WORKER_IDS)]
             records = await self._redis.mget(map(_worker_key, ids)) if ids else []
             if expired := [
@@ -33,60 +34,60 @@ class RedisStore:
         return [json.decode(record, type=WorkerInfo) for record in records if record]
 
     async def worker(self, worker_id: str) -> WorkerInfo | None:
-        with _translate_errors():
+        async with _asking_redis():
             record = await self._redis.get(_worker_key(worker_id))
         return json.decode(record, type=WorkerInfo) if record else None
 
     async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             both = self._redis.pipeline().set(
                 _worker_key(worker.id), json.encode(worker), px=int(lease * 1000)
             )
             await both.sadd(_WORKER_IDS, worker.id).execute()
 
     async def remove_worker(self, worker_id: str) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             await self._redis.delete(_worker_key(worker_id))
 
     async def models(self) -> list[ModelInfo]:
-        with _translate_errors():
+        async with _asking_redis():
             return [
                 json.decode(record, type=ModelInfo) for record in await self._redis.hvals(_MODELS)
             ]
 
     async def put_model(self, model: ModelInfo) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             both = self._redis.pipeline().hset(_MODELS, model.name, json.encode(model))
             await both.srem(_FORGOTTEN, model.name).execute()
 
     async def forget(self, name: str) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             await self._redis.pipeline().hdel(_MODELS, name).sadd(_FORGOTTEN, name).execute()
 
     async def forgotten(self) -> set[str]:
-        with _translate_errors():
+        async with _asking_redis():
             return {name.decode() for name in await self._redis.smembers(_FORGOTTEN)}
 
     async def revisions(self) -> set[str]:
-        with _translate_errors():
+        async with _asking_redis():
             keys = self._redis.scan_iter(_profile_key("*"), count=1000)
             return {key.decode().removeprefix(_profile_key("")) async for key in keys}
 
     async def has_profile(self, revision: str) -> bool:
-        with _translate_errors():
+        async with _asking_redis():
             return bool(await self._redis.exists(_profile_key(revision)))
 
     async def profile(self, revision: str) -> bytes | None:
-        with _translate_errors():
+        async with _asking_redis():
             profile: bytes | None = await self._redis.get(_profile_key(revision))
         return profile
 
     async def put_profile(self, revision: str, profile: bytes) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             await self._redis.set(_profile_key(revision), profile)
 
     async def remove_profile(self, revision: str) -> None:
-        with _translate_errors():
+        async with _asking_redis():
             await self._redis.delete(_profile_key(revision))
 
     async def wait_for_change(self, seconds: float) -> None:
@@ -97,13 +98,14 @@ class RedisStore:
         await self._redis.aclose()
 
 
-@contextlib.contextmanager
-def _translate_errors() -> Iterator[None]:
-    """Turn Redis and connection errors in the block into `Unavailable`."""
+@contextlib.asynccontextmanager
+async def _asking_redis() -> AsyncIterator[None]:
+    """Raise `Unavailable` if the Redis calls in the block fail or take too long."""
     from redis.exceptions import RedisError  # An extra, which `connect` has checked for.
 
     try:
-        yield
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
     except (RedisError, OSError) as error:
         raise Unavailable(f"Redis does not answer ({type(error).__name__})") from error
 

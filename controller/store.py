@@ -109,7 +109,8 @@ class MemoryStore:
 
     async def wait_for_change(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
 
     async def aclose(self) -> None:
         """Do nothing, because this store holds nothing outside the process."""

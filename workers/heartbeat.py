@@ -53,7 +53,8 @@ class Heartbeat:
                         log.warning("%s; will keep trying", error)
                     away = True
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(waker.wait(), HEARTBEAT_SECONDS)
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        await waker.wait()
         except asyncio.CancelledError:
             with contextlib.suppress(ControllerAway):  # Then the lease runs out instead.
                 await controller.leave(self._worker.id)

@@ -79,6 +79,7 @@ async def _announce(worker: WorkerInfo, heartbeat: Heartbeat, links: LinkServer)
     """Log that the worker serves, once a controller has admitted it and a gateway can use it."""
     await heartbeat.admitted.wait()
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(links.linked.wait(), _GATEWAY_WAIT_SECONDS)
+        async with asyncio.timeout(_GATEWAY_WAIT_SECONDS):
+            await links.linked.wait()
     alone = "" if links.linked.is_set() else " (no gateway has connected yet)"
     log.info("Worker %s serves %s%s", worker.id, ", ".join(worker.names), alone)

@@ -50,7 +50,8 @@ class Child:
         """Send SIGTERM, wait up to `grace` seconds, and then kill the whole process group."""
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             self.process.terminate()
-            await asyncio.wait_for(self.process.wait(), grace)
+            async with asyncio.timeout(grace):
+                await self.process.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         await self.process.wait()

@@ -14,7 +14,8 @@ KEY_PREFIX = "corral:v1"
 def connect(url: str) -> "Redis":
     """Return a Redis client that connects on first use.
 
-    Its timeouts are short, because every caller can do without Redis for a while.
+    Callers bound their commands with `asyncio.timeout`. The client's own `socket_timeout` is off,
+    because it goes through `asyncio.wait_for`, which can swallow a cancellation in Python 3.11.
     """
     try:
         from redis.asyncio import BlockingConnectionPool, Redis
@@ -22,7 +23,7 @@ def connect(url: str) -> "Redis":
         raise SetupError.missing_extra("--redis", "redis") from error
     try:
         pool = BlockingConnectionPool.from_url(
-            url, socket_timeout=2, socket_connect_timeout=1, timeout=2
+            url, socket_timeout=None, socket_connect_timeout=1, timeout=2
         )
     except ValueError as error:
         # The message leaves out the URL, which may hold a password.

@@ -94,7 +94,8 @@ class Account:
                 # At random, or two gateways could keep getting in each other's way.
                 with contextlib.suppress(TimeoutError):
                     pause = _POLL_SECONDS * random.uniform(0.5, 1.5)
-                    await asyncio.wait_for(self._freed.wait(), pause)
+                    async with asyncio.timeout(pause):
+                        await self._freed.wait()
 
     def release(self, reservation: Reservation, tokens: int) -> None:
         """End a reservation, and charge in the background for what is unpaid of `tokens`."""

@@ -186,7 +186,8 @@ class Dispatcher:
                 await self._wake.wait()
                 return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS)
+                async with asyncio.timeout(_RETRY_SECONDS):
+                    await self._wake.wait()
         finally:
             self._flush = None
         if (now := time.monotonic()) > self._next_retry:

@@ -129,7 +129,7 @@ class RequestMiddleware:
         async def watch() -> None:
             nonlocal cancels
             await receive()  # The body is read, so only a disconnect can come.
-            # Python 3.11's `wait_for`, which Redis's client uses, can swallow a cancellation.
+            # Python 3.11's `wait_for`, which libraries use, can swallow a cancellation.
             while not reply.complete:
                 cancels += 1
                 task.cancel()

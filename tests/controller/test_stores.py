@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 
 import pytest
 import redis
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from corral.controller.app import remove_unused_profiles
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore
+from corral.errors import Unavailable
 from corral.protocol.membership import ModelInfo, WorkerInfo
 from harness.cluster import redis_server
 from harness.processes import free_port
@@ -101,3 +103,34 @@ def test_a_forgotten_name_loses_its_profile_and_can_be_used_again(check):
         assert await store.forgotten() == set()
 
     check(scenario)
+
+
+def test_a_cancellation_is_never_lost(check):
+    """The controller ends its sweep by cancelling it once, at whichever step it is."""
+
+    async def scenario(store):
+        for steps in range(100):
+            asking = asyncio.create_task(store.models())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            was_running = asking.cancel()
+            await asyncio.wait([asking])
+            assert asking.cancelled() == was_running
+
+    check(scenario)
+
+
+def test_a_frozen_redis_is_unavailable():
+    async def scenario(port, server):
+        async with contextlib.aclosing(RedisStore(f"redis://127.0.0.1:{port}")) as store:
+            await store.put_worker(WORKER, lease=600)
+            server.popen.send_signal(signal.SIGSTOP)
+            try:
+                with pytest.raises(Unavailable, match="Redis does not answer"):
+                    await store.models()
+            finally:
+                server.popen.send_signal(signal.SIGCONT)
+            assert await store.workers() == [WORKER]
+
+    with redis_server(port := free_port()) as server:
+        asyncio.run(scenario(port, server))

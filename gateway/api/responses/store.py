@@ -161,7 +161,8 @@ async def _await_redis(request: Awaitable[T]) -> T:
     from redis.exceptions import RedisError
 
     try:
-        return await asyncio.wait_for(request, _REDIS_TIMEOUT_SECONDS)
+        async with asyncio.timeout(_REDIS_TIMEOUT_SECONDS):
+            return await request
     except (RedisError, OSError) as error:
         raise StoreUnavailable(
             "Redis, which holds the stored responses, does not answer."
