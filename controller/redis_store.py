@@ -1,20 +1,16 @@
 """The controller's state in Redis, so that several controllers can share it."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec import json
 
-from corral.errors import Unavailable
 from corral.protocol.membership import ModelInfo, WorkerInfo
-from corral.runtime.redis import KEY_PREFIX, connect
+from corral.runtime.redis import KEY_PREFIX, asking_redis, connect
 
 _WORKER_IDS = f"{KEY_PREFIX}:workers"
 _MODELS = f"{KEY_PREFIX}:models"
 _FORGOTTEN = f"{KEY_PREFIX}:forgotten"
-_TIMEOUT_SECONDS = 2
 
 
 class RedisStore:
@@ -24,7 +20,7 @@ class RedisStore:
         self._redis: Any = connect(url)
 
     async def workers(self) -> list[WorkerInfo]:
-        async with _asking_redis():
+        async with asking_redis():
             ids = [worker_id.decode() for worker_id in await self._redis.smembers(_WORKER_IDS)]
             records = await self._redis.mget(map(_worker_key, ids)) if ids else []
             if expired := [
@@ -34,60 +30,60 @@ class RedisStore:
         return [json.decode(record, type=WorkerInfo) for record in records if record]
 
     async def worker(self, worker_id: str) -> WorkerInfo | None:
-        async with _asking_redis():
+        async with asking_redis():
             record = await self._redis.get(_worker_key(worker_id))
         return json.decode(record, type=WorkerInfo) if record else None
 
     async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             both = self._redis.pipeline().set(
                 _worker_key(worker.id), json.encode(worker), px=int(lease * 1000)
             )
             await both.sadd(_WORKER_IDS, worker.id).execute()
 
     async def remove_worker(self, worker_id: str) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             await self._redis.delete(_worker_key(worker_id))
 
     async def models(self) -> list[ModelInfo]:
-        async with _asking_redis():
+        async with asking_redis():
             return [
                 json.decode(record, type=ModelInfo) for record in await self._redis.hvals(_MODELS)
             ]
 
     async def put_model(self, model: ModelInfo) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             both = self._redis.pipeline().hset(_MODELS, model.name, json.encode(model))
             await both.srem(_FORGOTTEN, model.name).execute()
 
     async def forget(self, name: str) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             await self._redis.pipeline().hdel(_MODELS, name).sadd(_FORGOTTEN, name).execute()
 
     async def forgotten(self) -> set[str]:
-        async with _asking_redis():
+        async with asking_redis():
             return {name.decode() for name in await self._redis.smembers(_FORGOTTEN)}
 
     async def revisions(self) -> set[str]:
-        async with _asking_redis():
+        async with asking_redis():
             keys = self._redis.scan_iter(_profile_key("*"), count=1000)
             return {key.decode().removeprefix(_profile_key("")) async for key in keys}
 
     async def has_profile(self, revision: str) -> bool:
-        async with _asking_redis():
+        async with asking_redis():
             return bool(await self._redis.exists(_profile_key(revision)))
 
     async def profile(self, revision: str) -> bytes | None:
-        async with _asking_redis():
+        async with asking_redis():
             profile: bytes | None = await self._redis.get(_profile_key(revision))
         return profile
 
     async def put_profile(self, revision: str, profile: bytes) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             await self._redis.set(_profile_key(revision), profile)
 
     async def remove_profile(self, revision: str) -> None:
-        async with _asking_redis():
+        async with asking_redis():
             await self._redis.delete(_profile_key(revision))
 
     async def wait_for_change(self, seconds: float) -> None:
@@ -96,18 +92,6 @@ class RedisStore:
 
     async def aclose(self) -> None:
         await self._redis.aclose()
-
-
-@contextlib.asynccontextmanager
-async def _asking_redis() -> AsyncIterator[None]:
-    """Raise `Unavailable` if the Redis calls in the block fail or take too long."""
-    from redis.exceptions import RedisError  # An extra, which `connect` has checked for.
-
-    try:
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            yield
-    except (RedisError, OSError) as error:
-        raise Unavailable(f"Redis does not answer ({type(error).__name__})") from error
 
 
 def _worker_key(worker_id: str) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from cachetools import TTLCache
 from msgspec import DecodeError, Struct, json
 
-from corral.errors import NotFound, StoreUnavailable, quote
-from corral.runtime.redis import KEY_PREFIX
+from corral.errors import NotFound, StoreUnavailable, Unavailable, quote
+from corral.runtime.redis import KEY_PREFIX, asking_redis
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_REDIS_TIMEOUT_SECONDS = 2
 
 # Beside the records, Redis holds for each owner a list of their names, oldest first (KEYS[2]), and
 # a hash of their sizes with the total (KEYS[3]).
@@ -158,12 +156,10 @@ def _keys(owner: str, response_id: str) -> list[str]:
 
 async def _await_redis(request: Awaitable[T]) -> T:
     """Await a Redis call. Raise `StoreUnavailable` if it fails or takes too long."""
-    from redis.exceptions import RedisError
-
     try:
-        async with asyncio.timeout(_REDIS_TIMEOUT_SECONDS):
+        async with asking_redis():
             return await request
-    except (RedisError, OSError) as error:
+    except Unavailable as error:
         raise StoreUnavailable(
             "Redis, which holds the stored responses, does not answer."
         ) from error
