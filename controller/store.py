@@ -1,11 +1,11 @@
 """The interface to the controller's state, and its in-memory implementation."""
 
 import asyncio
-import contextlib
 import time
 from typing import Protocol
 
 from corral.protocol.membership import ModelInfo, WorkerInfo
+from corral.runtime.waiting import wait_at_most
 
 
 class Store(Protocol):
@@ -108,9 +108,7 @@ class MemoryStore:
         self._profiles.pop(revision, None)
 
     async def wait_for_change(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()
+        await wait_at_most(seconds, self._changed.wait())
 
     async def aclose(self) -> None:
         """Do nothing, because this store holds nothing outside the process."""

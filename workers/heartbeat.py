@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import HEARTBEAT_SECONDS, WorkerInfo
 from corral.protocol.profile import Profile
+from corral.runtime.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +53,7 @@ class Heartbeat:
                     if not away:
                         log.warning("%s; will keep trying", error)
                     away = True
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        await waker.wait()
+                await wait_at_most(HEARTBEAT_SECONDS, waker.wait())
         except asyncio.CancelledError:
             with contextlib.suppress(ControllerAway):  # Then the lease runs out instead.
                 await controller.leave(self._worker.id)

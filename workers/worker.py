@@ -1,7 +1,6 @@
 """A worker's life: register, load, serve, drain, leave."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from corral.protocol.membership import WorkerInfo
 from corral.protocol.profile import Profile
 from corral.runtime.server import Listener, Stop, serving
+from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import Engine
 from corral.workers.heartbeat import Heartbeat
@@ -78,8 +78,6 @@ async def run_worker(
 async def _announce(worker: WorkerInfo, heartbeat: Heartbeat, links: LinkServer) -> None:
     """Log that the worker serves, once a controller has admitted it and a gateway can use it."""
     await heartbeat.admitted.wait()
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_GATEWAY_WAIT_SECONDS):
-            await links.linked.wait()
+    await wait_at_most(_GATEWAY_WAIT_SECONDS, links.linked.wait())
     alone = "" if links.linked.is_set() else " (no gateway has connected yet)"
     log.info("Worker %s serves %s%s", worker.id, ", ".join(worker.names), alone)

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Mapping
 
+from corral.runtime.waiting import wait_at_most
+
 _FOLLOW_VARIABLE = "CORRAL_FOLLOW_PARENT"
 
 
@@ -48,10 +50,9 @@ class Child:
 
     async def stop(self, grace: float) -> None:
         """Send SIGTERM, wait up to `grace` seconds, and then kill the whole process group."""
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
+        with contextlib.suppress(ProcessLookupError):
             self.process.terminate()
-            async with asyncio.timeout(grace):
-                await self.process.wait()
+            await wait_at_most(grace, self.process.wait())
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         await self.process.wait()

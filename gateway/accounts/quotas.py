@@ -5,7 +5,6 @@ left of the reservation is freed when it ends.
 """
 
 import asyncio
-import contextlib
 import random
 import time
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from corral.errors import QuotaSpent
 from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.ledger import Ledger, Standing
 from corral.gateway.output.stream import Usage
+from corral.runtime.waiting import wait_at_most
 
 _CHARGE_SECONDS = 1.0
 _POLL_SECONDS = 0.25
@@ -92,10 +92,8 @@ class Account:
                 if not may_wait or time.monotonic() >= deadline:
                     return verdict
                 # At random, or two gateways could keep getting in each other's way.
-                with contextlib.suppress(TimeoutError):
-                    pause = _POLL_SECONDS * random.uniform(0.5, 1.5)
-                    async with asyncio.timeout(pause):
-                        await self._freed.wait()
+                pause = _POLL_SECONDS * random.uniform(0.5, 1.5)
+                await wait_at_most(pause, self._freed.wait())
 
     def release(self, reservation: Reservation, tokens: int) -> None:
         """End a reservation, and charge in the background for what is unpaid of `tokens`."""

@@ -1,7 +1,6 @@
 """Places a request's sequences on workers, and resumes them elsewhere when a worker is lost."""
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
+from corral.runtime.waiting import wait_at_most
 from corral.settings import GatewaySettings
 
 # A batch of thousands of prompts goes out a part at a time, so that it cannot fill every queue.
@@ -185,9 +185,7 @@ class Dispatcher:
             if not self._unplaced:
                 await self._wake.wait()
                 return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_SECONDS):
-                    await self._wake.wait()
+            await wait_at_most(_RETRY_SECONDS, self._wake.wait())
         finally:
             self._flush = None
         if (now := time.monotonic()) > self._next_retry:

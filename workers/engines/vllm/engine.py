@@ -1,7 +1,6 @@
 """Turns vLLM's one stream for each request into one stream of steps."""
 
 import asyncio
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -13,6 +12,7 @@ from corral.errors import InvalidRequest, SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
+from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
@@ -93,9 +93,7 @@ class VllmEngine:
 
     async def steps(self) -> AsyncIterator[list[Output]]:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.25):
-                    await self._changed.wait()
+            await wait_at_most(0.25, self._changed.wait())
             if self._llm.errored:
                 # Ending the links is what makes gateways move the running requests.
                 raise SetupError("vLLM's engine core has died. Its log above has the cause.")
