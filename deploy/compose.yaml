@@ -1,4 +1,5 @@
 # CORRAL_CLUSTER_TOKEN=... CORRAL_API_KEY=... docker compose -f deploy/compose.yaml up
+# For GPUs, add compose.gpu.yaml.
 name: corral
 
 x-corral: &corral

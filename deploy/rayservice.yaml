@@ -1,5 +1,7 @@
-# For KubeRay. Push an image built from deploy/Dockerfile, and make a secret named corral that holds
-# CORRAL_API_KEY. serveConfigV2 is what `corral up --dry-run` prints for:
+# For KubeRay 1.6 or later. Push an image built from deploy/Dockerfile with DEVICE=gpu, name it in
+# both pods, and make a secret named corral that holds CORRAL_API_KEY.
+# Clients use corral-head-svc:8000, which KubeRay moves to a new head only once its models run.
+# serveConfigV2 is what `corral up --dry-run` prints for:
 #   gateway: {host: 0.0.0.0, api_key: "env:CORRAL_API_KEY"}
 #   models:
 #     - {model: ibm-granite/granite-4.0-350m, engine: vllm, cpus: 2, gpus: 1}
@@ -58,15 +60,20 @@ spec:
         max_surge_percent: 100
         num_replicas: 1
   rayClusterConfig:
+    # Ray does not start without a token. KubeRay makes one if it is given both of these.
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    # A changed model starts beside the old one. Only the autoscaler adds the pod for it.
+    enableInTreeAutoscaling: true
     headGroupSpec:
-      rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
+      # NVIDIA's runtime can show all of a node's GPUs to a pod that asks for none.
+      rayStartParams: {num-cpus: "0", num-gpus: "0", disable-usage-stats: "true"}
       template:
-        metadata:
-          labels: {app: corral-head}
         spec:
           containers:
             - name: ray-head
               image: corral:latest
+              # No readiness probe on the gateway: KubeRay starts it only after the head is ready.
               envFrom: [{secretRef: {name: corral}}]
               resources:
                 limits: {cpu: "2", memory: 6Gi}
@@ -81,16 +88,11 @@ spec:
             containers:
               - name: ray-worker
                 image: corral:latest
+                env:
+                  - name: HF_TOKEN
+                    valueFrom: {secretKeyRef: {name: corral, key: HF_TOKEN, optional: true}}
                 # KubeRay's own probe asks Serve's proxy, which Corral turns off.
                 readinessProbe:
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                 resources:
                   limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
----
-# The gateway runs on the head. KubeRay's own service leads to Serve's proxy, not to it.
-apiVersion: v1
-kind: Service
-metadata: {name: corral}
-spec:
-  selector: {app: corral-head}
-  ports: [{name: http, port: 8000}]

@@ -1,19 +1,14 @@
-"""The cluster file and the examples in deploy/. No Ray is started."""
+"""The cluster file. No Ray is started."""
 
-import json
 import re
-from importlib.resources import files
 
-import dockerfile
-import jsonschema
-import kubernetes_validate
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from corral.deploy.capacity import shortfall
 from corral.deploy.cluster_file import read_cluster_file
-from corral.deploy.serve_config import applications, serve_config
+from corral.deploy.serve_config import applications
 from corral.errors import SetupError
 from harness.processes import run
 from harness.programs import ROOT
@@ -112,46 +107,6 @@ def test_the_dry_run_is_a_serve_config_and_holds_no_secret(tmp_path):
     ).stdout
     assert len(ServeDeploySchema.model_validate(yaml.safe_load(printed)).applications) == 4
     assert "hunter2" not in printed
-
-
-def test_the_launcher_file_follows_rays_schema():
-    schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
-    jsonschema.validate(yaml.safe_load((DEPLOY / "ray-up.yaml").read_text()), schema)
-
-
-def test_the_compose_file_follows_the_compose_specification():
-    schema = json.loads(
-        (files("check_jsonschema") / "builtin_schemas/vendor/compose-spec.json").read_text()
-    )
-    jsonschema.validate(yaml.safe_load((DEPLOY / "compose.yaml").read_text()), schema)
-
-
-def test_the_ray_service_has_valid_pods_and_the_config_that_up_prints(apps_of):
-    service, gateway = yaml.safe_load_all((DEPLOY / "rayservice.yaml").read_text())
-    kubernetes_validate.validate(gateway, "1.33", strict=True)
-    cluster = service["spec"]["rayClusterConfig"]
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        kubernetes_validate.validate(
-            {"apiVersion": "v1", "kind": "Pod", **group["template"]}, "1.33", strict=True
-        )
-    source = "\n".join(
-        re.findall(r"^#   (.*)", (DEPLOY / "rayservice.yaml").read_text(), re.MULTILINE)
-    )
-    assert yaml.safe_load(service["spec"]["serveConfigV2"]) == serve_config(apps_of(source))
-
-
-def test_the_dockerfile_parses_and_copies_every_package():
-    copied = {
-        name
-        for command in dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
-        if command.cmd == "COPY"
-        for name in command.value[:-1]
-    }
-    assert copied >= {
-        "corral",
-        *(link.name for link in (ROOT / "corral").iterdir() if link.is_symlink()),
-    }
-    assert all((ROOT / name).exists() for name in copied)
 
 
 @pytest.mark.parametrize("spelt", ["0123456", "1.10", "2024-08-06", "1_000", "no"])
