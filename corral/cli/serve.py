@@ -13,7 +13,6 @@ import uvloop
 from corral.cli import ui
 from corral.cli.flags import Port
 from corral.cli.roles import model_names
-from corral.cli.supervisor import ChildFailed, supervise
 from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 from corral.settings import (
@@ -22,12 +21,11 @@ from corral.settings import (
     GatewaySettings,
     ServerSettings,
     WorkerSettings,
-    as_flags,
-    flat_values,
 )
 
 if TYPE_CHECKING:
     from corral.gateway.fleet.fleet import Fleet
+    from corral.protocol.membership import WorkerInfo
 
 
 def serve(
@@ -43,6 +41,8 @@ def serve(
     no_ui: Annotated[bool, typer.Option("--no-ui", help="Serve the APIs alone.")] = False,
 ) -> None:
     """Run a controller, workers and a gateway on this machine."""
+    from corral.cli.launch import plan_launches
+    from corral.cli.supervisor import ChildFailed, Supervisor
     from corral.controller.app import running_controller
     from corral.gateway.app import running_gateway
     from corral.runtime.server import listen
@@ -58,22 +58,17 @@ def serve(
     if not (with_ui or no_ui):
         logging.getLogger(__name__).info("%s", SetupError.missing_extra("The browser UI", "ui"))
     names = [model_names(each, worker)[0] for each in models]
+    launches = plan_launches(models, replicas, worker)
 
     async def run() -> None:
         stop, public, private = stop_on_signal(), listen(port, server), listen()
         controller, url = private.url, public.url
-        arguments = [
-            f"--controller={controller}",
-            f"--log-format={server.log_format}",
-            *as_flags(flat_values(worker)),
-            "--",
-        ]
+        flags = [f"--controller={controller}", f"--log-format={server.log_format}"]
         announced = asyncio.Event()
+        fleet: Fleet | None = None  # The workers start first, because they take the longest.
+        supervisor = Supervisor(flags, lambda: _ready_workers(fleet), announced.is_set)
         async with running_controller(private, ControllerSettings()), asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(supervise(each, [*arguments, each], announced.is_set))
-                for each in models * replicas
-            ]
+            tasks = [group.create_task(supervisor.supervise(each)) for each in launches]
             async with contextlib.AsyncExitStack() as stack:
                 wrap = await stack.enter_async_context(ui.gateway_wrapper(url)) if with_ui else None
                 fleet = await stack.enter_async_context(
@@ -106,6 +101,10 @@ def _with_divided_threads(worker: WorkerSettings, workers: int) -> WorkerSetting
     return replace(worker, engine=replace(worker.engine, threads=max(cores // workers, 1)))
 
 
+def _ready_workers(fleet: "Fleet | None") -> list["WorkerInfo"]:
+    return [link.worker for link in fleet.links.values() if link.ready] if fleet else []
+
+
 async def _announce(
     fleet: "Fleet",
     names: list[str],
@@ -115,7 +114,7 @@ async def _announce(
     announced: asyncio.Event,
 ) -> None:
     """Wait until all the workers are ready, and print how to reach the gateway."""
-    while sum(link.ready for link in fleet.links.values()) < len(names) * replicas:
+    while len(_ready_workers(fleet)) < len(names) * replicas:
         await asyncio.sleep(0.02)
     announced.set()
     print(
