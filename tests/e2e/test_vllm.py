@@ -1,6 +1,7 @@
 """vLLM beside the HF engine, and its failures."""
 
 import contextlib
+import json
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.support.scripted import Stack
 
 pytestmark = pytest.mark.slow
 
+QUEUE_OF_FOUR = "--engine-arg=max_num_queued_reqs=4"
 SEEDED = {
     "temperature": 1,
     "seed": 5,
@@ -56,7 +58,7 @@ def mixed():
 
         stack.model, stack.start_hf = "both", start_hf
         stack.vllm = workers.enter_context(
-            stack.joined_by(vllm_worker(models.SMOL, *flags, "--name=vllm"))
+            stack.joined_by(vllm_worker(models.SMOL, *flags, "--name=vllm", QUEUE_OF_FOUR))
         )
         stack.hf = start_hf()
         yield stack
@@ -103,6 +105,25 @@ def test_a_logit_bias_beyond_vllms_limit_is_applied_alike(mixed):
     assert text != mixed.say(max_tokens=6)[0]
 
 
+def test_min_tokens_holds_off_the_requests_stop_ids_and_no_others(mixed):
+    fields = {"max_tokens": 4, "min_tokens": 3, "ignore_eos": True, "stop_token_ids": [100]}
+    for bias, tokens in [({"2": 100, "100": 50}, (4, "length")), ({"100": 100}, (4, "stop"))]:
+        for name in ("hf", "vllm"):
+            reply = mixed.chat(model=name, logit_bias=bias, **fields)
+            assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == tokens
+            assert bool(reply.choices[0].message.content) == ("2" not in bias)
+
+
+def test_what_vllms_full_queue_turns_away_is_sent_again(mixed):
+    reply = mixed.complete("Hi", model="vllm", n=7, max_tokens=2, ignore_eos=True)
+    assert reply.usage.completion_tokens == 14
+
+
+def test_vllm_warns_of_nothing_that_corral_does(mixed):
+    assert "raw prompts" not in mixed.vllm.output.lower()
+    assert "custom scheduler" not in mixed.vllm.output
+
+
 def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways(mixed):
     """It comes last, because it ends the workers."""
     stack, hf, vllm, start_hf = mixed, mixed.hf, mixed.vllm, mixed.start_hf
@@ -139,13 +160,33 @@ def test_a_wrong_engine_argument_gives_one_message(stack):
         )
 
 
-def test_the_processor_for_the_current_model_runner_steers_each_row_by_its_own_history():
+@pytest.fixture(scope="module")
+def checks():
     python = program("python", Path(sys.prefix) / "vllm/bin")
-    assert call(python, "-m", "tests.support.vllm_processor_check", cwd=ROOT).split()[-3:] == [
-        "7",
-        "untouched",
-        "'bc'",
-    ]
+    printed = call(python, "-m", "tests.support.vllm_checks", cwd=ROOT)
+    return next(json.loads(line) for line in printed.splitlines() if line.startswith('{"ours"'))
+
+
+def test_the_engine_config_is_that_of_vllm_serve_but_for_these(checks):
+    intended = {
+        "instance_id": "It is random.",
+        "model_config.generation_config": "The gateway applies the model's defaults.",
+        "model_config.logits_processors": "Corral's sampler serves seeds.",
+        "model_config.max_logprobs": "The limit is the gateway's.",
+        "model_config.original_max_model_len": "The context is as much as fits.",
+        "model_config.runner": "The profile says what kind of model it is.",
+        "scheduler_config.policy": "Tenants take turns.",
+        "scheduler_config.scheduler_cls": "It takes Corral's grammars.",
+    }
+    ours, theirs = checks["ours"], checks["theirs"]
+    assert {key for key in ours | theirs if ours.get(key) != theirs.get(key)} == intended.keys()
+    assert ours["scheduler_config.max_num_seqs"] == "1024"
+    assert ours["scheduler_config.max_num_batched_tokens"] == "8192"
+
+
+def test_the_processor_for_the_current_model_runner_steers_each_row_by_its_own_history(checks):
+    forced, untouched, penalized = checks["steered"]
+    assert (forced, untouched, penalized) == (7, 5, 4)
 
 
 @pytest.mark.gpu

@@ -17,15 +17,9 @@ from corral.workers.engines.hf.cpu.fused import can_fuse
 from corral.workers.engines.hf.cpu.linear import exact_kernel, int8_kernel
 from corral.workers.engines.hf.engine import HfEngine
 from tests.support import models
+from tests.support.devices import CUDA
 
 STOCK_CACHE = {"lfm2", "granitemoehybrid", "bloom"}
-CUDA = pytest.param(
-    "cuda",
-    marks=[
-        pytest.mark.gpu,
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-    ],
-)
 
 
 def generate(folder, submits, *engine_args, device="cpu", dtype="float32", quantize=None):

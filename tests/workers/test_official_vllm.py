@@ -9,38 +9,46 @@ from pathlib import Path
 import pytest
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
+from corral.workers.engines.vllm.grammar import RequestGrammar
+from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, MAX_STOP_IDS, needs_steering
 from harness.processes import call
 from harness.programs import ROOT
 
 pytestmark = pytest.mark.slow
 
-OFFICIAL = "0.35.0"
+OFFICIAL = "0.36.0"
 RUNNER = "vllm.v1.worker.gpu.sample.logits_processor"
 # The fields and methods that we use, by their class. A method has the keywords that we pass.
 USED = {
     "vllm.sampling_params.SamplingParams": """temperature top_k top_p min_p repetition_penalty
         presence_penalty frequency_penalty logit_bias max_tokens stop_token_ids logprobs
-        prompt_logprobs ignore_eos detokenize output_kind extra_args""",
+        prompt_logprobs ignore_eos detokenize output_kind extra_args min_tokens
+        all_stop_token_ids""",
+    "vllm.sampling_params.StructuredOutputsParams": "grammar",
     "vllm.sampling_params.RequestOutputKind": "DELTA",
     "vllm.pooling_params.PoolingParams": "task",
     "vllm.outputs.RequestOutput": "num_cached_tokens prompt_logprobs outputs",
-    "vllm.outputs.CompletionOutput": "finish_reason token_ids logprobs",
+    "vllm.outputs.CompletionOutput": "finish_reason stop_reason token_ids logprobs",
     "vllm.outputs.PoolingRequestOutput": "finished outputs",
     "vllm.outputs.PoolingOutput": "data",
     "vllm.v1.engine.async_llm.AsyncLLM": """from_vllm_config(disable_log_stats) generate(priority)
-        encode errored shutdown model_config vllm_config""",
+        from_vllm_config(usage_context) encode errored shutdown model_config vllm_config""",
     "vllm.engine.arg_utils.AsyncEngineArgs": "add_cli_args",
-    "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config model runner dtype
-        max_model_len max_logprobs generation_config trust_remote_code disable_log_stats
-        scheduling_policy""",
+    "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config(usage_context) model
+        runner dtype max_model_len max_logprobs generation_config trust_remote_code
+        disable_log_stats scheduling_policy""",
     "vllm.config.vllm.VllmConfig": "cache_config model_config scheduler_config speculative_config",
-    "vllm.config.scheduler.SchedulerConfig": "max_num_seqs",
-    "vllm.inputs.llm._PromptOptions": "cache_salt",
+    "vllm.config.scheduler.SchedulerConfig": "max_num_seqs scheduler_cls get_scheduler_cls",
+    "vllm.usage.usage_lib.UsageContext": "OPENAI_API_SERVER",
+    "vllm.v1.core.sched.scheduler.Scheduler": """__init__(vllm_config) add_request(request)
+        __init__(structured_output_manager)""",
+    "vllm.v1.request.Request": "sampling_params status stop_reason structured_output_request",
+    "vllm.v1.request.RequestStatus": "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR",
+    "vllm.v1.structured_output.request.StructuredOutputRequest": "params grammar reasoning_ended",
     "vllm.config.cache.CacheConfig": "num_gpu_blocks block_size",
     "vllm.config.model.ModelConfig": "logits_processors get_vocab_size max_model_len",
-    f"{RUNNER}.interface.LogitsContext": "idx_mapping_np pos",
-    f"{RUNNER}.interface.LogitsProcRequestState": "prompt_len all_token_ids vocab_size",
+    f"{RUNNER}.interface.LogitsContext": "idx_mapping_np seq_lens_upper_bound_np",
+    f"{RUNNER}.interface.LogitsProcRequestState": "all_token_ids",
     f"{RUNNER}.interface.LogitsProcessor": "add_request apply",
 }
 
@@ -122,17 +130,29 @@ def test_every_limit_of_the_model_runners_sampler_is_known(parse):
     assert limits == {
         "MAX_NUM_LOGIT_BIAS_TOKENS": MAX_LOGIT_BIAS,
         "MAX_NUM_ALLOWED_TOKEN_IDS": 1024,
-        "MAX_NUM_STOP_TOKEN_IDS": 128,
+        "MAX_NUM_STOP_TOKEN_IDS": MAX_STOP_IDS,
     }
-    # The runner reads stop ids only to enforce `min_tokens`.
     passed = USED["vllm.sampling_params.SamplingParams"].split()
-    assert not {"allowed_token_ids", "bad_words", "logprob_token_ids", "min_tokens"} & {*passed}
+    assert not {"allowed_token_ids", "bad_words", "logprob_token_ids"} & {*passed}
 
     def steered(entries):
         bias = dict.fromkeys(range(entries), 1.0)
         return needs_steering(Submit([1], 1, sampling=Sampling(logit_bias=bias)))
 
     assert steered(MAX_LOGIT_BIAS + 1) and not steered(MAX_LOGIT_BIAS)
+    stop_ids = frozenset(range(MAX_STOP_IDS + 1))
+    assert needs_steering(Submit([1], 1, stop_ids=stop_ids, sampling=Sampling(min_tokens=1)))
+
+
+def test_our_grammar_has_all_that_vllm_calls_on_one(parse):
+    called = {
+        node.attr
+        for module in ("vllm.v1.structured_output", "vllm.v1.core.sched.scheduler")
+        for node in ast.walk(parse(module))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[-1] == "grammar"
+    }
+    # The last is called on a future of vLLM's own.
+    assert called - set(dir(RequestGrammar)) == {"set_exception"} and "fill_bitmask" in called
 
 
 def test_a_word_that_only_stands_nearby_is_no_member(parse):

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +9,18 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.sequence import Sequence
-from corral.workers.sampling.sampler import _least_kept, sample
+from corral.workers.sampling.history import History
+from corral.workers.sampling.noise import compute_in_parallel
+from corral.workers.sampling.sampler import _least_kept, choose_tokens, sample
+from tests.support.devices import CUDA
+
+EVERY_SETTING = [
+    Sampling(temperature=0, logit_bias={3: 4.0, 9: -1.0}, min_tokens=9),
+    Sampling(seed=1, top_p=0.9, repetition_penalty=1.5),
+    Sampling(seed=2**63, top_k=5, min_p=0.1, presence_penalty=1, frequency_penalty=0.5),
+    Sampling(seed=3, temperature=0.7, logit_bias={1: 2.0}, frequency_penalty=2),
+    Sampling(temperature=0),
+]
 
 
 def sequence(prompt=(0,), generated=(), stop_ids=(), **sampling):
@@ -93,3 +105,51 @@ def test_min_tokens_holds_off_every_stop_id_even_against_a_bias():
 def test_a_row_that_is_not_a_number_fails_alone():
     logits = torch.tensor([[torch.nan, 1.0], [0.0, 50.0]])
     assert sample(logits, [sequence(top_p=0.5), sequence()]) == [None, 1]
+
+
+def histories(settings, device):
+    """Each has its tokens on the device, as in vLLM's model runner."""
+    tokens = torch.tensor([4, 5, 1, 3, 3, 7, 1, 3, 8, 9], device=device)
+    return [
+        History(Submit([4, 5], 99, stop_ids=frozenset([3]), sampling=each), tokens[: 4 + row])
+        for row, each in enumerate(settings)
+    ]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_each_row_of_a_mixed_batch_gets_what_it_gets_alone_on_a_cpu(device):
+    for seed in range(20):
+        logits = torch.randn(len(EVERY_SETTING), 12, generator=torch.manual_seed(seed))
+        alone = [
+            sample(row[None].clone(), [history])[0]
+            for row, history in zip(logits, histories(EVERY_SETTING, "cpu"), strict=True)
+        ]
+        assert sample(logits.to(device), histories(EVERY_SETTING, device)) == alone
+
+
+def test_choosing_reads_nothing_back_from_a_device():
+    """A tensor on the meta device has no values, so any read would raise."""
+    settings = [*EVERY_SETTING, Sampling(top_p=0.5)]
+    logits = torch.empty(len(settings), 500, device="meta")
+    assert choose_tokens(logits, histories(settings, "meta")).shape == (len(settings),)
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_choosing_never_waits_for_a_gpu(device):
+    settings = [*EVERY_SETTING, Sampling(top_p=0.5)]
+    logits, rows = torch.randn(len(settings), 50_000, device=device), histories(settings, device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        tokens = choose_tokens(logits, rows)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert tokens[4] == logits[4].argmax()
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("size", [1, 7, 100_352])
+def test_a_seeds_numbers_on_a_device_are_numpys_to_the_bit(device, size):
+    keys = [(0, 0), (5, 1), (2**64 - 1, 70_000)]
+    expected = [np.random.default_rng(list(key)).random(size, dtype=np.float32) for key in keys]
+    actual = compute_in_parallel(keys, size, torch.device(device))
+    assert np.array_equal(actual.cpu().numpy(), expected)

@@ -2,7 +2,9 @@
 
 import functools
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from corral.errors import InvalidRequest, first_line
 from corral.model.tokenizer import Tokenizer, load_tokenizer
@@ -32,9 +34,23 @@ class Matcher:
         self._check()
         return mask
 
+    def fill_bitmask(self, row: NDArray[np.uint32]) -> None:
+        """Write a bit for each token id, which is zero if that token may not come next."""
+        row[:] = np.frombuffer(self._state.compute_bitmask(), np.uint32, len(row))
+        self._check()
+
     def consume(self, token_ids: list[int]) -> None:
         self._state.consume_tokens(token_ids)
         self._check()
+
+    def try_consume(self, token_id: int) -> bool:
+        """Consume a token if it may come next, and return whether it may."""
+        consumed = self._state.try_consume_tokens([token_id])
+        self._check()
+        return bool(consumed)
+
+    def rollback(self, count: int) -> None:
+        self._state.rollback(count)
 
     def take_forced(self, limit: int) -> list[int]:
         """Consume and return the tokens that are the only way forward."""

@@ -1,37 +1,42 @@
-"""Samples tokens from logits, each row by its own sequence's settings."""
+"""Samples tokens from a batch of logits, each row by its own sequence's settings."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from corral.protocol.wire import Logprob, Sampling
 from corral.workers.sampling.history import History
+from corral.workers.sampling.noise import seeded_uniforms
+from corral.workers.sampling.penalties import penalize
+from corral.workers.sampling.transfer import upload
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 
 
-def constrain(row: Tensor, sequence: History) -> None:
-    """Mask the tokens that the grammar forbids. Raise if the grammar proves too costly."""
-    if sequence.matcher:
-        allowed = torch.frombuffer(sequence.matcher.allowed(), dtype=torch.uint8)
-        row.masked_fill_(allowed.to(row.device) == 0, -torch.inf)
+def choose_tokens(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
+    """Return a token for each row, and leave the penalties applied to `logits`.
 
-
-def sample(logits: Tensor, sequences: Sequence[History]) -> list[int | None]:
-    """Return a token for each row, or None where no token has a chance. Overwrite `logits`."""
-    for row, sequence in zip(logits, sequences, strict=True):
-        _adjust(row, sequence)
-    best, tokens = logits.max(dim=-1)
-    rows = [i for i, s in enumerate(sequences) if s.submit.sampling.temperature >= _GREEDY_BELOW]
+    It reads nothing back from a GPU, so the host can go on to prepare the next step.
+    """
+    penalize(logits, histories)
+    temperatures = [each.submit.sampling.temperature for each in histories]
+    rows = [row for row, temperature in enumerate(temperatures) if temperature >= GREEDY_BELOW]
+    if len(rows) == len(histories):
+        return _draw(logits, histories)
+    tokens = logits.argmax(dim=-1)
     if rows:
-        tokens[rows] = _draw(logits[rows], [sequences[row] for row in rows])
-    return [
-        token if finite else None
-        for token, finite in zip(tokens.tolist(), best.isfinite().tolist(), strict=True)
-    ]
+        index = upload(rows, logits.device, torch.int64)
+        tokens[index] = _draw(logits[index], [histories[row] for row in rows])
+    return tokens
+
+
+def sample(logits: Tensor, histories: Sequence[History[Any]]) -> list[int | None]:
+    """Return a token for each row, or None where no token has a chance. Overwrite `logits`."""
+    tokens = choose_tokens(logits, histories).where(logits.amax(dim=-1).isfinite(), -1)
+    return [None if token < 0 else token for token in tokens.tolist()]
 
 
 def score(logits: Tensor, token_ids: list[int], alternatives: int) -> list[Logprob]:
@@ -45,69 +50,61 @@ def score(logits: Tensor, token_ids: list[int], alternatives: int) -> list[Logpr
     ]
 
 
-def _adjust(row: Tensor, sequence: History) -> None:
-    """Apply the logit bias, the penalties and `min_tokens` to a row, in place."""
-    submit, sampling = sequence.submit, sequence.submit.sampling
-    if sampling.logit_bias:
-        biased, biases = sequence.logit_bias
-        row[torch.from_numpy(biased).to(row.device)] += torch.from_numpy(biases).to(row)
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.from_numpy(np.unique(sequence.tokens)).to(row.device)
-        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.generated:
-        ids, counts = np.unique(sequence.tokens[-sequence.generated :], return_counts=True)
-        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        row[torch.from_numpy(ids).to(row.device)] -= row.new_tensor(penalties.tolist())
-    # A constraint that is complete outranks min_tokens.
-    if sequence.generated < sampling.min_tokens and not (
-        sequence.matcher and sequence.matcher.complete
-    ):
-        row[[stop for stop in submit.stop_ids if stop < len(row)]] = -torch.inf
-
-
-def _draw(logits: Tensor, sequences: Sequence[History]) -> Tensor:
+def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
     """Draw a token for each row by an exponential race, with each probability as a rate.
 
     Unlike a walk along cumulative probabilities, the winner hardly ever depends on the last bits of
     the logits, which vary with the batch. So a seed gives the same text under any load.
     """
-    settings = [sequence.submit.sampling for sequence in sequences]
-    temperatures = logits.new_tensor([[sampling.temperature] for sampling in settings])
-    probabilities = logits.div_(temperatures).softmax(dim=-1)
+    settings = [each.submit.sampling for each in histories]
+    probabilities = (logits / _column([s.temperature for s in settings], logits)).softmax(dim=-1)
     if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
-        floors = probabilities.amax(dim=-1) * logits.new_tensor([s.min_p for s in settings])
-        floors = torch.maximum(floors, _least_kept(probabilities, settings))
-        probabilities.masked_fill_(probabilities < floors[:, None], 0)
-    waits = torch.rand_like(probabilities)
-    for row, sequence in zip(waits, sequences, strict=True):
-        if (seed := sequence.submit.sampling.seed) is not None:
-            # Keyed by position, so a resumed sequence goes on with the same numbers.
-            generator = np.random.default_rng([seed, sequence.generated])
-            row.copy_(torch.from_numpy(generator.random(len(row), dtype=np.float32)))
-    return probabilities.div_(waits.clamp_(min=1e-30).log_().neg_()).argmax(dim=-1)
+        likeliest = probabilities.amax(dim=-1, keepdim=True)
+        floors = likeliest * _column([s.min_p for s in settings], logits)
+        floors = torch.maximum(floors, _least_kept(probabilities, settings)[:, None])
+        probabilities.masked_fill_(probabilities < floors, 0)
+    waits = _uniforms(histories, logits).clamp_(min=1e-30).log_().neg_()
+    return probabilities.div_(waits).argmax(dim=-1)
+
+
+def _uniforms(histories: Sequence[History[Any]], logits: Tensor) -> Tensor:
+    """Return a random number for each logit. A seed's depend only on the place in the answer."""
+    keys = {
+        row: (seed, each.generated)
+        for row, each in enumerate(histories)
+        if (seed := each.submit.sampling.seed) is not None
+    }
+    if not keys:
+        return torch.rand_like(logits)
+    seeded = seeded_uniforms(list(keys.values()), logits.shape[1], logits.device)
+    if len(keys) == len(histories):
+        return seeded
+    rows = upload(list(keys), logits.device, torch.int64)
+    return torch.rand_like(logits).index_copy_(0, rows, seeded)
 
 
 def _least_kept(probabilities: Tensor, settings: list[Sampling], width: int = 128) -> Tensor:
     """Return the lowest probability that top-k and then top-p keep in each row.
 
-    Sorting a whole vocabulary is slow and seldom needed, so this looks at the `width` likeliest
-    tokens, and further only for the rows that need it.
+    Sorting a whole vocabulary is slow on a CPU and seldom needed, so there this looks at the
+    `width` likeliest tokens, and further only for the rows that need it.
     """
     size = probabilities.shape[1]
     top_k = [s.top_k if 0 < s.top_k < size else 0 for s in settings]
-    width = min(max(width, *top_k), size)
+    unbounded = [row for row, s in enumerate(settings) if s.top_p < 1 and not top_k[row]]
+    width = size if unbounded and not probabilities.is_cpu else min(max(width, *top_k), size)
     values = probabilities.topk(width).values
-    k = torch.tensor(top_k, device=values.device)[:, None]
-    top_p = values.new_tensor([[s.top_p if s.top_p < 1 else torch.inf] for s in settings])
+    k = upload(top_k, values.device, torch.int64)[:, None]
+    top_p = _column([s.top_p if s.top_p < 1 else torch.inf for s in settings], values)
     in_top_k = (torch.arange(width, device=values.device) < k) | (k == 0)
     mass = torch.where(k > 0, (values * in_top_k).sum(dim=-1, keepdim=True), 1)
-    kept = (in_top_k & (values.cumsum(dim=-1) - values < top_p * mass)).sum(dim=-1).clamp_(min=1)
-    least = values.gather(1, kept[:, None] - 1)[:, 0]
-
-    open_ended = [
-        row for row, count in enumerate(kept.tolist()) if count == width and not top_k[row]
-    ]
-    least[open_ended] = 0
-    if width < size and (rows := [row for row in open_ended if settings[row].top_p < 1]):
+    in_top_p = values.cumsum(dim=-1) - values < top_p * mass
+    kept = (in_top_k & in_top_p).sum(dim=-1, keepdim=True).clamp_(min=1)
+    least = values.gather(1, kept - 1).masked_fill_((kept == width) & (k == 0), 0)[:, 0]
+    if width < size and (rows := [row for row in unbounded if kept[row] == width]):
         least[rows] = _least_kept(probabilities[rows], [settings[row] for row in rows], width * 24)
     return least
+
+
+def _column(values: list[float], like: Tensor) -> Tensor:
+    return upload(values, like.device, like.dtype)[:, None]

@@ -8,11 +8,12 @@ from corral.workers.sampling.grammar import Matcher
 from corral.workers.sampling.history import History
 
 
-class Sequence(History):
+class Sequence(History[list[int]]):
     """A sequence in the HF engine: its tokens, its cache blocks and what it has reported."""
 
     def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
-        super().__init__(submit, matcher)
+        super().__init__(submit, submit.prompt_ids + submit.resume_ids)
+        self.matcher = matcher
         self.computed = 0
         """How many of the tokens the KV cache holds, counting the step in progress."""
         self.blocks: list[int] = []
@@ -34,6 +35,11 @@ class Sequence(History):
         return self.submit.max_tokens - self.generated
 
     @property
+    def may_stop(self) -> bool:
+        # A constraint that is complete outranks min_tokens.
+        return super().may_stop or bool(self.matcher and self.matcher.complete)
+
+    @property
     def unscored(self) -> range:
         """The positions whose logits the prompt's log-probabilities still need."""
         if self.submit.score_from is None:
@@ -50,9 +56,11 @@ class Sequence(History):
         """Append the token, and whatever the grammar then forces, and report them."""
         submit = self.submit
         if submit.max_tokens:
-            self.append(token_id)
-            if self.matcher and self._skips_ahead and token_id not in submit.stop_ids:
-                self.tokens += self.matcher.take_forced(self._room)
+            self.tokens.append(token_id)
+            if self.matcher and token_id not in submit.stop_ids:
+                self.matcher.consume([token_id])
+                if self._skips_ahead:
+                    self.tokens += self.matcher.take_forced(self._room)
         output = Output(submit.id, self.tokens[self._known :], logprobs or ())
         self._known = len(self.tokens)
         if output.token_ids and output.token_ids[-1] in submit.stop_ids:

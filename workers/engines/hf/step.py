@@ -7,7 +7,7 @@ from corral.errors import InvalidRequest
 from corral.protocol.wire import Output
 from corral.workers.engines.hf.runners import Runner
 from corral.workers.engines.hf.sequence import Chunk, Sequence
-from corral.workers.sampling.sampler import constrain, sample, score
+from corral.workers.sampling.sampler import sample, score
 
 
 @torch.inference_mode()
@@ -45,7 +45,9 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
 def _constrain(row: Tensor, sequence: Sequence) -> Output | None:
     """Apply the grammar to a row of logits. Return an error output if the grammar fails."""
     try:
-        constrain(row, sequence)
+        if sequence.matcher:
+            allowed = torch.frombuffer(sequence.matcher.allowed(), dtype=torch.uint8)
+            row.masked_fill_(allowed.to(row.device) == 0, -torch.inf)
     except InvalidRequest as error:
         return Output(sequence.submit.id, finish="invalid", error=str(error))
     return None

@@ -1,12 +1,13 @@
 """Turns vLLM's one stream for each request into one stream of steps."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from corral.errors import InvalidRequest, SetupError, first_line
 from corral.model.checkpoint import Checkpoint
@@ -18,7 +19,6 @@ from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
 from corral.workers.engines.vllm.loading import engine_arguments, engine_config, start_vllm
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
-from corral.workers.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +74,7 @@ class VllmEngine:
         self.vocab_size = llm.model_config.get_vocab_size()
         cache = llm.vllm_config.cache_config
         self.cache_tokens = (cache.num_gpu_blocks or 0) * cache.block_size
-        if self._profile.kind == "generation":
-            self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
+        gc.freeze()  # Or each full collection would walk all of vLLM, and stall every stream.
 
     def close(self) -> None:
         if self._llm:
@@ -111,6 +110,8 @@ class VllmEngine:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
             if self._llm.errored:
                 self._changed.set()
+            elif isinstance(cause, GracefulHTTPError):  # Its queue is full, or it is recovering.
+                self._emit(Output(submit.id, finish="busy"))
             elif isinstance(cause, InvalidRequest | VLLMValidationError | ValueError):
                 self._emit(Output(submit.id, finish="invalid", error=first_line(cause)))
             else:
@@ -126,31 +127,12 @@ class VllmEngine:
             needs_steering(submit) or not submit.max_tokens
         ):
             raise InvalidRequest(
-                "With speculative decoding, vLLM takes no constraint, seed, min_tokens or scoring, "
+                "With speculative decoding, vLLM takes no seed and no scoring, "
                 f"and at most {MAX_LOGIT_BIAS} entries in logit_bias."
             )
         if not submit.max_tokens:
             return requests.score(self._llm, submit)
-        return (
-            self._constrained(submit)
-            if submit.grammar
-            else requests.generate(self._llm, submit, self._tenant_counts[submit.tenant])
-        )
-
-    async def _constrained(self, submit: Submit) -> AsyncIterator[Output]:
-        """Yield a constrained sequence's outputs, and check them against its grammar.
-
-        vLLM's engine core cannot report a grammar that fails, so a matcher here follows along.
-        """
-        matcher = await asyncio.to_thread(self._grammars.matcher, submit)
-        async for output in requests.generate(
-            self._llm, submit, self._tenant_counts[submit.tenant]
-        ):
-            stopped = output.finish == "stop"
-            matcher.consume(output.token_ids[:-1] if stopped else output.token_ids)
-            if stopped and not matcher.satisfied:
-                raise InvalidRequest("The constraint proved too costly to follow to its end.")
-            yield output
+        return requests.generate(self._llm, submit, self._tenant_counts[submit.tenant])
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)

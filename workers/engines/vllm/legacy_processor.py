@@ -2,20 +2,37 @@
 
 from typing import Any
 
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+from torch import Tensor
+from vllm.v1.sample.logits_processor import LogitsProcessor
+from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
-from corral.workers.engines.vllm.steering import Steer, SteeringFactory
+from corral.workers.engines.vllm.steering import Steering, steer
+
+_Request = tuple[Steering, list[int], list[int]]
+"""With its prompt, and the list to which vLLM appends its output."""
 
 
-class SteeringProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
-    """A logits processor that applies each steered request's `Steer`."""
+class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]
+    """A logits processor that chooses the tokens of steered requests."""
 
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
-        super().__init__(vllm_config, device, is_pin_memory)
-        self._steering = SteeringFactory(vllm_config.model_config.get_vocab_size())
+        self._by_row: dict[int, _Request] = {}
 
     def is_argmax_invariant(self) -> bool:
         return False
 
-    def new_req_logits_processor(self, params: Any) -> Steer | None:
-        return self._steering.steer_for(params.extra_args)
+    def update_state(self, batch_update: Any) -> None:
+        process_dict_updates(self._by_row, batch_update, _new_request)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        steered = {}
+        for row, (steering, prompt, output) in self._by_row.items():
+            steering.tokens = prompt + output
+            steered[row] = steering
+        steer(logits, steered)
+        return logits
+
+
+def _new_request(sampling_params: Any, prompt: list[int], output: list[int]) -> _Request | None:
+    steering = Steering.of(sampling_params)
+    return (steering, prompt, output) if steering else None

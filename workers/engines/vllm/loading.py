@@ -2,12 +2,11 @@
 
 import difflib
 import json
-import os
-import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import msgspec
 from vllm import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -17,7 +16,10 @@ from corral.protocol.profile import Profile
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
 from corral.workers.engines.device import choose_device
-from corral.workers.engines.vllm.steering import PROFILE_VARIABLE
+from corral.workers.engines.vllm.scheduler import extended_scheduler
+
+# It decides the default batch sizes. Without it, an H100 runs an eighth as many sequences at once.
+_USAGE = UsageContext.OPENAI_API_SERVER
 
 # These would make the worker's answers differ from its profile, or have a flag of Corral's.
 _RESERVED_ARGUMENTS = {
@@ -73,30 +75,33 @@ def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerS
 def engine_config(checkpoint: Checkpoint, arguments: Any) -> Any:
     """Return vLLM's config. Refuse an architecture, quantization or context that it cannot run."""
     try:
-        return arguments.create_engine_config()
+        return arguments.create_engine_config(usage_context=_USAGE)
     except Exception as error:  # Each of its checks raises an error of its own.
         raise _refusal(checkpoint, error) from error
 
 
 def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
-    """Fetch the weights and start vLLM, with our logits processor where it can be used."""
+    """Fetch the weights and start vLLM, with our scheduler and logits processor."""
     checkpoint.fetch_weights()
     config = engine_config(checkpoint, arguments)
     try:
-        if profile.kind == "generation" and not config.speculative_config:
-            module = (
-                "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
+        with _extended(config, profile):
+            return AsyncLLM.from_vllm_config(
+                config, usage_context=_USAGE, disable_log_stats=arguments.disable_log_stats
             )
-            config.model_config.logits_processors = [
-                f"corral.workers.engines.vllm.{module}:SteeringProcessor"
-            ]
-        with tempfile.NamedTemporaryFile(suffix=".json") as file:
-            file.write(msgspec.json.encode(profile))
-            file.flush()
-            os.environ[PROFILE_VARIABLE] = file.name
-            return AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.disable_log_stats)
     except Exception as error:  # vLLM has printed the core's own traceback, if there is one.
         raise _refusal(checkpoint, error) from error
+
+
+def _extended(config: Any, profile: Profile) -> AbstractContextManager[None]:
+    if profile.kind != "generation":
+        return nullcontext()
+    if not config.speculative_config:
+        module = "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
+        config.model_config.logits_processors = [
+            f"corral.workers.engines.vllm.{module}:SteeringProcessor"
+        ]
+    return extended_scheduler(config, profile)
 
 
 def _refusal(checkpoint: Checkpoint, error: Exception) -> SetupError:

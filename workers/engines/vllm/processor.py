@@ -9,30 +9,26 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
     LogitsProcRequestState,
 )
 
-from corral.workers.engines.vllm.steering import Steer, SteeringFactory
+from corral.workers.engines.vllm.steering import Steering, steer
 
 
 class SteeringProcessor(LogitsProcessor):  # type: ignore[misc]
-    """A logits processor that applies each steered request's `Steer`."""
+    """A logits processor that chooses the tokens of steered requests."""
 
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
-        self._steering = SteeringFactory(req_states.vocab_size)
-        self._requests = req_states
-        self._steers: dict[int, Steer | None] = {}
+        self._tokens = req_states.all_token_ids
+        self._by_slot: dict[int, Steering | None] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._steers[req_idx] = self._steering.steer_for(sampling_params.extra_args)
-        return self._steers[req_idx] is not None
+        self._by_slot[req_idx] = Steering.of(sampling_params)
+        return self._by_slot[req_idx] is not None
 
     def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:
-        """Overwrite the steered requests' rows. Without speculative decoding, each has one."""
-        slots: list[int] = ctx.idx_mapping_np.tolist()
-        if not any(map(self._steers.get, slots)):
-            return logits
-        # Reading this waits for the device, so the last step's tokens are in place.
-        positions: list[int] = ctx.pos.tolist()
-        for row, slot, position in zip(logits, slots, positions, strict=True):
-            if steer := self._steers.get(slot):
-                start = int(self._requests.prompt_len.np[slot])
-                steer(self._requests.all_token_ids.gpu[slot, start : position + 1].tolist(), row)
+        """Without speculative decoding, each request has one row, and the host knows its length."""
+        steered = {}
+        for row, slot in enumerate(ctx.idx_mapping_np.tolist()):
+            if steering := self._by_slot.get(slot):
+                steering.tokens = self._tokens.gpu[slot, : ctx.seq_lens_upper_bound_np[row]]
+                steered[row] = steering
+        steer(logits, steered)
         return logits

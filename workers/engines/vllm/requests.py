@@ -5,31 +5,20 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
+from msgspec.structs import replace
 from vllm import PoolingParams, SamplingParams
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from corral.protocol.wire import Logprob, Output, Submit
+from corral.workers.engines.vllm.scheduler import grammar_arguments
 from corral.workers.engines.vllm.steering import needs_steering, steer_by_sampling, steer_through
+from corral.workers.sampling.sampler import GREEDY_BELOW
 
 _request_ids = map(str, itertools.count())
 
 
 async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Output]:
-    sampling = submit.sampling
-    if needs_steering(submit):
-        choice = {"temperature": 0, "extra_args": steer_by_sampling(submit)}
-    else:
-        choice = {
-            "temperature": sampling.temperature,
-            # vLLM has no top_p of 0; both keep the likeliest token alone.
-            "top_k": sampling.top_k if sampling.top_p else 1,
-            "top_p": sampling.top_p or 1,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "logit_bias": sampling.logit_bias or None,
-        }
     results = _request(
         llm,
         _prompt(submit, submit.prompt_ids + submit.resume_ids),
@@ -38,7 +27,7 @@ async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Out
         stop_token_ids=list(submit.stop_ids),
         logprobs=submit.logprobs,
         prompt_logprobs=None if submit.score_from is None else submit.logprobs or 0,
-        **choice,
+        **_sampling_settings(submit),
     )
     first = True
     async for result in results:
@@ -54,6 +43,8 @@ async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Out
                 )
         if delta.finish_reason in ("stop", "length"):
             output.finish = delta.finish_reason
+        elif submit.grammar and isinstance(delta.stop_reason, str):
+            output = Output(submit.id, finish="invalid", error=delta.stop_reason)
         elif delta.finish_reason:
             output.finish, output.error = "error", f"vLLM ended the request: {delta.finish_reason}."
         first = False
@@ -112,7 +103,7 @@ async def _force_tokens(
         temperature=0,
         logprobs=alternatives,
         prompt_logprobs=alternatives if with_prompt else None,
-        extra_args=steer_through(tokens),
+        extra_args=steer_through(prompt, tokens),
     ):
         if with_prompt and not logprobs:
             logprobs = _logprobs(prompt[1:], result.prompt_logprobs[1:], submit)
@@ -121,14 +112,37 @@ async def _force_tokens(
     return logprobs, cached
 
 
-def _prompt(submit: Submit, token_ids: list[int]) -> dict[str, Any]:
-    salt = {"cache_salt": submit.cache_salt} if submit.cache_salt else {}
-    return {"prompt_token_ids": token_ids, **salt}
+def _sampling_settings(submit: Submit) -> dict[str, Any]:
+    """Return the fields of `SamplingParams` that decide how a submit's tokens are chosen."""
+    extra_args = {}
+    if submit.grammar:
+        extra_args = grammar_arguments(submit)
+        # The grammar sees to `min_tokens`, since only it knows when nothing but a stop can follow.
+        submit = replace(submit, grammar=None, sampling=replace(submit.sampling, min_tokens=0))
+    if needs_steering(submit):
+        return {"temperature": 0, "extra_args": extra_args | steer_by_sampling(submit)}
+    sampling = submit.sampling
+    least = min(sampling.min_tokens, submit.max_tokens) - len(submit.resume_ids)
+    return {
+        "temperature": sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+        # vLLM has no top_p of 0; both keep the likeliest token alone.
+        "top_k": sampling.top_k if sampling.top_p else 1,
+        "top_p": sampling.top_p or 1,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": sampling.logit_bias or None,
+        "min_tokens": max(least, 0),
+        "extra_args": extra_args,
+    }
 
 
-def _request(
-    llm: Any, prompt: dict[str, Any], priority: int = 0, **settings: Any
-) -> AsyncIterator[Any]:
+def _prompt(submit: Submit, token_ids: list[int]) -> Any:
+    return tokens_input(token_ids, cache_salt=submit.cache_salt or None)
+
+
+def _request(llm: Any, prompt: Any, priority: int = 0, **settings: Any) -> AsyncIterator[Any]:
     # The submit's stop ids are all that there are, so vLLM's own EOS is ignored.
     params = SamplingParams(
         ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA, **settings
