@@ -56,6 +56,16 @@ TINY = {
         "num_local_experts": 2,
         "shared_intermediate_size": 32,
     },
+    "qwen3_5_text": _SMALL
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gpt_oss": _SMALL | _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
     "bloom": _SMALL | {"tie_word_embeddings": False},
 }
 

@@ -19,7 +19,7 @@ from corral.workers.engines.hf.engine import HfEngine
 from tests.support import models
 from tests.support.devices import CUDA
 
-STOCK_CACHE = {"lfm2", "granitemoehybrid", "bloom"}
+STOCK_CACHE = {"bloom", "gpt_oss"}
 
 
 def generate(folder, submits, *engine_args, device="cpu", dtype="float32", quantize=None):
@@ -185,14 +185,14 @@ def test_quantized_scores_are_near_the_exact_ones(architecture, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32"), ("lfm2", "float32")]
+    ("architecture", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32"), ("bloom", "float32")]
 )
 def test_quantize_is_refused_where_it_would_do_nothing(architecture, dtype, tmp_path):
     with pytest.raises(SetupError, match="--quantize"):
         generate(models.make_tiny(tmp_path, architecture), [], dtype=dtype, quantize="int8")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", "bloom"])
 def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
     folder = models.make_tiny(tmp_path, architecture)
     pattern = Regex("regex", "The quick brown fox is [a-z]{3}, and the lazy old dog is [a-z]{3}")

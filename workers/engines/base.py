@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from corral.errors import SetupError
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
 from corral.protocol.wire import Load, Output, Submit
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Engine(Protocol):
@@ -58,6 +61,16 @@ def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
             value = text
         arguments[key.lstrip("-").replace("-", "_")] = value
     return arguments
+
+
+def embedding_output(submit_id: int, vector: "Tensor") -> Output:
+    """Return the output that carries an embedding, or an error if it has overflowed."""
+    if not vector.isfinite().all():
+        problem = (
+            "The model's embedding is not numbers. If it runs in float16, try another --dtype."
+        )
+        return Output(submit_id, finish="error", error=problem)
+    return Output(submit_id, finish="stop", embedding=vector.float().numpy().tobytes())
 
 
 def choose_context(profile: Profile, asked: int | None) -> int:

@@ -36,6 +36,25 @@ def choose_dtype(asked: str, device: torch.device, stored: torch.dtype | None) -
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 
+def choose_embedding_dtype(
+    asked: str, device: torch.device, stored: torch.dtype | None
+) -> torch.dtype:
+    """Return the dtype that was asked for, or for `auto`, the stored one where that is fast.
+
+    Float16 overflows in some models that were trained in another, and bfloat16 blurs a vector.
+    """
+    dtype = choose_dtype(asked, device, stored)
+    return dtype if asked != "auto" or dtype == stored else torch.float32
+
+
+def use_device(device: torch.device) -> None:
+    """Prepare this thread to run a model on the device."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Or pinned memory would claim a context on the first GPU.
+    # On an H100, torch prefers cuDNN, which plans anew for each shape. Ours change with every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]

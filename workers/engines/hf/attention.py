@@ -1,5 +1,6 @@
 """Attention over a block cache, for one step's tokens packed into a single row."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,22 @@ from transformers import AttentionInterface
 
 from corral.workers.engines.hf.cpu.attention import InPlaceGroup
 from corral.workers.engines.hf.groups import Group
+from corral.workers.engines.hf.recurrence import RecurrentBatch, StateCache
 from corral.workers.engines.hf.sequence import Chunk
 
 IMPLEMENTATION = "corral_paged"
 
 # Up to here, reading the cache once for each token is cheaper than copying it once for all.
-_FEW_TOKENS = 4
+_FEW_TOKENS_ON_CPU = 4
+# On a GPU, padding such short chunks to one length is cheaper than a call for each.
+_FEW_TOKENS = 16
+
+# Arguments of transformers' attention functions that cannot change the result here.
+_HARMLESS_ARGUMENTS = {"cache_position", "position_ids"}
+
+
+class UnknownAttention(Exception):
+    """A layer asks for something that this attention would leave out, such as sinks."""
 
 
 class KVCache:
@@ -33,36 +44,56 @@ class KVCache:
     def bytes_per_token(self) -> int:
         return sum(tensor[0].nbytes for layer in self._layers for tensor in layer)
 
+    def resized(self, blocks: int, block_size: int) -> "KVCache":
+        """Allocate a cache for the same layers, with this many blocks."""
+        cache = KVCache(blocks, block_size)
+        for key, value in self._layers:
+            cache._add_layer(key, value)
+        return cache
+
     def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Write new keys and values to their slots, and return the layer's whole cache."""
         if layer == len(self._layers):
-            # Shaped by what the model hands over, so no config has to be understood.
-            keys = key.new_empty(self._slots, *key.shape[1:])
-            self._layers.append((keys, value.new_empty(self._slots, *value.shape[1:])))
+            self._add_layer(key, value)
         keys, values = self._layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def _add_layer(self, key: Tensor, value: Tensor) -> None:
+        # Shaped by what the model hands over, so no config has to be understood.
+        keys = key.new_empty(self._slots, *key.shape[1:])
+        self._layers.append((keys, value.new_empty(self._slots, *value.shape[1:])))
 
 
 class Batch:
     """One step's tokens, with each one's place in the packed row, its sequence and the cache."""
 
-    def __init__(self, chunks: list[Chunk], cache: KVCache, device: torch.device) -> None:
-        self._cache = cache
+    def __init__(
+        self, chunks: list[Chunk], cache: KVCache, states: StateCache, device: torch.device
+    ) -> None:
+        self._cache, self._states = cache, states
         self._groups = list(_grouped(chunks, cache.block_size, device))
         self.windows: list[int | None] = []
         """The sliding window of each layer that has attended so far."""
 
         token_ids: list[int] = []
-        shifts = {}
+        self._first_rows = {}
         for chunk in (chunk for group in self._groups for chunk in group.chunks):
-            shifts[chunk.sequence] = len(token_ids) - chunk.start
-            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-        self.logit_rows = [shifts[c.sequence] + at for c in chunks for at in c.logit_positions]
+            self._first_rows[chunk] = len(token_ids)
+            token_ids += chunk.token_ids
+        self.logit_rows = [
+            self._first_rows[chunk] + at - chunk.start
+            for chunk in chunks
+            for at in chunk.logit_positions
+        ]
         self.token_ids = torch.tensor([token_ids], device=device)
-        positions = np.concatenate([group.positions.ravel() for group in self._groups])
+        positions = np.concatenate([group.positions for group in self._groups])
         self.positions = torch.from_numpy(positions[None]).to(device)
-        new_slots = np.concatenate([group.new_slots.ravel() for group in self._groups])
+        new_slots = np.concatenate([group.new_slots for group in self._groups])
         self._new_slots = torch.from_numpy(new_slots).to(device)
+
+    @functools.cached_property
+    def recurrent(self) -> RecurrentBatch:
+        return RecurrentBatch(self._first_rows, self._states, self.token_ids.device)
 
     def attend(
         self,
@@ -78,7 +109,7 @@ class Batch:
         self.windows.append(window)
         if len(self._groups) == 1:
             return self._groups[0].attend(query, keys, values, window, scale, softcap)
-        queries = query.split([group.tokens for group in self._groups])
+        queries = query.split([len(group.positions) for group in self._groups])
         return torch.cat(
             [
                 group.attend(part, keys, values, window, scale, softcap)
@@ -92,14 +123,12 @@ def _grouped(chunks: list[Chunk], block_size: int, device: torch.device) -> Iter
 
     A group is padded to its longest sequence, so sequences of unlike length stay apart.
     """
-    kind, few = (InPlaceGroup, _FEW_TOKENS) if device.type == "cpu" else (Group, 1)
+    kind, few = (InPlaceGroup, _FEW_TOKENS_ON_CPU) if device.type == "cpu" else (Group, _FEW_TOKENS)
     alike: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda chunk: (len(chunk), -chunk.end)):
+    for chunk in sorted(chunks, key=lambda chunk: -chunk.end):
         if len(chunk) > few:
             yield Group([chunk], block_size, device)
-        elif alike and (
-            len(chunk) != len(alike[0]) or alike[0].end - chunk.end > max(chunk.end // 2, 64)
-        ):
+        elif alike and alike[0].end - chunk.end > max(chunk.end // 2, 64):
             yield kind(alike, block_size, device)
             alike = [chunk]
         else:
@@ -119,9 +148,12 @@ def _paged_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Compute one layer's attention. transformers calls this with [1, heads, tokens, size]."""
+    for name, argument in (others | {"attention_mask": attention_mask}).items():
+        if isinstance(argument, Tensor) and name not in _HARMLESS_ARGUMENTS:
+            raise UnknownAttention(f"its attention also takes {name}")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = scaling or query.shape[-1] ** -0.5
     output = corral_batch.attend(query, key, value, sliding_window, scale, softcap)

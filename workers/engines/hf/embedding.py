@@ -14,10 +14,10 @@ from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
-from corral.workers.engines.base import choose_context
-from corral.workers.engines.device import choose_device, choose_dtype
+from corral.workers.engines.base import choose_context, embedding_output
+from corral.workers.engines.device import choose_device, choose_embedding_dtype, use_device
 from corral.workers.engines.hf.checks import check_embedder
-from corral.workers.engines.hf.loading import Options
+from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.quantization import prepare_quantization
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.queue import FairQueue
@@ -94,7 +94,9 @@ class EmbeddingEngine:
     def _load(self) -> Any:
         checkpoint, engine = self._checkpoint, self._settings.engine
         device = choose_device(engine.device)
+        use_device(device)
         self.check()
+        stored = check_embedder(checkpoint, self._settings.profile).dtype
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
@@ -102,7 +104,7 @@ class EmbeddingEngine:
                 str(checkpoint.folder),
                 device=str(device),
                 trust_remote_code=self._settings.profile.trust_remote_code,
-                model_kwargs={"dtype": choose_dtype(engine.dtype, device, stored=torch.float16)},
+                model_kwargs={"dtype": choose_embedding_dtype(engine.dtype, device, stored)},
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
             raise checkpoint.explain_load_failure("weights", error) from error
@@ -114,8 +116,8 @@ class EmbeddingEngine:
             "input_ids": pad_sequence(rows, batch_first=True),
             "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True),
         }
-        vectors = self._model(features)["sentence_embedding"].float().cpu().numpy()
+        vectors = self._model(features)["sentence_embedding"].cpu()
         return [
-            Output(submit.id, finish="stop", embedding=vector.tobytes())
+            embedding_output(submit.id, vector)
             for submit, vector in zip(batch, vectors, strict=True)
         ]

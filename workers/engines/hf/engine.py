@@ -9,8 +9,9 @@ from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
-from corral.workers.engines.hf.loading import Options, load
+from corral.workers.engines.hf.loading import load
 from corral.workers.engines.hf.model import ModelLoader
+from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.sequence import Sequence
 from corral.workers.engines.hf.step import compute_step
 from corral.workers.engines.hf.thread import TensorThread

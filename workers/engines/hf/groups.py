@@ -9,15 +9,14 @@ from corral.workers.engines.hf.sequence import Chunk
 
 
 class Group:
-    """Chunks of one length that attend in one call, padded to the longest sequence.
+    """Chunks that attend in one call, padded to the longest chunk and the longest sequence.
 
     It copies their keys and values out of the cache.
     """
 
     def __init__(self, chunks: list[Chunk], block_size: int, device: torch.device) -> None:
         self.chunks = chunks
-        self.tokens = sum(map(len, chunks))
-        ends = np.array([[chunk.end] for chunk in chunks])
+        ends, lengths = np.array([[[chunk.end], [len(chunk)]] for chunk in chunks]).swapaxes(0, 1)
         span = int(ends.max())
         table = np.zeros((len(chunks), -(-span // block_size)), dtype=np.int64)
         for row, chunk in zip(table, chunks, strict=True):
@@ -26,9 +25,16 @@ class Group:
         slots = (table[:, :, None] * block_size + np.arange(block_size)).reshape(len(chunks), -1)
         # Padding repeats the row's first slot. A mask cannot hide a NaN in an unwritten one.
         slots = np.where(np.arange(span) < ends, slots[:, :span], slots[:, :1])
-        self.positions = ends - np.arange(len(chunks[0]), 0, -1)
-        self.new_slots = np.take_along_axis(slots, self.positions, axis=1)
         self._slots = torch.from_numpy(slots).to(device)
+
+        # For each token, its chunk and its position. A short chunk's padding repeats its last one.
+        places = np.arange(lengths.max())
+        self._owners, offsets = np.nonzero(places < lengths)
+        self.positions = (ends - lengths)[self._owners, 0] + offsets
+        self.new_slots = slots[self._owners, self.positions]
+        padded = lengths.cumsum()[:, None] - lengths + np.minimum(places, lengths - 1)
+        self._padded = torch.from_numpy(padded).to(device)
+        self._unpadded = torch.from_numpy(np.flatnonzero(places < lengths)).to(device)
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(
@@ -41,33 +47,29 @@ class Group:
         softcap: float | None,
     ) -> Tensor:
         """Return the attention output. Both it and `query` are [tokens, heads, size]."""
-        key, value = self._gather(keys), self._gather(values)
-        mask, (chunks, each) = self._mask(window, query), self.positions.shape
+        key, value, mask = self._gather(keys), self._gather(values), self._mask(window, query)
         # Query heads that share a key head are folded into another axis, so no key is copied.
         query = query.unflatten(1, (key.shape[1], -1))
+        (chunks, each), sharing = self._padded.shape, query.shape[2]
         if each == 1:
-            return _attention(query, key, value, mask, scale, softcap).flatten(1, 2)
-        outputs = [
-            _attention(
-                query[at * each : (at + 1) * each].permute(2, 1, 0, 3),
-                key[at].expand(query.shape[2], -1, -1, -1),
-                value[at].expand(query.shape[2], -1, -1, -1),
-                mask[at : at + 1],
-                scale,
-                softcap,
-            ).permute(2, 1, 0, 3)
-            for at in range(chunks)
-        ]
-        return torch.cat(outputs).flatten(1, 2)
+            return _attention(query, key, value, mask[:, None, None], scale, softcap).flatten(1, 2)
+        if chunks == 1:
+            key, value = (tensor.expand(sharing, -1, -1, -1) for tensor in (key, value))
+            output = _attention(query.transpose(0, 2), key, value, mask[None, None], scale, softcap)
+            return output.transpose(0, 2).flatten(1, 2)
+        query = query[self._padded].transpose(1, 2).flatten(2, 3)
+        mask = mask[self._padded].repeat_interleave(sharing, dim=1)[:, None]
+        output = _attention(query, key, value, mask, scale, softcap).unflatten(2, (each, sharing))
+        return output.transpose(1, 2).flatten(0, 1)[self._unpadded].flatten(1, 2)
 
     def _gather(self, cache: Tensor) -> Tensor:
         rows = cache.index_select(0, self._slots.view(-1))
         return rows.view(*self._slots.shape, *cache.shape[1:]).transpose(1, 2)
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        """Return the additive causal mask, as [chunks, 1, tokens of each, span]."""
+        """Return the additive causal mask, as [tokens, span]."""
         if window not in self._masks:
-            positions = torch.from_numpy(self.positions).to(like.device)[:, None, :, None]
+            positions = torch.from_numpy(self.positions).to(like.device)[:, None]
             columns = torch.arange(self._slots.shape[1], device=like.device)
             hidden = columns > positions
             if window:

@@ -2,18 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import torch
 from transformers import PreTrainedModel
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.protocol.wire import Submit
 from corral.settings import WorkerSettings
-from corral.workers.engines.base import parse_engine_args
-from corral.workers.engines.device import free_bytes, gigabytes, keep_freed_memory
-from corral.workers.engines.hf.attention import KVCache
+from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.cpu.fused import FusedDecoder, can_fuse
 from corral.workers.engines.hf.cpu.linear import (
@@ -22,7 +20,9 @@ from corral.workers.engines.hf.cpu.linear import (
     int8_kernel,
     replace_linears,
 )
+from corral.workers.engines.hf.memory import count_cache_tokens, count_slots, usable_bytes
 from corral.workers.engines.hf.model import ModelLoader
+from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.packing import PackingTrial
 from corral.workers.engines.hf.runners import (
     Decoder,
@@ -31,33 +31,12 @@ from corral.workers.engines.hf.runners import (
     StockRunner,
     stock_decoder,
 )
-from corral.workers.engines.hf.scheduler import Scheduler
+from corral.workers.engines.hf.scheduler import Drafting, Scheduler
+from corral.workers.engines.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.step import compute_step
 
 log = logging.getLogger(__name__)
-
-Positive = Annotated[int, msgspec.Meta(gt=0)]
-
-
-class Options(msgspec.Struct, frozen=True):
-    """The HF engine's --engine-arg keys. Those that vLLM has too have vLLM's names."""
-
-    max_num_seqs: Positive = 64
-    max_num_batched_tokens: Positive | None = None
-    block_size: Positive = 8
-    kv_cache_tokens: Positive | None = None
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
-
-    @classmethod
-    def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":
-        arguments, known = parse_engine_args(pairs), only or cls.__struct_fields__
-        if unknown := [key for key in arguments if key not in known]:
-            raise SetupError(
-                f"The hf engine has no --engine-arg {unknown[0]} here. It takes {', '.join(known)}."
-            )
-        try:
-            return msgspec.convert(arguments, cls)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"--engine-arg: {error}.") from error
 
 
 @dataclass(frozen=True)
@@ -75,14 +54,14 @@ class Loaded:
 def load(
     checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
 ) -> Loaded:
-    """Load the model, choose the fastest runner that is exact for it, and size the KV cache."""
+    """Load the model, choose the fastest runner that is exact for it, and allocate its caches."""
     loader = ModelLoader(checkpoint, settings)
+    use_device(loader.device)
     model, device = loader.load(), loader.device
 
     trial = PackingTrial(model, context)
     if problem := trial.switch_model():
         log.warning("%s runs on its stock cache, unbatched, because %s", checkpoint.model, problem)
-    config = model.config.get_text_config()
     decoder, projections = stock_decoder(model), list[Projection]()
     head = model.get_output_embeddings()
     if not problem and device.type == "cpu":
@@ -91,24 +70,74 @@ def load(
     del head
     keep_freed_memory()
 
-    token_bytes = _stock_bytes_per_token(model) if problem else trial.cache.bytes_per_token
-    tokens = _cache_tokens(options, device, token_bytes, context, settings.engine.max_context)
+    if problem:
+        return _on_stock_cache(model, options, context, settings.engine.max_context)
+    try:
+        return _packed(decoder, trial, options, context, settings.engine.max_context)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
+            "Lower --max-context, or --engine-arg kv_cache_tokens or max_num_batched_tokens."
+        ) from error
+
+
+def _packed(
+    decoder: Decoder, trial: PackingTrial, options: Options, context: int, asked: int | None
+) -> Loaded:
+    device = trial.device
+    free, running, slots = usable_bytes(options, device), options.max_num_seqs, None
+    if state_bytes := trial.states.bytes_per_slot:
+        running, snapshots = count_slots(options, device, free, state_bytes)
+        slots = StateSlots(running, snapshots)
+        free = max(free - slots.count * state_bytes, 0)
+    token_bytes = max(trial.cache.bytes_per_token, 1)
+    tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
+    context, step_tokens = min(context, tokens), _step_tokens(options, device)
     pool = BlockPool(-(-tokens // options.block_size), options.block_size)
+    runner = PackedRunner(
+        decoder,
+        trial.cache.resized(pool.count, pool.block_size),
+        trial.states.resized(slots or StateSlots(0, 0)),
+        device,
+    )
+    if device.type == "cuda":
+        rehearse_largest_step(runner, pool, context, step_tokens)
     scheduler = Scheduler(
         pool,
+        max_running=running,
+        step_tokens=step_tokens,
+        reuse_prefixes=True,
+        slots=slots,
+        drafting=Drafting(options.draft_tokens, overhead=6 if device.type == "cpu" else 128),
+    )
+    return Loaded(runner, scheduler, context, trial.vocab_size, tokens)
+
+
+def _on_stock_cache(model: Any, options: Options, context: int, asked: int | None) -> Loaded:
+    device, token_bytes = model.device, _stock_bytes_per_token(model)
+    free = usable_bytes(options, device)
+    tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
+    scheduler = Scheduler(
+        BlockPool(-(-tokens // options.block_size), options.block_size),
         max_running=options.max_num_seqs,
-        # On a CPU a longer step gains no speed, and makes running streams wait.
-        step_tokens=options.max_num_batched_tokens or (512 if device.type == "cpu" else 2048),
-        reuse_prefixes=not problem,
+        step_tokens=_step_tokens(options, device),
+        reuse_prefixes=False,
     )
-    runner = (
-        StockRunner(model)
-        if problem
-        else PackedRunner(decoder, KVCache(pool.count, pool.block_size), device)
-    )
-    return Loaded(
-        runner, scheduler, min(context, tokens), config.vocab_size, 0 if problem else tokens
-    )
+    vocab_size = model.config.get_text_config().vocab_size
+    return Loaded(StockRunner(model), scheduler, min(context, tokens), vocab_size, 0)
+
+
+def rehearse_largest_step(runner: Runner, pool: BlockPool, context: int, step_tokens: int) -> None:
+    """Score the end of a full context, so that a lack of memory shows before any request does."""
+    start = max(context - step_tokens, 0)
+    sequence = Sequence(Submit([0] * context, max_tokens=0, score_from=start + 1))
+    sequence.blocks = list(range(pool.blocks_for(context)))
+    compute_step(runner, [Chunk.of(sequence, start, context)])
+
+
+def _step_tokens(options: Options, device: torch.device) -> int:
+    # On a CPU a longer step gains no speed, and makes running streams wait.
+    return options.max_num_batched_tokens or (512 if device.type == "cpu" else 2048)
 
 
 def _prepare_for_cpu(model: Any, trial: PackingTrial) -> tuple[Decoder, list[Projection]]:
@@ -130,41 +159,6 @@ def _pack(projections: list[Projection], quantize: str | None, head: Any) -> Non
         raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
     for projection in projections:
         projection.pack(int8_kernel if projection in rounded else exact_kernel)
-
-
-def _cache_tokens(
-    options: Options,
-    device: torch.device,
-    token_bytes: int,
-    context: int,
-    asked_context: int | None,
-) -> int:
-    """Return how many tokens the KV cache should hold. Refuse if memory is too short."""
-    free = free_bytes(device)
-    if options.kv_cache_tokens:
-        tokens = options.kv_cache_tokens
-    elif device.type == "cuda":
-        share = torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization
-        free = max(min(free, int(share) - torch.cuda.memory_reserved(device)), 0)
-        tokens = min(int(free * 0.8) // token_bytes, context * options.max_num_seqs)
-    else:
-        # Main memory is shared with everything else that the user runs.
-        wanted = min(max(context, 4 * 2**30 // token_bytes), context * options.max_num_seqs)
-        tokens = min(wanted, max(free // 3 // token_bytes, asked_context or 0))
-    needed = max(tokens, asked_context or min(context, 256)) * token_bytes
-    if needed > free:
-        raise SetupError(
-            f"Too little memory: the KV cache needs {gigabytes(needed)}, and {device} has "
-            f"{gigabytes(free)} free. Lower --max-context or --engine-arg kv_cache_tokens."
-        )
-    if asked_context and tokens < asked_context:
-        raise SetupError(
-            f"--max-context {asked_context} is more than the KV cache's {tokens} tokens. "
-            "Lower it, or raise --engine-arg kv_cache_tokens."
-        )
-    if tokens < context:
-        log.warning("The KV cache holds %d tokens, so that is the context, not %d", tokens, context)
-    return tokens
 
 
 def _stock_bytes_per_token(model: PreTrainedModel) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from corral.workers.engines.hf.attention import Batch, KVCache
+from corral.workers.engines.hf.recurrence import StateCache
 from corral.workers.engines.hf.sequence import Chunk
 
 
@@ -17,6 +18,9 @@ class Runner(Protocol):
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Return a row of logits for each of each chunk's `logit_positions`, in order."""
+
+    def keep(self, chunk: Chunk, count: int) -> None:
+        """Keep the first `count` tokens of a chunk with a draft, after it has run."""
 
 
 Decoder = Callable[[Batch, Tensor], Tensor]
@@ -37,17 +41,24 @@ def stock_decoder(model: PreTrainedModel) -> Decoder:
 class PackedRunner:
     """Runs all chunks of a step in one forward pass."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, device: torch.device) -> None:
+    def __init__(
+        self, decoder: Decoder, cache: KVCache, states: StateCache, device: torch.device
+    ) -> None:
         self._decoder = decoder
-        self._cache = cache
+        self._cache, self._states = cache, states
         self._device = device
         self.windows: list[int | None] = []
 
     def run(self, chunks: list[Chunk]) -> Tensor:
-        batch = Batch(chunks, self._cache, self._device)
+        batch = self._batch = Batch(chunks, self._cache, self._states, self._device)
         logits = self._decoder(batch, torch.tensor(batch.logit_rows or [0], device=self._device))
         self.windows = batch.windows
         return logits[: len(batch.logit_rows)]
+
+    def keep(self, chunk: Chunk, count: int) -> None:
+        # The keys and values of the other tokens are simply written over.
+        if self._states.bytes_per_slot:
+            self._batch.recurrent.keep(chunk, count)
 
 
 class StockRunner:
@@ -60,6 +71,9 @@ class StockRunner:
     def run(self, chunks: list[Chunk]) -> Tensor:
         rows = [row for chunk in chunks for row in self._run_chunk(chunk)]
         return torch.stack(rows) if rows else torch.empty(0, 0)
+
+    def keep(self, chunk: Chunk, count: int) -> None:
+        raise NotImplementedError("A stock cache cannot take a token back, so it gets no drafts.")
 
     def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
         """Return a chunk's rows of logits, computed with the model's own cache.

@@ -1,11 +1,25 @@
-"""Decides what each step computes: continuous batching, chunked prefill and preemption."""
+"""Decides what each step computes: continuous batching, chunked prefill, preemption, drafts."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from corral.protocol.wire import Load
 from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.slots import StateSlots
 from corral.workers.queue import FairQueue
+
+# A chat's next turn repeats its prompt, but perhaps not the opening of the answer at its end.
+_GENERATION_PROMPT_TOKENS = 8
+
+
+class Drafting(NamedTuple):
+    """How much a step may draft, and what that costs."""
+
+    most_tokens: int
+    """For one sequence."""
+    overhead: int
+    """A step takes as long as this many tokens do, and its own tokens on top."""
 
 
 class Scheduler:
@@ -15,9 +29,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, *, max_running: int, step_tokens: int, reuse_prefixes: bool
+        self,
+        pool: BlockPool,
+        *,
+        max_running: int,
+        step_tokens: int,
+        reuse_prefixes: bool,
+        slots: StateSlots | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         self._pool = pool
+        self._slots = slots
+        self._drafting = drafting
         self._max_running = max_running
         self._step_tokens = step_tokens
         self._reuse_prefixes = reuse_prefixes
@@ -61,12 +84,27 @@ class Scheduler:
                 break
             chunks.append(self._next_chunk(self._running[len(chunks)], budget))
             budget -= len(chunks[-1])
+        if self._drafting and self._drafting.most_tokens and not self.is_full:
+            self._add_drafts(chunks, budget, self._drafting)
         return chunks
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _add_drafts(self, chunks: list[Chunk], budget: int, drafting: Drafting) -> None:
+        """Draft the tokens that are likely enough to save more time than they take."""
+        tokens = self._step_tokens - budget
+        least_chance = tokens / (tokens + drafting.overhead)
+        for index, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            limit = min(drafting.most_tokens, budget, sequence.room - 1)
+            if len(chunk) == 1 and chunk.completes and limit > 0:
+                draft = sequence.lookup.draft(limit, least_chance)
+                if draft and self._grow(sequence, len(draft)):
+                    chunks[index] = chunk.with_draft(draft)
+                    budget -= len(draft)
+
+    def _grow(self, sequence: Sequence, drafted: int = 0) -> bool:
         """Give a sequence blocks for all its tokens. Return False if too few are free."""
-        missing = self._pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if missing:
+        missing = self._pool.blocks_for(len(sequence.tokens) + drafted) - len(sequence.blocks)
+        if missing > 0:
             if (blocks := self._pool.take([], missing)) is None:
                 return False
             sequence.blocks += blocks
@@ -78,12 +116,22 @@ class Scheduler:
             return False
         pool, running = self._pool, Counter(each.submit.tenant for each in self._running)
         sequence = self._preempted[-1] if self._preempted else self._waiting.peek(running)
-        shared = pool.find_prefix(self._keys(sequence)[: sequence.reusable // pool.block_size])
+        keys = self._keys(sequence)
+        shared = pool.find_prefix(keys[: sequence.reusable // pool.block_size])
+        in_common = len(shared) * pool.block_size
+        while self._slots and shared and not self._slots.has(keys[len(shared) - 1]):
+            shared.pop()
         blocks = pool.take(shared, pool.blocks_for(len(sequence.tokens)) - len(shared))
         if blocks is None:
             return False
-        sequence.blocks = blocks
+        sequence.blocks, sequence.published = blocks, len(shared)
         sequence.computed = len(shared) * pool.block_size
+        if self._slots:
+            sequence.slot = self._slots.take(keys[len(shared) - 1] if shared else None)
+            # Where it parts from an earlier prompt, a third is likely to part too.
+            repeated = len(sequence.submit.prompt_ids) - _GENERATION_PROMPT_TOKENS
+            places = {in_common, repeated - repeated % pool.block_size}
+            sequence.checkpoints = sorted(place for place in places if place > sequence.computed)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running.append(
@@ -92,15 +140,33 @@ class Scheduler:
         return True
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start, size = sequence.computed, self._pool.block_size
-        end = sequence.computed = min(start + budget, len(sequence.tokens))
+        self._save_states(sequence)
+        start = sequence.computed
+        sequence.computed = min(start + budget, len(sequence.tokens), *sequence.checkpoints)
         # Published before they are computed: each layer stores a step's keys before it attends,
         # so sequences that arrive together compute their common prefix once.
-        for index, key in enumerate(
-            self._keys(sequence)[start // size : end // size], start // size
-        ):
-            self._pool.publish(sequence.blocks[index], key)
-        return Chunk.of(sequence, start, end)
+        self._publish(sequence)
+        return Chunk.of(sequence, start, sequence.computed)
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = sequence.computed // self._pool.block_size
+        for key in self._keys(sequence)[sequence.published : full]:
+            self._pool.publish(sequence.blocks[sequence.published], key)
+            sequence.published += 1
+
+    def _save_states(self, sequence: Sequence) -> None:
+        """Take a snapshot at each checkpoint, and keep one at the answer's last full block."""
+        blocks, rest = divmod(sequence.computed, self._pool.block_size)
+        if not self._slots or rest or not blocks:
+            return
+        key = self._keys(sequence)[blocks - 1]
+        if sequence.computed in sequence.checkpoints:
+            sequence.checkpoints.remove(sequence.computed)
+            self._slots.save(sequence.slot, key)
+        elif sequence.computed > len(sequence.submit.prompt_ids):
+            self._slots.discard(sequence.latest_snapshot)
+            # One that was there already is another sequence's to discard.
+            sequence.latest_snapshot = key if self._slots.save(sequence.slot, key) else b""
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         if self._reuse_prefixes:
@@ -113,5 +179,10 @@ class Scheduler:
         self._preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
+        if sequence.blocks:
+            self._publish(sequence)  # An accepted draft may have filled a block.
+            if self._slots:
+                self._save_states(sequence)
+                self._slots.release(sequence.slot)
         self._pool.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.stock_cache = [], 0, None

@@ -1,9 +1,12 @@
 """A sequence that is being generated, and the part of it that one step computes."""
 
-from dataclasses import dataclass
+import functools
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from corral.protocol.wire import Logprob, Output, Submit
+from corral.workers.engines.hf.drafting import PromptLookup
 from corral.workers.sampling.grammar import Matcher
 from corral.workers.sampling.history import History
 
@@ -15,9 +18,16 @@ class Sequence(History[list[int]]):
         super().__init__(submit, submit.prompt_ids + submit.resume_ids)
         self.matcher = matcher
         self.computed = 0
-        """How many of the tokens the KV cache holds, counting the step in progress."""
+        """How many of the tokens the KV cache holds, counting the step in progress but no draft."""
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []
+        self.published = 0
+        """How many of the blocks have been offered for reuse."""
+        self.slot = 0
+        """Where a hybrid model's states are, while the sequence runs."""
+        self.checkpoints: list[int] = []
+        """The places in the prompt at which its states are to be saved."""
+        self.latest_snapshot = b""
         self.stock_cache: Any = None
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[Logprob] = []
@@ -26,12 +36,16 @@ class Sequence(History[list[int]]):
         """How many of the tokens the gateway has."""
         # Forced tokens are fed in one step, unless each needs a log-probability of its own.
         self._skips_ahead = submit.logprobs is None
-        if matcher and self._skips_ahead and self._room:
+        if matcher and self._skips_ahead and self.room:
             # One is left to be chosen, so that every sequence goes through a step.
-            self.tokens += matcher.take_forced(self._room - 1)
+            self.tokens += matcher.take_forced(self.room - 1)
+
+    @functools.cached_property
+    def lookup(self) -> PromptLookup:
+        return PromptLookup(self.tokens)
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         return self.submit.max_tokens - self.generated
 
     @property
@@ -60,12 +74,12 @@ class Sequence(History[list[int]]):
             if self.matcher and token_id not in submit.stop_ids:
                 self.matcher.consume([token_id])
                 if self._skips_ahead:
-                    self.tokens += self.matcher.take_forced(self._room)
+                    self.tokens += self.matcher.take_forced(self.room)
         output = Output(submit.id, self.tokens[self._known :], logprobs or ())
         self._known = len(self.tokens)
         if output.token_ids and output.token_ids[-1] in submit.stop_ids:
             output.finish = "stop"
-        elif not self._room:
+        elif not self.room:
             output.finish = "length"
         if not self._reported:
             self._reported = True
@@ -74,7 +88,7 @@ class Sequence(History[list[int]]):
         return output
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Chunk:
     """The tokens of one sequence, from `start` to `end`, that a step computes."""
 
@@ -85,6 +99,8 @@ class Chunk:
     """The positions in it whose logits score the prompt."""
     completes: bool
     """It reaches the sequence's last token, so the next one can be chosen."""
+    draft: list[int] = field(default_factory=list)
+    """Guesses of the tokens after that one. `end` counts them."""
 
     @classmethod
     def of(cls, sequence: Sequence, start: int, end: int) -> "Chunk":
@@ -95,6 +111,29 @@ class Chunk:
     def __len__(self) -> int:
         return self.end - self.start
 
+    def with_draft(self, draft: list[int]) -> "Chunk":
+        return replace(self, end=self.end + len(draft), draft=draft)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequence.tokens[self.start : self._draft_start] + self.draft
+
     @property
     def logit_positions(self) -> list[int]:
-        return [*self.scored, self.end - 1] if self.completes else [*self.scored]
+        choosing = range(self._draft_start - 1, self.end) if self.completes else ()
+        return [*self.scored, *choosing]
+
+    @property
+    def accepted(self) -> int:
+        """How many of the drafted tokens the sequence has so far gone on with."""
+        pairs = zip(self.draft, self.sequence.tokens[self._draft_start :], strict=False)
+        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether the step has computed the logits of the sequence's next token."""
+        return self._draft_start + self.accepted == len(self.sequence.tokens)
+
+    @property
+    def _draft_start(self) -> int:
+        return self.end - len(self.draft)

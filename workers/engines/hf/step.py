@@ -12,9 +12,13 @@ from corral.workers.sampling.sampler import sample, score
 
 @torch.inference_mode()
 def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
-    """Run the chunks, and return an output for each that reaches its sequence's last token."""
+    """Run the chunks, and return an output for each that reaches its sequence's last token.
+
+    A draft is checked by sampling as usual: while the token chosen is the one drafted, the logits
+    of the next are at hand. So a draft changes how many tokens a step gives, and never which.
+    """
     logits = runner.run(chunks)
-    sequences, last_rows, row = [], [], 0
+    last_rows, row = {}, 0
     for chunk in chunks:
         sequence = chunk.sequence
         if scored := chunk.scored:
@@ -23,23 +27,48 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
                 sequence.tokens[scored.start + 1 : scored.stop + 1],
                 sequence.submit.logprobs or 0,
             )
-            row += len(scored)
         if chunk.completes:
-            sequences.append(sequence)
-            last_rows.append(row)
-            row += 1
-    if not sequences:
-        return []
+            last_rows[chunk] = row + len(scored)
+        row += len(chunk.logit_positions)
 
-    candidates = logits[last_rows].float()
+    outputs: dict[Chunk, Output] = {}
+    faults: list[Output] = []
+    choosing = list(last_rows)
+    while choosing:
+        rows = [last_rows[chunk] + chunk.accepted for chunk in choosing]
+        chosen = _choose(logits, rows, [chunk.sequence for chunk in choosing])
+        pairs = list(zip(choosing, chosen, strict=True))
+        for chunk, output in pairs:
+            if output.error:
+                faults.append(output)  # By itself, because a gateway reads no tokens from it.
+            else:
+                outputs[chunk] = _joined(outputs[chunk], output) if chunk in outputs else output
+        choosing = [chunk for chunk, output in pairs if chunk.has_logits and not output.finish]
+
+    for chunk in (chunk for chunk in chunks if chunk.draft):
+        chunk.sequence.computed += chunk.accepted
+        runner.keep(chunk, chunk.sequence.computed - chunk.start)
+    return [*outputs.values(), *faults]
+
+
+def _choose(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> list[Output]:
+    """Advance each sequence by a token from its row of the logits."""
+    candidates = logits[rows].float()
     faults = [
         _constrain(row, sequence) for row, sequence in zip(candidates, sequences, strict=True)
     ]
     tokens = sample(candidates, sequences)
     return [
         fault or _advance(sequence, token, logits[row : row + 1])
-        for fault, sequence, token, row in zip(faults, sequences, tokens, last_rows, strict=True)
+        for fault, sequence, token, row in zip(faults, sequences, tokens, rows, strict=True)
     ]
+
+
+def _joined(earlier: Output, later: Output) -> Output:
+    earlier.token_ids += later.token_ids
+    earlier.logprobs = [*earlier.logprobs, *later.logprobs] or ()
+    earlier.finish = later.finish
+    return earlier
 
 
 def _constrain(row: Tensor, sequence: Sequence) -> Output | None:

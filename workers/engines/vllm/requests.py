@@ -11,6 +11,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from corral.protocol.wire import Logprob, Output, Submit
+from corral.workers.engines.base import embedding_output
 from corral.workers.engines.vllm.scheduler import grammar_arguments
 from corral.workers.engines.vllm.steering import needs_steering, steer_by_sampling, steer_through
 from corral.workers.sampling.sampler import GREEDY_BELOW
@@ -86,9 +87,7 @@ async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
     prompt = _prompt(submit, submit.prompt_ids)
     async for result in llm.encode(prompt, PoolingParams(task="embed"), next(_request_ids)):
         if result.finished:
-            yield Output(
-                submit.id, finish="stop", embedding=result.outputs.data.float().numpy().tobytes()
-            )
+            yield embedding_output(submit.id, result.outputs.data)
 
 
 async def _force_tokens(

@@ -47,12 +47,11 @@ class InPlaceGroup(Group):
     def _plan(self, heads: int, keys: Tensor, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return each token and head's mask, its rows of the flat cache, and where they start."""
         slots, key_heads = keys.shape[:2]
-        (chunks, each), span = self.positions.shape, self._slots.shape[1]
-        shape = chunks, each, heads, span
+        span = self._slots.shape[1]
         key_head = torch.arange(heads) // (heads // key_heads)
-        rows = (self._slots[:, None, None] * key_heads + key_head[:, None]).expand(shape).flatten()
+        rows = (self._slots[self._owners, None] * key_heads + key_head[:, None]).flatten()
         bounds = torch.arange(0, len(rows) + 1, span)
-        hidden = self._mask(window, keys).transpose(1, 2).expand(shape).flatten()
+        hidden = self._mask(window, keys)[:, None].expand(-1, heads, -1).flatten()
         size = len(bounds) - 1, slots * key_heads
         # Its columns are in the sequence's order, not sorted, which this product does not need.
         mask = torch.sparse_csr_tensor(bounds, rows, hidden, size, check_invariants=False)

@@ -1,0 +1,60 @@
+"""Guesses a sequence's next tokens from its own prompt and answer, for one step to check."""
+
+import sys
+
+_LONGEST_MATCH = 8
+"""Longer matches are taken to be no surer than this one."""
+_LEARNING_RATE = 1 / 8
+
+
+class PromptLookup:
+    """Finds the longest end of a sequence that also stands earlier, and proposes what followed.
+
+    It scores its guess of every token, drafted or not, so it learns at no cost when to draft.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        """The sequence's own list, which grows."""
+        # A character for each token, because a string is searched at the speed of C.
+        self._text = "".join(map(_character, tokens))
+        self._chances = [1 - 0.8**length for length in range(_LONGEST_MATCH + 1)]
+        """How likely a match of each length is to go on."""
+        self._search()
+
+    def draft(self, limit: int, least_chance: float) -> list[int]:
+        """Return up to `limit` tokens, as far as all are right with at least this chance."""
+        self._catch_up()
+        draft, chance = self._tokens[self._source : self._source + limit], 1.0
+        # A match that runs into the sequence's end is a repetition, and may go on repeating.
+        draft *= limit // max(len(draft), 1) + 1
+        for count in range(limit):
+            chance *= self._chances[min(self._matched + count, _LONGEST_MATCH)]
+            if chance < least_chance:
+                return draft[:count]
+        return draft[:limit]
+
+    def _catch_up(self) -> None:
+        for token in self._tokens[len(self._text) :]:
+            self._text += _character(token)
+            if length := self._matched:
+                was_right = self._tokens[self._source] == token
+                self._chances[length] += (was_right - self._chances[length]) * _LEARNING_RATE
+                if was_right:
+                    self._source += 1
+                    self._matched = min(length + 1, _LONGEST_MATCH)
+                    continue
+            self._search()
+
+    def _search(self) -> None:
+        """Find the latest of the longest matches. `_source` is where it ends."""
+        text = self._text
+        self._matched, self._source = 0, len(text) - 1
+        for length in range(1, _LONGEST_MATCH + 1):
+            if (start := text.rfind(text[-length:], 0, self._source)) < 0:
+                return
+            self._matched, self._source = length, start + length
+
+
+def _character(token: int) -> str:
+    return chr(token % sys.maxunicode)

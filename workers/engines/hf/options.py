@@ -1,0 +1,33 @@
+"""The HF engine's --engine-arg keys."""
+
+from typing import Annotated
+
+import msgspec
+
+from corral.errors import SetupError
+from corral.workers.engines.base import parse_engine_args
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Options(msgspec.Struct, frozen=True):
+    """The values of the keys. Those that vLLM has too have the names that it gives them."""
+
+    max_num_seqs: Positive = 64
+    max_num_batched_tokens: Positive | None = None
+    block_size: Positive = 8
+    kv_cache_tokens: Positive | None = None
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+    draft_tokens: Annotated[int, msgspec.Meta(ge=0)] = 8
+
+    @classmethod
+    def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":
+        arguments, known = parse_engine_args(pairs), only or cls.__struct_fields__
+        if unknown := [key for key in arguments if key not in known]:
+            raise SetupError(
+                f"The hf engine has no --engine-arg {unknown[0]} here. It takes {', '.join(known)}."
+            )
+        try:
+            return msgspec.convert(arguments, cls)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"--engine-arg: {error}.") from error
