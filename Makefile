@@ -20,7 +20,7 @@ OFF_THE_NETWORK = $(shell unshare -n ip link set lo up 2>/dev/null && \
 # at the first import and not at the install, because tests import a small part of what is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick bench lint constraints programs
+.PHONY: run test quick bench gpu-check lint constraints programs
 
 run: $(VENV)/run.stamp  ## Serve the default model, or: make run ARGS="MODEL --port 8001"
 	@$(BIN)/corral serve $(ARGS)
@@ -38,6 +38,14 @@ quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral against its peers
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.engines $(ARGS)
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.drafting
+	$(BIN)/python -m benchmarks.hybrids
+
+gpu-check: $(VENV)/dev.stamp  ## The GPU tests and benchmark, on random weights
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device. Check nvidia-smi, and that this torch is a CUDA build.")'
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "gpu and not slow" tests/workers tests/e2e/test_devices.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

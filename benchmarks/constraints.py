@@ -3,18 +3,10 @@
 import statistics
 import time
 
-from benchmarks.load import tokens_per_second
+from benchmarks.load import STORY, tokens_per_second
 from corral.bench.workload import prose
 from harness.api import served
 from harness.models import SMOL
-
-# One long string, so that hardly a token is forced and every step needs a mask.
-STORY = {
-    "type": "object",
-    "properties": {"story": {"type": "string", "minLength": 1000}},
-    "required": ["story"],
-    "additionalProperties": False,
-}
 
 
 def choose_seconds(api, options):

@@ -9,6 +9,14 @@ from corral.bench.report import summarize
 from corral.bench.workload import Workload
 from corral.client.gateway import GatewayClient
 
+# One long string, so that hardly a token is forced and every step needs a mask.
+STORY = {
+    "type": "object",
+    "properties": {"story": {"type": "string", "minLength": 1000}},
+    "required": ["story"],
+    "additionalProperties": False,
+}
+
 
 def measure(api, fields=None, **workload):
     """Unless `fields` are given, every answer is exactly `max_tokens` long."""

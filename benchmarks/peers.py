@@ -1,17 +1,20 @@
 """The servers that Corral is measured against, each started as its own manual says."""
 
 import contextlib
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 from harness.api import Api
+from harness.cluster import Cluster, ready
 from harness.processes import Process, free_port, wait_until
-from harness.programs import VLLM_CPU_ENV, program
+from harness.programs import VLLM_CPU_ENV, program, vllm_worker
 
 
 @contextlib.contextmanager
 def _serving(model, port, *arguments, **options):
-    with Process(*arguments, "--host=127.0.0.1", f"--port={port}", **options) as process:
+    with Process(*arguments, "--host", "127.0.0.1", "--port", port, **options) as process:
         api = Api(f"http://127.0.0.1:{port}", model)
         api.process = process
 
@@ -23,14 +26,44 @@ def _serving(model, port, *arguments, **options):
         yield api
 
 
-def vllm_serve(model, dtype="float32"):
-    return _serving(
-        model,
-        free_port(),
-        *("serve", model, f"--dtype={dtype}", "--enforce-eager", "--max-model-len=4096"),
-        program=[program("vllm", Path(sys.prefix) / "vllm/bin")],
-        env=VLLM_CPU_ENV | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
-    )
+def vllm_serve(model):
+    """The CPU build that `make test` installs."""
+    vllm = program("vllm", Path(sys.prefix) / "vllm/bin")
+    return _vllm_serve(vllm, VLLM_CPU_ENV, model, "--dtype=float32", "--enforce-eager")
+
+
+def official_vllm_serve(model, *flags):
+    return _vllm_serve(program("vllm", Path(sys.prefix) / "bin"), {}, model, *flags)
+
+
+def _vllm_serve(vllm, env, model, *flags):
+    # Of vLLM's backends for grammars, guidance is the library that Corral uses.
+    flags = [*flags, "--max-model-len=4096", "--structured-outputs-config.backend=guidance"]
+    env = env | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    return _serving(model, free_port(), "serve", model, *flags, program=[vllm], env=env)
+
+
+@contextlib.contextmanager
+def corral_on_vllm(model):
+    with Cluster() as cluster:
+        api, flags = cluster.gateway(), ["--name=m", "--max-context=4096"]
+        ready(
+            api,
+            cluster.enter_context(vllm_worker(model, f"--controller={cluster.urls[0]}", *flags)),
+        )
+        yield api
+
+
+@contextlib.contextmanager
+def llama_server(model):
+    from benchmarks.llama_cpp import write_gguf
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model, path := f"{folder}/model.gguf")
+        flags = ["--model", path, "--parallel", 16, "--ctx-size", 16 * 4096, "--offline"]
+        flags += ["--threads", os.cpu_count()]
+        with _serving(model, free_port(), *flags, program=[program("llama-server")]) as api:
+            yield api
 
 
 @contextlib.contextmanager

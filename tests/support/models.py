@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from corral.model.tokenizer import load_tokenizer
 from harness.models import GPT2, GRANITE, MINILM, SMOL, checkpoint, profile, reference_tokenizer
+from harness.random_models import make_random
 
 __all__ = ["GPT2", "GRANITE", "MINILM", "SMOL", "checkpoint", "profile", "reference_tokenizer"]
 
@@ -130,14 +131,13 @@ def chat_ids(model, messages, **options):
 
 def make_tiny(folder, architecture, seed=0):
     """A random model with SmolLM2's tokenizer."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    tokenizer = reference_tokenizer(SMOL)
+    return make_random(folder, architecture, tokenizer, seed=seed, **TINY[architecture])
 
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(architecture, **TINY[architecture])
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    reference_tokenizer(SMOL).save_pretrained(folder)
-    return folder
+
+def make_offline(folder, architecture, **changes):
+    """A random model with a tokenizer that needs no download."""
+    return make_random(folder, architecture, **TINY[architecture] | changes)
 
 
 def make_sharded(folder, seed=0, name="layers-{}.safetensors".format):

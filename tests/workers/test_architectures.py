@@ -1,6 +1,5 @@
 """Tiny random models through the HF engine, against transformers' `generate`."""
 
-import asyncio
 import random
 
 import pytest
@@ -8,46 +7,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from corral.errors import SetupError
-from corral.gateway.constraints.compiler import compile_recipe
-from corral.gateway.constraints.outline import outline
-from corral.gateway.constraints.parts import Regex
 from corral.protocol.wire import Sampling, Submit
-from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.hf.cpu.fused import can_fuse
 from corral.workers.engines.hf.cpu.linear import exact_kernel, int8_kernel
-from corral.workers.engines.hf.engine import HfEngine
+from corral.workers.engines.hf.packing import PackingTrial
+from corral.workers.engines.hf.runners import stock_decoder
 from tests.support import models
 from tests.support.devices import CUDA
+from tests.support.hf_engine import generate, regex_grammar, run, start, tokens
 
+HYBRIDS = ["granitemoehybrid", "lfm2", "qwen3_5_text"]
 STOCK_CACHE = {"bloom", "gpt_oss"}
-
-
-def generate(folder, submits, *engine_args, device="cpu", dtype="float32", quantize=None):
-    """Each submit's outputs, and the engine."""
-    settings = WorkerSettings(
-        engine=EngineSettings(
-            device=device, dtype=dtype, quantize=quantize, engine_arg=list(engine_args)
-        )
-    )
-    engine = HfEngine(models.checkpoint(folder), models.profile(folder), settings)
-    outputs = {submit.id: [] for submit in submits}
-
-    async def run():
-        await engine.start()
-        for submit in submits:
-            engine.submit(submit)
-        async for step in engine.steps():
-            for output in step:
-                outputs[output.id].append(output)
-            if all(received and received[-1].finish for received in outputs.values()):
-                return
-
-    asyncio.run(run())
-    return list(outputs.values()), engine
-
-
-def tokens(outputs):
-    return [token for output in outputs for token in output.token_ids]
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -55,7 +25,7 @@ def tokens(outputs):
 def test_tokens_and_prompt_logprobs_match_under_chunking_and_preemption(
     architecture, device, tmp_path, caplog
 ):
-    folder, choose = models.make_tiny(tmp_path, architecture), random.Random(0).choices
+    folder, choose = models.make_offline(tmp_path, architecture), random.Random(0).choices
     shared = choose(range(20, 40000), k=20)
     prompts = [
         shared[:keep] + choose(range(20, 40000), k=more)
@@ -94,9 +64,11 @@ def test_a_resumed_sequence_goes_on_as_the_undisturbed_one(tiny):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("architecture", ["llama", *HYBRIDS])
 def test_sixteen_bits_stay_on_the_packed_path_and_are_as_close_as_transformers(
-    tiny, device, caplog
+    architecture, device, tmp_path, caplog
 ):
+    tiny = models.make_offline(tmp_path, architecture)
     prompt = random.Random(0).choices(range(20, 40000), k=40)
     submit = Submit(prompt, 12, sampling=Sampling(temperature=0), logprobs=0, score_from=1)
     (outputs,), _ = generate(tiny, [submit], device=device, dtype="bfloat16")
@@ -195,8 +167,7 @@ def test_quantize_is_refused_where_it_would_do_nothing(architecture, dtype, tmp_
 @pytest.mark.parametrize("architecture", ["llama", "lfm2", "bloom"])
 def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
     folder = models.make_tiny(tmp_path, architecture)
-    pattern = Regex("regex", "The quick brown fox is [a-z]{3}, and the lazy old dog is [a-z]{3}")
-    grammar = compile_recipe(outline(pattern, None, None, space_first=False)).grammar
+    grammar = regex_grammar("The quick brown fox is [a-z]{3}, and the lazy old dog is [a-z]{3}")
     fields = {"stop_ids": frozenset([2]), "sampling": Sampling(temperature=0), "grammar": grammar}
     # Asking for log-probabilities makes every token take its own step.
     (quick, slow), _ = generate(
@@ -207,3 +178,48 @@ def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
 
     (rest,), _ = generate(folder, [Submit([5, 6], 50, resume_ids=tokens(slow)[:9], **fields)])
     assert tokens(rest) == tokens(slow)[9:]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("architecture", HYBRIDS)
+def test_a_hybrid_goes_on_from_the_states_of_earlier_turns(architecture, device, tmp_path):
+    folder, choose = models.make_offline(tmp_path, architecture), random.Random(0).choices
+    engine = start(folder, "draft_tokens=0", device=device)
+
+    def ask(prompt, salt=""):
+        submit = Submit(prompt, 20, sampling=Sampling(temperature=0), cache_salt=salt)
+        (outputs,) = run(engine, [submit])
+        assert tokens(outputs) == models.reference_ids(folder, prompt, 20, eos_token_id=None)
+        return tokens(outputs), outputs[0].cached_tokens
+
+    def words(count):
+        return choose(range(20, 40000), k=count)
+
+    # More than two of the blocks in which a state advances.
+    first = words(150)
+    answer, cached = ask(first)
+    assert cached == 0
+    assert ask(first + answer + words(9))[1] == 168
+    # A template may leave out the answer's reasoning, and the marker that opened it.
+    assert ask(first[:-3] + words(20))[1] == 136
+    # The second chat with a system prompt shows where the third can start.
+    assert [ask(first[:50] + words(30))[1] for _ in range(2)] == [0, 48]
+    assert ask(first, salt="another key")[1] == 0
+
+
+def test_attention_sinks_are_noticed_however_little_they_change_the_logits(tmp_path, caplog):
+    folder = models.make_offline(tmp_path, "gpt_oss")
+    models.edit_tensors(
+        folder, lambda all_: {k: v - 30 if k.endswith("sinks") else v for k, v in all_.items()}
+    )
+    start(folder, dtype="bfloat16")
+    assert "unbatched, because its attention also takes s_aux" in caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("float16", 0.01)])
+def test_the_trial_in_sixteen_bits_allows_only_what_rounding_explains(dtype, error, tmp_path):
+    folder = models.make_offline(tmp_path, "llama", initializer_range=0.05)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+    trial, decoder = PackingTrial(model, 256), stock_decoder(model)
+    assert trial.switch_model() is None
+    assert "differ" in trial.problem_in_run(lambda *batch: decoder(*batch) * (1 + error))

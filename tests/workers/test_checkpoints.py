@@ -11,7 +11,7 @@ from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.cpu.fused import can_fuse
 from corral.workers.engines.hf.cpu.linear import exact_kernel, replace_linears
 from tests.support import models
-from tests.workers.test_architectures import generate, tokens
+from tests.support.hf_engine import generate, tokens
 
 PROMPTS = [[*range(50, 75)], [9, 8, 7]]
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -92,7 +92,7 @@ def test_a_multimodal_checkpoint_generates_text_as_the_whole_model_does(
     profile = models.profile(tmp_path)
     assert (profile.kind, profile.context_length) == ("generation", 256)
     assert answers(tmp_path) == reference_answers(model)
-    assert ("stock cache" in caplog.text) == (architecture == "qwen3_5")
+    assert "stock cache" not in caplog.text
 
 
 def test_fp8_weights_are_multiplied_by_their_scales(tiny, tmp_path):

@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.sequence import Sequence
 from corral.workers.sampling.history import History
-from corral.workers.sampling.noise import compute_in_parallel
+from corral.workers.sampling.noise import draw_in_parallel, seeded_uniforms
 from corral.workers.sampling.sampler import _least_kept, choose_tokens, sample
 from tests.support.devices import CUDA
 
@@ -151,5 +151,6 @@ def test_choosing_never_waits_for_a_gpu(device):
 def test_a_seeds_numbers_on_a_device_are_numpys_to_the_bit(device, size):
     keys = [(0, 0), (5, 1), (2**64 - 1, 70_000)]
     expected = [np.random.default_rng(list(key)).random(size, dtype=np.float32) for key in keys]
-    actual = compute_in_parallel(keys, size, torch.device(device))
-    assert np.array_equal(actual.cpu().numpy(), expected)
+    assert np.array_equal(seeded_uniforms(keys, size, torch.device(device)).cpu().numpy(), expected)
+    bits = draw_in_parallel(keys, size, torch.device(device)).cpu().numpy().view(np.uint64)
+    assert np.array_equal(bits, [np.random.PCG64(list(key)).random_raw(size) for key in keys])

@@ -5,23 +5,37 @@ from hypothesis import strategies as st
 
 from corral.protocol.wire import Load, Logprob, Submit
 from corral.workers.engines.hf.blocks import BlockPool
-from corral.workers.engines.hf.scheduler import Scheduler
+from corral.workers.engines.hf.scheduler import Drafting, Scheduler
 from corral.workers.engines.hf.sequence import Sequence
+from corral.workers.engines.hf.slots import StateSlots
 
 
 class Simulation:
-    """Stands in for the model: a slot holds the whole prefix that was computed into it."""
+    """Stands in for the model: a slot, or a state, holds the prefix that was computed into it."""
 
-    def __init__(self, blocks=8, block_size=2, max_running=8, step_tokens=100, reuse_prefixes=True):
+    def __init__(
+        self,
+        blocks=8,
+        block_size=2,
+        max_running=8,
+        step_tokens=100,
+        reuse_prefixes=True,
+        snapshots=0,
+        draft_tokens=0,
+        overhead=100,
+    ):
         self.pool = BlockPool(blocks, block_size)
+        self.state_slots = StateSlots(max_running, snapshots) if snapshots else None
         self.scheduler = Scheduler(
             self.pool,
             max_running=max_running,
             step_tokens=step_tokens,
-            reuse_prefixes=reuse_prefixes,
+            reuse_prefixes=reuse_prefixes or bool(snapshots),
+            slots=self.state_slots,
+            drafting=Drafting(draft_tokens, overhead),
         )
         self.limits = max_running, step_tokens
-        self.slots, self.live, self.endings = {}, [], Counter()
+        self.slots, self.states, self.live, self.endings = {}, {}, [], Counter()
         self.added = self.computed = 0
 
     def add(self, prompt, max_tokens, score_from=None, **fields):
@@ -42,18 +56,26 @@ class Simulation:
         assert bool(chunks) == bool(self.live)
         assert len(chunks) <= self.limits[0] and sum(map(len, chunks)) <= self.limits[1]
         self.computed += sum(map(len, chunks))
+        for source, target in self.state_slots.take_copies() if self.state_slots else ():
+            self.states[target] = [] if source is None else self.states[source]
+        fed = {chunk: chunk.sequence.tokens[: chunk.start] + chunk.token_ids for chunk in chunks}
         for chunk in chunks:
             for position in range(chunk.start, chunk.end):
-                self.slots[self._slot(chunk.sequence, position)] = chunk.sequence.tokens[
-                    : position + 1
-                ]
+                self.slots[self._slot(chunk.sequence, position)] = fed[chunk][: position + 1]
         for chunk in chunks:
             sequence = chunk.sequence
             for position in range(chunk.end):
-                assert self.slots[self._slot(sequence, position)] == sequence.tokens[: position + 1]
+                assert self.slots[self._slot(sequence, position)] == fed[chunk][: position + 1]
+            if self.state_slots:
+                assert self.states[sequence.slot] == fed[chunk][: chunk.start]
             sequence.prompt_logprobs += [Logprob(position, []) for position in chunk.scored]
-        for sequence in [chunk.sequence for chunk in chunks if chunk.completes]:
-            if sequence.advance(sum(sequence.tokens) % 2, []).finish:
+        for chunk in chunks:
+            sequence, finish = chunk.sequence, None
+            while chunk.completes and chunk.has_logits and not finish:
+                finish = sequence.advance(sum(sequence.tokens[-3:]) % 2, []).finish
+            sequence.computed += chunk.accepted
+            self.states[sequence.slot] = fed[chunk][: sequence.computed]
+            if finish:
                 submit = sequence.submit
                 scored = (
                     range(submit.score_from - 1, len(submit.prompt_ids) - 1)
@@ -97,11 +119,13 @@ ACTIONS = st.lists(
     st.integers(1, 6),
     st.integers(1, 20),
     st.booleans(),
+    st.sampled_from([0, 1, 6]),
+    st.sampled_from([0, 3]),
 )
 def test_no_block_leaks_or_is_misread_and_each_request_ends_once(
-    actions, size, spare, running, budget, reuse
+    actions, size, spare, running, budget, reuse, snapshots, drafts
 ):
-    simulation = Simulation(16 // size + spare, size, running, budget, reuse)
+    simulation = Simulation(16 // size + spare, size, running, budget, reuse, snapshots, drafts)
     for action, *arguments in actions:
         if action == "add":
             simulation.add(*arguments)
@@ -150,3 +174,17 @@ def test_the_least_recently_used_prefix_is_evicted():
         simulation.finish()
         cached.append(sequence.cached_tokens)
     assert cached == [0, 0, 4, 0, 4, 0]
+
+
+def test_a_larger_batch_drafts_less_and_one_with_a_queue_drafts_nothing():
+    def drafted(sequences, **limits):
+        simulation = Simulation(blocks=999, step_tokens=999, draft_tokens=8, overhead=6, **limits)
+        for _ in range(sequences):
+            simulation.add([0] * 12, 20)
+        simulation.step()
+        return {len(chunk.draft) for chunk in simulation.scheduler.schedule()}
+
+    assert drafted(1) == {8}
+    assert drafted(8) == {3}
+    assert drafted(40, max_running=64) == {0}
+    assert drafted(2, max_running=1) == {0}

@@ -23,22 +23,25 @@ _MODULUS = 2**128
 
 def seeded_uniforms(keys: Sequence[Key], size: int, device: torch.device) -> Tensor:
     """Return a row of `size` float32 numbers in [0, 1) for each key."""
-    if device.type not in ("cpu", "mps"):  # MPS has no float64.
-        return compute_in_parallel(keys, size, device)
-    rows = np.empty((len(keys), size), np.float32)
-    for row, key in zip(rows, keys, strict=True):
-        np.random.default_rng(key).random(dtype=np.float32, out=row)
-    return torch.from_numpy(rows).to(device)
+    draw = (
+        _draw_in_turn if device.type in ("cpu", "mps") else draw_in_parallel
+    )  # No float64 on MPS.
+    halves = draw(keys, (size + 1) // 2, device).view(torch.int32)[:, :size]
+    # As numpy makes a float: from the top 24 bits of each half, the lower half first.
+    return halves.bitwise_right_shift_(8).bitwise_and_(0xFFFFFF).float().mul_(2**-24)
 
 
-def compute_in_parallel(keys: Sequence[Key], size: int, device: torch.device) -> Tensor:
-    """Return what numpy would draw one by one, in a few operations on the device."""
-    low, high = _states(keys, (size + 1) // 2, device)
+def _draw_in_turn(keys: Sequence[Key], count: int, device: torch.device) -> Tensor:
+    rows = np.stack([np.random.PCG64(key).random_raw(count) for key in keys])
+    return torch.from_numpy(rows.view(np.int64)).to(device)
+
+
+def draw_in_parallel(keys: Sequence[Key], count: int, device: torch.device) -> Tensor:
+    """Return each generator's first `count` outputs of 64 bits, in a few operations on a device."""
+    low, high = _states(keys, count, device)
     # PCG's output: the halves' XOR, rotated right by the top six bits.
     bits, turn = low.bitwise_xor_(high), (high >> 58) & 63
-    bits = (bits >> turn) & ~(-2 << (63 - turn)) | (bits << (-turn & 63))
-    # numpy makes a float from the top 24 bits of each half, the lower half first.
-    return ((bits.view(torch.int32)[:, :size] >> 8) & 0xFFFFFF).float().mul_(2**-24)
+    return (bits >> turn) & ~(-2 << (63 - turn)) | (bits << (-turn & 63))
 
 
 def _states(keys: Sequence[Key], count: int, device: torch.device) -> tuple[Tensor, Tensor]:

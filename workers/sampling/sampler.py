@@ -24,12 +24,12 @@ def choose_tokens(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
     penalize(logits, histories)
     temperatures = [each.submit.sampling.temperature for each in histories]
     rows = [row for row, temperature in enumerate(temperatures) if temperature >= GREEDY_BELOW]
-    if len(rows) == len(histories):
-        return _draw(logits, histories)
-    tokens = logits.argmax(dim=-1)
-    if rows:
-        index = upload(rows, logits.device, torch.int64)
-        tokens[index] = _draw(logits[index], [histories[row] for row in rows])
+    tokens = _argmax(logits)
+    # A few rows at a time stay in a CPU's cache, and within the memory that vLLM leaves on a GPU.
+    step = 4 if logits.is_cpu else 64
+    for part in (rows[start : start + step] for start in range(0, len(rows), step)):
+        index = upload(part, logits.device, torch.int64)
+        tokens[index] = _draw(logits.index_select(0, index), [histories[row] for row in part])
     return tokens
 
 
@@ -57,30 +57,25 @@ def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
     the logits, which vary with the batch. So a seed gives the same text under any load.
     """
     settings = [each.submit.sampling for each in histories]
-    probabilities = (logits / _column([s.temperature for s in settings], logits)).softmax(dim=-1)
+    probabilities = logits.div_(_column([s.temperature for s in settings], logits)).softmax(dim=-1)
     if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
         likeliest = probabilities.amax(dim=-1, keepdim=True)
         floors = likeliest * _column([s.min_p for s in settings], logits)
         floors = torch.maximum(floors, _least_kept(probabilities, settings)[:, None])
         probabilities.masked_fill_(probabilities < floors, 0)
-    waits = _uniforms(histories, logits).clamp_(min=1e-30).log_().neg_()
-    return probabilities.div_(waits).argmax(dim=-1)
+    # A seed's numbers depend only on the place in the answer, so a resumed one goes on with them.
+    spare_seeds = torch.randint(2**62, [len(settings)]).tolist()
+    keys = [
+        (spare if s.seed is None else s.seed, each.generated)
+        for s, spare, each in zip(settings, spare_seeds, histories, strict=True)
+    ]
+    waits = seeded_uniforms(keys, logits.shape[1], logits.device).clamp_(min=1e-30).log_().neg_()
+    return _argmax(probabilities.div_(waits))
 
 
-def _uniforms(histories: Sequence[History[Any]], logits: Tensor) -> Tensor:
-    """Return a random number for each logit. A seed's depend only on the place in the answer."""
-    keys = {
-        row: (seed, each.generated)
-        for row, each in enumerate(histories)
-        if (seed := each.submit.sampling.seed) is not None
-    }
-    if not keys:
-        return torch.rand_like(logits)
-    seeded = seeded_uniforms(list(keys.values()), logits.shape[1], logits.device)
-    if len(keys) == len(histories):
-        return seeded
-    rows = upload(list(keys), logits.device, torch.int64)
-    return torch.rand_like(logits).index_copy_(0, rows, seeded)
+def _argmax(rows: Tensor) -> Tensor:
+    # On a CPU, numpy's takes a tenth of the time.
+    return torch.from_numpy(rows.numpy().argmax(axis=1)) if rows.is_cpu else rows.argmax(dim=1)
 
 
 def _least_kept(probabilities: Tensor, settings: list[Sampling], width: int = 128) -> Tensor:

@@ -25,9 +25,9 @@ class PackedMixer(nn.Module):
         return self._mix(self.stock, hidden_states[0], corral_batch.recurrent)[None]
 
 
-def replace_mixers(model: nn.Module) -> bool:
-    """Replace the recurrent layers that are known here. Return whether the model has any."""
-    places = [
+def find_mixers(model: nn.Module) -> list[tuple[nn.Module, str, PackedMixer]]:
+    """Return each recurrent layer that is known here as its parent, its name and its stand-in."""
+    return [
         (parent, name, PackedMixer(child, mix))
         for parent in model.modules()
         for name, child in parent.named_children()
@@ -35,16 +35,6 @@ def replace_mixers(model: nn.Module) -> bool:
         and type(child).__module__.startswith("transformers.")
         and getattr(child, "activation", "silu") == "silu"
     ]
-    for parent, name, mixer in places:
-        setattr(parent, name, mixer)
-    return bool(places)
-
-
-def restore_mixers(model: nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, PackedMixer):
-                setattr(parent, name, child.stock)
 
 
 def _short_convolution(layer: Any, hidden: Tensor, batch: RecurrentBatch) -> Tensor:

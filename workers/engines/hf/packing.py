@@ -1,5 +1,6 @@
 """Finds out whether an architecture runs exactly with its sequences packed into one row."""
 
+import logging
 import random
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from corral.errors import first_line
 from corral.protocol.wire import Submit
 from corral.workers.engines.hf.attention import IMPLEMENTATION, KVCache, UnknownAttention
-from corral.workers.engines.hf.mixers import replace_mixers, restore_mixers
+from corral.workers.engines.hf.mixers import find_mixers
 from corral.workers.engines.hf.recurrence import StateCache
 from corral.workers.engines.hf.runners import Decoder, PackedRunner, stock_decoder
 from corral.workers.engines.hf.sequence import Chunk, Sequence
@@ -34,6 +35,9 @@ class PackingTrial:
         self.cache = KVCache(blocks=len(_LENGTHS), block_size=max(_LENGTHS))
         self.states = StateCache(StateSlots(running=len(_LENGTHS), snapshots=0))
         self.windows: list[int | None] = []
+        self._mixers = find_mixers(model)
+        if self._mixers:  # It would advise kernels for the stock layers, which run only here.
+            logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         choose = random.Random(0).choices
         self._prompts = [choose(range(self.vocab_size), k=length) for length in _LENGTHS]
         self._expected = self._stock_logits()
@@ -41,13 +45,16 @@ class PackingTrial:
 
     def switch_model(self) -> str | None:
         """Switch the model to our layers, or leave it as it was and return the reason."""
+        if problem := self._problem_in_config():
+            return problem
         stock = self._model.config._attn_implementation
-        if not (problem := self._problem_in_config(is_hybrid=replace_mixers(self._model))):
-            self._model.set_attn_implementation(IMPLEMENTATION)
-            if problem := self.problem_in_run(stock_decoder(self._model)):
-                self._model.set_attn_implementation(stock)
-        if problem:
-            restore_mixers(self._model)
+        self._model.set_attn_implementation(IMPLEMENTATION)
+        for parent, name, mixer in self._mixers:
+            setattr(parent, name, mixer)
+        if problem := self.problem_in_run(stock_decoder(self._model)):
+            self._model.set_attn_implementation(stock)
+            for parent, name, mixer in self._mixers:
+                setattr(parent, name, mixer.stock)
         return problem
 
     def problem_in_run(self, decoder: Decoder) -> str | None:
@@ -100,10 +107,10 @@ class PackingTrial:
         limit = self._tolerance if self._model.dtype == torch.float32 else 0.1
         return bool(whole <= limit) and self._usual_error(actual) <= self._tolerance
 
-    def _problem_in_config(self, is_hybrid: bool) -> str | None:
+    def _problem_in_config(self) -> str | None:
         """Return a reason against packing that a short trial would not show, or None."""
         config = self._model.config.get_text_config()
-        known = _PLAIN_LAYERS | _RECURRENT_LAYERS if is_hybrid else _PLAIN_LAYERS
+        known = _PLAIN_LAYERS | _RECURRENT_LAYERS if self._mixers else _PLAIN_LAYERS
         if others := set(getattr(config, "layer_types", None) or ()) - known:
             return f"it has {' and '.join(sorted(others))} layers"
         rope = getattr(config, "rope_parameters", None) or {}

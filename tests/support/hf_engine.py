@@ -1,0 +1,53 @@
+"""The HF engine in this process, with no worker around it."""
+
+import asyncio
+
+from corral.gateway.constraints.compiler import compile_recipe
+from corral.gateway.constraints.outline import outline
+from corral.gateway.constraints.parts import Regex
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines.hf.engine import HfEngine
+from tests.support import models
+
+
+def start(folder, *engine_args, device="cpu", dtype="float32", quantize=None):
+    settings = WorkerSettings(
+        engine=EngineSettings(
+            device=device, dtype=dtype, quantize=quantize, engine_arg=list(engine_args)
+        )
+    )
+    engine = HfEngine(models.checkpoint(folder), models.profile(folder), settings)
+    asyncio.run(engine.start())
+    return engine
+
+
+def run(engine, submits):
+    """Each submit's outputs."""
+    outputs = {submit.id: [] for submit in submits}
+
+    async def collect():
+        engine._has_work = asyncio.Event()  # Each call has an event loop of its own.
+        for submit in submits:
+            engine.submit(submit)
+        async for step in engine.steps():
+            for output in step:
+                outputs[output.id].append(output)
+            if all(received and received[-1].finish for received in outputs.values()):
+                return
+
+    asyncio.run(collect())
+    return list(outputs.values())
+
+
+def generate(folder, submits, *engine_args, **settings):
+    """Each submit's outputs, and the engine."""
+    engine = start(folder, *engine_args, **settings)
+    return run(engine, submits), engine
+
+
+def tokens(outputs):
+    return [token for output in outputs for token in output.token_ids]
+
+
+def regex_grammar(pattern):
+    return compile_recipe(outline(Regex("regex", pattern), None, None, space_first=False)).grammar

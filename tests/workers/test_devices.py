@@ -1,0 +1,89 @@
+"""What matters on a GPU, as far as a CPU can show it, and the rest where there is one."""
+
+import asyncio
+
+import pytest
+import torch
+
+from corral.errors import SetupError
+from corral.protocol.wire import Submit
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines.device import choose_embedding_dtype
+from corral.workers.engines.hf import loading
+from corral.workers.engines.hf.attention import KVCache
+from corral.workers.engines.hf.blocks import BlockPool
+from corral.workers.engines.hf.embedding import EmbeddingEngine
+from corral.workers.engines.hf.memory import count_slots
+from corral.workers.engines.hf.options import Options
+from tests.support import models
+from tests.support.devices import CUDA
+from tests.support.hf_engine import run, start
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return models.make_offline(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_caches_are_allocated_at_load_and_cudnn_attention_is_off(hybrid, device):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    runner = start(hybrid, "kv_cache_tokens=4000", "max_num_seqs=5", device=device)._runner
+    assert [len(tensor) for layer in runner._cache._layers for tensor in layer] == [4000, 4000]
+    assert [len(states) for states in runner._states._layers.values()] == [15, 15]
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_running_out_of_memory_at_load_is_explained(hybrid, monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(KVCache, "resized", fail)
+    with pytest.raises(SetupError, match=r"Too little memory.*kv_cache_tokens"):
+        start(hybrid)
+
+
+def test_the_rehearsal_runs_a_whole_step_and_leaves_no_trace(hybrid):
+    engine, submit = start(hybrid), Submit([5, 6, 7], 0, score_from=1)
+    before, stock, shapes = run(engine, [submit]), engine._runner.run, []
+    engine._runner.run = lambda chunks: shapes.append((logits := stock(chunks)).shape) or logits
+    loading.rehearse_largest_step(engine._runner, BlockPool(32, 8), context=256, step_tokens=100)
+    assert shapes == [(100, 49152)]
+    assert run(engine, [submit]) == before
+
+
+def test_fewer_sequences_run_at_once_where_their_states_do_not_fit(caplog):
+    cuda, megabyte = torch.device("cuda"), 2**20
+    assert count_slots(Options(), cuda, 60_000 * megabyte, 50 * megabyte) == (64, 128)
+    assert not caplog.text
+    assert count_slots(Options(), cuda, 3000 * megabyte, 50 * megabyte) == (10, 10)
+    assert "the states of 10 sequences" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "stored", "chosen"),
+    [
+        ((9, 0), torch.float32, torch.float32),
+        ((9, 0), None, torch.float32),
+        ((9, 0), torch.bfloat16, torch.bfloat16),
+        ((7, 5), torch.bfloat16, torch.float32),
+        ((7, 5), torch.float16, torch.float16),
+    ],
+)
+def test_embeddings_are_in_float16_only_if_so_stored(capability, stored, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert choose_embedding_dtype("auto", torch.device("cuda"), stored) == chosen
+    assert choose_embedding_dtype("float16", torch.device("cuda"), stored) == torch.float16
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("dtype", "finish"), [("auto", "stop"), ("float16", "error")])
+def test_an_embedding_that_overflows_is_an_error(dtype, finish, device, tmp_path):
+    folder = models.make_offline(tmp_path, "llama")
+    models.edit_json(folder / "config.json", architectures=["LlamaModel"])
+    models.edit_tensors(folder, lambda all_: {k: v * 100 for k, v in all_.items()})
+    settings = WorkerSettings(engine=EngineSettings(device=device, dtype=dtype))
+    engine = EmbeddingEngine(models.checkpoint(folder), models.profile(folder), settings)
+    asyncio.run(engine.start())
+    ((output,),) = run(engine, [Submit([5, 6, 7], 0)])
+    assert (output.finish, "--dtype" in output.error) == (finish, finish == "error")

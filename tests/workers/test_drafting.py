@@ -1,0 +1,115 @@
+"""Drafts change how many tokens a step gives, and never which."""
+
+import random
+
+import pytest
+import torch
+
+from corral.protocol.wire import Sampling, Submit
+from corral.workers.engines.hf.drafting import PromptLookup
+from corral.workers.engines.hf.step import compute_step
+from tests.support import models
+from tests.support.devices import CUDA
+from tests.support.hf_engine import regex_grammar, run, start, tokens
+
+
+def test_the_draft_follows_the_longest_match_and_then_the_latest():
+    assert PromptLookup([1, 2, 3, 4, 9, 2, 5, 1, 2]).draft(2, 0) == [3, 4]
+    assert PromptLookup([1, 2, 3, 1, 2, 4, 5, 1, 2]).draft(2, 0) == [4, 5]
+    assert PromptLookup([7, 8, 7, 8]).draft(5, 0) == [7, 8, 7, 8, 7]
+    assert PromptLookup([1, 2, 3]).draft(5, 0.01) == PromptLookup([1]).draft(5, 0.01) == []
+
+
+def test_drafts_grow_while_a_text_is_copied_and_end_when_guesses_fail():
+    source = list(range(100, 200))
+    text = [*source, 1]
+    lookup, lengths = PromptLookup(text), []
+    for token in source[:40]:
+        text.append(token)
+        lengths.append(len(lookup.draft(8, 0.3)))
+    assert lengths[0] == 0 and lengths == sorted(lengths) and lengths[-1] == 8
+
+    choose = random.Random(0).choice
+    for _ in range(200):
+        text.append(choose(source))
+    assert lookup.draft(8, 0.15) == []
+
+
+def submits():
+    """They keep to a few tokens, so that some guesses are right and some wrong."""
+    few = dict.fromkeys([300, 301], 30.0)
+    grammar = regex_grammar("((one|two) is a number, )+end")
+    settings = [
+        {"sampling": Sampling(temperature=0, logit_bias=few), "logprobs": 2},
+        {"sampling": Sampling(seed=1, temperature=0.8, top_p=0.9, logit_bias=few)},
+        {"sampling": Sampling(seed=2, frequency_penalty=0.3, logit_bias=few), "resume_ids": [300]},
+        {"sampling": Sampling(temperature=0, repetition_penalty=1.1, logit_bias=few)},
+        {"sampling": Sampling(seed=3, min_tokens=50), "grammar": grammar},
+        {"sampling": Sampling(seed=4, min_tokens=50), "grammar": grammar, "logprobs": 0},
+        {"sampling": Sampling(seed=5, min_tokens=30, logit_bias=few | {2: 60.0})},
+    ]
+    prompt = [300, 301, 300, 300, 301, 301, 2]
+    return [
+        Submit(prompt * (1 + number), 60, number, frozenset([2]), **fields)
+        for number, fields in enumerate(settings)
+    ]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(
+    "architecture", ["mistral", "gemma2", "granitemoehybrid", "lfm2", "qwen3_5_text"]
+)
+def test_the_answer_is_the_same_with_and_without_drafts(
+    architecture, device, tmp_path, monkeypatch
+):
+    folder, checked = models.make_offline(tmp_path, architecture), []
+
+    def noting_drafts(runner, chunks):
+        outputs = compute_step(runner, chunks)
+        checked.extend((chunk.accepted, len(chunk.draft)) for chunk in chunks if chunk.draft)
+        return outputs
+
+    monkeypatch.setattr("corral.workers.engines.hf.engine.compute_step", noting_drafts)
+    plain = run(start(folder, "draft_tokens=0", device=device), submits())
+    assert not checked
+    engine = start(folder, device=device)
+    alone = [run(engine, [submit])[0] for submit in submits()]
+    # The second time, they also start from what the drafts have left in the cache.
+    for results in (alone, run(engine, submits())):
+        for drafted, expected in zip(results, plain, strict=True):
+            assert (tokens(drafted), drafted[-1].finish) == (tokens(expected), expected[-1].finish)
+            assert logprobs(drafted) == pytest.approx(logprobs(expected), abs=2e-3)
+    assert sum(map(len, alone)) < sum(map(len, plain)) * 0.8
+    assert {(right > 0, right == length) for right, length in checked} == {
+        (False, False),
+        (True, False),
+        (True, True),
+    }
+
+
+def logprobs(outputs):
+    return [
+        number
+        for output in outputs
+        for logprob in output.logprobs
+        for number in (logprob.value, *(each for pair in logprob.alternatives for each in pair))
+    ]
+
+
+def test_tokens_before_a_fault_in_the_same_step_are_delivered(tmp_path):
+    engine = start(models.make_offline(tmp_path, "llama"))
+    stock = engine._runner.run
+
+    def spoiled(chunks):
+        logits = stock(chunks)
+        logits[2:] = torch.nan
+        return logits
+
+    engine._runner.run = spoiled
+    sampling = Sampling(temperature=0, logit_bias={300: 99.0})
+    (outputs,) = run(engine, [Submit([300] * 12, 20, sampling=sampling)])
+    assert [(len(each.token_ids), each.finish) for each in outputs] == [
+        (1, None),
+        (2, None),
+        (0, "error"),
+    ]
