@@ -131,7 +131,9 @@ def test_choosing_reads_nothing_back_from_a_device():
     """A tensor on the meta device has no values, so any read would raise."""
     settings = [*EVERY_SETTING, Sampling(top_p=0.5)]
     logits = torch.empty(len(settings), 500, device="meta")
-    assert choose_tokens(logits, histories(settings, "meta")).shape == (len(settings),)
+    assert choose_tokens(logits, dict(enumerate(histories(settings, "meta")))).shape == (
+        len(settings),
+    )
 
 
 @pytest.mark.parametrize("device", [CUDA])
@@ -140,7 +142,7 @@ def test_choosing_never_waits_for_a_gpu(device):
     logits, rows = torch.randn(len(settings), 50_000, device=device), histories(settings, device)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        tokens = choose_tokens(logits, rows)
+        tokens = choose_tokens(logits, dict(enumerate(rows)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert tokens[4] == logits[4].argmax()

@@ -1,6 +1,6 @@
 """Applies logit biases, penalties and `min_tokens` to a whole batch of logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,62 +10,59 @@ from torch import Tensor
 from corral.workers.sampling.history import History
 from corral.workers.sampling.transfer import upload
 
-
-def penalize(logits: Tensor, histories: Sequence[History[Any]]) -> None:
-    """Change each row by its own settings, in place."""
-    _add_biases(logits, histories)
-    _penalize_repetition(logits, histories)
-    _penalize_presence_and_frequency(logits, histories)
-    _forbid_early_stops(logits, histories)
+Rows = Mapping[int, History[Any]]
+"""Some rows of a batch of logits, each with its sequence."""
 
 
-def _add_biases(logits: Tensor, histories: Sequence[History[Any]]) -> None:
-    biases = {
-        row: each.logit_bias
-        for row, each in enumerate(histories)
-        if each.submit.sampling.logit_bias
-    }
-    if biases:
+def penalize(logits: Tensor, rows: Rows) -> None:
+    """Change each of these rows by its own settings, in place."""
+    _add_biases(logits, rows)
+    _penalize_repetition(logits, rows)
+    _penalize_presence_and_frequency(logits, rows)
+    _forbid_early_stops(logits, rows)
+
+
+def _add_biases(logits: Tensor, rows: Rows) -> None:
+    if biases := {row: it.logit_bias for row, it in rows.items() if it.submit.sampling.logit_bias}:
         places = _places(logits, {row: ids for row, (ids, _) in biases.items()})
         amounts = np.concatenate([values for _, values in biases.values()])
-        logits.view(-1)[places] += upload(amounts, logits.device, logits.dtype)
+        logits.put_(places, logits.take(places) + upload(amounts, logits.device, logits.dtype))
 
 
-def _penalize_repetition(logits: Tensor, histories: Sequence[History[Any]]) -> None:
-    penalties = [each.submit.sampling.repetition_penalty for each in histories]
-    if seen := {row: each.tokens for row, each in enumerate(histories) if penalties[row] != 1}:
+def _penalize_repetition(logits: Tensor, rows: Rows) -> None:
+    penalties = {row: it.submit.sampling.repetition_penalty for row, it in rows.items()}
+    if seen := {row: it.tokens for row, it in rows.items() if penalties[row] != 1}:
         places = _places(logits, seen)
         values, penalty = logits.take(places), _at_places(logits, penalties, places)
-        logits.view(-1)[places] = torch.where(values < 0, values * penalty, values / penalty)
+        logits.put_(places, torch.where(values < 0, values * penalty, values / penalty))
 
 
-def _penalize_presence_and_frequency(logits: Tensor, histories: Sequence[History[Any]]) -> None:
-    presence = [each.submit.sampling.presence_penalty for each in histories]
-    frequency = [each.submit.sampling.frequency_penalty for each in histories]
+def _penalize_presence_and_frequency(logits: Tensor, rows: Rows) -> None:
+    presence = {row: it.submit.sampling.presence_penalty for row, it in rows.items()}
+    frequency = {row: it.submit.sampling.frequency_penalty for row, it in rows.items()}
     answers = {
-        row: each.tokens[-each.generated :]
-        for row, each in enumerate(histories)
-        if each.generated and (presence[row] or frequency[row])
+        row: it.tokens[-it.generated :]
+        for row, it in rows.items()
+        if it.generated and (presence[row] or frequency[row])
     }
     if answers:
-        places = _places(logits, answers)
         # `unique` would count them too, but its result's size makes the host wait for the device.
-        ordered = places.sort().values
-        counts = torch.searchsorted(ordered, places, right=True)
-        counts -= torch.searchsorted(ordered, places)
-        logits.view(-1)[places] -= (
-            _at_places(logits, presence, places) + _at_places(logits, frequency, places) * counts
-        )
+        places = _places(logits, answers).sort().values
+        counts = torch.searchsorted(places, places, right=True) - torch.searchsorted(places, places)
+        penalty = _at_places(logits, presence, places)
+        penalty += _at_places(logits, frequency, places) * counts
+        logits.put_(places, logits.take(places) - penalty)
 
 
-def _forbid_early_stops(logits: Tensor, histories: Sequence[History[Any]]) -> None:
+def _forbid_early_stops(logits: Tensor, rows: Rows) -> None:
     stops = {
-        row: [stop for stop in each.submit.stop_ids if stop < logits.shape[1]]
-        for row, each in enumerate(histories)
-        if not each.may_stop
+        row: [stop for stop in it.submit.stop_ids if stop < logits.shape[1]]
+        for row, it in rows.items()
+        if not it.may_stop
     }
     if stops:
-        logits.view(-1).index_fill_(0, _places(logits, stops), -torch.inf)
+        places = _places(logits, stops)
+        logits.put_(places, logits.new_full(places.shape, -torch.inf))
 
 
 def _places(logits: Tensor, ids_by_row: dict[int, Any]) -> Tensor:
@@ -74,11 +71,11 @@ def _places(logits: Tensor, ids_by_row: dict[int, Any]) -> Tensor:
     ids = torch.cat([torch.as_tensor(each, dtype=torch.int64) for each in ids_by_row.values()])
     starts = upload([row * size for row in ids_by_row], device, torch.int64)
     lengths = upload([len(each) for each in ids_by_row.values()], device, torch.int64)
-    return upload(ids, device, torch.int64) + starts.repeat_interleave(
-        lengths, output_size=len(ids)
-    )
+    offsets = starts.repeat_interleave(lengths, output_size=len(ids))
+    return upload(ids, device, torch.int64) + offsets
 
 
-def _at_places(logits: Tensor, by_row: list[float], places: Tensor) -> Tensor:
+def _at_places(logits: Tensor, by_row: dict[int, float], places: Tensor) -> Tensor:
     """Return, for each place, its row's value."""
-    return upload(by_row, logits.device, logits.dtype)[places // logits.shape[1]]
+    values = [by_row.get(row, 0) for row in range(len(logits))]
+    return upload(values, logits.device, logits.dtype)[places // logits.shape[1]]

@@ -9,33 +9,34 @@ from torch import Tensor
 from corral.protocol.wire import Logprob, Sampling
 from corral.workers.sampling.history import History
 from corral.workers.sampling.noise import seeded_uniforms
-from corral.workers.sampling.penalties import penalize
+from corral.workers.sampling.penalties import Rows, penalize
 from corral.workers.sampling.transfer import upload
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 GREEDY_BELOW = 1e-5
 
 
-def choose_tokens(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
-    """Return a token for each row, and leave the penalties applied to `logits`.
+def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
+    """Return a token for each row of `logits`: by its settings, or else the likeliest.
 
-    It reads nothing back from a GPU, so the host can go on to prepare the next step.
+    It leaves the penalties applied. It reads nothing back from a GPU, so the host can go on to
+    prepare the next step.
     """
-    penalize(logits, histories)
-    temperatures = [each.submit.sampling.temperature for each in histories]
-    rows = [row for row, temperature in enumerate(temperatures) if temperature >= GREEDY_BELOW]
+    penalize(logits, rows)
+    drawn = [row for row, each in rows.items() if each.submit.sampling.temperature >= GREEDY_BELOW]
     tokens = _argmax(logits)
     # A few rows at a time stay in a CPU's cache, and within the memory that vLLM leaves on a GPU.
     step = 4 if logits.is_cpu else 64
-    for part in (rows[start : start + step] for start in range(0, len(rows), step)):
+    for part in (drawn[start : start + step] for start in range(0, len(drawn), step)):
         index = upload(part, logits.device, torch.int64)
-        tokens[index] = _draw(logits.index_select(0, index), [histories[row] for row in part])
+        tokens[index] = _draw(logits.index_select(0, index), [rows[row] for row in part])
     return tokens
 
 
 def sample(logits: Tensor, histories: Sequence[History[Any]]) -> list[int | None]:
     """Return a token for each row, or None where no token has a chance. Overwrite `logits`."""
-    tokens = choose_tokens(logits, histories).where(logits.amax(dim=-1).isfinite(), -1)
+    tokens = choose_tokens(logits, dict(enumerate(histories)))
+    tokens = tokens.where(logits.amax(dim=-1).isfinite(), -1)
     return [None if token < 0 else token for token in tokens.tolist()]
 
 

@@ -20,7 +20,8 @@ class PromptLookup:
         self._text = "".join(map(_character, tokens))
         self._chances = [1 - 0.8**length for length in range(_LONGEST_MATCH + 1)]
         """How likely a match of each length is to go on."""
-        self._search()
+        self._matched, self._source = self._search()
+        """The length of the match, and the position of the token that follows it."""
 
     def draft(self, limit: int, least_chance: float) -> list[int]:
         """Return up to `limit` tokens, as far as all are right with at least this chance."""
@@ -44,16 +45,15 @@ class PromptLookup:
                     self._source += 1
                     self._matched = min(length + 1, _LONGEST_MATCH)
                     continue
-            self._search()
+            self._matched, self._source = self._search()
 
-    def _search(self) -> None:
-        """Find the latest of the longest matches. `_source` is where it ends."""
-        text = self._text
-        self._matched, self._source = 0, len(text) - 1
-        for length in range(1, _LONGEST_MATCH + 1):
-            if (start := text.rfind(text[-length:], 0, self._source)) < 0:
-                return
-            self._matched, self._source = length, start + length
+    def _search(self) -> tuple[int, int]:
+        """Return the length and the end of the latest of the longest matches."""
+        text, matched, end = self._text, 0, len(self._text) - 1
+        while matched < _LONGEST_MATCH and (start := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
+            matched += 1
+            end = start + matched
+        return matched, end
 
 
 def _character(token: int) -> str:

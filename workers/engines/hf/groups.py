@@ -50,7 +50,8 @@ class Group:
         key, value, mask = self._gather(keys), self._gather(values), self._mask(window, query)
         # Query heads that share a key head are folded into another axis, so no key is copied.
         query = query.unflatten(1, (key.shape[1], -1))
-        (chunks, each), sharing = self._padded.shape, query.shape[2]
+        chunks, each = self._padded.shape
+        sharing = query.shape[2]
         if each == 1:
             return _attention(query, key, value, mask[:, None, None], scale, softcap).flatten(1, 2)
         if chunks == 1:
@@ -60,7 +61,8 @@ class Group:
         query = query[self._padded].transpose(1, 2).flatten(2, 3)
         mask = mask[self._padded].repeat_interleave(sharing, dim=1)[:, None]
         output = _attention(query, key, value, mask, scale, softcap).unflatten(2, (each, sharing))
-        return output.transpose(1, 2).flatten(0, 1)[self._unpadded].flatten(1, 2)
+        output = output.transpose(1, 2).flatten(0, 1)
+        return output[self._unpadded].flatten(1, 2)
 
     def _gather(self, cache: Tensor) -> Tensor:
         rows = cache.index_select(0, self._slots.view(-1))

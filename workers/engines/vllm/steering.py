@@ -73,7 +73,7 @@ def steer(logits: Tensor, steered: Mapping[int, Steering]) -> None:
     ready = {row: each for row, each in steered.items() if each.generated >= 0}
     if sampled := {row: each for row, each in ready.items() if not each.forced}:
         rows = upload(list(sampled), logits.device, torch.int64)
-        _favor(logits, rows, choose_tokens(logits.index_select(0, rows), list(sampled.values())))
+        _favor(logits, rows, choose_tokens(logits, sampled)[rows])
     if forced := {row: each for row, each in ready.items() if each.forced}:
         # vLLM may schedule one step more than a request needs.
         tokens = [it.forced[min(it.generated, len(it.forced) - 1)] for it in forced.values()]
