@@ -22,11 +22,10 @@ def measure(api, fields=None, **workload):
     """Unless `fields` are given, every answer is exactly `max_tokens` long."""
     work = Workload(api.model, fields=fields or {"ignore_eos": True}, **workload)
     samples, start = [], time.perf_counter()
-    uvloop.run(
-        drive(
-            GatewayClient(api.url, connect_seconds=300, silence_seconds=300), work, samples.append
-        )
+    client = GatewayClient(
+        api.url, connect_seconds=300, silence_seconds=300, keep_alive=api.keeps_connections
     )
+    uvloop.run(drive(client, work, samples.append))
     report = summarize(samples, time.perf_counter() - start)
     assert not report["failures"], report["failures"]
     return report

@@ -63,6 +63,7 @@ def llama_server(model):
         flags = ["--model", path, "--parallel", 16, "--ctx-size", 16 * 4096, "--offline"]
         flags += ["--threads", os.cpu_count()]
         with _serving(model, free_port(), *flags, program=[program("llama-server")]) as api:
+            api.keeps_connections = False  # It may close one after a stream, unannounced.
             yield api
 
 

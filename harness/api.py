@@ -12,6 +12,8 @@ from harness.processes import Process
 class Api:
     """A gateway, as its clients see it."""
 
+    keeps_connections = True
+
     def __init__(self, url, model=None, key="unused"):
         self.url, self.model = url, model
         headers = {"authorization": f"Bearer {key}"}

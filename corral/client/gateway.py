@@ -34,6 +34,7 @@ class GatewayClient:
         silence_seconds: float | None = None,
         use_proxy: bool = False,
         verify_tls: bool = True,
+        keep_alive: bool = True,
     ) -> None:
         self.url = url
         self.silence_seconds = silence_seconds
@@ -42,10 +43,13 @@ class GatewayClient:
         self._timeout = aiohttp.ClientTimeout(connect=connect_seconds, sock_read=silence_seconds)
         self._proxy = _proxy_for(url) if use_proxy else None
         self._verify_tls = verify_tls
+        self._keep_alive = keep_alive
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._verify_tls),
+            connector=aiohttp.TCPConnector(
+                limit=0, ssl=self._verify_tls, force_close=not self._keep_alive
+            ),
             cookie_jar=aiohttp.DummyCookieJar(),  # One client may call for many people.
             max_field_size=100 * 1024,  # A proxy's cookies and policies can pass aiohttp's 8 KiB.
             proxy=self._proxy,

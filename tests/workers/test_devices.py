@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from corral.errors import SetupError
 from corral.protocol.wire import Submit
@@ -11,13 +12,16 @@ from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_embedding_dtype
 from corral.workers.engines.hf import loading
 from corral.workers.engines.hf.attention import KVCache
-from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.embedding import EmbeddingEngine
 from corral.workers.engines.hf.memory import count_slots
 from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.packing import PackingTrial
+from corral.workers.engines.hf.runners import PackedRunner, stock_decoder
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import run, start
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +47,31 @@ def test_running_out_of_memory_at_load_is_explained(hybrid, monkeypatch):
         start(hybrid)
 
 
-def test_the_rehearsal_runs_a_whole_step_and_leaves_no_trace(hybrid):
-    engine, submit = start(hybrid), Submit([5, 6, 7], 0, score_from=1)
-    before, stock, shapes = run(engine, [submit]), engine._runner.run, []
-    engine._runner.run = lambda chunks: shapes.append((logits := stock(chunks)).shape) or logits
-    loading.rehearse_largest_step(engine._runner, BlockPool(32, 8), context=256, step_tokens=100)
-    assert shapes == [(100, 49152)]
-    assert run(engine, [submit]) == before
+def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, monkeypatch):
+    """The sizing takes the CPU for a GPU of 100 MB, on which a step takes 60."""
+    model = AutoModelForCausalLM.from_pretrained(hybrid).requires_grad_(False)
+    trial, decoder, shapes = PackingTrial(model, 10**6), stock_decoder(model), []
+    assert trial.switch_model() is None
+
+    def noting_shapes(batch, rows):
+        shapes.append((len(rows), int(batch.positions.max())))
+        return decoder(batch, rows)
+
+    for name, result in {
+        "mem_get_info": (10**8, 10**8),
+        "memory_reserved": 0,
+        "memory_allocated": 10**6,
+        "reset_peak_memory_stats": None,
+        "max_memory_allocated": 61 * 10**6,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, result=result: result)
+    monkeypatch.setattr(loading, "PackedRunner", lambda *parts: PackedRunner(*parts[:3], CPU))
+    trial.device = torch.device("cuda")
+    options = Options(max_num_batched_tokens=20, max_num_seqs=100)
+    loaded = loading._packed(noting_shapes, trial, options, context=5000, asked=None)
+    assert shapes == [(20, 4999)]
+    left = 4 * 10**7 - 300 * trial.states.bytes_per_slot
+    assert loaded.cache_tokens == int(left * 0.8) // trial.cache.bytes_per_token
 
 
 def test_fewer_sequences_run_at_once_where_their_states_do_not_fit(caplog):

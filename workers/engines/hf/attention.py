@@ -20,6 +20,8 @@ IMPLEMENTATION = "corral_paged"
 _FEW_TOKENS_ON_CPU = 4
 # On a GPU, padding such short chunks to one length is cheaper than a call for each.
 _FEW_TOKENS = 16
+# Sequences may share a long prefix, so a group's copy of their keys could outgrow the whole cache.
+_MOST_KEYS_IN_GROUP = 2**17
 
 # Arguments of transformers' attention functions that cannot change the result here.
 _HARMLESS_ARGUMENTS = {"cache_position", "position_ids"}
@@ -128,7 +130,10 @@ def _grouped(chunks: list[Chunk], block_size: int, device: torch.device) -> Iter
     for chunk in sorted(chunks, key=lambda chunk: -chunk.end):
         if len(chunk) > few:
             yield Group([chunk], block_size, device)
-        elif alike and alike[0].end - chunk.end > max(chunk.end // 2, 64):
+        elif alike and (
+            alike[0].end - chunk.end > max(chunk.end // 2, 64)
+            or alike[0].end * (len(alike) + 1) > _MOST_KEYS_IN_GROUP
+        ):
             yield kind(alike, block_size, device)
             alike = [chunk]
         else:

@@ -49,7 +49,7 @@ class Group:
         """Return the attention output. Both it and `query` are [tokens, heads, size]."""
         key, value, mask = self._gather(keys), self._gather(values), self._mask(window, query)
         # Query heads that share a key head are folded into another axis, so no key is copied.
-        query = query.unflatten(1, (key.shape[1], -1))
+        query = torch.unflatten(query, 1, (key.shape[1], -1))
         chunks, each = self._padded.shape
         sharing = query.shape[2]
         if each == 1:
@@ -60,8 +60,8 @@ class Group:
             return output.transpose(0, 2).flatten(1, 2)
         query = query[self._padded].transpose(1, 2).flatten(2, 3)
         mask = mask[self._padded].repeat_interleave(sharing, dim=1)[:, None]
-        output = _attention(query, key, value, mask, scale, softcap).unflatten(2, (each, sharing))
-        output = output.transpose(1, 2).flatten(0, 1)
+        output = _attention(query, key, value, mask, scale, softcap)
+        output = torch.unflatten(output, 2, (each, sharing)).transpose(1, 2).flatten(0, 1)
         return output[self._unpadded].flatten(1, 2)
 
     def _gather(self, cache: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.protocol.wire import Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.blocks import BlockPool
@@ -20,7 +19,12 @@ from corral.workers.engines.hf.cpu.linear import (
     int8_kernel,
     replace_linears,
 )
-from corral.workers.engines.hf.memory import count_cache_tokens, count_slots, usable_bytes
+from corral.workers.engines.hf.memory import (
+    count_cache_tokens,
+    count_slots,
+    largest_step_bytes,
+    usable_bytes,
+)
 from corral.workers.engines.hf.model import ModelLoader
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.packing import PackingTrial
@@ -32,9 +36,7 @@ from corral.workers.engines.hf.runners import (
     stock_decoder,
 )
 from corral.workers.engines.hf.scheduler import Drafting, Scheduler
-from corral.workers.engines.hf.sequence import Chunk, Sequence
 from corral.workers.engines.hf.slots import StateSlots
-from corral.workers.engines.hf.step import compute_step
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +93,12 @@ def _packed(
         slots = StateSlots(running, snapshots)
         free = max(free - slots.count * state_bytes, 0)
     token_bytes = max(trial.cache.bytes_per_token, 1)
+    step_tokens = _step_tokens(options, device)
+    if device.type == "cuda":
+        rehearsed = min(context, options.kv_cache_tokens or max(free // token_bytes, 1))
+        runner = PackedRunner(decoder, trial.cache, trial.states, device)
+        free = max(free - largest_step_bytes(runner, device, rehearsed, step_tokens), 0)
     tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
-    context, step_tokens = min(context, tokens), _step_tokens(options, device)
     pool = BlockPool(-(-tokens // options.block_size), options.block_size)
     runner = PackedRunner(
         decoder,
@@ -100,8 +106,6 @@ def _packed(
         trial.states.resized(slots or StateSlots(0, 0)),
         device,
     )
-    if device.type == "cuda":
-        rehearse_largest_step(runner, pool, context, step_tokens)
     scheduler = Scheduler(
         pool,
         max_running=running,
@@ -110,7 +114,7 @@ def _packed(
         slots=slots,
         drafting=Drafting(options.draft_tokens, overhead=6 if device.type == "cpu" else 128),
     )
-    return Loaded(runner, scheduler, context, trial.vocab_size, tokens)
+    return Loaded(runner, scheduler, min(context, tokens), trial.vocab_size, tokens)
 
 
 def _on_stock_cache(model: Any, options: Options, context: int, asked: int | None) -> Loaded:
@@ -125,14 +129,6 @@ def _on_stock_cache(model: Any, options: Options, context: int, asked: int | Non
     )
     vocab_size = model.config.get_text_config().vocab_size
     return Loaded(StockRunner(model), scheduler, min(context, tokens), vocab_size, 0)
-
-
-def rehearse_largest_step(runner: Runner, pool: BlockPool, context: int, step_tokens: int) -> None:
-    """Score the end of a full context, so that a lack of memory shows before any request does."""
-    start = max(context - step_tokens, 0)
-    sequence = Sequence(Submit([0] * context, max_tokens=0, score_from=start + 1))
-    sequence.blocks = list(range(pool.blocks_for(context)))
-    compute_step(runner, [Chunk.of(sequence, start, context)])
 
 
 def _step_tokens(options: Options, device: torch.device) -> int:

@@ -1,12 +1,16 @@
-"""Divides a device's free memory between the KV cache and a hybrid model's states."""
+"""Divides a device's free memory between a step, the KV cache and a hybrid model's states."""
 
 import logging
 
 import torch
 
 from corral.errors import SetupError
+from corral.protocol.wire import Submit
 from corral.workers.engines.device import free_bytes, gigabytes
 from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.runners import Runner
+from corral.workers.engines.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.step import compute_step
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +22,18 @@ def usable_bytes(options: Options, device: torch.device) -> int:
     torch.cuda.empty_cache()  # What the trial used would count as taken.
     share = torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization
     return max(min(free_bytes(device), int(share) - torch.cuda.memory_reserved(device)), 0)
+
+
+def largest_step_bytes(runner: Runner, device: torch.device, context: int, step_tokens: int) -> int:
+    """Score the end of a full context, and return how much CUDA memory that took."""
+    start = max(context - step_tokens, 0)
+    sequence = Sequence(Submit([0] * context, max_tokens=0, score_from=start + 1))
+    sequence.blocks = [0] * context  # The cache is not allocated yet, and the values do not matter.
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    compute_step(runner, [Chunk.of(sequence, start, context)])
+    torch.cuda.empty_cache()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def count_slots(options: Options, device: torch.device, free: int, size: int) -> tuple[int, int]:

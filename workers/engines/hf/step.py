@@ -9,6 +9,9 @@ from corral.workers.engines.hf.runners import Runner
 from corral.workers.engines.hf.sequence import Chunk, Sequence
 from corral.workers.sampling.sampler import sample, score
 
+# In float32, a whole step's log-probabilities would take gigabytes.
+_SCORED_AT_ONCE = 256
+
 
 @torch.inference_mode()
 def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
@@ -20,15 +23,9 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
     logits = runner.run(chunks)
     last_rows, row = {}, 0
     for chunk in chunks:
-        sequence = chunk.sequence
-        if scored := chunk.scored:
-            sequence.prompt_logprobs += score(
-                logits[row : row + len(scored)],
-                sequence.tokens[scored.start + 1 : scored.stop + 1],
-                sequence.submit.logprobs or 0,
-            )
+        _score_prompt(chunk, logits[row:])
         if chunk.completes:
-            last_rows[chunk] = row + len(scored)
+            last_rows[chunk] = row + len(chunk.scored)
         row += len(chunk.logit_positions)
 
     outputs: dict[Chunk, Output] = {}
@@ -49,6 +46,15 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
         chunk.sequence.computed += chunk.accepted
         runner.keep(chunk, chunk.sequence.computed - chunk.start)
     return [*outputs.values(), *faults]
+
+
+def _score_prompt(chunk: Chunk, logits: Tensor) -> None:
+    sequence = chunk.sequence
+    following = sequence.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
+    for start in range(0, len(following), _SCORED_AT_ONCE):
+        tokens = following[start : start + _SCORED_AT_ONCE]
+        rows = logits[start : start + len(tokens)]
+        sequence.prompt_logprobs += score(rows, tokens, sequence.submit.logprobs or 0)
 
 
 def _choose(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> list[Output]:
