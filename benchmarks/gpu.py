@@ -31,7 +31,7 @@ def generate_speed(model, clients, _seed):
     """transformers' `generate` on one batch of the workload's size, with no server around it."""
     prompts = torch.randint(3, 8000, (clients, 80), device=model.device)
     start = time.perf_counter()
-    model.generate(prompts, do_sample=False, max_new_tokens=64, min_new_tokens=64).tolist()
+    model.generate(prompts, attention_mask=prompts > 0, max_new_tokens=64, min_new_tokens=64).cpu()
     return clients * 64 / (time.perf_counter() - start)
 
 

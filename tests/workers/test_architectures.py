@@ -184,7 +184,7 @@ def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
 @pytest.mark.parametrize("architecture", HYBRIDS)
 def test_a_hybrid_goes_on_from_the_states_of_earlier_turns(architecture, device, tmp_path):
     folder, choose = models.make_offline(tmp_path, architecture), random.Random(0).choices
-    engine = start(folder, "draft_tokens=0", device=device)
+    engine = start(folder, device=device)
 
     def ask(prompt, salt=""):
         submit = Submit(prompt, 20, sampling=Sampling(temperature=0), cache_salt=salt)

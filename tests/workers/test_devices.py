@@ -47,6 +47,11 @@ def test_running_out_of_memory_at_load_is_explained(hybrid, monkeypatch):
         start(hybrid)
 
 
+def test_a_block_larger_than_memory_is_refused(hybrid):
+    with pytest.raises(SetupError, match="Too little memory"):
+        start(hybrid, f"block_size={10**12}")
+
+
 def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, monkeypatch):
     """The sizing takes the CPU for a GPU of 100 MB, on which a step takes 60."""
     model = AutoModelForCausalLM.from_pretrained(hybrid).requires_grad_(False)

@@ -28,6 +28,7 @@ def test_drafts_grow_while_a_text_is_copied_and_end_when_guesses_fail():
         text.append(token)
         lengths.append(len(lookup.draft(8, 0.3)))
     assert lengths[0] == 0 and lengths == sorted(lengths) and lengths[-1] == 8
+    assert lookup.draft(8, 0.3, least_gain=7) and not lookup.draft(8, 0.3, least_gain=8)
 
     choose = random.Random(0).choice
     for _ in range(200):

@@ -161,7 +161,7 @@ def test_a_word_that_only_stands_nearby_is_no_member(parse):
 
 
 def test_all_extras_resolve_with_the_official_vllm(tmp_path):
-    (tmp_path / "wanted.txt").write_text(f"{ROOT}[vllm,hf,ui,ray,redis]\nvllm=={OFFICIAL}\n")
+    (tmp_path / "wanted.txt").write_text(f"{ROOT}[vllm,hf,ui,ray,redis,dev]\nvllm=={OFFICIAL}\n")
     resolve = [sys.executable, "-m", "uv", "pip", "compile", "wanted.txt"]
     resolved = call(*resolve, "--python-platform=x86_64-manylinux_2_34", cwd=tmp_path)
     assert f"vllm=={OFFICIAL}" in resolved

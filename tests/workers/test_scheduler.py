@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -188,3 +189,13 @@ def test_a_larger_batch_drafts_less_and_one_with_a_queue_drafts_nothing():
     assert drafted(8) == {3}
     assert drafted(40, max_running=64) == {0}
     assert drafted(2, max_running=1) == {0}
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3, 7, 8])
+def test_drafts_never_make_a_hybrid_miss_the_state_at_its_answers_end(draft_tokens):
+    simulation = Simulation(blocks=99, block_size=8, snapshots=4, draft_tokens=draft_tokens)
+    first = simulation.add([0] * 21, 150)
+    simulation.finish()
+    second = simulation.add([*first.tokens, 1], 1)
+    simulation.finish()
+    assert second.cached_tokens == 168

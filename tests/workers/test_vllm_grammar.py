@@ -62,7 +62,7 @@ def test_drafts_are_checked_and_taken_back_without_a_trace(grammars):
     assert grammar.validate_tokens([*ids("24"), STOP, *ids("1")]) == [*ids("24"), STOP]
     assert grammar.accept_tokens("", [*ids("13"), STOP])
     grammar.rollback(2)
-    assert allowed(grammar) == ids("34") and not grammar.is_terminated() and not reports
+    assert allowed(grammar) == ids("34") and not grammar.is_terminated() and not any(reports)
 
 
 def test_a_stop_before_the_end_is_rejected_and_changes_nothing(grammars):
@@ -70,6 +70,7 @@ def test_a_stop_before_the_end_is_rejected_and_changes_nothing(grammars):
     assert not grammar.accept_tokens("", [*ids("1"), STOP])
     assert allowed(grammar) == ids("12")
     assert reports == ["The answer cannot go on within its constraint."]
+    assert grammar.accept_tokens("", ids("1")) and reports[-1] is None
 
 
 @pytest.mark.parametrize(("pattern", "resumed"), [("(", ""), ("[12]", "3")])

@@ -53,6 +53,7 @@ def use_device(device: torch.device) -> None:
         torch.cuda.set_device(device)  # Or pinned memory would claim a context on the first GPU.
     # On an H100, torch prefers cuDNN, which plans anew for each shape. Ours change with every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.allow_tf32 = False  # Or a float32 convolution would keep only 10 bits.
 
 
 def free_bytes(device: torch.device) -> int:

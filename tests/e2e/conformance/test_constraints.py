@@ -243,3 +243,12 @@ def test_choose_from_the_terminal(api):
 def test_a_refused_constraint_raises_before_the_stream_starts(api):
     with pytest.raises(openai.BadRequestError, match="unclosed group"):
         api.chat(stream=True, guided_regex="(")
+
+
+def test_a_grammar_that_proves_too_costly_ends_its_own_request_alone(api):
+    ambiguous = 'start: a\na: "1" | ' + " | ".join("a " * count for count in range(2, 20))
+    with api.chat(stream=True, guided_regex="[a-z ]{300}", max_tokens=9) as neighbour:
+        fields = {"messages": [user("Hi")], "max_tokens": 99, "min_tokens": 99}
+        error = api.refusal("/v1/chat/completions", guided_grammar=ambiguous, **fields)
+        assert "The constraint cannot be followed" in error["message"]
+        assert list(neighbour)[-1].choices[0].finish_reason == "length"

@@ -21,7 +21,7 @@ _FEW_TOKENS_ON_CPU = 4
 # On a GPU, padding such short chunks to one length is cheaper than a call for each.
 _FEW_TOKENS = 16
 # Sequences may share a long prefix, so a group's copy of their keys could outgrow the whole cache.
-_MOST_KEYS_IN_GROUP = 2**17
+_MOST_KEYS_IN_GROUP = 2**16
 
 # Arguments of transformers' attention functions that cannot change the result here.
 _HARMLESS_ARGUMENTS = {"cache_position", "position_ids"}
@@ -45,6 +45,11 @@ class KVCache:
     @property
     def bytes_per_token(self) -> int:
         return sum(tensor[0].nbytes for layer in self._layers for tensor in layer)
+
+    def largest_copy_bytes(self, tokens: int) -> int:
+        """Return the most that a group copies of one layer, with this many tokens in a batch."""
+        layers = (key[0].nbytes + value[0].nbytes for key, value in self._layers)
+        return min(tokens, _MOST_KEYS_IN_GROUP) * max(layers, default=0)
 
     def resized(self, blocks: int, block_size: int) -> "KVCache":
         """Allocate a cache for the same layers, with this many blocks."""

@@ -1,5 +1,7 @@
 """Guesses a sequence's next tokens from its own prompt and answer, for one step to check."""
 
+import itertools
+import operator
 import sys
 
 _LONGEST_MATCH = 8
@@ -23,17 +25,20 @@ class PromptLookup:
         self._matched, self._source = self._search()
         """The length of the match, and the position of the token that follows it."""
 
-    def draft(self, limit: int, least_chance: float) -> list[int]:
-        """Return up to `limit` tokens, as far as all are right with at least this chance."""
+    def draft(self, limit: int, least_chance: float, least_gain: float = 0) -> list[int]:
+        """Return up to `limit` tokens, as far as all are right with at least this chance.
+
+        Return none if fewer than `least_gain` of them are expected to be right.
+        """
         self._catch_up()
-        draft, chance = self._tokens[self._source : self._source + limit], 1.0
+        lengths = (min(self._matched + count, _LONGEST_MATCH) for count in range(limit))
+        chances = itertools.accumulate((self._chances[each] for each in lengths), operator.mul)
+        likely = [chance for chance in chances if chance >= least_chance]
+        if sum(likely) < least_gain:
+            return []
         # A match that runs into the sequence's end is a repetition, and may go on repeating.
-        draft *= limit // max(len(draft), 1) + 1
-        for count in range(limit):
-            chance *= self._chances[min(self._matched + count, _LONGEST_MATCH)]
-            if chance < least_chance:
-                return draft[:count]
-        return draft[:limit]
+        following = itertools.cycle(self._tokens[self._source : self._source + limit])
+        return list(itertools.islice(following, len(likely)))
 
     def _catch_up(self) -> None:
         for token in self._tokens[len(self._text) :]:

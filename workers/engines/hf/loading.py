@@ -22,7 +22,7 @@ from corral.workers.engines.hf.cpu.linear import (
 from corral.workers.engines.hf.memory import (
     count_cache_tokens,
     count_slots,
-    largest_step_bytes,
+    prefill_bytes,
     usable_bytes,
 )
 from corral.workers.engines.hf.model import ModelLoader
@@ -97,7 +97,8 @@ def _packed(
     if device.type == "cuda":
         rehearsed = min(context, options.kv_cache_tokens or max(free // token_bytes, 1))
         runner = PackedRunner(decoder, trial.cache, trial.states, device)
-        free = max(free - largest_step_bytes(runner, device, rehearsed, step_tokens), 0)
+        prefill = prefill_bytes(runner, device, rehearsed, step_tokens)
+        free = max(free - max(prefill, trial.cache.largest_copy_bytes(rehearsed * running)), 0)
     tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
     pool = BlockPool(-(-tokens // options.block_size), options.block_size)
     runner = PackedRunner(
@@ -112,7 +113,7 @@ def _packed(
         step_tokens=step_tokens,
         reuse_prefixes=True,
         slots=slots,
-        drafting=Drafting(options.draft_tokens, overhead=6 if device.type == "cpu" else 128),
+        drafting=_drafting(options, device, is_hybrid=bool(slots)),
     )
     return Loaded(runner, scheduler, min(context, tokens), trial.vocab_size, tokens)
 
@@ -129,6 +130,16 @@ def _on_stock_cache(model: Any, options: Options, context: int, asked: int | Non
     )
     vocab_size = model.config.get_text_config().vocab_size
     return Loaded(StockRunner(model), scheduler, min(context, tokens), vocab_size, 0)
+
+
+def _drafting(options: Options, device: torch.device, is_hybrid: bool) -> Drafting:
+    """Return what drafts cost on the device.
+
+    A CPU's step is bound by arithmetic after a few tokens, and a GPU's by its many calls. A
+    hybrid's recurrent layers take each sequence with a draft by itself.
+    """
+    overhead, draft_overhead = (6, 2) if device.type == "cpu" else (128, 64)
+    return Drafting(options.draft_tokens, overhead, draft_overhead if is_hybrid else 0)
 
 
 def _step_tokens(options: Options, device: torch.device) -> int:

@@ -24,7 +24,7 @@ def usable_bytes(options: Options, device: torch.device) -> int:
     return max(min(free_bytes(device), int(share) - torch.cuda.memory_reserved(device)), 0)
 
 
-def largest_step_bytes(runner: Runner, device: torch.device, context: int, step_tokens: int) -> int:
+def prefill_bytes(runner: Runner, device: torch.device, context: int, step_tokens: int) -> int:
     """Score the end of a full context, and return how much CUDA memory that took."""
     start = max(context - step_tokens, 0)
     sequence = Sequence(Submit([0] * context, max_tokens=0, score_from=start + 1))
@@ -62,7 +62,7 @@ def count_cache_tokens(
     else:
         wanted = min(max(context, 4 * 2**30 // token_bytes), context * options.max_num_seqs)
         tokens = min(wanted, max(free // 3 // token_bytes, asked_context or 0))
-    needed = max(tokens, asked_context or min(context, 256)) * token_bytes
+    needed = max(tokens, options.block_size, asked_context or min(context, 256)) * token_bytes
     if needed > free:
         raise SetupError(
             f"Too little memory: the KV cache needs {gigabytes(needed)}, and {device} has "

@@ -20,6 +20,8 @@ class Drafting(NamedTuple):
     """For one sequence."""
     overhead: int
     """A step takes as long as this many tokens do, and its own tokens on top."""
+    draft_overhead: int = 0
+    """The same for each draft, where it needs calls of its own."""
 
 
 class Scheduler:
@@ -92,11 +94,14 @@ class Scheduler:
         """Draft the tokens that are likely enough to save more time than they take."""
         tokens = self._step_tokens - budget
         least_chance = tokens / (tokens + drafting.overhead)
+        least_gain = least_chance * drafting.draft_overhead
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             limit = min(drafting.most_tokens, budget, sequence.room - 1)
+            if self._slots:  # States are saved only at a block's end, so no draft passes one.
+                limit = min(limit, -chunk.end % self._pool.block_size)
             if len(chunk) == 1 and chunk.completes and limit > 0:
-                draft = sequence.lookup.draft(limit, least_chance)
+                draft = sequence.lookup.draft(limit, least_chance, least_gain)
                 if draft and self._grow(sequence, len(draft)):
                     chunks[index] = chunk.with_draft(draft)
                     budget -= len(draft)
@@ -131,7 +136,9 @@ class Scheduler:
             # Where it parts from an earlier prompt, a third is likely to part too.
             repeated = len(sequence.submit.prompt_ids) - _GENERATION_PROMPT_TOKENS
             places = {in_common, repeated - repeated % pool.block_size}
-            sequence.checkpoints = sorted(place for place in places if place > sequence.computed)
+            sequence.snapshot_places = sorted(
+                place for place in places if place > sequence.computed
+            )
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running.append(
@@ -142,7 +149,7 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         self._save_states(sequence)
         start = sequence.computed
-        sequence.computed = min(start + budget, len(sequence.tokens), *sequence.checkpoints)
+        sequence.computed = min(start + budget, len(sequence.tokens), *sequence.snapshot_places)
         # Published before they are computed: each layer stores a step's keys before it attends,
         # so sequences that arrive together compute their common prefix once.
         self._publish(sequence)
@@ -155,13 +162,13 @@ class Scheduler:
             sequence.published += 1
 
     def _save_states(self, sequence: Sequence) -> None:
-        """Take a snapshot at each checkpoint, and keep one at the answer's last full block."""
+        """Take the prompt's snapshots, and keep one at the answer's last full block."""
         blocks, rest = divmod(sequence.computed, self._pool.block_size)
         if not self._slots or rest or not blocks:
             return
         key = self._keys(sequence)[blocks - 1]
-        if sequence.computed in sequence.checkpoints:
-            sequence.checkpoints.remove(sequence.computed)
+        if sequence.computed in sequence.snapshot_places:
+            sequence.snapshot_places.remove(sequence.computed)
             self._slots.save(sequence.slot, key)
         elif sequence.computed > len(sequence.submit.prompt_ids):
             self._slots.discard(sequence.latest_snapshot)

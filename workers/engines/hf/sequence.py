@@ -25,7 +25,7 @@ class Sequence(History[list[int]]):
         """How many of the blocks have been offered for reuse."""
         self.slot = 0
         """Where a hybrid model's states are, while the sequence runs."""
-        self.checkpoints: list[int] = []
+        self.snapshot_places: list[int] = []
         """The places in the prompt at which its states are to be saved."""
         self.latest_snapshot = b""
         self.stock_cache: Any = None

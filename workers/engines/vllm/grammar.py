@@ -22,7 +22,9 @@ class RequestGrammar:
     and rejects the next token, at which vLLM ends that request alone.
     """
 
-    def __init__(self, grammars: Grammars, submit: Submit, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, grammars: Grammars, submit: Submit, report: Callable[[str | None], None]
+    ) -> None:
         self._submit = submit
         self._report = report
         self._generated = len(submit.resume_ids)
@@ -48,6 +50,7 @@ class RequestGrammar:
         """Advance past all of the tokens, or return False and stay."""
         taken = self._take(tokens)
         if taken == len(tokens) or self._has_stopped:
+            self._report(None)  # What was rejected before was only a draft.
             return True
         self.rollback(taken)
         self._report(self._fault or "The answer cannot go on within its constraint.")
