@@ -35,5 +35,9 @@ def compare(model, peer, ours):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         make_random(folder, "llama", models.reference_tokenizer(models.GRANITE), **THIN)
-        with vllm_serve(folder) as peer, corral_on_vllm(folder) as ours:
+        # On a CPU, vLLM 0.32 dies if it must split the prompt of a request with a seed.
+        with (
+            vllm_serve(folder, "--max-num-batched-tokens=8192") as peer,
+            corral_on_vllm(folder, "--engine-arg=max_num_batched_tokens=8192") as ours,
+        ):
             compare("A thin model", peer, ours)

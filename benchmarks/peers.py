@@ -26,10 +26,10 @@ def _serving(model, port, *arguments, **options):
         yield api
 
 
-def vllm_serve(model):
+def vllm_serve(model, *flags):
     """The CPU build that `make test` installs."""
     vllm = program("vllm", Path(sys.prefix) / "vllm/bin")
-    return _vllm_serve(vllm, VLLM_CPU_ENV, model, "--dtype=float32", "--enforce-eager")
+    return _vllm_serve(vllm, VLLM_CPU_ENV, model, "--dtype=float32", "--enforce-eager", *flags)
 
 
 def official_vllm_serve(model, *flags):
@@ -44,9 +44,9 @@ def _vllm_serve(vllm, env, model, *flags):
 
 
 @contextlib.contextmanager
-def corral_on_vllm(model):
+def corral_on_vllm(model, *flags):
     with Cluster() as cluster:
-        api, flags = cluster.gateway(), ["--name=m", "--max-context=4096"]
+        api, flags = cluster.gateway(), ["--name=m", "--max-context=4096", *flags]
         ready(
             api,
             cluster.enter_context(vllm_worker(model, f"--controller={cluster.urls[0]}", *flags)),
