@@ -8,6 +8,9 @@ from corral.errors import InvalidRequest
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
+REMOTE_KEY_VARIABLE = "CORRAL_REMOTE_KEY"
+"""Holds the key of the remote engine's server. It has no flag, because `ps` shows flags."""
+
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 
 
@@ -76,9 +79,12 @@ class EngineSettings:
     """Which engine runs a model, and how."""
 
     engine: Annotated[
-        Literal["auto", "hf", "vllm", "synthetic"],
+        Literal["auto", "hf", "vllm", "remote", "synthetic"],
         Flag("auto is vllm if it is installed and has a GPU, else hf."),
     ] = "auto"
+    remote_url: Annotated[
+        str | None, Flag("For the remote engine: the root of a vLLM or llama.cpp server.")
+    ] = None
     device: Annotated[str, Flag("auto, cpu, mps, cuda or cuda:N.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
@@ -101,8 +107,23 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class AdapterSettings:
+    """The LoRA adapters of a model, and a worker's room for them."""
+
+    lora: Annotated[
+        list[str], Flag("NAME=SOURCE: serve an adapter's folder or hub id as NAME. May repeat.")
+    ] = field(default_factory=list)
+    enable_lora: Annotated[
+        bool, Flag("Make vLLM ready for adapters that come later. --lora does so too.")
+    ] = False
+    max_lora_bytes: Annotated[
+        int, Flag("Memory for loaded adapters. The longest unused one goes first.", minimum=1)
+    ] = 2**31
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
-    """All the settings of a worker, including those of its profile and engine."""
+    """All the settings of a worker, including those of its profile, engine and adapters."""
 
     name: Annotated[
         list[str],
@@ -117,6 +138,7 @@ class WorkerSettings:
     drain_seconds: DrainSeconds = 30
     profile: ProfileSettings = field(default_factory=ProfileSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ class Autoscaling(_Section):
         return self
 
 
-class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "engine_arg"))):  # type: ignore[misc]
+class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "engine_arg", "lora"))):  # type: ignore[misc]
     """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
 
     model: Annotated[str, Field(min_length=1)]

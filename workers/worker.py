@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from corral.protocol.membership import WorkerInfo
 from corral.protocol.profile import Profile
+from corral.protocol.wire import Adapter
 from corral.runtime.server import Listener, Stop, serving
 from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
@@ -30,6 +31,7 @@ async def run_worker(
     url: str,
     stop: Stop,
     content: str = "",
+    adapters: tuple[Adapter, ...] = (),
     on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until `stop` is set. Raise if the worker is refused or its engine dies."""
@@ -44,6 +46,7 @@ async def run_worker(
         generation=settings.generation,
         context_length=engine.context_length,
         content=content,
+        adapters=adapters,
     )
     heartbeat = Heartbeat(controllers, worker, profile)
     links = LinkServer(worker.id, engine, settings.max_waiting)
@@ -64,6 +67,7 @@ async def run_worker(
                     state="ready",
                     context_length=engine.context_length,
                     cache_tokens=engine.cache_tokens,
+                    features=engine.features,
                 )
                 tasks.append(group.create_task(_announce(worker, heartbeat, links)))
                 await stopping

@@ -5,6 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from corral.protocol.features import STANDARD_FEATURES
+from corral.protocol.wire import Adapter
+
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 6.0
 WATCH_SECONDS = 20.0
@@ -27,6 +30,9 @@ class WorkerInfo(Struct, frozen=True):
     """How many tokens its prefix cache holds."""
     content: str = ""
     """A digest of the model's content, which is the same for all commits and copies of it."""
+    features: tuple[str, ...] = STANDARD_FEATURES
+    adapters: tuple[Adapter, ...] = ()
+    """Those of its --lora. Each is a model name that any worker of its pool may serve."""
 
     @property
     def identities(self) -> frozenset[str]:

@@ -23,6 +23,18 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter, with all that a worker needs to load it on first use."""
+
+    name: str
+    source: str
+    """A hub id, or a folder's absolute path."""
+    digest: str
+    """Of its settings and weights. A worker uses only files that have this digest."""
+    commit: str | None = None
+    """The hub's commit, or None for a folder."""
+
+
 class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     """Start one sequence. It gets exactly one output with `finish` set."""
 
@@ -46,7 +58,8 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     grammar: str | None = None
     """In llguidance's JSON format, already checked."""
     cache_salt: str = ""
-    """Only sequences with the same salt share a cached prefix."""
+    """Only sequences with the same salt share a cached prefix. A gateway adds the adapter's."""
+    adapter: Adapter | None = None
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -63,8 +76,11 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 
 # A gateway sets `lost` when a link ends. It sends a `paused` sequence again: one whose client fell
-# behind, or whose slot a worker gave to another tenant.
-Finish = Literal["stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused"]
+# behind, or whose slot a worker gave to another tenant. After `unable` it tries the other workers;
+# that answers only a submit with an adapter, which no gateway of commit 6c0bfc4 sends.
+Finish = Literal[
+    "stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused", "unable"
+]
 
 
 class Output(Struct, omit_defaults=True, gc=False):

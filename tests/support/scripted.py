@@ -9,6 +9,7 @@ from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
 from corral.gateway.output.text import Decoder
 from corral.model.tokenizer import load_tokenizer
+from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.wire import Load, Logprob, Output
 from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
@@ -26,6 +27,7 @@ class ScriptedEngine:
     """Emits `script` one token a step, and then a stop id."""
 
     name = "scripted"
+    features = STANDARD_FEATURES
     is_full = False
 
     def __init__(self, profile, context_length):

@@ -22,6 +22,8 @@ class Engine(Protocol):
     context_length: int
     vocab_size: int
     cache_tokens: int
+    features: tuple[str, ...]
+    """Names from `corral.protocol.features`."""
 
     @property
     def load(self) -> Load: ...

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from corral.errors import SetupError
 from corral.model.tokenizer import load_tokenizer
+from corral.protocol.features import FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Logprob, Output, Submit
 from corral.settings import WorkerSettings
@@ -23,6 +24,7 @@ class SyntheticEngine:
     """
 
     name = "synthetic"
+    features = tuple(FEATURES)
 
     def __init__(self, profile: Profile, settings: WorkerSettings) -> None:
         arguments = parse_engine_args(settings.engine.engine_arg)

@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 from torch.nn.utils.rnn import pad_sequence
 
 from corral.model.checkpoint import Checkpoint
+from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
@@ -29,6 +30,7 @@ class EmbeddingEngine:
     """The engine that runs an embedding model with sentence-transformers."""
 
     name = "hf"
+    features = STANDARD_FEATURES
     is_full = False  # No input keeps its slot for more than a step.
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from corral.errors import InvalidRequest
 from corral.model.checkpoint import Checkpoint
+from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
@@ -25,6 +26,7 @@ class HfEngine:
     """
 
     name = "hf"
+    features = STANDARD_FEATURES
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint

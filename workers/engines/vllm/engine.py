@@ -11,6 +11,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from corral.errors import InvalidRequest, SetupError, first_line
 from corral.model.checkpoint import Checkpoint
+from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.runtime.waiting import wait_at_most
@@ -27,6 +28,7 @@ class VllmEngine:
     """The engine that runs a model with vLLM, with one task for each sequence."""
 
     name = "vllm"
+    features = STANDARD_FEATURES
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
