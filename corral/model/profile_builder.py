@@ -15,7 +15,7 @@ from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
-from corral.model.weights import adapter_refusal
+from corral.model.weights import check_is_not_adapter
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
@@ -116,10 +116,9 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
 
 
 def _check_is_checkpoint(checkpoint: Checkpoint) -> None:
+    check_is_not_adapter(checkpoint)
     if any(map(checkpoint.has, _SOURCE_FILES)):
         return
-    if checkpoint.has("adapter_config.json"):
-        raise adapter_refusal(checkpoint)
     raise SetupError(
         f"{checkpoint.model} holds no config.json and no tokenizer. "
         "Pass a checkpoint in the format of transformers."

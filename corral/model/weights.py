@@ -1,6 +1,7 @@
 """Finds the files that hold a checkpoint's weights, as transformers does, and fetches them."""
 
 import glob
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -38,8 +39,7 @@ class Weights:
 def find_weights(checkpoint: "Checkpoint") -> Weights:
     """Return the files of the weights. Refuse a checkpoint that lacks some or all of them."""
     sizes = checkpoint.file_sizes()
-    if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
-        raise adapter_refusal(checkpoint)
+    check_is_not_adapter(checkpoint)
     stated = checkpoint.read_json("config.json").get("transformers_weights")
     usual = [form.replace("*", "") + ending for form in FORMS for ending in ("", _INDEX)]
     entry = str(stated) if stated else next((name for name in usual if name in sizes), None)
@@ -92,12 +92,23 @@ def check_intact(checkpoint: "Checkpoint", weights: Weights) -> None:
             ) from error
 
 
-def adapter_refusal(checkpoint: "Checkpoint") -> SetupError:
-    """Return the error for a checkpoint that holds an adapter and no model."""
+def check_is_not_adapter(checkpoint: "Checkpoint") -> None:
+    """Refuse a checkpoint that holds an adapter and no model."""
+    if not checkpoint.has("adapter_config.json"):
+        return
+    # Some trainers save the base's config.json beside an adapter.
+    if checkpoint.has("config.json") and any(
+        name.endswith((".safetensors", ".bin"))
+        and not name.endswith(("adapter_model.safetensors", "adapter_model.bin", "_args.bin"))
+        for name in checkpoint.file_sizes()
+    ):
+        return
     base = checkpoint.read_json("adapter_config.json").get("base_model_name_or_path")
-    return SetupError(
+    pair = f"{PurePosixPath(checkpoint.model).name or 'NAME'}={checkpoint.model}"
+    raise SetupError(
         f"{checkpoint.model} is an adapter{f' for {base}' if base else ''}, not a whole model. "
-        "Merge it into its base with peft's merge_and_unload, and serve the result."
+        "Give its base as the model, and the adapter with --lora, as in: "
+        f"corral serve {shlex.quote(str(base or 'BASE'))} --lora {shlex.quote(pair)}"
     )
 
 

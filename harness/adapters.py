@@ -1,0 +1,42 @@
+"""LoRA adapters with random weights, and peft as the reference for what they answer."""
+
+import contextlib
+
+from harness.models import checkpoint
+
+
+def make_adapter(folder, model, *, seed=0, rank=8, dtype="float32", strength=0.8, **config):
+    """Save an adapter for all of a model's linear layers, strong enough to change its text.
+
+    `config` goes to peft's LoraConfig. The model's weights are not read.
+    """
+    import peft
+    import torch
+    import transformers
+
+    base = transformers.AutoConfig.from_pretrained(checkpoint(model).folder)
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(base)
+    outline.name_or_path = str(model)
+    defaults = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    tuned = peft.get_peft_model(outline, peft.LoraConfig(**defaults | config))
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for name, parameter in tuned.named_parameters():
+        if parameter.requires_grad:
+            values = torch.randn(parameter.shape, generator=generator)
+            weights[name] = (values * strength / values.shape[-1] ** 0.5).to(getattr(torch, dtype))
+    tuned.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+    return folder
+
+
+@contextlib.contextmanager
+def applied(model, folder):
+    """A transformers model with an adapter applied by peft, until the block ends."""
+    import peft
+
+    tuned = peft.PeftModel.from_pretrained(model, folder)
+    try:
+        yield tuned
+    finally:
+        tuned.unload()
+        vars(model).pop("peft_config", None)
