@@ -14,7 +14,7 @@ from corral.controller import registry
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore, Store
 from corral.errors import CorralError, InvalidRequest, NameInUse, Unavailable
-from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, Snapshot, WorkerInfo
+from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 from corral.runtime.cluster_guard import ClusterGuard
 from corral.runtime.server import Listener, serving
@@ -57,11 +57,24 @@ def create_app(store: Store) -> FastAPI:
     async def leave(worker_id: str) -> None:
         await store.remove_worker(worker_id)
 
+    @app.put("/v1/reports/{report_id}")
+    async def put_report(report_id: str, request: Request) -> Response:
+        report = json.decode(await request.body(), type=Report)
+        if report.id != report_id:
+            raise InvalidRequest(f"The body is about {report.id}, not {report_id}.")
+        for revision in {model.revision for model in report.declared}:
+            if not await store.has_profile(revision):
+                return PlainTextResponse("Publish the profiles first.", 424)
+        await store.put_report(report, LEASE_SECONDS)
+        return Response(status_code=204)
+
     @app.delete("/v1/models/{name:path}", status_code=204)
     async def forget(name: str) -> None:
         # Also for a name that is unknown here: gateways may know it from before a restart.
+        if any(name == each.name for report in await store.reports() for each in report.declared):
+            raise NameInUse(f"{name} is in the cluster file. Remove it there.", param="model")
         for worker in await store.workers():
-            if name in worker.names:
+            if name in worker.all_names:
                 raise NameInUse.by(name, worker.id)
         await store.forget(name)
 
@@ -95,7 +108,7 @@ def create_app(store: Store) -> FastAPI:
 
 async def _snapshot(store: Store) -> Snapshot:
     return registry.take_snapshot(
-        await store.models(), await store.workers(), await store.forgotten()
+        await store.models(), await store.workers(), await store.forgotten(), await store.reports()
     )
 
 

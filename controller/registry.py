@@ -1,12 +1,21 @@
 """The rules of membership, free of I/O."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import json
+from msgspec.structs import replace
 
 from corral.errors import RevisionConflict
-from corral.protocol.membership import ModelInfo, Snapshot, WorkerInfo, same_model
+from corral.protocol.membership import (
+    ModelInfo,
+    Report,
+    Snapshot,
+    WorkerInfo,
+    models_of,
+    same_model,
+)
 
 
 def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
@@ -16,20 +25,33 @@ def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
     """
     identities = same_model(newcomer.identities, members)
     for member in members:
-        shared = [name for name in newcomer.names if name in member.names]
         if (
-            shared
-            and member.state != "draining"
-            and not member.has_any(identities)
+            member.state != "draining"
             and member.generation >= newcomer.generation
             # Both were let in before a controller restarted, in the middle of an update.
             and not (newcomer.state != "loading" and member.generation > newcomer.generation)
+            and (conflict := _conflict(newcomer, member, member.has_any(identities)))
         ):
             raise RevisionConflict(
-                f"{shared[0]} is already served in another revision, which differs in "
-                f"{_differences(newcomer.sources, member.sources)}. Pass another --name, or "
-                f"--generation {member.generation + 1} to take the name over."
+                f"{conflict}, or --generation {member.generation + 1} to take the name over."
             )
+
+
+def _conflict(newcomer: WorkerInfo, member: WorkerInfo, is_same_model: bool) -> str | None:
+    """Describe a name under which two workers would serve different models, if there is one."""
+    ours, theirs = ({each.name: each.digest for each in w.adapters} for w in (newcomer, member))
+    for name in newcomer.all_names:
+        if name not in member.all_names:
+            continue
+        if ours.get(name) != theirs.get(name):
+            other = "another adapter" if name in theirs else "a whole model"
+            return f"{name} is already served as {other}. Give this one another name"
+        if not is_same_model:
+            return (
+                f"{name} is already served in another revision, which differs in "
+                f"{_differences(newcomer.sources, member.sources)}. Pass another --name"
+            )
+    return None
 
 
 def names_to_claim(
@@ -44,33 +66,42 @@ def names_to_claim(
         return worker.state == "ready", worker.generation
 
     return [
-        ModelInfo(
-            name,
-            newcomer.revision,
-            newcomer.context_length,
-            created=known[name].created if name in known else now,
-        )
-        for name in newcomer.names
-        if all(rank(member) <= rank(newcomer) for member in members if name in member.names)
+        replace(model, created=known[model.name].created if model.name in known else now)
+        for model in _served_by(newcomer)
+        if all(rank(each) <= rank(newcomer) for each in members if model.name in each.all_names)
     ]
 
 
 def take_snapshot(
-    models: Iterable[ModelInfo], workers: Iterable[WorkerInfo], forgotten: Iterable[str]
+    models: Iterable[ModelInfo],
+    workers: Iterable[WorkerInfo],
+    forgotten: Iterable[str],
+    reports: Iterable[Report] = (),
 ) -> Snapshot:
     """Return the models and workers in a fixed order, with their digest as the version.
 
     A name whose first worker is still loading is listed, but not stored: the worker may fail.
+    What a cluster file declares of a name comes before what is stored.
     """
     workers = sorted(workers, key=lambda worker: worker.id)
-    by_name = {
-        name: ModelInfo(name, worker.revision, worker.context_length, created=0, provisional=True)
-        for worker in workers
-        for name in worker.names
-    } | {model.name: model for model in models}
-    models, forgotten = [by_name[name] for name in sorted(by_name)], sorted(forgotten)
-    version = hashlib.sha256(json.encode([models, workers, forgotten])).hexdigest()[:16]
-    return Snapshot(version, models, workers, forgotten)
+    reports = sorted(reports, key=lambda report: report.id)
+    loading = (replace(each, provisional=True) for w in workers for each in _served_by(w))
+    declared = {model.name: model for report in reports for model in report.declared}
+    by_name = {model.name: model for model in (*loading, *models)} | declared
+    models = [by_name[name] for name in sorted(by_name)]
+    forgotten = sorted(name for name in forgotten if name not in declared)
+    waiting = dict(sum((Counter(report.waiting) for report in reports), Counter()))
+    version = hashlib.sha256(json.encode([models, workers, forgotten, waiting])).hexdigest()[:16]
+    return Snapshot(version, models, workers, forgotten, waiting)
+
+
+def _served_by(worker: WorkerInfo) -> list[ModelInfo]:
+    if not worker.names:
+        return []
+    first = ModelInfo(
+        worker.names[0], worker.revision, worker.context_length, created=0, content=worker.content
+    )
+    return models_of(worker.names, worker.adapters, first)
 
 
 def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:

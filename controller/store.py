@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from corral.protocol.membership import ModelInfo, WorkerInfo
+from corral.protocol.membership import ModelInfo, Report, WorkerInfo
 from corral.runtime.waiting import wait_at_most
+
+Leased = TypeVar("Leased", WorkerInfo, Report)
 
 
 class Store(Protocol):
-    """Holds the controller's workers, model names and profiles."""
+    """Holds the controller's workers, reports, model names and profiles."""
 
     async def workers(self) -> list[WorkerInfo]:
         """Return the workers whose lease has not run out."""
@@ -19,6 +21,11 @@ class Store(Protocol):
     async def put_worker(self, worker: WorkerInfo, lease: float) -> None: ...
 
     async def remove_worker(self, worker_id: str) -> None: ...
+
+    async def reports(self) -> list[Report]:
+        """Return the reports whose lease has not run out."""
+
+    async def put_report(self, report: Report, lease: float) -> None: ...
 
     async def models(self) -> list[ModelInfo]: ...
 
@@ -52,29 +59,31 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
+        self._reports: dict[str, tuple[Report, float]] = {}
         self._models: dict[str, ModelInfo] = {}
         self._forgotten: set[str] = set()
         self._profiles: dict[str, bytes] = {}
         self._changed = asyncio.Event()
 
     async def workers(self) -> list[WorkerInfo]:
-        now = time.monotonic()
-        self._workers = {key: entry for key, entry in self._workers.items() if entry[1] > now}
-        return [worker for worker, _ in self._workers.values()]
+        return _unexpired(self._workers)
 
     async def worker(self, worker_id: str) -> WorkerInfo | None:
         worker, expiry = self._workers.get(worker_id, (None, 0))
         return worker if expiry > time.monotonic() else None
 
     async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
-        previous = self._workers.get(worker.id)
-        self._workers[worker.id] = worker, time.monotonic() + lease
-        if previous is None or previous[0] != worker:
-            self._notify_watchers()
+        self._put_leased(self._workers, worker, lease)
 
     async def remove_worker(self, worker_id: str) -> None:
         if self._workers.pop(worker_id, None):
             self._notify_watchers()
+
+    async def reports(self) -> list[Report]:
+        return _unexpired(self._reports)
+
+    async def put_report(self, report: Report, lease: float) -> None:
+        self._put_leased(self._reports, report, lease)
 
     async def models(self) -> list[ModelInfo]:
         return list(self._models.values())
@@ -113,6 +122,22 @@ class MemoryStore:
     async def aclose(self) -> None:
         """Do nothing, because this store holds nothing outside the process."""
 
+    def _put_leased(
+        self, leases: dict[str, tuple[Leased, float]], record: Leased, lease: float
+    ) -> None:
+        previous = leases.get(record.id)
+        leases[record.id] = record, time.monotonic() + lease
+        if previous is None or previous[0] != record:
+            self._notify_watchers()
+
     def _notify_watchers(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _unexpired(leases: dict[str, tuple[Leased, float]]) -> list[Leased]:
+    """Remove the records whose lease has run out, and return the others."""
+    now = time.monotonic()
+    for key in [key for key, (_, expiry) in leases.items() if expiry <= now]:
+        del leases[key]
+    return [record for record, _ in leases.values()]

@@ -215,6 +215,9 @@ class GatewaySettings:
         float,
         Flag("Seconds that an answer waits for a new worker after losing its own.", minimum=0),
     ] = 30
+    load_wait: Annotated[
+        float, Flag("Seconds that a request waits for a model to load on demand.", minimum=0)
+    ] = 1800
     max_resumes: Annotated[
         int, Flag("Lost workers that one answer survives. It may be what kills them.", minimum=0)
     ] = 2

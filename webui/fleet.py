@@ -24,7 +24,7 @@ def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
         names = [
             model["id"]
             for model in status["models"]
-            if model["workers"] and model["kind"] == "generation"
+            if (model["workers"] or model.get("on_demand")) and model["kind"] == "generation"
         ]
         update: dict[Any, Any] = {tables: _draw(status), listed: names, banner: ""}
         if not names:

@@ -26,6 +26,6 @@ def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:
 def default_model(client: GatewayClient) -> str:
     """Return the model to use when the user names none."""
     for model in call(client, "/status")["models"]:
-        if model["workers"] and model["kind"] == "generation":
+        if (model["workers"] or model.get("on_demand")) and model["kind"] == "generation":
             return str(model["id"])
     raise SetupError(f"{client.url} has no ready model. `corral status` shows its workers.")

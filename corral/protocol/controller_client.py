@@ -1,6 +1,7 @@
 """The controller's routes, as workers and gateways call them."""
 
 import ssl
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ from msgspec import DecodeError, json
 
 from corral.errors import CorralError, NameInUse, RevisionConflict, SetupError, first_line
 from corral.protocol.cluster_token import cluster_headers
-from corral.protocol.membership import WATCH_SECONDS, Snapshot, WorkerInfo
+from corral.protocol.membership import WATCH_SECONDS, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 
 
@@ -36,11 +37,11 @@ class ControllerClient:
 
     async def heartbeat(self, worker: WorkerInfo, profile: Profile) -> None:
         """Register or renew, and publish the profile if this controller lacks it."""
-        path, body = f"/workers/{worker.id}", json.encode(worker)
-        response = await self._call("PUT", path, body, accept=httpx.codes.FAILED_DEPENDENCY)
-        if not response.is_success:
-            await self._call("PUT", f"/profiles/{profile.revision}", json.encode(profile))
-            await self._call("PUT", path, body)
+        await self._put(f"/workers/{worker.id}", json.encode(worker), [profile])
+
+    async def report(self, report: Report, profiles: Iterable[Profile] = ()) -> None:
+        """Send or renew a report, and publish its models' profiles if this controller lacks any."""
+        await self._put(f"/reports/{report.id}", json.encode(report), profiles)
 
     async def leave(self, worker_id: str) -> None:
         """Remove a worker's registration."""
@@ -69,6 +70,13 @@ class ControllerClient:
 
     async def aclose(self) -> None:
         await self._http.aclose()
+
+    async def _put(self, path: str, body: bytes, profiles: Iterable[Profile]) -> None:
+        response = await self._call("PUT", path, body, accept=httpx.codes.FAILED_DEPENDENCY)
+        if not response.is_success:
+            for profile in profiles:
+                await self._call("PUT", f"/profiles/{profile.revision}", json.encode(profile))
+            await self._call("PUT", path, body)
 
     async def _call(
         self, method: str, path: str, body: bytes = b"", *, accept: int = 0, seconds: float = 10

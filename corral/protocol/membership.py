@@ -1,9 +1,10 @@
-"""What workers tell the controller, and what it tells gateways."""
+"""What the controller is told, and what it tells gateways."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.wire import Adapter
@@ -42,6 +43,11 @@ class WorkerInfo(Struct, frozen=True):
     def has_any(self, identities: frozenset[str]) -> bool:
         return self.revision in identities or self.content in identities
 
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """Its model's names and its adapters'."""
+        return (*self.names, *(adapter.name for adapter in self.adapters))
+
 
 def same_model(identities: frozenset[str], workers: Iterable[WorkerInfo]) -> frozenset[str]:
     """Return a model's identities, with the others under which these workers know it."""
@@ -60,6 +66,38 @@ class ModelInfo(Struct, frozen=True):
     created: int
     provisional: bool = False
     """No worker has been ready under this name, so it ends with the workers that are loading."""
+    content: str = ""
+    adapter: Adapter | None = None
+    base: str = ""
+    """For an adapter: the name whose workers serve it."""
+    on_demand: bool = False
+    """A request that finds no worker waits, and one is started for it."""
+    error: str = ""
+    """Why its worker failed to load, until that is tried again."""
+
+    @property
+    def identities(self) -> frozenset[str]:
+        return frozenset([self.revision, self.content or self.revision])
+
+
+def models_of(
+    names: Sequence[str], adapters: Iterable[Adapter], first: ModelInfo
+) -> list[ModelInfo]:
+    """Return a copy of `first` for each name of a model, and for each of its adapters."""
+    return [
+        *(replace(first, name=name) for name in names),
+        *(replace(first, name=each.name, adapter=each, base=first.name) for each in adapters),
+    ]
+
+
+class Report(Struct, frozen=True):
+    """What a gateway, or whatever runs a cluster file, tells the controller. It has a lease."""
+
+    id: str
+    declared: list[ModelInfo] = []
+    """The cluster file's models, which exist whether or not they have a worker."""
+    waiting: dict[str, int] = {}
+    """How many of a gateway's requests wait for each name to be loaded."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -71,6 +109,8 @@ class Snapshot(Struct, frozen=True):
     workers: list[WorkerInfo]
     forgotten: list[str] = []
     """The names that were removed on purpose. Gateways keep any other that goes missing."""
+    waiting: dict[str, int] = {}
+    """How many requests wait for each name to be loaded, over all gateways."""
 
     @property
     def revisions(self) -> set[str]:

@@ -4,14 +4,13 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from corral.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed
+from corral.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable, WorkerFailed
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.fleet.sequence import Sequence
 from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
@@ -31,41 +30,6 @@ Feed = Callable[[int, Output], bool | Interruption]
 
 Flush = Callable[[], bool]
 """Deals with what has been fed, if it can without waiting. Returns whether it did."""
-
-
-@dataclass(eq=False, slots=True)
-class _Sequence:
-    """One sequence, across all the workers that it runs on."""
-
-    index: int
-    submit: Submit
-    generated: list[int] = field(default_factory=list)
-    link: Link | None = None
-    submit_id: int = 0
-    lost_workers: int = 0
-    is_resuming: bool = False
-    found_busy: set[Link] = field(default_factory=set)
-
-    def able(self, links: list[Link]) -> list[Link]:
-        """Return the links with room for the whole answer or, if none has, for more of it."""
-        submit = self.submit
-        whole = submit.max_tokens
-        more = min(max(len(self.generated) + 1, submit.sampling.min_tokens), whole)
-        return [link for link in links if self._room(link) >= whole] or [
-            link for link in links if self._room(link) >= more
-        ]
-
-    def remainder(self, link: Link) -> Submit:
-        """Return the submit that generates what is still missing, as far as the worker can."""
-        return replace(
-            self.submit,
-            max_tokens=min(self.submit.max_tokens, self._room(link)),
-            resume_ids=list(self.generated),
-            score_from=None if self.generated else self.submit.score_from,
-        )
-
-    def _room(self, link: Link) -> int:
-        return link.worker.context_length - len(self.submit.prompt_ids)
 
 
 class Dispatcher:
@@ -89,16 +53,18 @@ class Dispatcher:
         self._resumes = metrics.resumes
         self._gaps = GapTimer(metrics.between_tokens.labels(pool.name))
 
-        self._sequences: dict[int, _Sequence] = {}
-        self._unplaced: list[_Sequence] = []
+        self._sequences: dict[int, Sequence] = {}
+        self._unplaced: list[Sequence] = []
         self._next_retry = 0.0
         self._deadline: float | None = None
         self._admitted = False
         """Work has begun. From then on it waits for a worker rather than being refused."""
+        self._awaits_load = False
+        """It is counted among the requests that wait for their model to be loaded."""
         self.worker_id = ""
         """The first worker that answered."""
 
-        self._inbox: list[tuple[_Sequence, Output]] = []
+        self._inbox: list[tuple[Sequence, Output]] = []
         self._wake = asyncio.Event()
         self._flush: Flush | None = None
         """Set only while the request's task sleeps in `deliver`."""
@@ -134,19 +100,20 @@ class Dispatcher:
 
     def restart(self, index: int, submit: Submit) -> None:
         """Run a new sequence under the number of one that has ended."""
-        sequence = self._sequences[index] = _Sequence(index, submit)
+        sequence = self._sequences[index] = Sequence(index, submit)
         self._unplaced.append(sequence)
 
     def close(self) -> None:
         """Cancel the sequences that still run."""
         for sequence in list(self._sequences.values()):
             self._end(sequence)
+        self._set_awaits_load(False)
         self._gaps.report()
 
     def _top_up(self) -> bool:
         """Take on further submits while there is room. Return whether any sequence is left."""
         while len(self._sequences) < _MAX_IN_FLIGHT and (entry := next(self._upcoming, None)):
-            sequence = self._sequences[entry[0]] = _Sequence(*entry)
+            sequence = self._sequences[entry[0]] = Sequence(*entry)
             self._unplaced.append(sequence)
         return bool(self._sequences)
 
@@ -154,21 +121,66 @@ class Dispatcher:
         """Send each sequence that has no worker to one. Refuse a new request that none takes."""
         if self._fleet.closed:
             raise Unavailable("The gateway is shutting down. Send the request again.")
+        self._set_awaits_load(self._must_wait_for_load())
         for sequence in list(self._unplaced):
-            submit, able = sequence.submit, sequence.able(self._fleet.ready_links(self._pool))
+            submit, able = sequence.submit, sequence.able(self._ready_links())
             if candidates := [link for link in able if link not in sequence.found_busy]:
                 chosen = self._fleet.router.choose(candidates, submit.prompt_ids, submit.cache_salt)
                 self._send(sequence, chosen)
                 if len(submit.prompt_ids) > _LONG_PROMPT:
                     await asyncio.sleep(0)
-            elif not self._admitted and sequence.index == 0:
+                continue
+            if not (able or sequence.is_resuming or sequence.generated):
+                self._refuse_if_unservable(sequence)
+            if not self._admitted and sequence.index == 0:
                 if able:
                     raise Overloaded(
                         f"The queue of every worker for {self._pool.name} is full (--max-waiting)."
                     )
                 raise self._pool.unavailable()
 
-    def _send(self, sequence: _Sequence, link: Link) -> None:
+    def _ready_links(self) -> list[Link]:
+        return self._fleet.ready_links(self._pool)
+
+    def _set_awaits_load(self, awaits: bool) -> None:
+        if awaits != self._awaits_load:
+            self._awaits_load, self._admitted, self._deadline = awaits, True, None
+            self._fleet.waiting.add(self._pool.name, 1 if awaits else -1)
+
+    def _must_wait_for_load(self) -> bool:
+        """Return whether a worker must be started first. Raise if waiting would be in vain."""
+        name, fleet = self._pool.name, self._fleet
+        if self._awaits_load and name not in fleet.names:
+            raise ModelNotFound(f"{name} was removed while this request waited.", param="model")
+        if not (self._awaits_load or fleet.loads_on_demand(name)) or self._ready_links():
+            return False
+        if error := fleet.known[name].error:
+            raise Unavailable(f"{name} failed to load: {error}")
+        if not fleet.ready_links(current := fleet.pool(name)):
+            return True
+        if self.worker_id or not current.reads_like(self._pool):
+            raise Unavailable(f"{name} was replaced by another model. Send the request again.")
+        self._pool = current
+        return False
+
+    def _refuse_if_unservable(self, sequence: Sequence) -> None:
+        """Refuse a sequence that no worker of the pool could serve, however long it waited."""
+        name, links = self._pool.name, self._fleet.all_links(self._pool)
+        if not (ready := self._ready_links()):
+            return
+        if all(map(sequence.lacking, links)):
+            raise InvalidRequest(f"No worker of {name} can {sequence.lacking(ready[0])}.")
+        capable = [link for link in ready if not sequence.lacking(link)]
+        if capable and all(link in sequence.found_unable for link in capable):
+            raise Unavailable(sequence.found_unable[capable[0]])
+        if capable and not self.worker_id:
+            # A model that was loaded for this request may offer less context than it declared.
+            context = max(link.worker.context_length for link in capable)
+            submit = sequence.submit
+            needed = min(max(submit.sampling.min_tokens, 1), submit.max_tokens)
+            replace(self._pool, context_length=context).check_room(len(submit.prompt_ids), needed)
+
+    def _send(self, sequence: Sequence, link: Link) -> None:
         self._unplaced.remove(sequence)
         if sequence.is_resuming:
             sequence.is_resuming = False
@@ -193,7 +205,7 @@ class Dispatcher:
             for sequence in self._unplaced:
                 sequence.found_busy.clear()
 
-    def _receive(self, sequence: _Sequence, link: Link, output: Output) -> None:
+    def _receive(self, sequence: Sequence, link: Link, output: Output) -> None:
         """Take an output from a link's reader, which must neither wait nor fail."""
         # When the gateway is behind, outputs gather in the inbox and go out as one event.
         if self._flush and not (output.finish or self._inbox or link.is_behind):
@@ -228,13 +240,16 @@ class Dispatcher:
                 case "busy":
                     sequence.found_busy.add(link)
                     self._unplace(sequence)
+                case "unable":
+                    sequence.found_unable[link] = output.error
+                    self._unplace(sequence)
                 case "lost" | "cancelled":
                     self._note_loss(sequence, link)
                     self._unplace(sequence)
                 case "paused":
                     self._unplace(sequence)
 
-    def _accept(self, sequence: _Sequence, link: Link, output: Output) -> bool:
+    def _accept(self, sequence: Sequence, link: Link, output: Output) -> bool:
         """Keep an output's ids for a resume, and feed it. Return whether the worker goes on."""
         if not self.worker_id:
             self._admitted, self.worker_id = True, link.worker.id
@@ -249,7 +264,7 @@ class Dispatcher:
             return False
         return True
 
-    def _interrupt(self, sequence: _Sequence, link: Link, interruption: Interruption) -> None:
+    def _interrupt(self, sequence: Sequence, link: Link, interruption: Interruption) -> None:
         """Feed the interruption's ids as if generated, and resume the sequence after them."""
         del sequence.generated[-interruption.unread :]
         room = sequence.submit.max_tokens - len(sequence.generated)
@@ -259,13 +274,13 @@ class Dispatcher:
             link.cancel(sequence.submit_id)
             self._unplace(sequence)
 
-    def _end(self, sequence: _Sequence) -> None:
+    def _end(self, sequence: Sequence) -> None:
         del self._sequences[sequence.index]
         if sequence.link:
             sequence.link.cancel(sequence.submit_id)
             sequence.link = None
 
-    def _unplace(self, sequence: _Sequence) -> None:
+    def _unplace(self, sequence: Sequence) -> None:
         sequence.link = None
         self._unplaced.append(sequence)
 
@@ -273,7 +288,7 @@ class Dispatcher:
         self._gaps.tick()
         self._deadline, self._unflushed = None, False
 
-    def _note_loss(self, sequence: _Sequence, link: Link) -> None:
+    def _note_loss(self, sequence: Sequence, link: Link) -> None:
         self._admitted = sequence.is_resuming = True
         self._deadline = None  # It had a worker until now.
         # A worker that said goodbye was not killed by this request.
@@ -285,11 +300,16 @@ class Dispatcher:
             )
 
     def _check_deadline(self) -> None:
-        """Give up once no sequence has had a worker for --worker-wait seconds."""
+        """Give up once no sequence has had a worker for --worker-wait or --load-wait seconds."""
+        name, settings = self._pool.name, self._settings
+        is_first_load = self._awaits_load and not self.worker_id
         if self._deadline is None:
-            self._deadline = time.monotonic() + self._settings.worker_wait
+            wait = settings.load_wait if is_first_load else settings.worker_wait
+            self._deadline = time.monotonic() + wait
         elif time.monotonic() > self._deadline:
             raise Unavailable(
-                f"No worker took over {self._pool.name} within "
-                f"{self._settings.worker_wait:g} seconds (--worker-wait)."
+                f"{name} was not loaded within {settings.load_wait:g} seconds (--load-wait)."
+                if is_first_load
+                else f"No worker took over {name} within {settings.worker_wait:g} seconds "
+                "(--worker-wait)."
             )

@@ -13,6 +13,7 @@ from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.revisions import Revisions
 from corral.gateway.fleet.routing import Router
+from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import ModelInfo, Snapshot, same_model
@@ -32,6 +33,7 @@ class Fleet:
         self.links: dict[str, Link] = {}
         self.known: dict[str, ModelInfo] = {}
         self.closed = False
+        self.waiting = WaitingRequests()
         self._links_by_name: dict[str, list[Link]] = {}
         self._catalog = Catalog()
         self._offered: dict[str, ModelInfo] = {}
@@ -39,7 +41,8 @@ class Fleet:
         self._revisions = Revisions(
             lambda revision: [
                 self._controllers[address] for address in self._catalog.controllers_with(revision)
-            ]
+            ],
+            on_loaded=self._reindex,
         )
 
     def offer(self, name: str, model: Model) -> None:
@@ -63,17 +66,19 @@ class Fleet:
         """Return the pool of one of `names`, whether or not it has workers.
 
         It has the model of the newest ready worker, and the least context among that model's.
+        An adapter stays with the model that it was checked against.
         """
-        known, models = self.known[name], self._revisions.models
-        workers = [link.worker for link in self._links_by_name.get(name, ()) if link.ready]
-        if workers:
+        known = self.known[name]
+        base, revision, identities = known.base or name, known.revision, known.identities
+        workers = [link.worker for link in self._links_by_name.get(base, ()) if link.ready]
+        if workers and not known.adapter:
             newest = max(workers, key=lambda worker: worker.generation)
-            identities = same_model(newest.identities, workers)
-            context = min(w.context_length for w in workers if w.has_any(identities))
-            return Pool(name, models[newest.revision], identities, context, known.created)
-        if model := models.get(known.revision):
-            identities = frozenset([known.revision])
-            return Pool(name, model, identities, known.context_length, known.created)
+            revision, identities = newest.revision, newest.identities
+        identities = same_model(identities, workers)
+        if model := self._revisions.models.get(revision):
+            contexts = (w.context_length for w in workers if w.has_any(identities))
+            context = min(contexts, default=known.context_length)
+            return Pool(name, model, identities, context, known.created, base, known.adapter)
         if fault := self.fault(name):
             raise Unavailable(f"{name} is disabled, because its profile cannot be used: {fault}")
         raise Unavailable(f"The gateway is still loading the profile of {name}.")
@@ -92,9 +97,20 @@ class Fleet:
             return None
         return self._revisions.faults.get(self.known[name].revision)
 
+    def all_links(self, pool: Pool) -> list[Link]:
+        """Return the links to a pool's workers, in whatever state."""
+        links = self._links_by_name.get(pool.base, ())
+        return [link for link in links if link.worker.has_any(pool.identities)]
+
     def ready_links(self, pool: Pool) -> list[Link]:
-        links = self._links_by_name.get(pool.name, ())
-        return [link for link in links if link.ready and link.worker.has_any(pool.identities)]
+        return [link for link in self.all_links(pool) if link.ready]
+
+    def loads_on_demand(self, name: str) -> bool:
+        return name in self.known and self.known[name].on_demand
+
+    def takes_requests(self, pool: Pool) -> bool:
+        """Return whether a pool has a ready worker, or gets one when a request comes."""
+        return self.loads_on_demand(pool.name) or bool(self.ready_links(pool))
 
     async def forget(self, name: str) -> None:
         """Have the controllers remove one of `names` that has no worker."""
@@ -122,6 +138,7 @@ class Fleet:
             async with asyncio.TaskGroup() as self._tasks:
                 for controller in self._controllers.values():
                     self._tasks.create_task(self._follow(controller))
+                    self._tasks.create_task(self.waiting.report_to(controller))
         finally:
             self.closed = bool(controllers)
             self._revisions.keep_only(list(self._revisions.models))
@@ -190,10 +207,19 @@ class Fleet:
 
     def _reindex(self) -> None:
         """Rebuild the names and their links, and keep only the revisions that they use."""
-        self.known = self._offered | self._catalog.models
+        listed = self._offered | self._catalog.models
+        self.known = {name: self._usable(model) for name, model in listed.items()}
         self._links_by_name = defaultdict(list)
         for link in self.links.values():
             for name in link.worker.names:
                 self._links_by_name[name].append(link)
-        in_use = {model.revision for model in (*self._offered.values(), *self.known.values())}
+        in_use = {model.revision for model in (*self._offered.values(), *listed.values())}
+        in_use |= {model.revision for model in self.known.values()}
         self._revisions.keep_only(in_use | {link.worker.revision for link in self.links.values()})
+
+    def _usable(self, model: ModelInfo) -> ModelInfo:
+        """Return a name's entry, or its earlier one until the new revision's profile is loaded."""
+        revisions = self._revisions
+        is_settled = model.revision in revisions.models or model.revision in revisions.faults
+        earlier = self.known.get(model.name, model)
+        return earlier if not is_settled and earlier.revision in revisions.models else model

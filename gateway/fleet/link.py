@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import Callable
 
 from msgspec import DecodeError
@@ -34,6 +35,8 @@ class Link:
         self.load = Load()
         self.prompt_tokens = self.cached_tokens = 0
         """Totals over the sequences that this gateway has sent."""
+        self.last_active = time.monotonic()
+        """When the worker last reported a step, whichever gateway's it was."""
         self.prefixes = PrefixIndex()
         self.connected = False
         self.draining = False
@@ -129,6 +132,7 @@ class Link:
     def _deliver(self, step: wire.Step) -> None:
         self.load, self.draining = step.load, step.draining
         self.connected, self._has_failed = True, False
+        self.last_active = time.monotonic()
         for output in step.outputs:
             self.cached_tokens += output.cached_tokens
             if receiver := self._receivers.get(output.id):

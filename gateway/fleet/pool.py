@@ -6,6 +6,7 @@ from corral.errors import ContextLengthExceeded, InvalidRequest, Unavailable
 from corral.gateway.prompt.model import Model, Parts
 from corral.model.windows import WINDOW
 from corral.protocol.profile import Kind
+from corral.protocol.wire import Adapter
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Pool:
     """A worker with any of these revisions or contents serves the same model."""
     context_length: int
     created: int
+    base: str
+    """The name under which its workers register. Only an adapter's differs from its own."""
+    adapter: Adapter | None = None
 
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""
@@ -53,6 +57,11 @@ class Pool:
                 f"maximum context length of {self.name} is {self.context_length} tokens. "
                 "Shorten it."
             )
+
+    def reads_like(self, other: "Pool") -> bool:
+        """Return whether the two differ at most in their weights, so that prompts carry over."""
+        ours, theirs = (pool.model.sources | {"weights": ""} for pool in (self, other))
+        return ours == theirs and self.adapter == other.adapter
 
     def unavailable(self) -> Unavailable:
         """Return the error for a request that finds no ready worker."""

@@ -16,12 +16,15 @@ _RETRY_SECONDS = 0.25
 class Revisions:
     """Each revision in use is in `models`, or in `faults`, or is still loading."""
 
-    def __init__(self, sources: Callable[[str], list[ControllerClient]]) -> None:
+    def __init__(
+        self, sources: Callable[[str], list[ControllerClient]], on_loaded: Callable[[], None]
+    ) -> None:
         self.models: dict[str, Model] = {}
         self.faults: dict[str, str] = {}
         """Why this gateway cannot use a revision."""
         self._sources = sources
         """Returns the controllers that list a revision."""
+        self._on_loaded = on_loaded
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._one_at_a_time = asyncio.Lock()
 
@@ -53,6 +56,7 @@ class Revisions:
             unexpected = not isinstance(error, CorralError)
             log.error("Revision %s is unusable: %s", revision, error, exc_info=unexpected)
         del self._loading[revision]
+        self._on_loaded()
 
     async def _try_to_load(self, revision: str) -> Model | None:
         """Return the revision's model, or None if no controller gives its profile just now."""

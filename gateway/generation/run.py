@@ -96,7 +96,7 @@ class Generation:
             reason = f"It was generated again {allowed} times, the limit (--max-schema-retries)."
         elif submit := self.request.retry(index, draft.attempts, draft.tokens):
             self.output.discard(index)
-            self._dispatcher.restart(index, _for_tenant(self._context, submit))
+            self._dispatcher.restart(index, _addressed(self._context, self.request.pool, submit))
             return
         else:
             reason = "max_tokens and the context leave no room to generate it again."
@@ -153,7 +153,7 @@ def _dispatch(
     services = context.services
     dispatcher = Dispatcher(
         pool,
-        (_for_tenant(context, submit) for submit in submits),
+        (_addressed(context, pool, submit) for submit in submits),
         feed,
         fleet=services.fleet,
         settings=services.settings,
@@ -163,7 +163,9 @@ def _dispatch(
     return dispatcher
 
 
-def _for_tenant(context: RequestContext, submit: Submit) -> Submit:
+def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
+    """Return a submit with its tenant, its adapter, and the salt that keeps their cache apart."""
     key, shares_cache = context.key, context.services.settings.share_cache
     salt = key.cache_salt if key and not shares_cache else ""
-    return replace(submit, tenant=context.tenant, cache_salt=salt)
+    salt += pool.adapter.digest if pool.adapter else ""
+    return replace(submit, tenant=context.tenant, cache_salt=salt, adapter=pool.adapter)

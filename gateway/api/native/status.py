@@ -22,8 +22,12 @@ class ModelStatus(TypedDict):
     chat: bool
     stop_ids: list[int]
     workers: int
+    on_demand: bool
+    """Whether a request starts a worker if there is none."""
+    base: str | None
+    """For an adapter: the model whose workers serve it."""
     error: str | None
-    """Why the gateway cannot use the model."""
+    """Why the gateway cannot use the model, or why it last failed to load."""
 
 
 class WorkerStatus(TypedDict):
@@ -54,8 +58,9 @@ async def health() -> Health:
 
 @router.get("/ready")
 async def ready(context: Context) -> Health:
-    """Answer 200 if any model has a ready worker, and 503 otherwise."""
-    if not any(link.ready for link in context.services.fleet.links.values()):
+    """Answer 200 if any model has a ready worker or loads on demand, and 503 otherwise."""
+    fleet = context.services.fleet
+    if not any(map(fleet.takes_requests, fleet.pools())):
         raise Unavailable("No model has a ready worker.")
     return Health(status="ready")
 
@@ -94,17 +99,20 @@ async def metrics(context: Context) -> Response:
 
 
 def _model(fleet: Fleet, name: str) -> ModelStatus:
+    known = fleet.known[name]
     try:
         pool = fleet.pool(name)
     except Unavailable as error:
         return ModelStatus(
             id=name,
-            revision=fleet.known[name].revision,
-            context_length=fleet.known[name].context_length,
+            revision=known.revision,
+            context_length=known.context_length,
             kind="unknown",
             chat=False,
             stop_ids=[],
             workers=0,
+            on_demand=False,
+            base=known.base or None,
             error=str(error),
         )
     return ModelStatus(
@@ -115,5 +123,7 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         chat=pool.model.has_template,
         stop_ids=sorted(pool.model.stop_ids),
         workers=len(fleet.ready_links(pool)),
-        error=None,
+        on_demand=known.on_demand,
+        base=known.base or None,
+        error=f"{name} failed to load: {known.error}" if known.error else None,
     )

@@ -20,6 +20,8 @@ class ModelCard(TypedDict):
     owned_by: str
     max_model_len: int
     kind: str
+    parent: str | None
+    """For an adapter: its base model, as in vLLM."""
     # Anthropic's fields.
     type: str
     display_name: str
@@ -52,12 +54,12 @@ async def list_models(
     before_id: str | None = None,
     client_version: Annotated[str | None, Query(description="Adds Codex's `models`.")] = None,
 ) -> ModelList:
-    """List the models that have a ready worker, by name."""
+    """List the models that have a ready worker or load on demand, by name."""
     fleet = context.services.fleet
     pools = [
         pool
         for pool in context.models.all()
-        if fleet.ready_links(pool)
+        if fleet.takes_requests(pool)
         and (after_id is None or pool.name > after_id)
         and (before_id is None or pool.name < before_id)
     ]
@@ -79,9 +81,9 @@ async def list_models(
 
 @router.get("/v1/models/{model:path}")
 async def get_model(model: str, context: Context) -> ModelCard:
-    """Describe one model. Answer 503 if it has no ready worker."""
+    """Describe one model. Answer 503 if it takes no requests now."""
     pool = context.models.find(model)
-    if not context.services.fleet.ready_links(pool):
+    if not context.services.fleet.takes_requests(pool):
         raise pool.unavailable()
     return _card(pool)
 
@@ -102,6 +104,7 @@ def _card(pool: Pool) -> ModelCard:
         owned_by="corral",
         max_model_len=pool.context_length,
         kind=pool.model.kind,
+        parent=pool.base if pool.adapter else None,
         type="model",
         display_name=pool.name,
         created_at=datetime.fromtimestamp(pool.created, UTC).isoformat(),
