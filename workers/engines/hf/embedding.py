@@ -49,8 +49,7 @@ class EmbeddingEngine:
         self._has_work = asyncio.Event()
 
     def check(self) -> None:
-        config = check_embedder(self._checkpoint, self._settings.profile)
-        prepare_quantization(self._checkpoint, config, choose_device(self._settings.engine.device))
+        self._read_config()
 
     async def start(self) -> None:
         self._model = await self._thread.run(self._load)
@@ -93,12 +92,17 @@ class EmbeddingEngine:
             self._waiting.remove(submit.id)
         return [first, *others]
 
+    def _read_config(self) -> Any:
+        """Return the model's config. Refuse a model that cannot be loaded on this device."""
+        config = check_embedder(self._checkpoint, self._settings.profile)
+        prepare_quantization(self._checkpoint, config, choose_device(self._settings.engine.device))
+        return config
+
     def _load(self) -> Any:
         checkpoint, engine = self._checkpoint, self._settings.engine
         device = choose_device(engine.device)
         use_device(device)
-        self.check()
-        stored = check_embedder(checkpoint, self._settings.profile).dtype
+        stored = self._read_config().dtype
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:

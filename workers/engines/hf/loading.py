@@ -35,7 +35,7 @@ from corral.workers.engines.hf.runners import (
     StockRunner,
     stock_decoder,
 )
-from corral.workers.engines.hf.scheduler import Drafting, Scheduler
+from corral.workers.engines.hf.scheduler import NO_DRAFTING, Drafting, Scheduler
 from corral.workers.engines.hf.slots import StateSlots
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,16 @@ class Loaded:
     cache_tokens: int
 
 
+@dataclass(frozen=True)
+class _Room:
+    """The memory that is left for the KV cache, and the sequences that it must serve."""
+
+    free_bytes: int
+    token_bytes: int
+    running: int
+    slots: StateSlots | None = None
+
+
 @torch.no_grad()
 def load(
     checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
@@ -63,19 +73,21 @@ def load(
 
     trial = PackingTrial(model, context)
     if problem := trial.switch_model():
-        log.warning("%s runs on its stock cache, unbatched, because %s", checkpoint.model, problem)
-    decoder, projections = stock_decoder(model), list[Projection]()
+        log.warning(
+            "%s runs on its stock cache, with nothing drafted and unbatched, because %s",
+            checkpoint.model,
+            problem,
+        )
+    decoder, projections = None if problem else stock_decoder(model), list[Projection]()
     head = model.get_output_embeddings()
-    if not problem and device.type == "cpu":
+    if decoder and device.type == "cpu":
         decoder, projections = _prepare_for_cpu(model, trial)
     _pack(projections, settings.engine.quantize, head)
     del head
     keep_freed_memory()
 
-    if problem:
-        return _on_stock_cache(model, options, context, settings.engine.max_context)
     try:
-        return _packed(decoder, trial, options, context, settings.engine.max_context)
+        return _allocate(model, decoder, trial, options, context, settings.engine.max_context)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
@@ -83,9 +95,42 @@ def load(
         ) from error
 
 
-def _packed(
-    decoder: Decoder, trial: PackingTrial, options: Options, context: int, asked: int | None
+def _allocate(
+    model: Any,
+    decoder: Decoder | None,
+    trial: PackingTrial,
+    options: Options,
+    context: int,
+    asked: int | None,
 ) -> Loaded:
+    """Size and allocate the caches. Without a decoder, the model runs on its stock cache."""
+    device = trial.device
+    room = (
+        _packed_room(decoder, trial, options, context) if decoder else _stock_room(model, options)
+    )
+    tokens = count_cache_tokens(options, device, room.free_bytes, room.token_bytes, context, asked)
+    pool = BlockPool(-(-tokens // options.block_size), options.block_size)
+    runner: Runner
+    if decoder:
+        cache = trial.cache.resized(pool.count, pool.block_size)
+        states = trial.states.resized(room.slots or StateSlots(0, 0))
+        runner = PackedRunner(decoder, cache, states, device)
+    else:
+        runner = StockRunner(model)
+    scheduler = Scheduler(
+        pool,
+        max_running=room.running,
+        step_tokens=_step_tokens(options, device),
+        reuse_prefixes=bool(decoder),
+        slots=room.slots,
+        drafting=_drafting(options, device, is_hybrid=bool(room.slots)) if decoder else NO_DRAFTING,
+    )
+    reusable = tokens if decoder else 0
+    return Loaded(runner, scheduler, min(context, tokens), trial.vocab_size, reusable)
+
+
+def _packed_room(decoder: Decoder, trial: PackingTrial, options: Options, context: int) -> _Room:
+    """Return what a hybrid's states, and on CUDA the largest step, leave for the KV cache."""
     device = trial.device
     free, running, slots = usable_bytes(options, device), options.max_num_seqs, None
     if state_bytes := trial.states.bytes_per_slot:
@@ -93,43 +138,17 @@ def _packed(
         slots = StateSlots(running, snapshots)
         free = max(free - slots.count * state_bytes, 0)
     token_bytes = max(trial.cache.bytes_per_token, 1)
-    step_tokens = _step_tokens(options, device)
     if device.type == "cuda":
         rehearsed = min(context, options.kv_cache_tokens or max(free // token_bytes, 1))
         runner = PackedRunner(decoder, trial.cache, trial.states, device)
-        prefill = prefill_bytes(runner, device, rehearsed, step_tokens)
+        prefill = prefill_bytes(runner, device, rehearsed, _step_tokens(options, device))
         free = max(free - max(prefill, trial.cache.largest_copy_bytes(rehearsed * running)), 0)
-    tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
-    pool = BlockPool(-(-tokens // options.block_size), options.block_size)
-    runner = PackedRunner(
-        decoder,
-        trial.cache.resized(pool.count, pool.block_size),
-        trial.states.resized(slots or StateSlots(0, 0)),
-        device,
-    )
-    scheduler = Scheduler(
-        pool,
-        max_running=running,
-        step_tokens=step_tokens,
-        reuse_prefixes=True,
-        slots=slots,
-        drafting=_drafting(options, device, is_hybrid=bool(slots)),
-    )
-    return Loaded(runner, scheduler, min(context, tokens), trial.vocab_size, tokens)
+    return _Room(free, token_bytes, running, slots)
 
 
-def _on_stock_cache(model: Any, options: Options, context: int, asked: int | None) -> Loaded:
-    device, token_bytes = model.device, _stock_bytes_per_token(model)
-    free = usable_bytes(options, device)
-    tokens = count_cache_tokens(options, device, free, token_bytes, context, asked)
-    scheduler = Scheduler(
-        BlockPool(-(-tokens // options.block_size), options.block_size),
-        max_running=options.max_num_seqs,
-        step_tokens=_step_tokens(options, device),
-        reuse_prefixes=False,
-    )
-    vocab_size = model.config.get_text_config().vocab_size
-    return Loaded(StockRunner(model), scheduler, min(context, tokens), vocab_size, 0)
+def _stock_room(model: PreTrainedModel, options: Options) -> _Room:
+    free = usable_bytes(options, model.device)
+    return _Room(free, _stock_bytes_per_token(model), options.max_num_seqs)
 
 
 def _drafting(options: Options, device: torch.device, is_hybrid: bool) -> Drafting:

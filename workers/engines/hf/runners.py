@@ -19,9 +19,6 @@ class Runner(Protocol):
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Return a row of logits for each of each chunk's `logit_positions`, in order."""
 
-    def keep(self, chunk: Chunk, count: int) -> None:
-        """Keep the first `count` tokens of a chunk with a draft, after it has run."""
-
 
 Decoder = Callable[[Batch, Tensor], Tensor]
 """Returns the logits of the given rows of a batch."""
@@ -56,13 +53,17 @@ class PackedRunner:
         return logits[: len(batch.logit_rows)]
 
     def keep(self, chunk: Chunk, count: int) -> None:
+        """Keep the first `count` tokens of a chunk with a draft, after it has run."""
         # The keys and values of the other tokens are simply written over.
         if self._states.bytes_per_slot:
             self._batch.recurrent.keep(chunk, count)
 
 
 class StockRunner:
-    """Runs one sequence at a time, fed as `generate` feeds it, so any architecture is exact."""
+    """Runs one sequence at a time, fed as `generate` feeds it, so any architecture is exact.
+
+    A stock cache cannot take a token back, so its chunks must have no drafts.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -71,9 +72,6 @@ class StockRunner:
     def run(self, chunks: list[Chunk]) -> Tensor:
         rows = [row for chunk in chunks for row in self._run_chunk(chunk)]
         return torch.stack(rows) if rows else torch.empty(0, 0)
-
-    def keep(self, chunk: Chunk, count: int) -> None:
-        raise NotImplementedError("A stock cache cannot take a token back, so it gets no drafts.")
 
     def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
         """Return a chunk's rows of logits, computed with the model's own cache.

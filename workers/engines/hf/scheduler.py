@@ -24,6 +24,9 @@ class Drafting(NamedTuple):
     """The same for each draft, where it needs calls of its own."""
 
 
+NO_DRAFTING = Drafting(most_tokens=0, overhead=0)
+
+
 class Scheduler:
     """Chooses each step's chunks, and gives their sequences blocks of the KV cache.
 
@@ -38,7 +41,7 @@ class Scheduler:
         step_tokens: int,
         reuse_prefixes: bool,
         slots: StateSlots | None = None,
-        drafting: Drafting | None = None,
+        drafting: Drafting = NO_DRAFTING,
     ) -> None:
         self._pool = pool
         self._slots = slots
@@ -86,13 +89,13 @@ class Scheduler:
                 break
             chunks.append(self._next_chunk(self._running[len(chunks)], budget))
             budget -= len(chunks[-1])
-        if self._drafting and self._drafting.most_tokens and not self.is_full:
-            self._add_drafts(chunks, budget, self._drafting)
+        if self._drafting.most_tokens and not self.is_full:
+            self._add_drafts(chunks, budget)
         return chunks
 
-    def _add_drafts(self, chunks: list[Chunk], budget: int, drafting: Drafting) -> None:
+    def _add_drafts(self, chunks: list[Chunk], budget: int) -> None:
         """Draft the tokens that are likely enough to save more time than they take."""
-        tokens = self._step_tokens - budget
+        drafting, tokens = self._drafting, self._step_tokens - budget
         least_chance = tokens / (tokens + drafting.overhead)
         least_gain = least_chance * drafting.draft_overhead
         for index, chunk in enumerate(chunks):

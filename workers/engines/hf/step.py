@@ -5,7 +5,7 @@ from torch import Tensor
 
 from corral.errors import InvalidRequest
 from corral.protocol.wire import Output
-from corral.workers.engines.hf.runners import Runner
+from corral.workers.engines.hf.runners import PackedRunner, Runner
 from corral.workers.engines.hf.sequence import Chunk, Sequence
 from corral.workers.sampling.sampler import sample, score
 
@@ -42,9 +42,10 @@ def compute_step(runner: Runner, chunks: list[Chunk]) -> list[Output]:
                 outputs[chunk] = _joined(outputs[chunk], output) if chunk in outputs else output
         choosing = [chunk for chunk, output in pairs if chunk.has_logits and not output.finish]
 
-    for chunk in (chunk for chunk in chunks if chunk.draft):
-        chunk.sequence.computed += chunk.accepted
-        runner.keep(chunk, chunk.sequence.computed - chunk.start)
+    if isinstance(runner, PackedRunner):
+        for chunk in (chunk for chunk in chunks if chunk.draft):
+            chunk.sequence.computed += chunk.accepted
+            runner.keep(chunk, chunk.sequence.computed - chunk.start)
     return [*outputs.values(), *faults]
 
 
