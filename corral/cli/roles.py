@@ -106,6 +106,7 @@ def worker(
     ] = None,
 ) -> None:
     """Run one model for a controller's gateways."""
+    from corral.model.adapters import describe_adapters
     from corral.model.checkpoint import Checkpoint
     from corral.model.identity import content_digest
     from corral.model.profile_builder import block_torch_import, build_profile
@@ -120,7 +121,7 @@ def worker(
     settings = replace(settings, name=model_names(model, settings))
     controllers = controller_urls(controller)
     check_installed(settings.engine)
-    if settings.engine.engine == "synthetic":
+    if settings.engine.engine in ("synthetic", "remote"):
         block_torch_import(settings.profile)
     url = parse_url(advertise, "--advertise") if advertise else ""
     # Default to the advertised port, because that is where gateways will connect.
@@ -128,6 +129,9 @@ def worker(
     log.info("Reading %s", model)
     checkpoint = Checkpoint.open(model, settings.profile)
     profile = build_profile(checkpoint, settings.profile)
+    adapters = describe_adapters(settings.adapters.lora, checkpoint, profile)
+    if taken := [adapter.name for adapter in adapters if adapter.name in settings.name]:
+        raise SetupError(f"{taken[0]} is the name of both the model and an adapter.")
     engine = create_engine(checkpoint, profile, settings)
     content = content_digest(checkpoint, profile, with_code=settings.profile.trust_remote_code)
 
@@ -142,6 +146,7 @@ def worker(
             url=url or listener.url,
             stop=stop_on_signal(),
             content=content,
+            adapters=adapters,
             on_loaded=sentinel.loaded,
         )
         beating.cancel()
