@@ -8,10 +8,11 @@ import time
 
 from benchmarks import chart
 from benchmarks.load import measure, tokens_per_second
-from benchmarks.peers import corral_on_vllm, llama_server, vllm_serve
+from benchmarks.peers import corral_on_vllm
 from benchmarks.rounds import ROUNDS, in_turn, throughput_in_turn
 from harness import models
 from harness.api import served
+from harness.servers import llama_server, vllm_serve
 
 PEER, UNDRAFTED = "vllm serve", "Corral, HF, no drafts"
 WORK = {

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import overhead
 from benchmarks.hybrids import HYBRIDS
-from benchmarks.peers import official_vllm_serve
 from benchmarks.rounds import in_turn, throughput
 from harness.api import served
 from harness.random_models import make_random
+from harness.servers import official_vllm_serve
 
 LLAMA = {
     "vocab_size": 49152,

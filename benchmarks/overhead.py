@@ -3,10 +3,11 @@
 import tempfile
 
 from benchmarks.load import STORY, tokens_per_second
-from benchmarks.peers import corral_on_vllm, vllm_serve
+from benchmarks.peers import corral_on_vllm
 from benchmarks.rounds import throughput_in_turn
 from harness import models
 from harness.random_models import make_random
+from harness.servers import vllm_serve
 
 THIN = {
     "num_hidden_layers": 1,

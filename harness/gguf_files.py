@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from harness import models
 
 
-def write_gguf(model, path):
-    """The matrices are in Q8_0, the most exact of the forms that people usually run."""
+def write_gguf(model, path, matrices="Q8_0"):
+    """By default the matrices are in Q8_0, the most exact of the forms that people usually run."""
     folder, tokenizer = models.checkpoint(model).folder, models.reference_tokenizer(model)
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
@@ -38,7 +38,7 @@ def write_gguf(model, path):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbours, and transformers a head's two halves.
             tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
-        form = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
+        form = gguf.GGMLQuantizationType[matrices if tensor.ndim == 2 else "F32"]
         values = gguf.quantize(tensor.float().numpy(), form)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=form)
     writer.write_header_to_file()
