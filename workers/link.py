@@ -13,6 +13,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from corral.protocol import wire
+from corral.protocol.features import missing_feature
 from corral.protocol.wire import Cancel, Output, Step, Submit
 from corral.runtime.cluster_guard import ClusterGuard
 from corral.workers.engines.base import Engine
@@ -35,6 +36,7 @@ class LinkServer:
         self.linked = asyncio.Event()
         """Set once a gateway has been sent its first step."""
         self._draining = False
+        self._suspended = asyncio.Event()
         # With the id in the path, no gateway mistakes a later worker on this port for this one.
         route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
         self.app = Starlette(
@@ -72,24 +74,43 @@ class LinkServer:
                 while self.has_work() or not all(outbox.empty() for outbox in self._outboxes):
                     await asyncio.sleep(0.05)
 
+    def suspend(self) -> None:
+        """Close every link and refuse new ones, so that gateways move their sequences at once."""
+        self._suspended.set()
+
+    def resume(self) -> None:
+        """Accept links again."""
+        self._suspended.clear()
+
     async def _health(self, request: Request) -> JSONResponse:
         return JSONResponse(asdict(self._engine.load))
 
     async def _serve(self, socket: WebSocket) -> None:
+        if self._suspended.is_set():
+            await socket.close()
+            return
         await socket.accept()
         outbox = Outbox()
         outbox.put_nowait([])
         self._outboxes.add(outbox)
         writer = asyncio.create_task(self._write(socket, outbox))
+        reader = asyncio.create_task(self._read(socket, outbox))
+        suspended = asyncio.create_task(self._suspended.wait())
         try:
-            async for message in socket.iter_bytes():
-                self._handle_command(wire.decode_command(message), outbox)
+            await asyncio.wait([reader, suspended], return_when=asyncio.FIRST_COMPLETED)
+            if reader.done():
+                reader.result()
         finally:
-            writer.cancel()
+            for task in (writer, reader, suspended):
+                task.cancel()
             self._outboxes.remove(outbox)
             for submit_id, owner in self._owners.items():
                 if owner is outbox:
                     self._engine.cancel(submit_id)
+
+    async def _read(self, socket: WebSocket, outbox: Outbox) -> None:
+        async for message in socket.iter_bytes():
+            self._handle_command(wire.decode_command(message), outbox)
 
     async def _write(self, socket: WebSocket, outbox: Outbox) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # The reader sees it too.
@@ -142,7 +163,9 @@ class LinkServer:
             ],
             default=0,
         )
-        if size > context:
+        if missing := missing_feature(submit, self._engine.features):
+            problem = f"This worker cannot {missing}."
+        elif size > context:
             problem = f"The prompt and max_tokens come to {size} tokens; the limit is {context}."
         elif highest >= self._engine.vocab_size:
             problem = (

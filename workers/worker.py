@@ -1,6 +1,7 @@
 """A worker's life: register, load, serve, drain, leave."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from corral.protocol.wire import Adapter
 from corral.runtime.server import Listener, Stop, serving
 from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
-from corral.workers.engines.base import Engine
+from corral.workers.engines.base import Engine, ExternalEngine
 from corral.workers.heartbeat import Heartbeat
 from corral.workers.link import LinkServer
 from corral.workers.watchdog import watch
@@ -50,8 +51,35 @@ async def run_worker(
     )
     heartbeat = Heartbeat(controllers, worker, profile)
     links = LinkServer(worker.id, engine, settings.max_waiting)
+    closing = (
+        contextlib.aclosing(engine)
+        if isinstance(engine, ExternalEngine)
+        else contextlib.nullcontext()
+    )
 
-    async with asyncio.TaskGroup() as group:
+    def register_as_ready() -> None:
+        heartbeat.update(
+            state="ready",
+            context_length=engine.context_length,
+            cache_tokens=engine.cache_tokens,
+            features=engine.features,
+        )
+
+    async def follow_server(external: ExternalEngine) -> None:
+        """Leave the pool for as long as the engine's server is away."""
+        while True:
+            await external.wait_until_lost()
+            links.suspend()
+            if stop.is_set():
+                return
+            heartbeat.update(state="loading")
+            await external.rejoin()
+            if stop.is_set():
+                return
+            links.resume()
+            register_as_ready()
+
+    async with closing, asyncio.TaskGroup() as group:
         beating = group.create_task(heartbeat.run())
         stopping = group.create_task(stop.wait())
         loading = group.create_task(engine.start())
@@ -61,14 +89,11 @@ async def run_worker(
             on_loaded()
             async with serving(links.app, listener, grace=1):
                 tasks = [group.create_task(links.forward_outputs())]
-                if engine.name != "synthetic":  # It only sleeps, which would look like a hang.
+                if isinstance(engine, ExternalEngine):
+                    tasks.append(group.create_task(follow_server(engine)))
+                elif engine.name != "synthetic":  # It only sleeps, which would look like a hang.
                     tasks.append(group.create_task(watch(lambda: links.delivered, links.has_work)))
-                heartbeat.update(
-                    state="ready",
-                    context_length=engine.context_length,
-                    cache_tokens=engine.cache_tokens,
-                    features=engine.features,
-                )
+                register_as_ready()
                 tasks.append(group.create_task(_announce(worker, heartbeat, links)))
                 await stopping
                 heartbeat.update(state="draining")

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from corral.protocol.wire import Submit
 
+# A vLLM server takes 1,024, and the remote engine needs some of those for itself.
+_LARGE_LOGIT_BIAS = 900
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -21,6 +24,29 @@ class Feature:
 FEATURES = {
     "adapters": Feature("apply a LoRA adapter", lambda submit: submit.adapter),
     "grammar": Feature("enforce a constraint", lambda submit: submit.grammar),
+    "seed": Feature(
+        "sample with a seed",
+        lambda submit: submit.sampling.seed is not None and submit.sampling.temperature,
+    ),
+    "logprobs": Feature(
+        "report log-probabilities",
+        lambda submit: submit.logprobs is not None or submit.score_from is not None,
+    ),
+    "min_p": Feature(
+        "apply min_p", lambda submit: submit.sampling.min_p and submit.sampling.temperature
+    ),
+    "logit_bias": Feature("apply logit_bias", lambda submit: submit.sampling.logit_bias),
+    "large_logit_bias": Feature(
+        f"apply more than {_LARGE_LOGIT_BIAS} entries of logit_bias",
+        lambda submit: len(submit.sampling.logit_bias) > _LARGE_LOGIT_BIAS,
+    ),
+    "mixed_penalties": Feature(
+        "apply repetition_penalty together with presence_penalty or frequency_penalty",
+        lambda submit: (
+            submit.sampling.repetition_penalty != 1
+            and (submit.sampling.presence_penalty or submit.sampling.frequency_penalty)
+        ),
+    ),
 }
 
 STANDARD_FEATURES = tuple(name for name in FEATURES if name != "adapters")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from corral.errors import SetupError
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
@@ -48,6 +48,20 @@ class Engine(Protocol):
 
     def steps(self) -> AsyncIterator[list[Output]]:
         """Yield each step's outputs, without end. Raise if the engine dies."""
+
+
+@runtime_checkable
+class ExternalEngine(Protocol):
+    """An engine whose model runs in a server that can go away and come back."""
+
+    async def wait_until_lost(self) -> None:
+        """Return when the server has died or hangs. All sequences have ended by then."""
+
+    async def rejoin(self) -> None:
+        """Return when the server is back. The engine's attributes may have changed."""
+
+    async def aclose(self) -> None:
+        """Close the connections to the server."""
 
 
 def parse_engine_args(pairs: list[str]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.selection import check_installed, create_engine, is_installed
 
+_WITHOUT_WEIGHTS = ("remote", "synthetic")
+
 
 class Preflight:
     """Finds out whether a worker with these settings would refuse a checkpoint on this machine.
@@ -24,7 +26,7 @@ class Preflight:
         self.needs_torch = False
         """If not, the caller may block torch before it builds the profile."""
         try:
-            if settings.engine.engine != "synthetic":
+            if settings.engine.engine not in _WITHOUT_WEIGHTS:
                 weights = find_weights(checkpoint)
                 check_intact(checkpoint, weights)
                 check_installed(settings.engine)
@@ -37,7 +39,7 @@ class Preflight:
         if self._early_refusal:
             return self._early_refusal
         try:
-            if self.needs_torch or self._settings.engine.engine == "synthetic":
+            if self.needs_torch or self._settings.engine.engine in _WITHOUT_WEIGHTS:
                 create_engine(self._checkpoint, profile, self._settings).check()
             else:
                 self._check_small_files(profile)

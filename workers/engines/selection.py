@@ -12,18 +12,29 @@ from corral.workers.engines.base import Engine
 
 log = logging.getLogger(__name__)
 
-_NEEDS = {"hf": ("torch", "sentence_transformers"), "vllm": ("vllm",), "synthetic": ()}
+_NEEDS = {
+    "hf": ("torch", "sentence_transformers"),
+    "vllm": ("vllm",),
+    "remote": (),
+    "synthetic": (),
+}
 
 
 def check_installed(settings: EngineSettings) -> None:
-    """Refuse an engine that is not installed, before anything is downloaded."""
+    """Refuse an engine that is not installed or has no server, before anything is downloaded."""
+    _check_remote_url(settings)
     if settings.engine != "auto" or not is_installed("vllm"):
         _require("hf" if settings.engine == "auto" else settings.engine)
 
 
 def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Engine:
+    _check_remote_url(settings.engine)
     name = choose_engine(settings.engine)
     _require(name)
+    if name == "remote":
+        from corral.workers.engines.remote.engine import RemoteEngine
+
+        return RemoteEngine(checkpoint, profile, settings)
     if settings.engine.quantize and (name != "hf" or profile.kind != "generation"):
         raise SetupError(
             "--quantize is for the hf engine and models that generate text. "
@@ -71,6 +82,13 @@ def is_installed(engine: str) -> bool:
 def _require(engine: str) -> None:
     if not is_installed(engine):
         raise SetupError.missing_extra(f"The {engine} engine", engine)
+
+
+def _check_remote_url(settings: EngineSettings) -> None:
+    if settings.engine == "remote" and not settings.remote_url:
+        raise SetupError("--engine remote needs --remote-url, such as http://127.0.0.1:8080.")
+    if settings.remote_url and settings.engine != "remote":
+        raise SetupError("--remote-url is for --engine remote.")
 
 
 def _prepare_for_vllm(settings: EngineSettings) -> None:

@@ -1,0 +1,89 @@
+"""Finds out which server is at a URL, and whether it can serve the model."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from corral.errors import SetupError
+from corral.model.tokenizer import Tokenizer
+from corral.protocol.profile import Kind
+from corral.workers.engines.remote.client import Client, ServerError
+from corral.workers.engines.remote.llama_server import LlamaServer
+from corral.workers.engines.remote.server import Server
+from corral.workers.engines.remote.vllm_server import VllmServer
+from corral.workers.engines.remote.vocabulary import find_difference
+
+Listing = dict[str, Any]
+"""One model in the reply of `/v1/models`."""
+
+
+async def connect(
+    client: Client, tokenizer: Tokenizer, *, kind: Kind, vocab_size: int, model: str | None
+) -> Server:
+    """Return the server, checked and tried.
+
+    Raise `ServerError` if it may yet come up, and `SetupError` if it will not do as it is.
+    """
+    try:
+        server = await _identify(client, tokenizer, vocab_size, model)
+        if kind == "embedding" and isinstance(server, LlamaServer):
+            raise SetupError(
+                "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
+                "model's. Serve an embedding model with vLLM or with --engine hf."
+            )
+        if difference := await find_difference(tokenizer, vocab_size, server.detokenize):
+            raise SetupError(
+                f"The server at {client.url} has another tokenizer than the model: {difference}. "
+                "Name the model that the server runs."
+            )
+        await (server.embed(tokenizer.encode("a")) if kind == "embedding" else server.probe())
+    except ServerError as error:
+        if error.status in (401, 403):
+            raise client.key_error() from None
+        if error.status in (None, 429, 500, 502, 503, 504):
+            raise
+        raise _unusable(client, str(error)) from None
+    except (LookupError, TypeError, AttributeError):
+        raise _unusable(client, "its replies are not of their form") from None
+    return server
+
+
+async def _identify(
+    client: Client, tokenizer: Tokenizer, vocab_size: int, model: str | None
+) -> Server:
+    client.reuses_connections = False
+    listings: list[Listing] = (await client.get("/v1/models"))["data"]
+    chosen = _choose_model(listings, model, client.url)
+    name, owner = chosen["id"], chosen.get("owned_by")
+    await client.get_text("/health")
+    if owner == "vllm":
+        # An adapter has the context of its base.
+        base = next((each for each in listings if each["id"] == chosen.get("parent")), chosen)
+        return VllmServer(client, name, int(base["max_model_len"]), vocab_size)
+    if owner == "llamacpp":
+        props = await client.get(f"/props?{urlencode({'model': name})}")
+        size = (chosen.get("meta") or {}).get("n_vocab", vocab_size)
+        return LlamaServer(client, name, props, size, tokenizer)
+    raise _unusable(client, f"it says that its model is owned by {owner}")
+
+
+def _choose_model(listings: list[Listing], wanted: str | None, url: str) -> Listing:
+    """Return the model of this name or, without one, the only model that is no adapter."""
+    names = ", ".join(each["id"] for each in listings) or "none"
+    if wanted is not None:
+        if chosen := next((each for each in listings if each["id"] == wanted), None):
+            return chosen
+        raise SetupError(f"The server at {url} has no model {wanted}. It has: {names}.")
+    bases = [each for each in listings if not each.get("parent")]
+    # vLLM lists a model once for each of its names.
+    if len({each.get("root") or each["id"] for each in bases}) != 1:
+        raise SetupError(
+            f"Choose a model of the server at {url} with --engine-arg model=NAME. It has: {names}."
+        )
+    return bases[0]
+
+
+def _unusable(client: Client, reason: str) -> SetupError:
+    return SetupError(
+        f"{client.url} is not the root of a vLLM or llama.cpp server that can run this model: "
+        f"{reason}"
+    )

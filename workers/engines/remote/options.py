@@ -1,0 +1,87 @@
+"""The remote engine's settings: its URL, its key and its `--engine-arg`s."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import msgspec
+
+from corral.errors import SetupError
+from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, flag_name, flat_values
+from corral.workers.engines.base import parse_engine_args
+
+_USED_FLAGS = {"engine", "remote_url", "max_context", "engine_arg"}
+
+
+class Arguments(msgspec.Struct, frozen=True):
+    """The values of `--engine-arg`."""
+
+    model: str | None = None
+    """Which of the server's models to use."""
+    max_num_seqs: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    """Sequences that are at the server at once."""
+    server_seeds: bool = False
+    """Accept seeds, though the server draws other numbers for them than Corral does."""
+    health_seconds: Annotated[float, msgspec.Meta(gt=0)] = 6
+    """How long the server may take to answer a health check."""
+    stall_seconds: Annotated[float, msgspec.Meta(gt=0)] = 600
+    """How long a healthy server may have work and give no token."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """Where the server is, and how to use it."""
+
+    url: str
+    key: str = field(repr=False)
+    arguments: Arguments
+
+
+def read_options(settings: WorkerSettings) -> Options:
+    """Return the engine's options. Refuse the flags that it would have to ignore."""
+    given = flat_values(settings.engine) | flat_values(settings.adapters)
+    if unused := [name for name, value in given.items() if value != [] and name not in _USED_FLAGS]:
+        raise SetupError(
+            f"The remote engine takes no {', '.join(map(flag_name, unused))}: "
+            "its server loads and runs the model."
+        )
+    url = _root(settings.engine.remote_url or "")
+    return Options(url, _key(), _arguments(settings.engine.engine_arg))
+
+
+def _root(url: str) -> str:
+    # The URL is logged, so one that may hold a secret is refused without being repeated.
+    if "@" in url or "?" in url:
+        raise SetupError(
+            f"--remote-url takes no user, password or query. Put the key in {REMOTE_KEY_VARIABLE}."
+        )
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or "#" in url:
+        raise SetupError(f"--remote-url {url} is not a URL such as http://127.0.0.1:8080.")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _key() -> str:
+    key = os.environ.get(REMOTE_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise SetupError(f"{REMOTE_KEY_VARIABLE} holds a character that no HTTP header can.")
+    return key
+
+
+def _arguments(pairs: list[str]) -> Arguments:
+    values, known = parse_engine_args(pairs), Arguments.__struct_fields__
+    if unknown := [key for key in values if key not in known]:
+        raise SetupError(
+            f"The remote engine has no --engine-arg {unknown[0]}. It has {', '.join(known)}."
+        )
+    if isinstance(values.get("model"), int | float):
+        values["model"] = str(values["model"])
+    try:
+        return msgspec.convert(values, Arguments)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"--engine-arg: {str(error).replace('$.', '')}.") from None
