@@ -31,9 +31,12 @@ def make_adapter(folder, model, *, seed=0, rank=8, dtype="float32", strength=0.8
 
 @contextlib.contextmanager
 def applied(model, folder):
-    """A transformers model with an adapter applied by peft, until the block ends."""
+    """A transformers model with a folder's adapter, if any, applied by peft within the block."""
     import peft
 
+    if not folder:
+        yield model
+        return
     tuned = peft.PeftModel.from_pretrained(model, folder)
     try:
         yield tuned

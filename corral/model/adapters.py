@@ -67,22 +67,27 @@ def open_adapter(name: str, source: str) -> tuple[Adapter, Lora, Checkpoint]:
     return Adapter(name, place, lora.digest, files.commit), lora, files
 
 
-def fetch_adapter(adapter: Adapter) -> Lora:
-    """Read the very adapter that was described, perhaps on another machine, or refuse."""
-    if adapter.commit:
-        try:
-            folder = _download(adapter.source, adapter.commit)
-        except SetupError as error:
-            log.warning("%s", error)
+def locate_adapter(adapter: Adapter) -> Path:
+    """Return the folder of an adapter that was described, perhaps on another machine."""
+    if not adapter.commit:
+        if not os.access(adapter.source, os.X_OK):
             raise AdapterError(
-                "it cannot be downloaded. Check the worker's log, network and HF_TOKEN."
-            ) from error
-    elif not os.access(folder := Path(adapter.source), os.X_OK):
+                "its folder is not on the worker's machine. "
+                "Put it at the same path on every machine, or on the hub."
+            )
+        return Path(adapter.source)
+    try:
+        return _download(adapter.source, adapter.commit)
+    except SetupError as error:
+        log.warning("%s", error)
         raise AdapterError(
-            "its folder is not on the worker's machine. "
-            "Put it at the same path on every machine, or on the hub."
-        )
-    lora = read_lora(folder)
+            "it cannot be downloaded. Check the worker's log, network and HF_TOKEN."
+        ) from error
+
+
+def read_adapter(adapter: Adapter) -> Lora:
+    """Read the very adapter that was described, or refuse."""
+    lora = read_lora(locate_adapter(adapter))
     if lora.digest != adapter.digest:
         raise AdapterError(
             "its files have changed since it was added. Put the old ones back, or add it again."

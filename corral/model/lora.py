@@ -23,7 +23,7 @@ _COPY_AGAIN = "Download, copy or save it again."
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _OUTPUT_LAYERS = ("lm_head", "embed_out")
 # Each type's integer of the same width, and the bits that are all set in an infinity or a NaN.
-_FLOATS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+_FLOATS = {"F32": ("<i4", 0x7F800000), "F16": ("<i2", 0x7C00), "BF16": ("<i2", 0x7F80)}
 # The others, such as PiSSA, also change the base's weights when peft loads the adapter.
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal")
 # These matter only in training, or the tensors show what came of them.
@@ -97,6 +97,12 @@ class Lora:
     config: LoraConfig
     layers: dict[str, LoraLayer]
     """By the name of the base's module."""
+    weights_file: mmap.mmap
+    """The bytes that the layers' matrices are views of."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.rank * sum(layer.shape) for layer in self.layers.values())
 
     @property
     def rank(self) -> int:
@@ -116,7 +122,8 @@ def read_lora(folder: Path) -> Lora:
     weights = _read_file(folder, WEIGHTS_FILE)
     digest = hashlib.sha256(hashlib.sha256(settings).digest())
     digest.update(weights)
-    return Lora(digest.hexdigest()[:32], config, _pair_up(_parse_weights(weights), config))
+    layers = _pair_up(_parse_weights(weights), config)
+    return Lora(digest.hexdigest()[:32], config, layers, weights)
 
 
 def short_name(module: str) -> str:
@@ -146,7 +153,7 @@ def _parse_config(content: bytes) -> LoraConfig:
         if (kind := stated.get("peft_type")) != "LORA":
             raise AdapterError(f"its peft_type is {quote(kind)}, and only LORA is applied. {MERGE}")
         config = msgspec.convert(stated, LoraConfig)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise AdapterError(f"its {CONFIG_FILE} is damaged ({error}). {_COPY_AGAIN}") from error
     if (task := stated.get("task_type")) not in (None, "CAUSAL_LM"):
         raise AdapterError(f"its task_type is {quote(task)}. Pass an adapter for CAUSAL_LM.")

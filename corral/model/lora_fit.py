@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
@@ -28,6 +29,7 @@ def check_fit(lora: Lora, base: Checkpoint) -> None:
     if shapes := _stored_shapes(base):
         _check_shapes(lora, shapes, may_be_packed="quantization_config" in stated_text_config(base))
         _check_no_layer_is_left(lora, shapes)
+    _check_stated_folder(lora, base)
     _check_hub_id(lora, base)
 
 
@@ -101,6 +103,19 @@ def _check_no_layer_is_left(lora: Lora, shapes: dict[str, tuple[int, ...]]) -> N
         depth = _depth(name for name in shapes if name.endswith(endings))
         if 0 < _depth(lora.layers) < depth:
             raise other_base(f"its base has {_depth(lora.layers)} layers, and the model {depth}")
+
+
+def _check_stated_folder(lora: Lora, base: Checkpoint) -> None:
+    """Compare the two configs, if the folder that the adapter was trained on is still here."""
+    folder = Path(lora.config.base_model_name_or_path or "")
+    try:
+        stated = stated_text_config(Checkpoint("", folder, None)) if folder.is_absolute() else {}
+    except (SetupError, ValueError):
+        return
+    actual = stated_text_config(base)
+    for key in ("model_type", "num_hidden_layers"):
+        if key in stated and key in actual and stated[key] != actual[key]:
+            raise other_base(f"its base has the {key} {stated[key]}, and the model {actual[key]}")
 
 
 def _check_hub_id(lora: Lora, base: Checkpoint) -> None:

@@ -10,11 +10,12 @@ from corral.workers.engines.hf.engine import HfEngine
 from tests.support import models
 
 
-def start(folder, *engine_args, device="cpu", dtype="float32", quantize=None):
+def start(folder, *engine_args, device="cpu", dtype="float32", quantize=None, **others):
     settings = WorkerSettings(
         engine=EngineSettings(
             device=device, dtype=dtype, quantize=quantize, engine_arg=list(engine_args)
-        )
+        ),
+        **others,
     )
     engine = HfEngine(models.checkpoint(folder), models.profile(folder), settings)
     asyncio.run(engine.start())

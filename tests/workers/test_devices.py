@@ -73,7 +73,7 @@ def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, mo
     monkeypatch.setattr(loading, "PackedRunner", lambda *parts: PackedRunner(*parts[:3], CPU))
     trial.device = torch.device("cuda")
     options = Options(max_num_batched_tokens=20, max_num_seqs=100)
-    loaded = loading._allocate(model, noting_shapes, trial, options, context=5000, asked=None)
+    loaded = loading._allocate(model, noting_shapes, None, trial, options, context=5000, asked=None)
     assert shapes == [(20, 4999)]
     left = 4 * 10**7 - 300 * trial.states.bytes_per_slot
     assert loaded.cache_tokens == int(left * 0.8) // trial.cache.bytes_per_token

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from corral.protocol.wire import Adapter
 from corral.workers.engines.hf.cpu.attention import InPlaceGroup
 from corral.workers.engines.hf.groups import Group
+from corral.workers.engines.hf.lora import LoraBatch
 from corral.workers.engines.hf.recurrence import RecurrentBatch, StateCache
 from corral.workers.engines.hf.sequence import Chunk
 
@@ -81,6 +83,7 @@ class Batch:
         self._groups = list(_grouped(chunks, cache.block_size, device))
         self.windows: list[int | None] = []
         """The sliding window of each layer that has attended so far."""
+        self.lora: LoraBatch | None = None
 
         token_ids: list[int] = []
         self._first_rows = {}
@@ -97,6 +100,12 @@ class Batch:
         self.positions = torch.from_numpy(positions[None]).to(device)
         new_slots = np.concatenate([group.new_slots for group in self._groups])
         self._new_slots = torch.from_numpy(new_slots).to(device)
+
+    @property
+    def adapter_rows(self) -> Iterator[tuple[Adapter | None, range]]:
+        """Each chunk's adapter and rows."""
+        for chunk, first in self._first_rows.items():
+            yield chunk.sequence.submit.adapter, range(first, first + len(chunk))
 
     @functools.cached_property
     def recurrent(self) -> RecurrentBatch:

@@ -4,13 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from corral.errors import InvalidRequest
+from corral.model.adapters import open_adapter, parse_pairs
 from corral.model.checkpoint import Checkpoint
+from corral.model.lora import AdapterError
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
+from corral.workers.engines.adapters import AdapterCache, AdapterLimits, unable_output
 from corral.workers.engines.base import choose_context
-from corral.workers.engines.hf.loading import load
+from corral.workers.engines.hf.adapters import HfAdapterStore
+from corral.workers.engines.hf.loading import Loaded, load
+from corral.workers.engines.hf.memory import count_adapter_bytes
 from corral.workers.engines.hf.model import ModelLoader
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.sequence import Sequence
@@ -26,7 +31,7 @@ class HfEngine:
     """
 
     name = "hf"
-    features = STANDARD_FEATURES
+    features = (*STANDARD_FEATURES, "adapters")
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
@@ -38,7 +43,8 @@ class HfEngine:
         self.load = Load()
         self._thread = TensorThread(settings.engine.threads)
         self._sequences: dict[int, Sequence] = {}
-        self._compiling: dict[int, asyncio.Task[None]] = {}
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        """The submits that wait for their grammar or their adapter."""
         self._never_started: list[Output] = []
         self._cancelled: set[int] = set()
         self._has_work = asyncio.Event()
@@ -46,6 +52,10 @@ class HfEngine:
     @property
     def is_full(self) -> bool:
         return self._scheduler.is_full
+
+    @property
+    def is_downloading(self) -> bool:
+        return bool(self._adapters.downloads)
 
     def check(self) -> None:
         loader = ModelLoader(self._checkpoint, self._settings)
@@ -60,18 +70,19 @@ class HfEngine:
         self.context_length, self.vocab_size = loaded.context_length, loaded.vocab_size
         self.cache_tokens = loaded.cache_tokens
         self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
+        await self._start_adapters(loaded)
 
     def close(self) -> None:
         """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
-        if submit.grammar is None:
+        if submit.grammar is None and submit.adapter is None:
             self._add(Sequence(submit))
         else:
-            self._compiling[submit.id] = asyncio.create_task(self._add_constrained(submit))
+            self._preparing[submit.id] = asyncio.create_task(self._prepare(submit))
 
     def cancel(self, submit_id: int) -> None:
-        if task := self._compiling.pop(submit_id, None):
+        if task := self._preparing.pop(submit_id, None):
             task.cancel()
             self._end_early(Output(submit_id, finish="cancelled"))
         else:
@@ -81,6 +92,7 @@ class HfEngine:
         while True:
             if self._never_started:
                 ended, self._never_started = self._never_started, []
+                self._count_load()
                 yield ended
             if not (self._sequences or self._never_started):
                 self._has_work.clear()
@@ -89,23 +101,43 @@ class HfEngine:
             if cancelled:
                 yield self._finish([Output(key, finish="cancelled") for key in cancelled])
             elif chunks := self._scheduler.schedule():
-                self.load = self._scheduler.load
+                self._count_load()
                 yield self._finish(await self._thread.run(compute_step, self._runner, chunks))
+
+    async def _start_adapters(self, loaded: Loaded) -> None:
+        settings, layers = self._settings.adapters, loaded.layers
+        room = count_adapter_bytes(settings, layers.device, loaded.spare_bytes)
+        store = HfAdapterStore(layers, self._thread)
+        self._adapters = AdapterCache(store, self._checkpoint, AdapterLimits(room))
+        for name, source in parse_pairs(settings.lora).items():
+            adapter = (await asyncio.to_thread(open_adapter, name, source))[0]
+            await self._adapters.try_out(adapter)
 
     def _add(self, sequence: Sequence) -> None:
         self._sequences[sequence.submit.id] = sequence
         self._scheduler.add(sequence)
         self._has_work.set()
 
-    async def _add_constrained(self, submit: Submit) -> None:
-        """Add a sequence once its grammar has compiled, in a thread so that the batch goes on."""
+    async def _prepare(self, submit: Submit) -> None:
+        """Add a sequence once its grammar has compiled and its adapter has loaded.
+
+        Both happen in other threads, so that the batch goes on.
+        """
         try:
-            self._add(
-                await asyncio.to_thread(lambda: Sequence(submit, self._grammars.matcher(submit)))
-            )
+            if submit.grammar is None:
+                sequence = Sequence(submit)
+            else:
+                sequence = await asyncio.to_thread(
+                    lambda: Sequence(submit, self._grammars.matcher(submit))
+                )
+            if submit.adapter:
+                await self._adapters.acquire(submit.adapter)
+            self._add(sequence)
         except InvalidRequest as error:
             self._end_early(Output(submit.id, finish="invalid", error=str(error)))
-        del self._compiling[submit.id]
+        except AdapterError as error:
+            self._end_early(unable_output(submit, error))
+        del self._preparing[submit.id]
 
     def _end_early(self, output: Output) -> None:
         self._never_started.append(output)
@@ -114,6 +146,13 @@ class HfEngine:
     def _finish(self, outputs: list[Output]) -> list[Output]:
         for output in outputs:
             if output.finish:
-                self._scheduler.remove(self._sequences.pop(output.id))
-        self.load = self._scheduler.load
+                sequence = self._sequences.pop(output.id)
+                self._scheduler.remove(sequence)
+                if sequence.submit.adapter:
+                    self._adapters.release(sequence.submit.adapter)
+        self._count_load()
         return outputs
+
+    def _count_load(self) -> None:
+        load = self._scheduler.load
+        self.load = Load(load.running, load.waiting + len(self._preparing), load.preemptions)

@@ -11,6 +11,7 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
+from corral.workers.engines.hf.adapters import AdaptedLayers
 from corral.workers.engines.hf.blocks import BlockPool
 from corral.workers.engines.hf.cpu.fused import FusedDecoder, can_fuse
 from corral.workers.engines.hf.cpu.linear import (
@@ -19,6 +20,7 @@ from corral.workers.engines.hf.cpu.linear import (
     int8_kernel,
     replace_linears,
 )
+from corral.workers.engines.hf.lora_targets import find_targets, watching_linears
 from corral.workers.engines.hf.memory import (
     count_cache_tokens,
     count_slots,
@@ -50,6 +52,9 @@ class Loaded:
     context_length: int
     vocab_size: int
     cache_tokens: int
+    layers: AdaptedLayers
+    spare_bytes: int
+    """The memory that the caches and a step leave free."""
 
 
 @dataclass(frozen=True)
@@ -71,23 +76,29 @@ def load(
     use_device(loader.device)
     model, device = loader.load(), loader.device
 
-    trial = PackingTrial(model, context)
-    if problem := trial.switch_model():
+    with watching_linears(model) as linears:
+        trial = PackingTrial(model, context)
+        problem = trial.switch_model()
+    if problem:
         log.warning(
             "%s runs on its stock cache, with nothing drafted and unbatched, because %s",
             checkpoint.model,
             problem,
         )
     decoder, projections = None if problem else stock_decoder(model), list[Projection]()
-    head = model.get_output_embeddings()
+    head, dtype = model.get_output_embeddings(), model.dtype
     if decoder and device.type == "cpu":
         decoder, projections = _prepare_for_cpu(model, trial)
+    layers = AdaptedLayers(find_targets(linears, projections), dtype, device)
+    linears.clear()  # Or the layers that projections replace would not be freed.
     _pack(projections, settings.engine.quantize, head)
     del head
     keep_freed_memory()
 
     try:
-        return _allocate(model, decoder, trial, options, context, settings.engine.max_context)
+        return _allocate(
+            model, decoder, layers, trial, options, context, settings.engine.max_context
+        )
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
@@ -98,6 +109,7 @@ def load(
 def _allocate(
     model: Any,
     decoder: Decoder | None,
+    layers: AdaptedLayers,
     trial: PackingTrial,
     options: Options,
     context: int,
@@ -114,9 +126,9 @@ def _allocate(
     if decoder:
         cache = trial.cache.resized(pool.count, pool.block_size)
         states = trial.states.resized(room.slots or StateSlots(0, 0))
-        runner = PackedRunner(decoder, cache, states, device)
+        runner = PackedRunner(decoder, cache, states, device, layers)
     else:
-        runner = StockRunner(model)
+        runner = StockRunner(model, layers)
     scheduler = Scheduler(
         pool,
         max_running=room.running,
@@ -125,8 +137,15 @@ def _allocate(
         slots=room.slots,
         drafting=_drafting(options, device, is_hybrid=bool(room.slots)) if decoder else NO_DRAFTING,
     )
-    reusable = tokens if decoder else 0
-    return Loaded(runner, scheduler, min(context, tokens), trial.vocab_size, reusable)
+    return Loaded(
+        runner,
+        scheduler,
+        context_length=min(context, tokens),
+        vocab_size=trial.vocab_size,
+        cache_tokens=tokens if decoder else 0,
+        layers=layers,
+        spare_bytes=max(room.free_bytes - tokens * room.token_bytes, 0),
+    )
 
 
 def _packed_room(decoder: Decoder, trial: PackingTrial, options: Options, context: int) -> _Room:

@@ -6,6 +6,7 @@ import torch
 
 from corral.errors import SetupError
 from corral.protocol.wire import Submit
+from corral.settings import AdapterSettings
 from corral.workers.engines.device import free_bytes, gigabytes
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.runners import Runner
@@ -44,6 +45,19 @@ def count_slots(options: Options, device: torch.device, free: int, size: int) ->
     if running < options.max_num_seqs:
         log.warning("Memory holds the states of %d sequences, so no more run at once", running)
     return running, max(min(room - running, 2 * options.max_num_seqs), 2)
+
+
+def count_adapter_bytes(settings: AdapterSettings, device: torch.device, spare: int) -> int:
+    """Return the memory for adapters. On CUDA they must leave the steps theirs."""
+    room = spare * 3 // 4
+    if device.type != "cuda" or room >= settings.max_lora_bytes:
+        return settings.max_lora_bytes
+    if settings.lora or settings.enable_lora:
+        log.warning(
+            "The KV cache leaves %s for adapters. For more, lower --engine-arg kv_cache_tokens",
+            gigabytes(room),
+        )
+    return room
 
 
 def count_cache_tokens(

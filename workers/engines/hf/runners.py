@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from corral.workers.engines.hf.adapters import AdaptedLayers
 from corral.workers.engines.hf.attention import Batch, KVCache
 from corral.workers.engines.hf.recurrence import StateCache
 from corral.workers.engines.hf.sequence import Chunk
@@ -39,15 +40,23 @@ class PackedRunner:
     """Runs all chunks of a step in one forward pass."""
 
     def __init__(
-        self, decoder: Decoder, cache: KVCache, states: StateCache, device: torch.device
+        self,
+        decoder: Decoder,
+        cache: KVCache,
+        states: StateCache,
+        device: torch.device,
+        layers: AdaptedLayers | None = None,
     ) -> None:
         self._decoder = decoder
         self._cache, self._states = cache, states
         self._device = device
+        self._layers = layers
         self.windows: list[int | None] = []
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         batch = self._batch = Batch(chunks, self._cache, self._states, self._device)
+        if self._layers:
+            batch.lora = self._layers.select(batch.adapter_rows)
         logits = self._decoder(batch, torch.tensor(batch.logit_rows or [0], device=self._device))
         self.windows = batch.windows
         return logits[: len(batch.logit_rows)]
@@ -65,8 +74,9 @@ class StockRunner:
     A stock cache cannot take a token back, so its chunks must have no drafts.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, layers: AdaptedLayers) -> None:
         self._model = model
+        self._layers = layers
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def run(self, chunks: list[Chunk]) -> Tensor:
@@ -87,6 +97,7 @@ class StockRunner:
         while fed < chunk.end:
             end = fed + 1 if fed else chunk.end
             keep = max(end - max(wanted[0], fed), 1)
+            self._layers.select([(sequence.submit.adapter, range(end - fed))])
             logits, cache = self._forward(sequence.tokens[fed:end], cache, keep)
             rows += [logits[at - end] for at in wanted if fed <= at < end]
             fed = end

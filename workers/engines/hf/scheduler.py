@@ -180,7 +180,7 @@ class Scheduler:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         if self._reuse_prefixes:
-            self._pool.extend_keys(sequence.block_keys, sequence.tokens, sequence.submit.cache_salt)
+            self._pool.extend_keys(sequence.block_keys, sequence.tokens, sequence.cache_salt)
         return sequence.block_keys
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -44,6 +44,12 @@ class Sequence(History[list[int]]):
     def lookup(self) -> PromptLookup:
         return PromptLookup(self.tokens)
 
+    @functools.cached_property
+    def cache_salt(self) -> str:
+        """Only sequences that agree in this share blocks and states. An adapter changes both."""
+        adapter = self.submit.adapter
+        return f"{adapter.digest if adapter else ''} {self.submit.cache_salt}"
+
     @property
     def room(self) -> int:
         return self.submit.max_tokens - self.generated

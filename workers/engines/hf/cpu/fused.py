@@ -59,6 +59,8 @@ class FusedDecoder:
             if layer is self._layers[-1]:
                 # The other rows have given their keys and values, and nothing more needs them.
                 hidden, attended = hidden[rows], attended[rows]
+                if batch.lora:
+                    batch.lora.keep_rows(rows.tolist())
             layer.finish(hidden, attended)
         logits = self._head.forward(self._norm(hidden))
         return logits if self._logit_divisor == 1 else logits.div_(self._logit_divisor)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeGuard
 
 import torch
@@ -15,6 +15,8 @@ _TINY = 1e-20
 
 class Projection(nn.Module):
     """Replaces linear layers that share an input, with their outputs side by side in `order`.
+
+    `order` moves an output only among those of its own layer.
 
     It keeps the originals until `pack` is called, so that a trial which fails has cost nothing. It
     has no `weight`, so the trial shows whether a model bypasses `forward`.
@@ -31,6 +33,14 @@ class Projection(nn.Module):
         biases = [each.bias for each in self.originals if each.bias is not None]
         self.forward = make_kernel(weight, self._joined(biases) if biases else None)
         del self.originals
+
+    def parts(self) -> Iterator[tuple[nn.Linear, int, Tensor | slice]]:
+        """Yield each original layer, the column at which its outputs start, and their order."""
+        start, order = 0, self._order
+        for linear in self.originals:
+            end = start + linear.out_features
+            yield linear, start, order[start:end] - start if isinstance(order, Tensor) else order
+            start = end
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
         return (torch.cat(list(parts)) if len(parts) > 1 else parts[0])[self._order].detach()
