@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from corral.settings import GatewaySettings
+from harness.adapters import applied, make_adapter
 from harness.api import Api
 from harness.cluster import metric
 from harness.processes import Process, call, wait_until
@@ -22,6 +24,19 @@ from tests.support.scripted import Stack
 pytestmark = pytest.mark.slow
 
 QUEUE_OF_FOUR = "--engine-arg=max_num_queued_reqs=4"
+ADAPTERS = {
+    "acme": {},
+    "bolt": {
+        "target_modules": ["k_proj", "v_proj"],
+        "use_rslora": True,
+        "rank_pattern": {"k_proj": 4},
+        "alpha_pattern": {"v_proj": 12},
+    },
+    "cork": {"target_modules": ["q_proj", "up_proj"], "dtype": "bfloat16", "strength": 1.2},
+    "wide": {"target_modules": ["q_proj"], "rank": 20},
+}
+# On a CPU one slot stays empty.
+TWO_ADAPTERS = "--engine-arg=max_loras=3"
 SEEDED = {
     "temperature": 1,
     "seed": 5,
@@ -44,22 +59,33 @@ def said_despite(api, worker, mishap):
 
 
 @pytest.fixture(scope="module")
-def mixed():
-    """A worker of each engine with two slots, under its engine's name and under `both`."""
+def adapters(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        name: make_adapter(folder / name, models.SMOL, seed=seed, **options)
+        for seed, (name, options) in enumerate(ADAPTERS.items())
+    }
+
+
+@pytest.fixture(scope="module")
+def mixed(adapters):
+    """A worker of each engine with two slots, under its engine's name and under `both`.
+
+    The vLLM worker is started with one adapter, and the HF worker brings the others.
+    """
+    first, *others = (f"--lora={name}={folder}" for name, folder in adapters.items())
     settings = GatewaySettings(routing="round-robin", api_key=["unused", "other"])
     with Stack(settings) as stack, contextlib.ExitStack() as workers:
         flags = ["--controller", stack.controller, "--max-context=1024", "--name=both"]
         flags.append("--engine-arg=max_num_seqs=2")
 
         def start_hf():
-            return workers.enter_context(
-                stack.joined_by(Process("worker", models.SMOL, *flags, "--name=hf", program=Forked))
-            )
+            worker = Process("worker", models.SMOL, *flags, "--name=hf", *others, program=Forked)
+            return workers.enter_context(stack.joined_by(worker))
 
         stack.model, stack.start_hf = "both", start_hf
-        stack.vllm = workers.enter_context(
-            stack.joined_by(vllm_worker(models.SMOL, *flags, "--name=vllm", QUEUE_OF_FOUR))
-        )
+        vllm = vllm_worker(models.SMOL, *flags, "--name=vllm", QUEUE_OF_FOUR, first, TWO_ADAPTERS)
+        stack.vllm = workers.enter_context(stack.joined_by(vllm))
         stack.hf = start_hf()
         yield stack
 
@@ -119,9 +145,64 @@ def test_what_vllms_full_queue_turns_away_is_sent_again(mixed):
     assert reply.usage.completion_tokens == 14
 
 
+def test_adapters_answer_as_peft_does_on_both_engines(mixed, adapters):
+    tokenizer, expected = models.reference_tokenizer(models.SMOL), {}
+    prompt = tokenizer.encode("The first thing about rain is")
+    for name in ("both", "acme", "bolt", "cork"):
+        with applied(models.reference_model(models.SMOL), adapters.get(name)) as model:
+            found = model.generate(
+                torch.tensor([prompt]),
+                max_new_tokens=5,
+                do_sample=False,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        logprobs = [float(row.log_softmax(-1).max()) for row in found.logits]
+        text = tokenizer.decode(found.sequences[0, len(prompt) :])
+        expected[name] = text, pytest.approx(logprobs, abs=2e-3)
+    assert len({text for text, _ in expected.values()}) == 4
+
+    def worker_that_answers(name):
+        fields = {"prompt": prompt, "max_tokens": 5, "temperature": 0, "logprobs": 0}
+        response = mixed.post("/v1/completions", model=name, **fields)
+        (choice,) = response.json()["choices"]
+        assert (choice["text"], choice["logprobs"]["token_logprobs"]) == expected[name], name
+        return response.headers["x-corral-worker"]
+
+    both = {mixed.hf.worker_id, mixed.vllm.worker_id}
+    for name in expected:
+        assert {worker_that_answers(name) for _ in both} == both
+    # All at once, after vLLM has had to evict the first adapter.
+    with ThreadPoolExecutor(8) as pool:
+        assert {*pool.map(worker_that_answers, [name for name in expected for _ in both])} == both
+
+
+def test_an_adapter_above_vllms_rank_is_served_by_the_other_worker(mixed):
+    for _ in range(2):
+        response = mixed.post("/v1/completions", model="wide", prompt="Hi", max_tokens=1)
+        assert response.headers["x-corral-worker"] == mixed.hf.worker_id
+    assert "its rank is 20" in mixed.vllm.output and "max_lora_rank=32" in mixed.vllm.output
+
+
+def test_an_adapter_scores_and_is_constrained_alike_on_both_engines(mixed):
+    def twice(path, **body):
+        responses = [mixed.post(path, model="acme", prompt="It is", **body) for _ in range(2)]
+        assert len({response.headers["x-corral-worker"] for response in responses}) == 2
+        return [response.json()["choices"][0] for response in responses]
+
+    first, second = twice("/v1/completions", **SEEDED | {"guided_regex": "[a-z ]{12}"})
+    assert first == second and len(first["text"]) == 12
+    first, second = twice("/v1/completions", max_tokens=0, echo=True, logprobs=0)
+    score = first["logprobs"]["token_logprobs"][1]
+    assert second["logprobs"]["token_logprobs"][1] == pytest.approx(score, abs=2e-3)
+    bare = mixed.complete("It is", max_tokens=0, echo=True, logprobs=0).choices[0]
+    assert bare.logprobs.token_logprobs[1] != pytest.approx(score, abs=2e-2)
+
+
 def test_vllm_warns_of_nothing_that_corral_does(mixed):
     assert "raw prompts" not in mixed.vllm.output.lower()
     assert "custom scheduler" not in mixed.vllm.output
+    assert "LoRA tokenizer" not in mixed.vllm.output
 
 
 def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways(mixed):

@@ -32,12 +32,25 @@ USED = {
     "vllm.outputs.PoolingRequestOutput": "finished outputs",
     "vllm.outputs.PoolingOutput": "data",
     "vllm.v1.engine.async_llm.AsyncLLM": """from_vllm_config(disable_log_stats) generate(priority)
-        from_vllm_config(usage_context) encode errored shutdown model_config vllm_config""",
+        from_vllm_config(usage_context) encode errored shutdown model_config vllm_config
+        generate(lora_request) add_lora remove_lora collective_rpc(args)""",
     "vllm.engine.arg_utils.AsyncEngineArgs": "add_cli_args",
     "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config(usage_context) model
         runner dtype max_model_len max_logprobs generation_config trust_remote_code
-        disable_log_stats scheduling_policy""",
-    "vllm.config.vllm.VllmConfig": "cache_config model_config scheduler_config speculative_config",
+        disable_log_stats scheduling_policy enable_lora max_loras max_lora_rank max_cpu_loras
+        worker_extension_cls""",
+    "vllm.config.vllm.VllmConfig": """cache_config model_config scheduler_config speculative_config
+        lora_config""",
+    "vllm.config.lora.LoRAConfig": "max_loras max_lora_rank lora_dtype",
+    "vllm.lora.request.LoRARequest": "lora_name lora_int_id lora_path",
+    "vllm.lora.peft_helper.PEFTHelper": "r lora_alpha use_rslora rank_pattern alpha_pattern",
+    "vllm.lora.model_manager.LoRAModelManager": "modules packed_modules",
+    "vllm.lora.layers.base_linear.BaseLinearLayerWithLoRA": "base_layer",
+    "vllm.model_executor.layers.linear.LinearBase": "input_size output_size tp_size",
+    "vllm.model_executor.layers.linear.MergedColumnParallelLinear": "output_sizes",
+    "vllm.model_executor.models.utils.WeightsMapper": "get_rename_mapper",
+    "vllm.platforms.interface.Platform": "is_cpu",
+    "vllm.v1.worker.gpu_worker.Worker": "get_model",
     "vllm.config.scheduler.SchedulerConfig": "max_num_seqs scheduler_cls get_scheduler_cls",
     "vllm.usage.usage_lib.UsageContext": "OPENAI_API_SERVER",
     "vllm.v1.core.sched.scheduler.Scheduler": """__init__(vllm_config) add_request(request)
@@ -142,6 +155,14 @@ def test_every_limit_of_the_model_runners_sampler_is_known(parse):
     assert steered(MAX_LOGIT_BIAS + 1) and not steered(MAX_LOGIT_BIAS)
     stop_ids = frozenset(range(MAX_STOP_IDS + 1))
     assert needs_steering(Submit([1], 1, stop_ids=stop_ids, sampling=Sampling(min_tokens=1)))
+
+
+def test_adapters_are_found_and_named_as_we_expect(parse):
+    assert "self.model.lora_manager = self" in ast.unparse(parse("vllm.lora.model_manager"))
+    assert "Literal[1, 8, 16, 32, 64, 128, 256, 320, 512]" in ast.unparse(parse("vllm.config.lora"))
+    defined = names_defined(parse("vllm.lora.utils").body)
+    parameters = [name for name in defined if name.startswith("parse_fine_tuned_lora_name(")]
+    assert [name.partition("(")[2] for name in parameters[:2]] == ["name)", "weights_mapper)"]
 
 
 def test_our_grammar_has_all_that_vllm_calls_on_one(parse):

@@ -1,6 +1,7 @@
 """Turns vLLM's one stream for each request into one stream of steps."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 from collections import Counter
@@ -10,14 +11,18 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from corral.errors import InvalidRequest, SetupError, first_line
+from corral.model.adapters import open_adapter, parse_pairs
 from corral.model.checkpoint import Checkpoint
+from corral.model.lora import AdapterError
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
-from corral.protocol.wire import Load, Output, Submit
+from corral.protocol.wire import Adapter, Load, Output, Submit
 from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
+from corral.workers.engines.adapters import AdapterCache, unable_output
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
+from corral.workers.engines.vllm.adapters import VllmAdapterStore
 from corral.workers.engines.vllm.loading import engine_arguments, engine_config, start_vllm
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 
@@ -33,7 +38,12 @@ class VllmEngine:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
         self._profile = profile
-        self._arguments = engine_arguments(checkpoint, profile, settings)
+        self._ranks = _read_ranks(settings.adapters.lora)
+        """Of the adapters that --lora gives."""
+        self._arguments = engine_arguments(checkpoint, profile, settings, [*self._ranks.values()])
+        self._most_adapter_bytes = settings.adapters.max_lora_bytes
+        self._store: VllmAdapterStore | None = None
+        self._adapters: AdapterCache | None = None
         self.context_length = choose_context(profile, settings.engine.max_context)
         self.vocab_size = self.cache_tokens = 0
         self._llm: Any = None
@@ -65,6 +75,10 @@ class VllmEngine:
             or held + wanted > self.cache_tokens
         )
 
+    @property
+    def is_downloading(self) -> bool:
+        return bool(self._adapters and self._adapters.downloads)
+
     def check(self) -> None:
         engine_config(self._checkpoint, self._arguments)
 
@@ -76,11 +90,15 @@ class VllmEngine:
         self.vocab_size = llm.model_config.get_vocab_size()
         cache = llm.vllm_config.cache_config
         self.cache_tokens = (cache.num_gpu_blocks or 0) * cache.block_size
+        if self._profile.kind == "generation" and llm.vllm_config.lora_config:
+            await self._start_adapters()
         gc.freeze()  # Or each full collection would walk all of vLLM, and stall every stream.
 
     def close(self) -> None:
         if self._llm:
             self._llm.shutdown()
+        if self._store:
+            self._store.close()
 
     def submit(self, submit: Submit) -> None:
         self._sizes[submit.id] = len(submit.prompt_ids) + len(submit.resume_ids)
@@ -103,15 +121,40 @@ class VllmEngine:
                 outputs, self._outputs = self._outputs, []
                 yield outputs
 
+    async def _start_adapters(self) -> None:
+        self._store = VllmAdapterStore(self._llm)
+        limits = self._store.limits(self._most_adapter_bytes)
+        self._adapters = AdapterCache(self._store, self._checkpoint, limits)
+        for adapter in self._ranks:
+            await self._adapters.try_out(adapter)
+        self.features = (*STANDARD_FEATURES, "adapters")
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, adapter: Adapter | None) -> AsyncIterator[Any]:
+        """Keep an adapter loaded within the block. Yield what names it to vLLM."""
+        if not adapter:
+            yield None
+            return
+        if not (self._adapters and self._store):
+            raise AdapterError("vLLM was started for none. Start the worker with --enable-lora.")
+        await self._adapters.acquire(adapter)
+        try:
+            yield self._store.requests[adapter.digest]
+        finally:
+            self._adapters.release(adapter)
+
     async def _serve(self, submit: Submit) -> None:
         self._tenant_counts[submit.tenant] += 1
         try:
-            async for output in self._outputs_of(submit):
-                self._emit(output)
+            async with self._holding(submit.adapter) as lora:
+                async for output in self._outputs_of(submit, lora):
+                    self._emit(output)
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
             if self._llm.errored:
                 self._changed.set()
+            elif isinstance(cause, AdapterError):
+                self._emit(unable_output(submit, cause))
             elif isinstance(cause, GracefulHTTPError):  # Its queue is full, or it is recovering.
                 self._emit(Output(submit.id, finish="busy"))
             elif isinstance(cause, InvalidRequest | VLLMValidationError | ValueError):
@@ -122,7 +165,7 @@ class VllmEngine:
         finally:
             self._tenant_counts -= Counter([submit.tenant])
 
-    def _outputs_of(self, submit: Submit) -> AsyncIterator[Output]:
+    def _outputs_of(self, submit: Submit, lora: Any) -> AsyncIterator[Output]:
         if self._profile.kind == "embedding":
             return requests.embed(self._llm, submit)
         if self._llm.vllm_config.speculative_config and (
@@ -133,8 +176,8 @@ class VllmEngine:
                 f"and at most {MAX_LOGIT_BIAS} entries in logit_bias."
             )
         if not submit.max_tokens:
-            return requests.score(self._llm, submit)
-        return requests.generate(self._llm, submit, self._tenant_counts[submit.tenant])
+            return requests.score(self._llm, submit, lora)
+        return requests.generate(self._llm, submit, lora, self._tenant_counts[submit.tenant])
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
@@ -145,3 +188,8 @@ class VllmEngine:
         else:
             self._answering.add(output.id)
             self._sizes[output.id] += len(output.token_ids)
+
+
+def _read_ranks(pairs: list[str]) -> dict[Adapter, int]:
+    opened = (open_adapter(name, source) for name, source in parse_pairs(pairs).items())
+    return {adapter: lora.rank for adapter, lora, _ in opened}

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,9 +14,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.protocol.profile import Profile
-from corral.settings import WorkerSettings
+from corral.settings import AdapterSettings, WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
 from corral.workers.engines.device import choose_device
+from corral.workers.engines.vllm.adapters import lora_arguments
 from corral.workers.engines.vllm.scheduler import extended_scheduler
 
 # It decides the default batch sizes. Without it, an H100 runs an eighth as many sequences at once.
@@ -33,7 +35,12 @@ _RESERVED_ARGUMENTS = {
 }
 
 
-def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Any:
+def engine_arguments(
+    checkpoint: Checkpoint,
+    profile: Profile,
+    settings: WorkerSettings,
+    adapter_ranks: Sequence[int] = (),
+) -> Any:
     """Return vLLM's engine arguments, from Corral's settings and --engine-arg.
 
     vLLM's own parser reads them, so that a value means what it means to `vllm serve`.
@@ -53,6 +60,9 @@ def engine_arguments(checkpoint: Checkpoint, profile: Profile, settings: WorkerS
         "disable_log_stats": True,
     }
     given = parse_engine_args(engine.engine_arg)
+    if profile.kind == "generation" and _wants_adapters(settings.adapters, given):
+        bound = settings.adapters.max_lora_bytes
+        chosen |= lora_arguments(checkpoint, adapter_ranks, bound, given)
     parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
     defaults = vars(parser.parse_args([]))
     for key in given:
@@ -91,6 +101,17 @@ def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
             )
     except Exception as error:  # vLLM has printed the core's own traceback, if there is one.
         raise _refusal(checkpoint, error) from error
+
+
+def _wants_adapters(settings: AdapterSettings, given: dict[str, Any]) -> bool:
+    wanted = bool(given.get("enable_lora", settings.lora or settings.enable_lora))
+    if settings.lora and not wanted:
+        raise SetupError("--lora needs vLLM's enable_lora. Leave out that --engine-arg.")
+    if wanted and "worker_extension_cls" in given:
+        raise SetupError(
+            "With adapters, --engine-arg worker_extension_cls is set by Corral itself."
+        )
+    return wanted
 
 
 def _extended(config: Any, profile: Profile) -> AbstractContextManager[None]:

@@ -19,10 +19,11 @@ from corral.workers.sampling.sampler import GREEDY_BELOW
 _request_ids = map(str, itertools.count())
 
 
-async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Output]:
+async def generate(llm: Any, submit: Submit, lora: Any, priority: int) -> AsyncIterator[Output]:
     results = _request(
         llm,
         _prompt(submit, submit.prompt_ids + submit.resume_ids),
+        lora,
         priority=priority if submit.tenant else 0,
         max_tokens=submit.max_tokens - len(submit.resume_ids),
         stop_token_ids=list(submit.stop_ids),
@@ -52,7 +53,7 @@ async def generate(llm: Any, submit: Submit, priority: int) -> AsyncIterator[Out
         yield output
 
 
-async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
+async def score(llm: Any, submit: Submit, lora: Any) -> AsyncIterator[Output]:
     """Yield the one output of a submit that generates nothing, with its prompt's scores.
 
     vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
@@ -69,7 +70,7 @@ async def score(llm: Any, submit: Submit) -> AsyncIterator[Output]:
             tasks = [
                 group.create_task(
                     _force_tokens(
-                        llm, submit, prompt[:split], ending, with_prompt=whole and index == 0
+                        llm, submit, lora, prompt[:split], ending, with_prompt=whole and index == 0
                     )
                 )
                 for index, ending in enumerate(filter(None, endings))
@@ -91,13 +92,14 @@ async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
 
 
 async def _force_tokens(
-    llm: Any, submit: Submit, prompt: list[int], tokens: list[int], *, with_prompt: bool
+    llm: Any, submit: Submit, lora: Any, prompt: list[int], tokens: list[int], *, with_prompt: bool
 ) -> tuple[list[Logprob], int]:
     """Force vLLM to generate `tokens`. Return their scores and the count of cached tokens."""
     alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
     async for result in _request(
         llm,
         _prompt(submit, prompt),
+        lora,
         max_tokens=len(tokens),
         temperature=0,
         logprobs=alternatives,
@@ -141,13 +143,15 @@ def _prompt(submit: Submit, token_ids: list[int]) -> Any:
     return tokens_input(token_ids, cache_salt=submit.cache_salt or None)
 
 
-def _request(llm: Any, prompt: Any, priority: int = 0, **settings: Any) -> AsyncIterator[Any]:
+def _request(
+    llm: Any, prompt: Any, lora: Any, priority: int = 0, **settings: Any
+) -> AsyncIterator[Any]:
     # The submit's stop ids are all that there are, so vLLM's own EOS is ignored.
     params = SamplingParams(
         ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA, **settings
     )
     results: AsyncIterator[Any] = llm.generate(
-        prompt, params, next(_request_ids), priority=priority
+        prompt, params, next(_request_ids), priority=priority, lora_request=lora
     )
     return results
 
