@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from corral.errors import InvalidRequest
 
@@ -11,6 +11,7 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 REMOTE_KEY_VARIABLE = "CORRAL_REMOTE_KEY"
 """Holds the key of the remote engine's server. It has no flag, because `ps` shows flags."""
 
+Settings = TypeVar("Settings")
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 
 
@@ -248,6 +249,16 @@ def flat_values(settings: Any) -> dict[str, Any]:
         elif value != each.default:
             values[each.name] = value
     return values
+
+
+def from_flat(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """Build a settings class, and its nested ones, from those flat values that belong to it."""
+    given = {
+        each.name: from_flat(each.type, values) if is_dataclass(each.type) else values[each.name]  # type: ignore[arg-type]
+        for each in fields(kind)  # type: ignore[arg-type]
+        if is_dataclass(each.type) or each.name in values
+    }
+    return kind(**given)
 
 
 def as_flags(values: Mapping[str, Any]) -> Iterator[str]:

@@ -1,16 +1,19 @@
 """Reads the file that describes a fleet, and checks all of it before anything is started."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     ValidationError,
@@ -18,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from corral import vllm_flags
 from corral.errors import CorralError, SetupError, quote
 from corral.model.named_templates import FORMATS
 from corral.records.decoding import decode
@@ -25,6 +29,9 @@ from corral.settings import GatewaySettings, ServerSettings, WorkerSettings, fla
 from corral.validation import Fault, Location, main_fault
 
 SECRET = re.compile(r"env:([A-Za-z_]\w*)")
+
+USABLE_GPU_MEMORY = 0.9
+"""The part of a shared GPU that is divided. The rest is for CUDA's own use in each process."""
 
 
 def _secret(value: str) -> str:
@@ -70,18 +77,31 @@ def _with_flags(*settings: type, without: tuple[str, ...]) -> Any:
         field for kind in settings for field in flat_fields(kind) if field.name not in without
     ):
         kind, flag = get_args(field.type)
+        if any(get_origin(each) is Literal for each in (kind, *get_args(kind))):
+            kind = Annotated[kind, BeforeValidator(_lowercase)]
         fields[field.name] = kind, Field(None, ge=None if field.name == "stop_id" else flag.minimum)
     return create_model("Flags", __base__=_Section, **fields)
 
 
+def _lowercase(choice: Any) -> Any:
+    return choice.strip().lower() if isinstance(choice, str) else choice
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value] if value != "" else []
+
+
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Text = Annotated[str, Field(min_length=1)]
+Secret = Annotated[str, AfterValidator(_secret)]
 
 
 class Autoscaling(_Section):
     """The range of a model's replicas, and when their number changes."""
 
-    min: Count = 1
+    min: Annotated[int, Field(ge=0)] = 1
+    """With 0, the model is loaded on demand."""
     max: Count
     target_requests: Annotated[float, Field(gt=0)] = 16
     upscale_seconds: Annotated[float, Field(ge=0)] = 10
@@ -94,16 +114,62 @@ class Autoscaling(_Section):
         return self
 
 
-class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "engine_arg", "lora"))):  # type: ignore[misc]
+_WorkerFlags = _with_flags(WorkerSettings, without=("name", "generation", "engine_arg", "lora"))
+
+
+class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
     """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
 
-    model: Annotated[str, Field(min_length=1)]
-    name: str = ""
+    model: Text
+    name: Annotated[list[Text], BeforeValidator(_listed)] = []
+    lora: dict[Text, Text] = {}
+    remote_key: Secret | None = None
     engine_args: dict[str, Any] = {}
     replicas: Count | Autoscaling = 1
     cpus: Annotated[float, Field(ge=0)] = 1
     gpus: Annotated[float, Field(ge=0)] = 0
     accelerator_type: str | None = None
+
+    @property
+    def scaling(self) -> Autoscaling:
+        """Its replicas as a range, even if they are one number."""
+        replicas = self.replicas
+        return Autoscaling(min=replicas, max=replicas) if isinstance(replicas, int) else replicas
+
+    @property
+    def all_names(self) -> list[str]:
+        """The model's names and its adapters'."""
+        return [*self.name, *self.lora]
+
+    @property
+    def lora_pairs(self) -> list[str]:
+        """Its adapters as values of --lora."""
+        return [f"{name}={source}" for name, source in self.lora.items()]
+
+    def worker_flags(self, *, auto_may_be_vllm: bool) -> dict[str, Any]:
+        """Return its workers' flags, with those that follow from its resources.
+
+        Its adapters are not among them, so that they change without a restart.
+        """
+        flags: dict[str, Any] = self.flags()
+        engine_args = dict(self.engine_args)
+        holds_weights = self.engine not in ("synthetic", "remote") and not self.remote_url
+        if holds_weights and self.gpus > 1:
+            flags["engine"] = "vllm"
+            engine_args.setdefault("tensor_parallel_size", int(self.gpus) // self.other_ranks)
+        elif holds_weights and 0 < self.gpus < 1:
+            share = round(self.gpus * USABLE_GPU_MEMORY, 3)
+            engine_args.setdefault("gpu_memory_utilization", share)
+        engine = flags.get("engine", "auto")
+        if "lora" in self.model_fields_set and (
+            engine == "vllm" or (engine == "auto" and auto_may_be_vllm)
+        ):
+            flags["enable_lora"] = True
+        flags["engine_arg"] = [
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in sorted(engine_args.items())
+        ]
+        return flags
 
     @property
     def other_ranks(self) -> int:
@@ -113,9 +179,19 @@ class ModelSection(_with_flags(WorkerSettings, without=("name", "generation", "e
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self.name = self.name or self.model
-        if "," in self.name:
-            raise ValueError(f"has a comma in the name {quote(self.name)}")
+        self.name = self.name or [self.model]
+        if with_comma := [name for name in self.all_names if "," in name]:
+            raise ValueError(
+                f"has a comma in the name {quote(with_comma[0])}; write several as [one, two]"
+            )
+        if with_equals := [name for name in self.lora if "=" in name]:
+            raise ValueError(f"has an equals sign in the adapter's name {quote(with_equals[0])}")
+        if self.engine == "remote" and not self.remote_url:
+            raise ValueError("has the engine remote, and needs a remote_url")
+        if self.remote_key and not self.remote_url:
+            raise ValueError("has a remote_key but no remote_url")
+        if self.remote_url and self.lora:
+            raise ValueError("has adapters, which the remote engine cannot apply")
         if self.gpus > 1 and (self.engine == "hf" or not self.gpus.is_integer()):
             raise ValueError(
                 f"has {self.gpus:g} gpus; above 1, that must be a whole number, and the engine vllm"
@@ -136,13 +212,15 @@ class GatewaySection(_with_flags(GatewaySettings, ServerSettings, without=("redi
 
     port: Port = 8000
     replicas: Count = 1
-    api_key: Annotated[str, AfterValidator(_secret)] | None = None
+    api_key: Secret | None = None
 
 
 class ControllerSection(_Section):
-    """The `controller` section."""
+    """The `controller` section. Only `corral serve` uses its address."""
 
     replicas: Count = 1
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
 
 
 class UiSection(_Section):
@@ -160,11 +238,13 @@ class ClusterFile(_Section):
     gateway: GatewaySection = GatewaySection()
     ui: bool | UiSection = False
     redis: Annotated[str, AfterValidator(_redis_url)] | None = None
+    max_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Only `corral serve` uses it."""
     models: Annotated[list[ModelSection], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        names = [model.name for model in self.models]
+        names = [name for model in self.models for name in model.all_names]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"has two models named {twice[0]}")
         if self.controller.replicas > 1 and not self.redis:
@@ -176,12 +256,21 @@ class _Loader(yaml.SafeLoader):
     """Reads names as they are spelt. To YAML, 1.10 is 1.1, 0123 is 83 and 2024-08-06 is a date."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
         for key, value in node.value:
-            is_name = key.value in ("model", "name", "revision")
-            if is_name and isinstance(value, yaml.ScalarNode) and mapping[key.value] is not None:
-                mapping[key.value] = value.value
-        return mapping
+            if key.value in ("model", "name", "revision", "lora"):
+                _read_as_text(value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_as_text(node: yaml.Node) -> None:
+    """Mark a scalar, or the scalars of a list or mapping, as text unless they are empty."""
+    if isinstance(node, yaml.MappingNode):
+        nodes = [each for pair in node.value for each in pair]
+    else:
+        nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    for each in nodes:
+        if isinstance(each, yaml.ScalarNode) and not each.tag.endswith((":null", ":merge")):
+            each.tag = yaml.resolver.BaseResolver.DEFAULT_SCALAR_TAG
 
 
 def read_cluster_file(path: Path) -> ClusterFile:
@@ -235,17 +324,24 @@ def _explain(fault: Fault, lines: dict[Location, int]) -> str:
         case "unknown":
             owner = next((k for k in reversed(location[:-1]) if isinstance(k, str)), "")
             known = list(_SECTIONS.get(owner, ClusterFile).model_fields)
-            similar = difflib.get_close_matches(key.lower(), known, n=1)
-            advice = (
-                f"Did you mean {similar[0]}?" if similar else f"Known here: {', '.join(known)}."
-            )
-            return f"{where}: {quote(key)} is not a known key. {advice}"
+            return f"{where}: {quote(key)} is not a known key. {_advice(key, known)}"
         case "missing":
             return f"{where}: {key} needs {fault.location[-1]}."
         case "inconsistent":
             return f"{where}: {key} {fault.problems[0]}."
-    value = "" if key in ("api_key", "redis") else f"; it is {quote(fault.value)}"
+    value = "" if key in ("api_key", "remote_key", "redis") else f"; it is {quote(fault.value)}"
     return f"{where}: {key} should {fault.problems[0]}{value}."
+
+
+def _advice(key: str, known: list[str]) -> str:
+    """Return what to write instead of an unknown key, which may be one of vLLM's flags."""
+    key = key.lower().lstrip("-").replace("-", "_")
+    if key in vllm_flags.ENGINE_ARGS:
+        return f"Write it in a model's engine_args, as engine_args: {{{key}: VALUE}}."
+    if key in vllm_flags.OTHERWISE:
+        return vllm_flags.OTHERWISE[key]
+    similar = difflib.get_close_matches(vllm_flags.RENAMED.get(key, key), known, n=1)
+    return f"Did you mean {similar[0]}?" if similar else f"Known here: {', '.join(known)}."
 
 
 _SECTIONS: dict[str, type[BaseModel]] = {
@@ -263,10 +359,15 @@ def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
     def resolved(value: str) -> str:
         return str((folder / Path(value).expanduser()).absolute())
 
+    def resolved_if_folder(source: str) -> str:
+        is_folder = source.startswith((".", "~")) or (folder / source).is_dir()
+        return resolved(source) if is_folder else source
+
     for name in {"keys", "tls_cert", "tls_key"} & cluster.gateway.model_fields_set:
         setattr(cluster.gateway, name, resolved(getattr(cluster.gateway, name)))
     for model in cluster.models:
         if model.chat_template and model.chat_template not in FORMATS:
             model.chat_template = resolved(model.chat_template)
-        if model.model.startswith((".", "~")) or (folder / model.model).is_dir():
-            model.model = resolved(model.model)
+        model.model = resolved_if_folder(model.model)
+        for name, source in model.lora.items():
+            model.lora[name] = resolved_if_folder(source)

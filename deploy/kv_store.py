@@ -14,10 +14,15 @@ from ray.experimental import internal_kv as kv
 from corral.deploy.cluster_file import SECRET
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE
+from corral.settings import REMOTE_KEY_VARIABLE
 
 _NAMESPACE = b"corral-v1"
 # Variables that a role gets if they are set, even if the cluster file does not name them.
-_IMPLICIT_SECRETS = {"worker": ["HF_TOKEN"], "gateway": ["CORRAL_API_KEY"]}
+_IMPLICIT_SECRETS = {
+    "controller": ["HF_TOKEN"],
+    "worker": ["HF_TOKEN"],
+    "gateway": ["CORRAL_API_KEY"],
+}
 
 
 def put(key: str, value: str, *, overwrite: bool = True) -> None:
@@ -87,6 +92,8 @@ def _secrets_of(args: dict[str, Any]) -> list[str]:
     named = [
         secret[1] for value in args.get("env", {}).values() if (secret := SECRET.fullmatch(value))
     ]
+    if any(flag.startswith("--remote-url=") for flag in args.get("flags", ())):
+        named.append(REMOTE_KEY_VARIABLE)
     return [TOKEN_VARIABLE, *_IMPLICIT_SECRETS.get(args["role"], ()), *named]
 
 

@@ -27,6 +27,9 @@ spec:
         ray_actor_options:
           num_cpus: 0
           resources: {'node:__internal_head__': 0.001}
+        user_config:
+          names: [ibm-granite/granite-4.0-350m]
+          declared: []
     - name: corral-gateway
       route_prefix: null
       import_path: corral.deploy.replicas:build

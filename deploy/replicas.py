@@ -15,11 +15,14 @@ import httpx
 import ray
 from ray import serve
 
-from corral.deploy import kv_store
+from corral.deploy import kv_store, on_demand
 from corral.deploy.local_ray import HOME_VARIABLE
 from corral.protocol.cluster_token import TOKEN_VARIABLE
+from corral.protocol.controller_client import ControllerClient
 from corral.runtime.child import Child
 from corral.runtime.server import listen
+
+_REMOVAL_SECONDS = 30
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -37,8 +40,21 @@ def by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
     """
     sequences = (context.aggregated_metrics or {}).get("sequences")
     if not sequences:
-        return context.target_num_replicas, {}
-    return max(sum(sequences.values()) / context.config.get_target_ongoing_requests(), 1), {}
+        wanted = context.target_num_replicas
+    else:
+        wanted = max(sum(sequences.values()) / context.config.get_target_ongoing_requests(), 1)
+    if context.config.min_replicas or wanted > 1:
+        return wanted, {"used_at": context.current_time}
+
+    # A model on demand: it has one replica or none.
+    app, now = context.app_name, context.current_time
+    if on_demand.has_failed(app):
+        return 0, {}
+    if not wanted:
+        return int(on_demand.is_awaited(app)), {"used_at": now}
+    is_used = not sequences or any(sequences.values())  # One that loads reports none.
+    used_at = now if is_used else context.policy_state.get("used_at", now)
+    return int(now - used_at <= context.config.downscale_delay_s), {"used_at": used_at}
 
 
 @serve.deployment(max_constructor_retry_count=2)
@@ -47,6 +63,8 @@ class Replica:
 
     async def __init__(self, args: dict[str, Any], generation: int) -> None:  # type: ignore[misc]
         self._role, self._gateway = args["role"], ""
+        self._failed_at: float | None = None
+        self._outputs = 0
         self._folder = tempfile.TemporaryDirectory(prefix="corral-")
         self._controller_file = Path(self._folder.name) / "controller"
         self._last_lines = deque[str](maxlen=20)
@@ -61,35 +79,57 @@ class Replica:
         self._child = await Child.start([self._role, *flags], env, stderr=asyncio.subprocess.PIPE)
         self._relaying = asyncio.create_task(self._relay_log())
         self._syncing = asyncio.create_task(self._sync_addresses())
-        while not await self._get("/" if self._role == "ui" else "/health"):
-            await self.check_health()
-            await asyncio.sleep(0.2)
-        if self._role == "worker":
+        self._app = serve.get_replica_context().app_name
+        was_awaited = self._role == "worker" and on_demand.is_awaited(self._app)
+        try:
+            while not await self._get("/" if self._role == "ui" else "/health"):
+                await self.check_health()
+                await asyncio.sleep(0.2)
+        except RuntimeError as error:
+            if not was_awaited:
+                raise
+            # Serve would retry, and then give up for good. So the policy removes this replica.
+            on_demand.report_failure(self._app, self._child.told("error") or str(error))
+            self._failed_at = time.monotonic()
+        if self._role == "controller":
+            controller = ControllerClient(self._url, token=self._secret)
+            self._models = on_demand.ClusterModels(controller, env)
+            self._declaring = asyncio.create_task(self._models.run())
+        if self._role == "worker" and not self._failed_at:
             # Give gateways time to link to it before Serve stops its predecessor.
             await asyncio.sleep(1)
 
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        """Take the models that the controller's replica declares."""
+        await self._models.configure(config)
+
     async def check_health(self) -> None:
+        if self._failed_at and time.monotonic() < self._failed_at + _REMOVAL_SECONDS:
+            return
         has_moved = self._gateway and self._gateway != kv_store.read("gateway")
         if has_moved and not await self._get(f"{self._gateway}/health"):
             raise RuntimeError("The UI's gateway has moved, so the UI must start again.")
         if self._child.process.returncode is not None:
             await self._child.stop(grace=0)
             await self._relaying
-            reasons = [
-                line.removeprefix("Error: ")
-                for line in self._last_lines
-                if line.startswith("Error: ")
-            ]
-            reason = (reasons or self._last_lines or [""])[-1]
+            reason = self._child.told("error") or (self._last_lines or [""])[-1]
             raise RuntimeError(f"The {self._role} {self._child.exit_description}. {reason}")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         response = await self._get("/health")
         load = response.json() if response else {}
-        return {"sequences": load.get("running", 0) + load.get("waiting", 0)}
+        # A short request may have come and gone since the last look.
+        outputs, self._outputs = self._outputs, load.get("outputs", 0)
+        sequences = load.get("running", 0) + load.get("waiting", 0)
+        return {"sequences": max(sequences, int(outputs != self._outputs))}
 
     async def report(self) -> dict[str, Any] | None:
-        """Return the replica's URL. A gateway adds its `/status`, or gives None if that fails."""
+        """Return the replica's URL. A gateway adds its `/status`, or gives None if that fails.
+
+        A controller adds why any models could not be declared.
+        """
+        if self._role == "controller":
+            return {"url": self._url, "errors": self._models.errors}
         if self._role != "gateway":
             return {"url": self._url}
         response = await self._get("/status")

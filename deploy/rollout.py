@@ -18,7 +18,16 @@ from ray.serve.schema import ServeDeploySchema
 
 from corral.deploy import kv_store
 from corral.deploy.capacity import shortfall
-from corral.deploy.serve_config import GATEWAY, PREFIX, App, label_of, model_of, serve_config
+from corral.deploy.serve_config import (
+    CONTROLLER,
+    GATEWAY,
+    PREFIX,
+    App,
+    label_of,
+    model_of,
+    replicas_of,
+    serve_config,
+)
 from corral.errors import SetupError, first_line
 
 _WAIT_SECONDS = 30
@@ -58,7 +67,7 @@ def roll_out(
     *,
     keep_secrets: bool = False,
 ) -> dict[str, Any]:
-    """Deploy the apps, and return the gateway's report once every model has a worker.
+    """Deploy the apps, and return the gateway's report once every model takes requests.
 
     If a part fails, all go back to what they were. On a first deployment, the others stay.
     """
@@ -71,9 +80,13 @@ def roll_out(
             progress(
                 f"{name} is not set here, so its earlier value stays. Set it empty to remove it."
             )
+        _stamp_declarations(apps)
     # A renamed model goes on serving until its successor does, if there is room for both.
     lingering = [] if shortfall([*apps, *removed], _nodes()) else removed
-    if failures := _watch(apps, _apply([*apps, *lingering]), options, progress):
+    failures = _watch(apps, _apply([*apps, *lingering]), options, progress)
+    if _declarations(apps).get("declared") and (errors := (report(CONTROLLER) or {}).get("errors")):
+        failures["declarations"] = "\n".join(errors)
+    if failures:
         kv_store.restore_secrets(old_secrets)
         _apply(
             list(before.values())
@@ -87,16 +100,20 @@ def roll_out(
         progress(f"{label_of(app)}: removing")
     if lingering:
         _watch(apps, _apply(apps), options, progress)
-    names, deadline = set(filter(None, map(model_of, apps))), time.monotonic() + 60
+    names = {*filter(None, map(model_of, apps)), *_declarations(apps).get("names", ())}
+    deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
-        if (status := report()) and names <= {
-            model["id"] for model in status["models"] if model["workers"]
-        }:
+        if (status := report()) and names <= set(available(status)):
             return status
         time.sleep(0.3)
     raise SetupError(
         "The replicas run, but the gateway has no link to the workers. Check the nodes' firewalls."
     )
+
+
+def available(status: dict[str, Any]) -> list[str]:
+    """Return the names in a gateway's report that have a worker or load on demand."""
+    return [model["id"] for model in status["models"] if model["workers"] or model.get("on_demand")]
 
 
 def take_down() -> None:
@@ -140,11 +157,24 @@ def replicas() -> list[dict[str, Any]]:
     ]
 
 
+def _declarations(apps: list[App]) -> dict[str, Any]:
+    (controller,) = (app["deployments"][0] for app in apps if app["name"] == CONTROLLER)
+    return controller.get("user_config") or {}
+
+
+def _stamp_declarations(apps: list[App]) -> None:
+    """Have the controller's replica look at its models again, although their config is the same."""
+    if (config := _declarations(apps)).get("declared"):
+        config["applied"] = time.time()
+
+
 def _check_capacity(apps: list[App], before: dict[str, App], options: RolloutOptions) -> None:
     if options.wait_for_nodes:
         return
     nodes = _nodes()
-    if missing := shortfall(apps, nodes):
+    # Models on demand can take turns, but each must fit beside those that always run.
+    unloaded = (shortfall(apps, nodes, extra=app) for app in apps if not replicas_of(app))
+    if missing := shortfall(apps, nodes) or next(filter(None, unloaded), None):
         raise SetupError(
             f"The cluster is too small: {missing} If it adds nodes by itself, "
             "pass --wait-for-nodes."

@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from corral.deploy.cluster_file import Autoscaling, ClusterFile, ModelSection, UiSection
-from corral.settings import WorkerSettings, as_flags
+from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, as_flags
 
 PREFIX = "corral-"
-GATEWAY = f"{PREFIX}gateway"
+CONTROLLER, GATEWAY = f"{PREFIX}controller", f"{PREFIX}gateway"
 App = dict[str, Any]
 
 _ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
@@ -29,7 +29,7 @@ def applications(cluster: ClusterFile) -> list[App]:
         _app(
             "controller",
             {"role": "controller", "env": redis},
-            _placement(cluster.controller.replicas),
+            _placement(cluster.controller.replicas) | {"user_config": _declarations(cluster)},
         ),
         _app(
             "gateway",
@@ -69,32 +69,49 @@ def replicas_of(app: App) -> int:
     return int(deployment.get("num_replicas") or deployment["autoscaling_config"]["min_replicas"])
 
 
-def _model_app(model: ModelSection) -> App:
-    engine_args, flags = dict(model.engine_args), model.flags()
-    flags.setdefault("threads", max(int(model.cpus), 1))
-    if model.engine != "synthetic" and model.gpus > 1:
-        flags["engine"] = "vllm"
-        engine_args.setdefault("tensor_parallel_size", int(model.gpus) // model.other_ranks)
-    elif model.engine != "synthetic" and 0 < model.gpus < 1:
-        engine_args.setdefault("gpu_memory_utilization", round(model.gpus * 0.9, 3))
-    flags["engine_arg"] = [
-        f"{key}={v if isinstance(v, str) else json.dumps(v)}"
-        for key, v in sorted(engine_args.items())
-    ]
+def _declarations(cluster: ClusterFile) -> dict[str, Any]:
+    """Return what the controller's replica is told of the models. It changes without a restart.
 
+    Only models with adapters or on demand are declared, since that needs their files on its node.
+    """
+    return {
+        "names": [name for model in cluster.models for name in model.all_names],
+        "declared": [
+            {
+                "app": PREFIX + _app_name(model),
+                "name": model.name[0],
+                "on_demand": not model.scaling.min,
+                "arguments": [*as_flags({"lora": model.lora_pairs}), *_worker_arguments(model)],
+            }
+            for model in cluster.models
+            if model.lora or not model.scaling.min
+        ],
+    }
+
+
+def _worker_arguments(model: ModelSection) -> list[str]:
+    flags = model.worker_flags(auto_may_be_vllm=bool(model.gpus))
+    engine_args = flags.pop("engine_arg")
+    flags.setdefault("threads", max(int(model.cpus), 1))
+    return [*as_flags(flags | {"engine_arg": engine_args, "name": model.name}), "--", model.model]
+
+
+def _app_name(model: ModelSection) -> str:
+    # Serve's names may not hold slashes, and two models must not come to the same one.
+    name = model.name[0]
+    slug = re.sub(r"[^\w-]", "-", name)
+    return f"model-{slug}" + f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}" * (slug != name)
+
+
+def _model_app(model: ModelSection) -> App:
     resources: dict[str, Any] = {"num_cpus": model.cpus, "num_gpus": model.gpus}
     if model.accelerator_type:
         resources["accelerator_type"] = model.accelerator_type
-    # Serve's names may not hold slashes, and two models must not come to the same one.
-    slug = re.sub(r"[^\w-]", "-", model.name)
-    slug += f"-{hashlib.sha256(model.name.encode()).hexdigest()[:6]}" * (slug != model.name)
+    args = {"role": "worker", "name": model.name[0], "flags": _worker_arguments(model)}
+    env = {"env": {REMOTE_KEY_VARIABLE: model.remote_key}} if model.remote_key else {}
     return _app(
-        f"model-{slug}",
-        {
-            "role": "worker",
-            "name": model.name,
-            "flags": [*as_flags(flags), f"--name={model.name}", "--", model.model],
-        },
+        _app_name(model),
+        args | env,
         {"ray_actor_options": resources, "max_surge_percent": 100, **_scaling(model.replicas)},
         model.drain_seconds,
     )
@@ -103,6 +120,8 @@ def _model_app(model: ModelSection) -> App:
 def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
     if isinstance(replicas, int):
         return {"num_replicas": replicas}
+    # The policy times the last replica's idleness itself, so that a failed load can end at once.
+    to_zero = {} if replicas.min else {"downscale_to_zero_delay_s": 0}
     return {
         "autoscaling_config": {
             "min_replicas": replicas.min,
@@ -110,6 +129,7 @@ def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
             "target_ongoing_requests": replicas.target_requests,
             "upscale_delay_s": replicas.upscale_seconds,
             "downscale_delay_s": replicas.downscale_seconds,
+            **to_zero,
             "metrics_interval_s": 1,
             "look_back_period_s": 4,
             "policy": {"policy_function": "corral.deploy.replicas:by_sequences"},

@@ -74,7 +74,7 @@ async def stream_many(url, streams, clients, keep_going=None, tokens=TOKENS):
             if not (keep_going(number) if keep_going else number < streams):
                 return
             body = {"messages": [{"role": "user", "content": str(number)}], "max_tokens": tokens}
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body |= {"model": "m", "stream": True, "stream_options": {"include_usage": True}}
             async with session.post(f"{url}/v1/chat/completions", json=body) as response:
                 events = [
                     json.loads(line[6:])

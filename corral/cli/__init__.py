@@ -14,6 +14,7 @@ from corral.cli import (
     choose,
     cluster,
     count,
+    describe,
     forget,
     inspect,
     key,
@@ -25,7 +26,7 @@ from corral.cli import (
 from corral.cli.flags import register
 from corral.cli.terminal import set_up_output
 from corral.errors import CorralError
-from corral.runtime.child import exit_with_parent
+from corral.runtime.child import exit_with_parent, tell_parent
 
 app = typer.Typer(
     help="Serve language models behind one OpenAI-compatible address.",
@@ -52,6 +53,7 @@ register(
     cluster.scale,
     cluster.down,
 )
+register(app, describe.describe, hidden=True)
 
 
 def main() -> NoReturn:
@@ -70,6 +72,7 @@ def main() -> NoReturn:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         print(f"Error: {error}", file=sys.stderr)
+        tell_parent("error", str(error))
         code = 2
     except* SystemExit as exits:
         code = exits.exceptions[0].code  # type: ignore[union-attr, assignment]

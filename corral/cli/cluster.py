@@ -1,6 +1,7 @@
 """`corral up`, `scale` and `down`: a fleet on Ray."""
 
 import importlib.util
+import logging
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ from typing import Annotated
 import typer
 
 from corral.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 Address = Annotated[
     str | None,
@@ -41,7 +44,10 @@ def up(
     from corral.deploy.cluster_file import read_cluster_file
     from corral.deploy.serve_config import PREFIX, applications, serve_config
 
-    apps = applications(read_cluster_file(file))
+    cluster = read_cluster_file(file)
+    if cluster.max_memory or cluster.controller.model_fields_set & {"host", "port"}:
+        log.warning("Only `corral serve` uses max_memory, controller.host and controller.port")
+    apps = applications(cluster)
     if dry_run:
         print(yaml.safe_dump(serve_config(apps), sort_keys=False), end="")
         return
@@ -56,7 +62,7 @@ def up(
         if started_here and not rollout.deployed():
             local_ray.stop()
         raise
-    names = [model["id"] for model in status["models"] if model["workers"]]
+    names = rollout.available(status)
     print(f"\nCorral is ready at {status['url']}/v1 with {', '.join(names)}")
     if page := rollout.report(f"{PREFIX}ui"):
         print(f"In a browser: {page['url']}/")

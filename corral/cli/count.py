@@ -45,7 +45,7 @@ def count(
     ] = False,
     format: Annotated[
         Literal["text", "json", "yaml", "csv"] | None,
-        typer.Option(help="Default: by the file's ending."),
+        typer.Option(help="Default: by the file's ending.", case_sensitive=False),
     ] = None,
     encoding: Annotated[
         str | None, typer.Option(help="For files that are not Unicode, such as cp1252.")

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
 
 import typer
+from typer.core import TyperCommand
 
+from corral import vllm_flags
 from corral.cli.terminal import set_up_logging
 from corral.errors import SetupError
-from corral.settings import flag_name
+from corral.settings import flag_name, from_flat
 
 Port = Annotated[
     int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")
@@ -21,10 +24,30 @@ ApiKey = Annotated[str | None, typer.Option(help="The key, if the gateway asks f
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-def register(app: typer.Typer, *commands: Callable[..., None]) -> None:
+class _Command(TyperCommand):
+    """A command that knows what to advise about vLLM's flags."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if any(parameter.name == "engine_arg" for parameter in self.params):
+            for argument in itertools.takewhile(lambda each: each != "--", args):
+                _refuse_vllm_flag(argument.partition("=")[0])
+        return super().parse_args(ctx, args)
+
+
+def _refuse_vllm_flag(flag: str) -> None:
+    short = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-q": "quantization"}
+    name = flag[2:].replace("-", "_") if flag.startswith("--") else short.get(flag, "")
+    if name in vllm_flags.ENGINE_ARGS:
+        raise SetupError(f"{flag} is the engine's. Pass it as: --engine-arg {name}=VALUE")
+    if advice := vllm_flags.OTHERWISE.get(name):
+        raise SetupError(f"{flag} is vLLM's. {advice}")
+
+
+def register(app: typer.Typer, *commands: Callable[..., None], hidden: bool = False) -> None:
     """Add commands to the app. Each flag can also be set by a `CORRAL_` variable."""
     for command in commands:
-        app.command(context_settings={"auto_envvar_prefix": "CORRAL"})(_flattened(command))
+        settings = {"auto_envvar_prefix": "CORRAL"}
+        app.command(cls=_Command, context_settings=settings, hidden=hidden)(_flattened(command))
 
 
 def parse_url(text: str, flag: str) -> str:
@@ -65,7 +88,12 @@ def _flattened(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         set_up_logging(as_json=values.get("log_format") == "json")
-        command(**{name: _gather(kind, name, values) for name, kind in kinds.items()})
+        command(
+            **{
+                name: from_flat(kind, values) if dataclasses.is_dataclass(kind) else values[name]  # type: ignore[arg-type]
+                for name, kind in kinds.items()
+            }
+        )
 
     unique = {parameter.name: parameter for parameter in parameters}  # Roles share some flags.
     run.__signature__ = inspect.Signature(list(unique.values()))  # type: ignore[attr-defined]
@@ -82,6 +110,12 @@ def _flags(settings: Any) -> Iterator[inspect.Parameter]:
         option = typer.Option(
             flag_name(field.name),
             *flag.aliases,
+            *(
+                flag_name(theirs)
+                for theirs, ours in vllm_flags.RENAMED.items()
+                if ours == field.name
+            ),
+            case_sensitive=False,
             help=flag.help,
             min=flag.minimum,
             rich_help_panel=settings.__name__.removesuffix("Settings"),
@@ -92,15 +126,3 @@ def _flags(settings: Any) -> Iterator[inspect.Parameter]:
             default=[] if get_origin(kind) is list else field.default,
             annotation=Annotated[kind, option],
         )
-
-
-def _gather(kind: Any, name: str, values: dict[str, Any]) -> Any:
-    """Return a parameter's value, rebuilding a settings class from the values of its flags."""
-    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        return values[name]
-    return kind(
-        **{
-            field.name: _gather(field.type, field.name, values)
-            for field in dataclasses.fields(kind)
-        }
-    )

@@ -13,6 +13,7 @@ import uvloop
 from corral.cli.flags import Port, parse_url
 from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
+from corral.runtime.child import tell_parent
 from corral.settings import (
     ControllerSettings,
     GatewaySettings,
@@ -106,10 +107,8 @@ def worker(
     ] = None,
 ) -> None:
     """Run one model for a controller's gateways."""
-    from corral.model.adapters import describe_adapters
-    from corral.model.checkpoint import Checkpoint
-    from corral.model.identity import content_digest
-    from corral.model.profile_builder import block_torch_import, build_profile
+    from corral.model.profile_builder import block_torch_import
+    from corral.model.reading import read_model
     from corral.runtime.server import listen_for_cluster
     from corral.workers.engines.selection import check_installed, create_engine
     from corral.workers.sentinel import Sentinel
@@ -126,27 +125,23 @@ def worker(
     url = parse_url(advertise, "--advertise") if advertise else ""
     # Default to the advertised port, because that is where gateways will connect.
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
+    tell_parent("url", url or listener.url)
     log.info("Reading %s", model)
-    checkpoint = Checkpoint.open(model, settings.profile)
-    profile = build_profile(checkpoint, settings.profile)
-    adapters = describe_adapters(settings.adapters.lora, checkpoint, profile)
-    if taken := [adapter.name for adapter in adapters if adapter.name in settings.name]:
-        raise SetupError(f"{taken[0]} is the name of both the model and an adapter.")
-    engine = create_engine(checkpoint, profile, settings)
-    content = content_digest(checkpoint, profile, with_code=settings.profile.trust_remote_code)
+    files = read_model(model, settings)
+    engine = create_engine(files.checkpoint, files.profile, settings)
 
     async def run() -> None:
         beating = asyncio.create_task(sentinel.run())
         await run_worker(
             engine,
-            profile,
+            files.profile,
             settings,
             controllers=controllers,
             listener=listener,
             url=url or listener.url,
             stop=stop_on_signal(),
-            content=content,
-            adapters=adapters,
+            content=files.content,
+            adapters=files.adapters,
             on_loaded=sentinel.loaded,
         )
         beating.cancel()

@@ -1,124 +1,149 @@
 """`corral serve`: every role on one machine."""
 
-import asyncio
-import contextlib
 import logging
-import os
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import uvloop
 
-from corral.cli import ui
 from corral.cli.flags import Port
-from corral.cli.roles import model_names
-from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 from corral.settings import (
     DEFAULT_MODEL,
-    ControllerSettings,
     GatewaySettings,
     ServerSettings,
     WorkerSettings,
+    flag_name,
+    flat_fields,
 )
 
 if TYPE_CHECKING:
-    from corral.gateway.fleet.fleet import Fleet
-    from corral.protocol.membership import WorkerInfo
+    from corral.cli.local.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_OF_ONE_MODEL = ("name", "revision", "lora", "remote_url")
 
 
 def serve(
+    context: typer.Context,
     worker: WorkerSettings,
     gateway: GatewaySettings,
     server: ServerSettings,
     model: Annotated[
-        list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}.")
+        list[str] | None,
+        typer.Argument(help=f"Hub ids or folders, or a cluster file. Default: {DEFAULT_MODEL}."),
     ] = None,
-    model_path: Annotated[str | None, typer.Option(help="FastChat's spelling of MODEL.")] = None,
+    model_path: Annotated[
+        str | None, typer.Option("--model-path", "--model", help="Other spellings of MODEL.")
+    ] = None,
     port: Port = 8000,
     replicas: Annotated[int, typer.Option(min=1, help="Workers for each model.")] = 1,
     no_ui: Annotated[bool, typer.Option("--no-ui", help="Serve the APIs alone.")] = False,
+    max_memory: Annotated[
+        str | None, typer.Option(help="Main memory for all workers, as in 24GB. Default: all.")
+    ] = None,
+    controller_host: Annotated[
+        str, typer.Option(help="The address at which further workers join.")
+    ] = "127.0.0.1",
+    controller_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Their port; 0 takes a free one.")
+    ] = 0,
 ) -> None:
     """Run a controller, workers and a gateway on this machine."""
-    from corral.cli.launch import plan_launches
-    from corral.cli.supervisor import ChildFailed, Supervisor
-    from corral.controller.app import running_controller
-    from corral.gateway.app import running_gateway
-    from corral.runtime.server import listen
-    from corral.workers.engines.selection import check_installed
-
+    # A cluster file fills in only the settings that were not given here.
+    flags = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
+    }
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]
-    if (worker.name or worker.profile.revision) and len(models) > 1:
-        flag = "--name" if worker.name else "--revision"
-        raise SetupError(f"{flag} goes with one model. For more, start a `corral worker` for each.")
-    check_installed(worker.engine)
-    worker = _with_divided_threads(worker, len(models) * replicas)
-    with_ui = not no_ui and ui.is_installed()
-    if not (with_ui or no_ui):
-        logging.getLogger(__name__).info("%s", SetupError.missing_extra("The browser UI", "ui"))
-    names = [model_names(each, worker)[0] for each in models]
-    launches = plan_launches(models, replicas, worker)
+    memory = _parse_size(max_memory) if max_memory else None
+    if not any(map(_is_cluster_file, models)):
+        _serve_models(models, replicas, worker, flags, memory)
+    elif len(models) == 1:
+        _serve_file(Path(models[0]).expanduser(), flags, memory)
+    else:
+        raise SetupError("A cluster file goes alone. Add the other models to it.")
 
-    async def run() -> None:
-        stop, public, private = stop_on_signal(), listen(port, server), listen()
-        controller, url = private.url, public.url
-        flags = [f"--controller={controller}", f"--log-format={server.log_format}"]
-        announced = asyncio.Event()
-        fleet: Fleet | None = None  # The workers start first, because they take the longest.
-        supervisor = Supervisor(flags, lambda: _ready_workers(fleet), announced.is_set)
-        async with running_controller(private, ControllerSettings()), asyncio.TaskGroup() as group:
-            tasks = [group.create_task(supervisor.supervise(each)) for each in launches]
-            async with contextlib.AsyncExitStack() as stack:
-                wrap = await stack.enter_async_context(ui.gateway_wrapper(url)) if with_ui else None
-                fleet = await stack.enter_async_context(
-                    running_gateway(public, [controller], gateway, stop, wrap)
-                )
-                tasks.append(
-                    group.create_task(_announce(fleet, names, replicas, url, with_ui, announced))
-                )
-                await stop.wait()
-                print("Stopping", flush=True)
-            for task in tasks:
-                task.cancel()
+
+def _serve_models(
+    models: list[str],
+    replicas: int,
+    worker: WorkerSettings,
+    flags: dict[str, Any],
+    max_memory: int | None,
+) -> None:
+    from corral.cli.local.options import Options
+    from corral.cli.local.plans import plans_of_arguments
+    from corral.cli.local.running import LocalFleet
+    from corral.cli.local.supervisor import ModelFailed
+
+    if len(models) > 1 and (single := [name for name in _OF_ONE_MODEL if flags.get(name)]):
+        raise SetupError(
+            f"{flag_name(single[0])} goes with one model. For more, write a cluster file and run: "
+            "corral serve FILE.yaml"
+        )
+    plans = plans_of_arguments(models, replicas, worker, max_memory)
+
+    async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
+        await supervisor.apply(plans, max_memory)
+        await announce()
 
     try:
-        uvloop.run(run())
-    except* ChildFailed:
-        raise SystemExit(2) from None
+        uvloop.run(LocalFleet(Options.combine(flags, None)).run(manage, worker.generation))
+    except* ModelFailed as errors:
+        failure = next(e for e in errors.exceptions if isinstance(e, ModelFailed)).failure
+        raise (SystemExit(2) if failure.is_printed else failure) from None
 
 
-def _with_divided_threads(worker: WorkerSettings, workers: int) -> WorkerSettings:
-    """Divide the cores among the workers, unless --threads is given.
+def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> None:
+    from corral.cli.local.following import follow, stamp_of
+    from corral.cli.local.options import Options, warn_of_unused_keys
+    from corral.cli.local.plans import plans_of_file
+    from corral.cli.local.running import LocalFleet
+    from corral.cli.terminal import set_up_logging
+    from corral.deploy.cluster_file import ClusterFile, read_cluster_file
 
-    Workers that each spin on every core slow one another down many times over.
-    """
-    if worker.engine.threads or workers == 1:
-        return worker
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return replace(worker, engine=replace(worker.engine, threads=max(cores // workers, 1)))
+    if single := [name for name in (*_OF_ONE_MODEL, "replicas") if name in flags]:
+        raise SetupError(
+            f"{flag_name(single[0])} belongs to one model. Write it there in {path}, "
+            f"as {single[0]}."
+        )
+    defaults = {f.name: flags[f.name] for f in flat_fields(WorkerSettings) if f.name in flags}
+    stamp, first = stamp_of(path), read_cluster_file(path)
+    options = Options.combine(flags, first)
+    set_up_logging(as_json=options.server.log_format == "json")
+
+    async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
+        async def apply(cluster: ClusterFile) -> None:
+            warn_of_unused_keys(cluster)
+            if Options.combine(flags, cluster) != options:
+                log.warning("Changes to gateway, controller, ui and redis apply only at a restart")
+            limit = max_memory or cluster.max_memory
+            plans = await plans_of_file(cluster.models, defaults, limit, supervisor.plans)
+            await supervisor.apply(plans, limit)
+
+        await apply(first)
+        await announce()
+        await follow(path, stamp, lambda: apply(read_cluster_file(path)))
+
+    uvloop.run(LocalFleet(options).run(manage, flags.get("generation", 0)))
 
 
-def _ready_workers(fleet: "Fleet | None") -> list["WorkerInfo"]:
-    return [link.worker for link in fleet.links.values() if link.ready] if fleet else []
+def _is_cluster_file(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
 
 
-async def _announce(
-    fleet: "Fleet",
-    names: list[str],
-    replicas: int,
-    url: str,
-    with_ui: bool,
-    announced: asyncio.Event,
-) -> None:
-    """Wait until all the workers are ready, and print how to reach the gateway."""
-    while len(_ready_workers(fleet)) < len(names) * replicas:
-        await asyncio.sleep(0.02)
-    announced.set()
-    print(
-        f"\nCorral is ready at {url}/v1 with {', '.join(names)}\n"
-        f"Chat with it: corral chat --url {url}\n" + f"Or in a browser: {url}/ui/\n" * with_ui,
-        flush=True,
-    )
+def _parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        if size := TypeAdapter(ByteSize).validate_python(text):
+            return size
+    except ValidationError:
+        pass
+    raise SetupError(f"--max-memory {text} is not a size such as 24GB.")

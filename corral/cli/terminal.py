@@ -31,7 +31,7 @@ def set_up_logging(*, as_json: bool) -> None:
         if as_json
         else _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     )
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("corral").setLevel(logging.INFO)
 
 

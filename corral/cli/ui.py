@@ -17,22 +17,24 @@ from corral.settings import ServerSettings
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
+    from corral.client.gateway import GatewayClient
+    from corral.runtime.server import Listener
+
 log = logging.getLogger(__name__)
 
 
 def ui(server: ServerSettings, url: GatewayUrl = DEFAULT_URL, port: Port = 7860) -> None:
     """Chat, compare and count in the browser."""
-    from corral.runtime.server import listen, serving
+    from corral.client.gateway import GatewayClient
+    from corral.runtime.server import listen
 
     if not is_installed():
         raise SetupError.missing_extra("The UI", "ui")
-    gateway, listener = gateway_root(url), listen(port, server)
-    from corral.client.gateway import GatewayClient
-    from corral.webui.app import ui_app
+    client, listener = GatewayClient(gateway_root(url)), listen(port, server)
 
     async def run() -> None:
         stop = stop_on_signal()
-        async with ui_app(GatewayClient(gateway), "/") as app, serving(app, listener, grace=0):
+        async with running_ui(listener, client):
             log.info("The UI is at %s/", listener.url)
             await stop.wait()
 
@@ -44,18 +46,31 @@ def is_installed() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def gateway_wrapper(url: str) -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
+async def running_ui(listener: "Listener", client: "GatewayClient") -> AsyncIterator[None]:
+    """Serve the UI on a port of its own during the block."""
+    from corral.runtime.server import serving
+
+    async with _page(client, "/") as app, serving(app, listener, grace=0):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _page(client: "GatewayClient", path: str) -> AsyncIterator["ASGIApp"]:
+    # The import takes seconds, so it runs in a thread while any workers load.
+    await asyncio.to_thread(importlib.import_module, "corral.webui.app")
+    from corral.webui.app import ui_app
+
+    async with ui_app(client, path) as app:
+        yield app
+
+
+@contextlib.asynccontextmanager
+async def gateway_wrapper(client: "GatewayClient") -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
     """Yield a wrapper that adds the UI at /ui to the gateway's app.
 
     The UI's page needs no API key; its calls do.
     """
-    # The import takes seconds, so it runs in a thread while the workers load.
-    await asyncio.to_thread(importlib.import_module, "corral.webui.app")
-    from corral.client.gateway import GatewayClient
-    from corral.webui.app import ui_app
-
-    # TLS is not verified: the UI calls its own process, under a name the certificate may lack.
-    async with ui_app(GatewayClient(url, verify_tls=False), "/ui") as page:
+    async with _page(client, "/ui") as page:
 
         def wrap(api: "ASGIApp") -> "ASGIApp":
             async def route(scope: "Scope", receive: "Receive", send: "Send") -> None:

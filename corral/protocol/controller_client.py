@@ -25,11 +25,11 @@ class UnreadableProfile(CorralError):
 class ControllerClient:
     """Calls one controller. A failure that may pass raises `ControllerAway`."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, token: str | None = None) -> None:
         self.address = self.url = address
         """A URL, or @ and a file that holds the current one, for a controller that moves."""
         self._http = httpx.AsyncClient(
-            headers=cluster_headers(),
+            headers=cluster_headers(token),
             timeout=10,
             trust_env=False,
             verify=ssl.create_default_context() if address.startswith("https") else True,

@@ -1,27 +1,46 @@
-"""Starts `corral` processes that cannot outlive their parent."""
+"""Starts `corral` processes that cannot outlive their parent.
+
+A child's standard input is a socket to its parent. It closes when the parent ends, however it does,
+and the child tells the parent a few things through it.
+"""
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Mapping
+from typing import Literal
 
 from corral.runtime.waiting import wait_at_most
 
 _FOLLOW_VARIABLE = "CORRAL_FOLLOW_PARENT"
+_MAX_TOLD_CHARS = 2000
+
+Topic = Literal["url", "error"]
+
+_has_parent = threading.Event()
 
 
 class Child:
     """A `corral` subprocess in a process group of its own."""
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, channel: socket.socket) -> None:
         self.process = process
+        self._channel = channel
+        self._received = b""
 
     @classmethod
     async def start(
-        cls, arguments: list[str], env: Mapping[str, str] = {}, stderr: int | None = None
+        cls,
+        arguments: list[str],
+        env: Mapping[str, str] = {},
+        *,
+        stdout: int | None = None,
+        stderr: int | None = None,
     ) -> "Child":
         # Leave out the variables that set the parent's own flags, such as its port.
         inherited = {
@@ -29,15 +48,19 @@ class Child:
             for k, v in os.environ.items()
             if not k.startswith("CORRAL_") or k.endswith("_TOKEN")
         }
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "corral", *arguments),
-            stdin=asyncio.subprocess.PIPE,
-            stderr=stderr,
-            env={**inherited, **env, _FOLLOW_VARIABLE: "1"},
-            # The terminal's signals then miss it, and its own children share its process group.
-            start_new_session=True,
-        )
-        return cls(process)
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "corral", *arguments),
+                stdin=theirs.fileno(),
+                stdout=stdout,
+                stderr=stderr,
+                env={**inherited, **env, _FOLLOW_VARIABLE: "1"},
+                # The terminal's signals then miss it, and its own children share its process group.
+                start_new_session=True,
+            )
+        return cls(process, ours)
 
     @property
     def exit_description(self) -> str:
@@ -48,25 +71,50 @@ class Child:
         hint = ", which usually means too little memory" * (code == -signal.SIGKILL)
         return f"was killed by {signal.Signals(-code).name}{hint}"
 
-    async def stop(self, grace: float) -> None:
-        """Send SIGTERM, wait up to `grace` seconds, and then kill the whole process group."""
+    def told(self, topic: Topic) -> str | None:
+        """Return what the child has said on a topic with `tell_parent`, if anything."""
+        self._receive()
+        messages = dict(map(json.loads, self._received.split(b"\n")[:-1]))
+        return messages.get(topic)
+
+    def terminate(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self.process.terminate()
+
+    async def stop(self, grace: float) -> None:
+        """Send SIGTERM, wait up to `grace` seconds, and then kill the whole process group."""
+        self.terminate()
+        try:
             await wait_at_most(grace, self.process.wait())
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         await self.process.wait()
+        self._receive()
+        self._channel.close()
+
+    def _receive(self) -> None:
+        with contextlib.suppress(OSError):  # Nothing more has come, or it is closed.
+            while received := self._channel.recv(2**16):
+                self._received += received
 
 
 def exit_with_parent() -> None:
-    """If this process is a `Child`, make it end when its parent does.
-
-    It watches the parent's pipe, which closes even if the parent was killed.
-    """
+    """If this process is a `Child`, make it end when its parent does."""
 
     def wait() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        with contextlib.suppress(ConnectionResetError):  # The parent left something unread.
+            os.read(sys.stdin.fileno(), 1)
         os.killpg(0, signal.SIGKILL)
 
     if os.environ.pop(_FOLLOW_VARIABLE, None):
+        _has_parent.set()
         threading.Thread(target=wait, daemon=True).start()
+
+
+def tell_parent(topic: Topic, text: str) -> None:
+    """If this process is a `Child`, give its parent a short text."""
+    if _has_parent.is_set():
+        with contextlib.suppress(OSError):
+            line = json.dumps([topic, text[:_MAX_TOLD_CHARS]]) + "\n"
+            os.write(sys.stdin.fileno(), line.encode())

@@ -40,15 +40,26 @@ class Listener:
 
     @property
     def url(self) -> str:
+        return self._url(socket.gethostname())
+
+    @property
+    def local_url(self) -> str:
+        """Its URL for processes on this machine, whose own name may not resolve."""
+        return self._url("::1" if self.socket.family == socket.AF_INET6 else "127.0.0.1")
+
+    def _url(self, for_any_address: str) -> str:
         host, port = self.socket.getsockname()[:2]
         if ipaddress.ip_address(host).is_unspecified:
-            host = socket.gethostname()
+            host = for_any_address
         scheme = "https" if self.settings.tls_cert else "http"
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def listen(port: int = 0, settings: ServerSettings = _LOOPBACK) -> Listener:
-    """Open the port now, so that a clash shows before a model is loaded."""
+def listen(port: int = 0, settings: ServerSettings = _LOOPBACK, prefix: str = "--") -> Listener:
+    """Open the port now, so that a clash shows before a model is loaded.
+
+    Errors name the flags for the host and the port with `prefix` before them.
+    """
     _check_tls(settings)
     host = settings.host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -57,22 +68,24 @@ def listen(port: int = 0, settings: ServerSettings = _LOOPBACK) -> Listener:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"Port {port} on {host} is in use. Stop what holds it, or pass another --port."
+                f"Port {port} on {host} is in use. Stop what holds it, "
+                f"or pass another {prefix}port."
             ) from error
         raise SetupError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+            f"Cannot listen on {host}:{port}: {error.strerror}. "
+            f"Check {prefix}host and {prefix}port."
         ) from error
 
 
-def listen_for_cluster(port: int, settings: ServerSettings) -> Listener:
+def listen_for_cluster(port: int, settings: ServerSettings, prefix: str = "--") -> Listener:
     """Listen as a controller or worker. Without a cluster token, refuse all but loopback."""
-    listener = listen(port, settings)
+    listener = listen(port, settings, prefix)
     if not (
         cluster_headers() or ipaddress.ip_address(listener.socket.getsockname()[0]).is_loopback
     ):
         listener.socket.close()
         raise SetupError(
-            f"--host {settings.host} would let anyone on the network in. "
+            f"{prefix}host {settings.host} would let anyone on the network in. "
             f"Set {TOKEN_VARIABLE} to the same secret for the controller, workers and gateways."
         )
     return listener

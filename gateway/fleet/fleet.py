@@ -91,6 +91,10 @@ class Fleet:
                 pools.append(self.pool(name))
         return pools
 
+    def has_settled(self, names: Collection[str]) -> bool:
+        """Return whether these names are known, and no profile is still being loaded."""
+        return self.known.keys() >= set(names) and not self._revisions.is_loading
+
     def fault(self, name: str) -> str | None:
         """Return why a name is disabled, or None if it is not."""
         if any(link.ready for link in self._links_by_name.get(name, ())):

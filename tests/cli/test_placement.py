@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.cli import gpus, launch
-from corral.cli.launch import Launch, plan_launches
-from corral.cli.placement import USABLE_MEMORY, Demand, Gpu, Placement, place
+from corral.cli.local import gpus, launch
+from corral.cli.local.launch import Launch, WorkerSpec, plan_launches
+from corral.cli.local.placement import Demand, Gpu, Placement, place
+from corral.deploy.cluster_file import USABLE_GPU_MEMORY
 from corral.errors import SetupError
 from corral.settings import EngineSettings, WorkerSettings
 from harness import models
@@ -128,6 +129,17 @@ def test_weights_that_do_not_fit_get_shares_in_proportion():
     assert shares(place(demands, cards(24))) == [0.6, 0.3, 0.001]
 
 
+def test_a_given_fraction_is_kept_and_the_others_divide_the_rest():
+    demands = [Demand("a", 1, GB, fraction=0.5), Demand("b", 1, GB), Demand("c", 1, GB)]
+    assert shares(place(demands, cards(24))) == [0.45, 0.225, 0.225]
+
+
+def test_models_on_demand_that_do_not_fit_together_get_room_to_take_turns():
+    small, large = (Demand("a", 1, size * GB, is_optional=True) for size in (4, 16))
+    assert shares(place([small, small], cards(24))) == [0.45, 0.45]
+    assert shares(place([small, small, large], cards(24))) == [0.291, 0.291, 0.9]
+
+
 @given(
     st.lists(
         st.builds(Demand, st.sampled_from("abc"), st.integers(1, 2), st.integers(GB, 40 * GB)),
@@ -140,7 +152,7 @@ def test_no_gpu_is_promised_more_than_it_has(demands, sizes):
     assert [len(set(each.gpus)) for each in placements] == [each.gpu_count for each in demands]
     for gpu in cards(*sizes):
         promised = shares(each for each in placements if gpu in each.gpus)
-        assert len(promised) < 2 or sum(promised) <= USABLE_MEMORY + 1e-9
+        assert len(promised) < 2 or sum(promised) <= USABLE_GPU_MEMORY + 1e-9
 
 
 @pytest.fixture
@@ -152,7 +164,10 @@ def plan(monkeypatch, tmp_path):
     def plan(gpu_count, *engine_args, replicas=2, others=(), **engine):
         monkeypatch.setattr(launch, "visible_gpus", lambda: cards(*[24] * gpu_count))
         settings = WorkerSettings(engine=EngineSettings(engine_arg=list(engine_args), **engine))
-        return plan_launches([str(tmp_path), *others], replicas, settings), settings
+        specs = [
+            WorkerSpec(each, settings, replicas, replicas) for each in (str(tmp_path), *others)
+        ]
+        return [each for own in plan_launches(specs) for each in own], settings
 
     return plan
 
@@ -190,7 +205,7 @@ def test_a_named_device_is_shared_by_all(plan):
 def test_a_parallel_worker_gets_several_gpus(plan, size):
     launches, settings = plan(4, size)
     assert [each.env["CUDA_VISIBLE_DEVICES"] for each in launches] == ["GPU-0,GPU-1", "GPU-2,GPU-3"]
-    assert all(each.settings == settings and not each.shared_gpus for each in launches)
+    assert all(each.settings == settings and not each.gpu_share for each in launches)
     with pytest.raises(SetupError, match=r"needs 2 GPUs, but can use only 1\. Lower"):
         plan(1, size)
 
@@ -212,7 +227,7 @@ def test_shares_follow_the_weights_on_each_gpu(plan, size, expected):
 def test_the_users_memory_settings_are_kept(plan):
     (first, _), settings = plan(1, "gpu-memory-utilization=0.3")
     assert (first.settings, first.env) == (settings, {})
-    assert first.shared_gpus
+    assert first.gpu_share
     (first, _), _ = plan(1, "kv_cache_tokens=99")
     assert first.settings.engine.engine_arg == ["kv_cache_tokens=99", "gpu_memory_utilization=0.45"]
 

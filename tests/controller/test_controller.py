@@ -8,8 +8,8 @@ from websockets.sync.client import connect
 
 from corral.controller import registry
 from corral.errors import RevisionConflict
-from corral.protocol.membership import WorkerInfo
-from corral.protocol.wire import LINK_PATH
+from corral.protocol.membership import ModelInfo, Report, WorkerInfo
+from corral.protocol.wire import LINK_PATH, Adapter
 from harness.api import Api
 from harness.processes import Process, free_port, run, wait_until
 from tests.support import models
@@ -41,6 +41,23 @@ def test_a_name_passes_to_a_higher_generation_only_once_it_is_ready():
     assert registry.names_to_claim(successor, [OLD], [], now=0) == []
     (model,) = registry.names_to_claim(replace(successor, state="ready"), [OLD], [], now=0)
     assert model.revision == "r2"
+
+
+def test_an_adapters_name_stands_for_one_adapter_of_one_model():
+    tuned = replace(OLD, adapters=(Adapter("acme", "/a", "d1"),))
+    base, acme = registry.names_to_claim(tuned, [], [], now=0)
+    assert (base.adapter, acme.name, acme.base, acme.adapter.digest) == (None, "acme", "m", "d1")
+    registry.check_admission(replace(OLD, id="b", adapters=(Adapter("acme", "/b", "d1"),)), [tuned])
+    for other in ({"adapters": (Adapter("acme", "/a", "d2"),)}, {"names": ("acme",)}):
+        with pytest.raises(RevisionConflict, match="acme is already served as another adapter"):
+            registry.check_admission(replace(OLD, id="b", **other), [tuned])
+
+
+def test_a_declared_name_comes_before_a_stored_or_forgotten_one_and_waiting_adds_up():
+    stored, declared = ModelInfo("m", "r1", 9, 0), ModelInfo("m", "r2", 9, 0, on_demand=True)
+    reports = [Report("d", [declared]), Report("g", [], {"m": 1}), Report("h", [], {"m": 2})]
+    snapshot = registry.take_snapshot([stored], [], ["m"], reports)
+    assert (snapshot.models, snapshot.forgotten, snapshot.waiting) == ([declared], [], {"m": 3})
 
 
 def test_a_name_is_stored_only_once_a_worker_is_ready_under_it():

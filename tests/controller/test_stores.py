@@ -12,7 +12,7 @@ from corral.controller.app import remove_unused_profiles
 from corral.controller.redis_store import RedisStore
 from corral.controller.store import MemoryStore
 from corral.errors import Unavailable
-from corral.protocol.membership import ModelInfo, WorkerInfo
+from corral.protocol.membership import ModelInfo, Report, WorkerInfo
 from harness.cluster import redis_server
 from harness.processes import free_port
 
@@ -64,6 +64,17 @@ def test_a_lease_runs_out_unless_it_is_renewed(check):
         await asyncio.sleep(0.05)
         assert (await store.worker("a"), await store.worker("b")) == (WORKER, None)
         assert await store.workers() == [WORKER]
+
+    check(scenario)
+
+
+def test_a_report_is_replaced_and_runs_out(check):
+    async def scenario(store):
+        await store.put_report(Report("gone", waiting={"m": 1}), lease=0.01)
+        for count in (1, 2):
+            await store.put_report(Report("g", waiting={"m": count}), lease=600)
+        await asyncio.sleep(0.05)
+        assert await store.reports() == [Report("g", waiting={"m": 2})]
 
     check(scenario)
 

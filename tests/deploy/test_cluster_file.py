@@ -51,6 +51,14 @@ def apps_of(tmp_path):
         (MODEL + "    gpus: 2\n    engine_args: {pipeline_parallel_size: 4}\n", "do not divide"),
         (MODEL + "controller: {replicas: 2}\n", "needs redis"),
         (MODEL + "\tcpus: 1\n", "line 3: not valid YAML"),
+        (MODEL + "    lora: {a/b: ./x}\n", "two models named a/b"),
+        (MODEL + "    name: one, two\n", r"write several as \[one, two\]"),
+        (MODEL + "    lora: [./x]\n", "line 3: lora should be a valid dictionary"),
+        (MODEL + "    max_model_len: 5\n", "line 3: .* Did you mean max_context?"),
+        (MODEL + "    tensor-parallel-size: 2\n", "engine_args: {tensor_parallel_size: VALUE}"),
+        (MODEL + "    engine: remote\n", "needs a remote_url"),
+        (MODEL + "    remote_key: hunter2\n", "line 3: remote_key is a secret"),
+        (MODEL + "max_memory: lots\n", "line 3: max_memory"),
         ("", "needs models"),
     ],
 )
@@ -68,6 +76,8 @@ def test_a_file_from_windows_reads_the_same(apps_of):
     ("lines", "flags"),
     [
         ("gpus: 4", {"--engine=vllm", "--engine-arg=tensor_parallel_size=4"}),
+        ("engine: HF\n    name: [a, b]", {"--engine=hf", "--name=a", "--name=b"}),
+        ("engine: vLLM\n    lora: {}", {"--engine=vllm", "--enable-lora"}),
         ("gpus: 0.5", {"--engine-arg=gpu_memory_utilization=0.45"}),
         (
             "cpus: 6\n    stop_id: [1, 2]\n    trust_remote_code: true",
@@ -81,6 +91,13 @@ def test_a_file_from_windows_reads_the_same(apps_of):
 )
 def test_a_model_becomes_its_workers_flags(apps_of, lines, flags):
     assert flags <= set(apps_of(f"{MODEL}    {lines}\n")[-1]["args"]["flags"])
+
+
+def test_adapters_change_only_what_the_controller_is_told(apps_of, tmp_path):
+    before, after = apps_of(MODEL), apps_of(MODEL + "    lora: {acme: ./acme, hub: c/d}\n")
+    assert before[1:] == after[1:] and before[0]["args"] == after[0]["args"]
+    (declared,) = after[0]["deployments"][0]["user_config"]["declared"]
+    assert declared["arguments"][:2] == [f"--lora=acme={tmp_path / 'acme'}", "--lora=hub=c/d"]
 
 
 def test_what_is_missing_is_named(apps_of):
@@ -114,4 +131,7 @@ def test_a_name_or_revision_that_yaml_takes_for_another_type_is_read_as_spelt(tm
     path = tmp_path / "cluster.yaml"
     path.write_text(f"models:\n- model: a/b\n  name: {spelt}\n  revision: {spelt}\n")
     (model,) = read_cluster_file(path).models
-    assert (model.name, model.revision) == (spelt, spelt)
+    assert (model.name, model.revision) == ([spelt], spelt)
+    for line in (f"name: [a, {spelt}]", f"lora: {{{spelt}: c/d}}"):
+        path.write_text(f"models:\n- model: a/b\n  {line}\n")
+        assert read_cluster_file(path).models[0].all_names[1] == spelt

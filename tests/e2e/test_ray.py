@@ -1,6 +1,5 @@
 """On a real Ray of several nodes. `make test` runs these alone, and off the network."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -8,7 +7,6 @@ import select
 import socket
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from unittest import mock
 
@@ -18,19 +16,24 @@ import pytest
 import yaml
 
 from corral.deploy import local_ray
-from harness.api import Api
-from harness.chaos import stream_many
 from harness.cluster import recited
 from harness.processes import call, free_port, run, wait_until
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL
+from tests.support.fleets import (
+    ON_DEMAND,
+    FleetApi,
+    check_scaling_from_zero,
+    damaged_model,
+    models_of_a_team,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic", "cpus": 0.5}
 
 
-class Fleet(Api):
+class Fleet(FleetApi):
     def __init__(self, folder, address=None):
         self.port = free_port()
         super().__init__(f"http://127.0.0.1:{self.port}", "m")
@@ -57,22 +60,6 @@ class Fleet(Api):
     def up(self, *model_sections, code=0):
         self.describe(*model_sections)
         return self.corral("up", self.file, code=code)
-
-    def worker_ids(self, model="m"):
-        return {worker["id"] for worker in self.workers() if worker["model"] == model}
-
-    @contextlib.contextmanager
-    def under_load(self, clients=4):
-        outcomes, done = [], threading.Event()
-        load = stream_many(self.url, 200, clients, keep_going=lambda number: not done.is_set())
-        thread = threading.Thread(target=lambda: outcomes.append(asyncio.run(load)))
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-        assert outcomes[0].keys() == {"whole"}
 
 
 def processes(root, role):
@@ -213,6 +200,20 @@ def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
     with fleet.under_load(clients=8):
         assert wait_until(lambda: len(fleet.worker_ids()) == 2, seconds=120)
     assert wait_until(lambda: len(fleet.worker_ids()) == 1, seconds=120)
+
+
+def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(fleet, tmp_path):
+    broken = {"model": str(damaged_model(tmp_path)), "name": "broken", "replicas": ON_DEMAND}
+    team = models_of_a_team(tmp_path)
+    assert "acme, broken, chat, embed" in fleet.up(*team, broken)
+    for _ in range(2):
+        refusal = fleet.refusal("/v1/completions", 503, model="broken", prompt="Hi")["message"]
+        assert "broken failed to load" in refusal and "model.safetensors" in refusal
+    check_scaling_from_zero(fleet)
+
+    team[0]["lora"]["lost"] = "./lost"
+    assert "chat cannot be served" in fleet.up(*team, broken, code=2)
+    assert fleet.names() == ["acme", "broken", "chat", "embed", "gpt-4o", "zenith"]
 
 
 def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):

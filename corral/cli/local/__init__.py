@@ -1,0 +1,1 @@
+"""Runs the workers of `corral serve` on this machine: placing, starting and replacing them."""

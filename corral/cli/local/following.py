@@ -1,0 +1,61 @@
+"""Applies a cluster file again whenever it is saved."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from watchfiles import awatch
+
+from corral.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# An editor may write a file in several steps.
+_QUIET_MILLISECONDS = 200
+
+Stamp = tuple[int, int, int] | None
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Return a value that changes whenever the file is saved, or None if it is missing."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
+
+
+async def follow(path: Path, applied: Stamp, apply: Callable[[], Awaitable[None]]) -> None:
+    """Call `apply` after each save since the stamp `applied`, and log how that went.
+
+    A save cancels the one before it, which may be stuck on the very mistake that it corrects.
+    """
+
+    async def attempt(earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            earlier.cancel()
+            await asyncio.wait([earlier])
+        log.info("Applying %s", path)
+        try:
+            await apply()
+        except SetupError as error:
+            log.error("%s The fleet stays as it was.", error)
+        else:
+            log.info("Applied %s", path)
+
+    # Editors replace a file, and Kubernetes a link to it, so only its folders can be watched.
+    # The timeouts cover a link that has moved, and a file system that sends no events.
+    changes = awatch(
+        *{path.absolute().parent, path.resolve().parent},
+        watch_filter=lambda _, changed: Path(changed).name in (path.name, path.resolve().name),
+        recursive=False,
+        step=_QUIET_MILLISECONDS,
+        rust_timeout=1000,
+        yield_on_timeout=True,
+    )
+    latest: asyncio.Task[None] | None = None
+    async with contextlib.aclosing(changes), asyncio.TaskGroup() as group:
+        async for _ in changes:
+            if (saved := stamp_of(path)) != applied:
+                applied, latest = saved, group.create_task(attempt(latest))

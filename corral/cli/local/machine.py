@@ -1,0 +1,121 @@
+"""Shares this machine's memory among the workers of `corral serve`."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Protocol
+
+from corral.cli.local.launch import Launch
+from corral.cli.local.placement import Gpu
+from corral.deploy.cluster_file import USABLE_GPU_MEMORY
+from corral.gateway.fleet.link import Link
+from corral.runtime.memory import available_bytes
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+Memory = Gpu | None
+"""A GPU's memory, or with None, main memory."""
+
+
+class Resident(Protocol):
+    """What the machine needs to know of a worker."""
+
+    launch: Launch
+    is_optional: bool
+
+    @property
+    def state(self) -> str: ...
+
+    @property
+    def idle_since(self) -> float | None: ...
+
+    def resident_bytes(self) -> int: ...
+
+    def stop(self) -> None: ...
+
+
+class Machine:
+    """Admits workers while memory holds them, and unloads idle ones to admit others."""
+
+    def __init__(self, tasks: asyncio.TaskGroup, links: Callable[[], Iterable[Link]]) -> None:
+        self.tasks = tasks
+        self.links = links
+        self.max_memory: int | None = None
+        self._residents: list[Resident] = []
+        self._queue = asyncio.Lock()
+        self._loading_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    def holds(self, launches: Sequence[Launch]) -> bool:
+        """Return whether these workers fit beside all that are not about to make room."""
+        return not self._lacking(launches, [w for w in self._residents if not _can_go(w)])
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, worker: Resident) -> AsyncIterator[None]:
+        """Wait until there is room for a worker, and hold it during the block."""
+        # Optional workers are admitted in the order of their asking, or a big one might never be.
+        async with self._queue if worker.is_optional else contextlib.nullcontext():
+            while not self._make_room(worker.launch):
+                await asyncio.sleep(_POLL_SECONDS)
+            self._residents.append(worker)
+        try:
+            yield
+        finally:
+            self._residents.remove(worker)
+
+    @contextlib.asynccontextmanager
+    async def turn_to_load(self, launch: Launch) -> AsyncIterator[None]:
+        """Wait until no other worker loads onto a GPU that this one shares.
+
+        vLLM counts every change in a GPU's free memory while it loads as its own use.
+        """
+        async with contextlib.AsyncExitStack() as locks:
+            # Taken in one order, so that two workers never wait for each other.
+            for gpu_id in sorted(gpu.id for gpu in launch.gpus if launch.gpu_share):
+                await locks.enter_async_context(self._loading_locks[gpu_id])
+            yield
+
+    def _make_room(self, launch: Launch) -> bool:
+        """Return whether a worker may start now. If not, unload the longest idle one in its way.
+
+        Where no worker could ever make room, it may: sizes are estimates, and its error is exact.
+        """
+        if not self._lacking([launch], self._residents):
+            return True
+        staying = [each for each in self._residents if each.state != "stopping"]
+        lacking = self._lacking([launch], staying)
+        in_the_way = [w for w in staying if w.is_optional and lacking & {None, *w.launch.gpus}]
+        if idle := list(filter(_can_go, in_the_way)):
+            longest = min(idle, key=lambda each: each.idle_since or 0)
+            log.info("Unloading %s to make room for %s", *map(_name, (longest.launch, launch)))
+            longest.stop()
+        return not in_the_way and staying == self._residents
+
+    def _lacking(self, launches: Sequence[Launch], beside: list[Resident]) -> set[Memory]:
+        """Return the memories that cannot hold these workers, if only `beside` stay."""
+        together = [*launches, *(each.launch for each in beside)]
+        lacking: set[Memory] = {
+            gpu
+            for launch in launches
+            for gpu in launch.gpus
+            if sum(each.gpu_share or USABLE_GPU_MEMORY for each in together if gpu in each.gpus)
+            > USABLE_GPU_MEMORY + 1e-9
+        }
+        held = {id(each): each.resident_bytes() for each in self._residents}
+        # One that is still loading will grow to its estimate.
+        needed = sum(max(each.launch.memory_bytes, held[id(each)]) for each in beside)
+        needed += sum(launch.memory_bytes for launch in launches)
+        if needed > min(available_bytes() + sum(held.values()), self.max_memory or needed):
+            lacking.add(None)
+        return lacking
+
+
+def _can_go(worker: Resident) -> bool:
+    return worker.state == "stopping" or (worker.is_optional and worker.idle_since is not None)
+
+
+def _name(launch: Launch) -> str:
+    return next(iter(launch.settings.name), launch.model)

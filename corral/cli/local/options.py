@@ -1,0 +1,56 @@
+"""The settings of `corral serve` that are not a model's, from its flags and its cluster file."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from corral.cli.local.plans import secret_value
+from corral.deploy.cluster_file import ClusterFile, UiSection
+from corral.settings import GatewaySettings, ServerSettings, from_flat
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Where `corral serve` listens, and its gateway's settings. They last until it stops."""
+
+    gateway: GatewaySettings
+    server: ServerSettings
+    port: int = 8000
+    controller_host: str = "127.0.0.1"
+    controller_port: int = 0
+    ui: bool | UiSection | None = None
+    """None shows it if it is installed. A section gives it a port of its own."""
+
+    @classmethod
+    def combine(cls, flags: Mapping[str, Any], cluster: ClusterFile | None) -> "Options":
+        """Take each setting from the flags that were given, or else from the file."""
+        no_ui = {"ui": False} if flags.get("no_ui") else {}
+        return from_flat(cls, {**(_values(cluster, flags) if cluster else {}), **flags, **no_ui})
+
+
+def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = cluster.gateway.flags() | {
+        "port": cluster.gateway.port,
+        "controller_host": cluster.controller.host,
+        "controller_port": cluster.controller.port,
+        "ui": cluster.ui if "ui" in cluster.model_fields_set else None,
+    }
+    if cluster.gateway.api_key and "api_key" not in flags:
+        values["api_key"] = secret_value(cluster.gateway.api_key).split()
+    if cluster.redis and "redis" not in flags:
+        values["redis"] = secret_value(cluster.redis)
+    return values
+
+
+def warn_of_unused_keys(cluster: ClusterFile) -> None:
+    """Log the keys of a cluster file that mean something only on Ray."""
+    unused = {
+        "gateway.replicas": cluster.gateway.replicas > 1,
+        "controller.replicas": cluster.controller.replicas > 1,
+        "accelerator_type": any(model.accelerator_type for model in cluster.models),
+    }
+    if keys := [key for key, is_set in unused.items() if is_set]:
+        log.warning("Only `corral up` uses %s", ", ".join(keys))

@@ -1,0 +1,108 @@
+"""Runs a controller, a gateway, the UI and the workers' supervisor in one process."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from corral.cli import ui
+from corral.cli.local.machine import Machine
+from corral.cli.local.options import Options
+from corral.cli.local.supervisor import Supervisor
+from corral.cli.terminal import stop_on_signal
+from corral.client.gateway import GatewayClient
+from corral.controller.app import running_controller
+from corral.deploy.cluster_file import UiSection
+from corral.deploy.declarations import Declarer
+from corral.errors import SetupError
+from corral.gateway.app import running_gateway
+from corral.gateway.fleet.fleet import Fleet
+from corral.protocol.controller_client import ControllerClient
+from corral.runtime.server import Stop, listen, listen_for_cluster
+from corral.settings import ControllerSettings, ServerSettings
+
+log = logging.getLogger(__name__)
+
+Manage = Callable[[Supervisor, Callable[[], Awaitable[None]]], Coroutine[Any, Any, None]]
+"""Gives the supervisor its models, calls the function that announces them, and may go on."""
+
+
+class _Stopped(Exception):
+    """Ends the task group, and with it the workers."""
+
+
+class LocalFleet:
+    """Every role on this machine. Making one opens its ports, so that a clash shows at once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._fleet: Fleet | None = None
+        self._public = listen(options.port, options.server)
+        self._private = listen_for_cluster(
+            options.controller_port, ServerSettings(host=options.controller_host), "--controller-"
+        )
+        self._has_ui = options.ui is not False and ui.is_installed()
+        if options.ui is not False and not self._has_ui:
+            missing = SetupError.missing_extra("The browser UI", "ui")
+            if options.ui:
+                raise missing
+            log.info("%s", missing)
+        self._ui_listener = (
+            listen(options.ui.port, ServerSettings(host=options.ui.host))
+            if isinstance(options.ui, UiSection)
+            else None
+        )
+
+    async def run(self, manage: Manage, generation: int) -> None:
+        """Serve until a signal comes. The workers start first, because they take the longest."""
+        stop, controller = stop_on_signal(), self._private.local_url
+        flags = [f"--controller={controller}", f"--log-format={self._options.server.log_format}"]
+        declarer = Declarer(ControllerClient(controller))
+        async with running_controller(self._private, ControllerSettings()):
+            try:
+                async with asyncio.TaskGroup() as group:
+                    machine = Machine(
+                        group, lambda: self._fleet.links.values() if self._fleet else ()
+                    )
+                    supervisor = Supervisor(machine, declarer, flags, generation)
+                    group.create_task(declarer.run())
+                    group.create_task(supervisor.run())
+                    group.create_task(manage(supervisor, lambda: self._announce(supervisor)))
+                    async with contextlib.AsyncExitStack() as stack:
+                        await self._start_gateway(stack, controller, stop)
+                        await stop.wait()
+                        print("Stopping", flush=True)
+                    raise _Stopped
+            except* _Stopped:
+                pass
+
+    async def _start_gateway(
+        self, stack: contextlib.AsyncExitStack, controller: str, stop: Stop
+    ) -> None:
+        wrap = None
+        # TLS is not verified: the UI calls its own process, under a name the certificate may lack.
+        client = GatewayClient(self._public.url, verify_tls=False)
+        if self._ui_listener:
+            await stack.enter_async_context(ui.running_ui(self._ui_listener, client))
+        elif self._has_ui:
+            wrap = await stack.enter_async_context(ui.gateway_wrapper(client))
+        self._fleet = await stack.enter_async_context(
+            running_gateway(self._public, [controller], self._options.gateway, stop, wrap)
+        )
+
+    async def _announce(self, supervisor: Supervisor) -> None:
+        """Print how to reach the gateway, once it knows all the models."""
+        names = [name for plan in supervisor.plans.values() for name in plan.names]
+        while not (self._fleet and self._fleet.has_settled(names)):
+            await asyncio.sleep(0.02)
+        url = self._public.url
+        page = f"{self._ui_listener.url}/" if self._ui_listener else f"{url}/ui/"
+        lines = [
+            f"\nCorral is ready at {url}/v1 with {', '.join(names)}",
+            f"Chat with it: corral chat --url {url}",
+            *[f"Or in a browser: {page}"] * self._has_ui,
+            f"Add a worker: corral worker MODEL --controller {self._private.url}"
+            + " --host ADDRESS" * (self._private.url != self._private.local_url),
+        ]
+        print(*lines, "", sep="\n", flush=True)

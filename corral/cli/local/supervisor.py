@@ -1,0 +1,157 @@
+"""Brings the workers of `corral serve` from one set of models to the next."""
+
+import asyncio
+import logging
+
+from corral.cli.local.machine import Machine
+from corral.cli.local.process import LoadFailed
+from corral.cli.local.replicas import ModelPlan, ReplicaSet
+from corral.deploy.declarations import Declarer
+from corral.errors import SetupError
+from corral.runtime.waiting import gather_or_cancel, wait_at_most
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+# Gateways learn of a change in this time, and send off what they had prepared for the old workers.
+_HANDOVER_SECONDS = 1
+
+
+class ModelFailed(SetupError):
+    """A model of a new plan did not load, so the fleet stays as it was."""
+
+    def __init__(self, name: str, failure: LoadFailed) -> None:
+        super().__init__(f"{name} failed to load: {failure}")
+        self.failure = failure
+
+
+class Supervisor:
+    """Runs a replica set for each model, and changes them all or not at all."""
+
+    def __init__(
+        self, machine: Machine, declarer: Declarer, flags: list[str], generation: int = 0
+    ) -> None:
+        self._machine = machine
+        self._declarer = declarer
+        self._flags = flags
+        self._next_generation = generation
+        self._sets: dict[str, ReplicaSet] = {}
+
+    @property
+    def plans(self) -> dict[str, ModelPlan]:
+        return {name: each.plan for name, each in self._sets.items()}
+
+    async def run(self) -> None:
+        """Restart, load and unload workers, until cancelled."""
+        while True:
+            for each in self._sets.values():
+                declaration = each.plan.declaration
+                each.adjust(is_awaited=bool(declaration and self._declarer.is_awaited(declaration)))
+                if declaration:
+                    declaration.on_demand = each.is_replacing or not each.plan.scaling.min
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def apply(self, plans: list[ModelPlan], max_memory: int | None) -> None:
+        """Change the fleet to these models. If one fails, or this is cancelled, go back.
+
+        New workers start beside the old ones. Where memory does not hold both, the old ones stop
+        first, and requests wait.
+        """
+        before, earlier_max = self._sets, self._machine.max_memory
+        self._machine.max_memory = max_memory
+        kept = {p.name for p in plans if p.name in before and before[p.name].can_follow(p)}
+        outgoing = {name: each for name, each in before.items() if name not in kept}
+        counts = {name: len(each) for name, each in before.items()}
+        changed = [(p, _bounded(counts.get(p.name, 0), p)) for p in plans if p.name not in kept]
+        launches = [launch for plan, count in changed for launch in plan.launches[:count]]
+        must_swap = any(map(len, outgoing.values())) and not self._machine.holds(launches)
+        self._declarer.keep(name for plan in plans for name in plan.names)
+
+        incoming: dict[str, ReplicaSet] = {}
+        try:
+            if must_swap:
+                await self._stop_first(outgoing, plans)
+            incoming = self._start(changed)
+            await _all_loaded(incoming)
+        except BaseException:
+            self._machine.max_memory = earlier_max
+            for each in incoming.values():
+                each.retire()
+            if must_swap:
+                self._restore(outgoing, counts)
+            self._declare(instead_of=plans)
+            raise
+
+        replaced = [each.plan for each in before.values()]
+        self._sets = {plan.name: (before | incoming)[plan.name] for plan in plans}
+        for plan in plans:
+            self._sets[plan.name].plan = plan
+        self._declare(instead_of=replaced)
+        try:
+            await self._hand_over(has_predecessors=bool(before))
+        finally:
+            for each in outgoing.values():
+                each.retire()
+
+    def _start(self, plans: list[tuple[ModelPlan, int]]) -> dict[str, ReplicaSet]:
+        generation, self._next_generation = self._next_generation, self._next_generation + 1
+        return {
+            plan.name: ReplicaSet(plan, count, generation, self._flags, self._machine)
+            for plan, count in plans
+        }
+
+    async def _stop_first(self, outgoing: dict[str, ReplicaSet], plans: list[ModelPlan]) -> None:
+        """Stop the old workers, and have their models' requests wait for the new ones."""
+        log.info("Memory does not hold both, so %s must stop first", ", ".join(outgoing))
+        self._sets = {name: each for name, each in self._sets.items() if name not in outgoing}
+        self._declare()
+        for plan in plans:
+            if plan.name in outgoing and plan.declaration:
+                plan.declaration.on_demand = True
+                self._declarer.declarations.append(plan.declaration)
+        try:
+            await self._hand_over(has_predecessors=True)
+        finally:
+            for each in outgoing.values():
+                each.retire()
+
+    def _restore(self, outgoing: dict[str, ReplicaSet], counts: dict[str, int]) -> None:
+        """Start the workers again that were stopped for a change which then failed."""
+        restarted = self._start([(each.plan, counts[name]) for name, each in outgoing.items()])
+        for each in restarted.values():
+            each.is_replacing = bool(len(each))
+        self._sets = self._sets | restarted
+
+    def _declare(self, instead_of: list[ModelPlan] | None = None) -> None:
+        """Declare the running models, and forget the other names of the plans `instead_of`."""
+        self._declarer.declarations = []
+        for each in self._sets.values():
+            if declaration := each.plan.declaration:
+                declaration.on_demand = each.is_replacing or not each.plan.scaling.min
+                self._declarer.declarations.append(declaration)
+        names = {name for plan in self.plans.values() for name in plan.names}
+        self._declarer.forget({name for plan in instead_of or () for name in plan.names} - names)
+
+    async def _hand_over(self, *, has_predecessors: bool) -> None:
+        await wait_at_most(10, self._published())
+        await asyncio.sleep(_HANDOVER_SECONDS if has_predecessors else 0)
+
+    async def _published(self) -> None:
+        while not self._declarer.is_published():
+            await asyncio.sleep(_TICK_SECONDS)
+
+
+def _bounded(count: int, plan: ModelPlan) -> int:
+    return min(max(count, plan.scaling.min), plan.scaling.max)
+
+
+async def _all_loaded(sets: dict[str, ReplicaSet]) -> None:
+    """Wait until all the sets' first workers are ready, or raise at the first that fails."""
+
+    async def loaded(name: str) -> None:
+        try:
+            await sets[name].loaded()
+        except LoadFailed as failure:
+            raise ModelFailed(name, failure) from None
+
+    await gather_or_cancel(map(loaded, sets))

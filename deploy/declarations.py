@@ -1,0 +1,181 @@
+"""Declares a cluster file's models to the controller, so that they exist without a worker.
+
+`corral serve` and Ray both use this, and learn from it which models requests wait for.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from corral.errors import CorralError, NameInUse, SetupError
+from corral.protocol.controller_client import ControllerClient
+from corral.protocol.membership import HEARTBEAT_SECONDS, ModelInfo, Report, Snapshot, WorkerInfo
+from corral.protocol.profile import Profile
+from corral.runtime.child import Child
+from corral.runtime.waiting import wait_at_most
+
+log = logging.getLogger(__name__)
+
+# After a failed load, requests get its error for this long. The time doubles with each failure.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
+_FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/]+/)+")
+_DESCRIBING = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
+
+
+class Description(Struct, frozen=True):
+    """What `corral describe` prints: a model's profile, and an entry for each of its names."""
+
+    profile: Profile
+    models: list[ModelInfo]
+
+
+@dataclass(eq=False)
+class Declaration:
+    """One model of a cluster file, with its adapters."""
+
+    arguments: list[str]
+    """Those of `corral describe`."""
+    env: dict[str, str]
+    description: Description
+    on_demand: bool = False
+    error: str = ""
+    retry_at: float = 0
+    pause: float = 0
+
+    @classmethod
+    async def read(cls, arguments: list[str], env: dict[str, str]) -> "Declaration":
+        """Read a model's small files and adapters, or raise why they cannot be served."""
+        return cls(arguments, env, await _describe(arguments, env))
+
+    @property
+    def names(self) -> list[str]:
+        """The model's names, and then its adapters'."""
+        return [model.name for model in self.description.models]
+
+    @property
+    def identities(self) -> frozenset[str]:
+        return self.description.models[0].identities
+
+    @property
+    def current_error(self) -> str:
+        """Why the model failed to load, or "" once that may be tried again."""
+        return self.error if time.monotonic() < self.retry_at else ""
+
+    def is_outdated(self, arguments: list[str]) -> bool:
+        """Return whether the model must be read again when its cluster file is applied.
+
+        That includes one with adapters, which may be retrained, and one that has failed to load.
+        """
+        has_adapters = any(model.adapter for model in self.description.models)
+        return arguments != self.arguments or has_adapters or bool(self.pause)
+
+    def fail(self, error: str) -> None:
+        """Have the requests that wait for the model, and those of the next while, get an error."""
+        self.pause = min(self.pause * 2 or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        # Clients learn the cause, but not where the server keeps its files.
+        self.error, self.retry_at = _FOLDERS.sub("", error), time.monotonic() + self.pause
+
+    def entries(self) -> list[ModelInfo]:
+        changes = {"on_demand": self.on_demand, "error": self.current_error}
+        return [replace(model, **changes) for model in self.description.models]
+
+
+class Declarer:
+    """Keeps one controller told of the declarations, and follows what it knows."""
+
+    def __init__(self, controller: ControllerClient) -> None:
+        self.declarations: list[Declaration] = []
+        self._controller = controller
+        self._id = f"d-{secrets.token_hex(4)}"
+        self._snapshot = Snapshot("", [], [])
+        self._to_forget: set[str] = set()
+        self._checked_workers: set[str] = set()
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Have the controller forget these names, as soon as their workers have gone."""
+        self._to_forget |= set(names)
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Take back `forget` for these names."""
+        self._to_forget -= set(names)
+
+    def is_awaited(self, declaration: Declaration) -> bool:
+        """Return whether requests wait for a model that may be loaded now."""
+        waiting = self._snapshot.waiting
+        return not declaration.current_error and any(map(waiting.get, declaration.names))
+
+    def has_ready_worker(self, declaration: Declaration) -> bool:
+        return any(each.has_any(declaration.identities) for each in self._ready(declaration))
+
+    def is_published(self) -> bool:
+        """Return whether the controller lists every declaration as it is now."""
+        return all(entry in self._snapshot.models for entry in self._entries())
+
+    async def run(self) -> None:
+        """Report and follow until cancelled."""
+        async with contextlib.aclosing(self._controller), asyncio.TaskGroup() as group:
+            group.create_task(self._report())
+            while True:
+                try:
+                    self._snapshot = await self._controller.snapshot(self._snapshot.version)
+                except CorralError:  # It is starting, or its Redis is away.
+                    await asyncio.sleep(0.25)
+                for declaration in self.declarations:
+                    if self.has_ready_worker(declaration):
+                        declaration.retry_at = declaration.pause = 0
+                    elif unseen := {w.id for w in self._ready(declaration)} - self._checked_workers:
+                        self._checked_workers |= unseen
+                        group.create_task(_read_again(declaration))
+
+    async def _report(self) -> None:
+        while True:
+            entries = self._entries()
+            profiles = [each.description.profile for each in self.declarations]
+            with contextlib.suppress(CorralError):
+                await self._controller.report(Report(self._id, declared=entries), profiles)
+                for name in sorted(self._to_forget):
+                    with contextlib.suppress(NameInUse):
+                        await self._controller.forget(name)
+                        self._to_forget.discard(name)
+            await wait_at_most(HEARTBEAT_SECONDS, self._changed_from(entries))
+
+    async def _changed_from(self, entries: list[ModelInfo]) -> None:
+        while self._entries() == entries:
+            await asyncio.sleep(0.1)
+
+    def _entries(self) -> list[ModelInfo]:
+        return [entry for each in self.declarations for entry in each.entries()]
+
+    def _ready(self, declaration: Declaration) -> list[WorkerInfo]:
+        name, workers = declaration.names[0], self._snapshot.workers
+        return [each for each in workers if each.state == "ready" and name in each.names]
+
+
+async def _read_again(declaration: Declaration) -> None:
+    """Follow a model whose worker found other files than were declared, such as a newer commit."""
+    try:
+        declaration.description = await _describe(declaration.arguments, declaration.env)
+    except SetupError as error:
+        log.warning("%s has changed, and cannot be read again: %s", declaration.names[0], error)
+
+
+async def _describe(arguments: list[str], env: dict[str, str]) -> Description:
+    """Describe a model in a process of its own, since that takes seconds and may run its code."""
+    async with _DESCRIBING:
+        child = await Child.start(["describe", *arguments], env, stdout=asyncio.subprocess.PIPE)
+        try:
+            output, _ = await child.process.communicate()
+        finally:
+            await child.stop(grace=0)
+    if child.process.returncode:
+        raise SetupError(child.told("error") or f"Reading it {child.exit_description}.")
+    return json.decode(output, type=Description)

@@ -1,0 +1,168 @@
+"""`corral serve` with a cluster file: saving it, and models that load on demand."""
+
+import contextlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import yaml
+
+from harness.adapters import make_adapter
+from harness.cluster import ready, recited
+from harness.processes import Process, wait_until
+from tests.support import models
+from tests.support.fleets import (
+    ON_DEMAND,
+    FleetApi,
+    check_scaling_from_zero,
+    damaged_model,
+    models_of_a_team,
+)
+from tests.support.forks import Forked
+
+pytestmark = pytest.mark.slow
+
+SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic"}
+LASTING = ON_DEMAND | {"downscale_seconds": 600}
+
+
+class Served(FleetApi):
+    def __init__(self, process, path):
+        super().__init__(process.wait_for(r"ready at (\S+)/v1")[1], "m")
+        self.process, self.path = process, path
+
+    def save(self, *sections, text=None, **more):
+        """Save the file, and return what was logged until it was applied or refused."""
+        start = len(self.process.output)
+        write(self.path, sections, text, **more)
+        outcome = r"Applied \S+\n|stays as it was"
+        wait_until(lambda: re.search(outcome, self.process.output[start:]), 200)
+        return self.process.output[start:]
+
+
+def write(path, sections, text=None, **more):
+    # The file's port would clash, so the flag must win.
+    content = {"gateway": {"port": 1, "api_key": "env:TEAM_KEY"}, "models": list(sections), **more}
+    path.with_suffix(".new").write_text(text or yaml.safe_dump(content))
+    path.with_suffix(".new").replace(path)
+
+
+@contextlib.contextmanager
+def served_file(folder, *sections, **more):
+    write(path := folder / "fleet.yaml", sections, **more)
+    env = {"TEAM_KEY": "unused"}
+    with Process("serve", path, "--port=0", "--no-ui", env=env, program=Forked) as process:
+        yield Served(process, path)
+        family = psutil.Process(process.popen.pid).children(recursive=True)
+        assert process.stop() == 0 and "Traceback" not in process.output
+        assert not any(each.is_running() for each in family)
+
+
+def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(tmp_path):
+    with served_file(tmp_path, *models_of_a_team(tmp_path)) as api:
+        assert "with chat, gpt-4o, acme, zenith, embed\n" in api.process.output
+        assert FleetApi(api.url, key="wrong").http.get("/v1/models").status_code == 401
+        check_scaling_from_zero(api)
+        assert api.client.models.retrieve("acme").parent == "chat"
+        assert "in the cluster file" in api.http.delete("/v1/models/acme").text
+
+
+def test_saving_changes_the_fleet_with_no_failed_request(tmp_path):
+    make_adapter(tmp_path / "acme", models.SMOL)
+    with served_file(tmp_path, SYNTHETIC) as api, api.under_load():
+        first = api.worker_ids()
+        tuned = SYNTHETIC | {"lora": {"acme": "./acme"}}
+        api.save(tuned, SYNTHETIC | {"name": "extra"})
+        assert api.names() == ["acme", "extra", "m"] and api.worker_ids() == first
+
+        command = api.process.wait_for(r"Add a worker: corral (.*)")[1].replace(
+            "MODEL", models.SMOL
+        )
+        with Process(*command.split(), "--name=m", "--engine=synthetic", program=Forked) as joined:
+            (joined_id,) = ready(api, joined)
+            asked = {"model": "acme", "prompt": "Hi", "max_tokens": 1}
+            wait_until(
+                lambda: api.post("/v1/completions", **asked).headers["x-corral-worker"] == joined_id
+            )
+
+        updated = SYNTHETIC | {"chat_template": "chatml"}
+        api.save(updated)
+        second = wait_until(lambda: api.worker_ids().isdisjoint(first) and api.worker_ids())
+        wait_until(lambda: [m["id"] for m in api.http.get("/status").json()["models"]] == ["m"])
+
+        assert "fleet.yaml, line 2: not valid YAML" in api.save(text="models:\n\t- a")
+        assert "gone is not a folder" in api.save(updated | {"model": "./gone"})
+        unloadable = SYNTHETIC | {"name": "bad", "quantize": "int8"}
+        assert "bad failed to load: --quantize is for" in api.save(updated, unloadable)
+        assert api.names() == ["m"] and api.worker_ids() == second
+
+
+def test_without_room_for_both_the_old_worker_stops_first_and_requests_wait(tmp_path):
+    with served_file(tmp_path, SYNTHETIC, max_memory="300MB") as api:
+        with api.under_load():
+            first = api.worker_ids()
+            log = api.save(SYNTHETIC | {"chat_template": "chatml"}, max_memory="300MB")
+            assert "m must stop first" in log and api.worker_ids().isdisjoint(first)
+        assert "the limit is 0.3 GB" in api.save(SYNTHETIC | {"replicas": 2}, max_memory="300MB")
+        assert "failed to load" in api.save(SYNTHETIC | {"quantize": "int8"}, max_memory="300MB")
+        assert api.say(max_tokens=5)[0] == recited(5)
+
+
+def test_the_longest_idle_model_makes_room_and_a_busy_one_never_does(tmp_path):
+    sections = [SYNTHETIC | {"name": name, "replicas": LASTING} for name in "abc"]
+    with served_file(tmp_path, *sections, max_memory="500MB") as api, ThreadPoolExecutor() as pool:
+
+        def loaded():
+            return {worker["model"] for worker in api.workers()}
+
+        def stream(name):
+            return api.client.completions.create(
+                model=name, prompt="Hi", max_tokens=8000, stream=True
+            )
+
+        list(pool.map(api.text, "ab"))
+        api.text("a")
+        api.text("c")
+        assert loaded() == {"a", "c"}
+
+        with stream("a") as older, stream("c") as newer:
+            kept, waiting = api.worker_ids("a"), pool.submit(api.text, "b")
+            for _ in range(200):
+                next(older), next(newer)
+            assert loaded() == {"a", "c"} and not waiting.done()
+            newer.close()
+            assert waiting.result() and loaded() == {"a", "b"} and api.worker_ids("a") == kept
+
+
+def test_a_failed_load_gives_every_waiting_request_its_error_and_is_not_repeated(tmp_path):
+    section = {"model": str(damaged_model(tmp_path)), "name": "m", "replicas": ON_DEMAND}
+    with served_file(tmp_path, section) as api, ThreadPoolExecutor() as pool:
+
+        def refusal(stream):
+            return api.refusal("/v1/completions", 503, prompt="Hi", stream=stream)["message"]
+
+        (message,) = {*pool.map(refusal, [False] * 3), refusal(stream=True)}
+        assert message.startswith("m failed to load: ") and "model.safetensors" in message
+        assert str(tmp_path) not in message
+        assert api.http.get("/status").json()["models"][0]["error"] == message
+        assert api.process.output.count("Reading ") == 1
+        api.save(section | {"engine": "synthetic"})
+        assert api.say(max_tokens=5)[0] == recited(5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--name=x"], "--name belongs to one model"),
+        (["a/b"], "A cluster file goes alone"),
+        (["--max-memory=lots"], "is not a size"),
+        (["--tensor-parallel-size", "2"], "--engine-arg tensor_parallel_size=VALUE"),
+        (["--tool-call-parser=hermes"], "Leave it out"),
+        ([], "the variable TEAM_KEY, which is not set"),
+    ],
+)
+def test_a_wrong_command_is_refused(tmp_path, flags, words):
+    write(path := tmp_path / "fleet.yaml", [SYNTHETIC])
+    with Process("serve", path, *flags, program=Forked) as process:
+        assert process.popen.wait(60) == 2 and words in process.output
