@@ -137,6 +137,10 @@ class Unavailable(CorralError):
     retry_after = 2
 
 
+class ModelReplaced(Unavailable):
+    """A name has passed to another revision, so a request that had not begun must be made anew."""
+
+
 class StoreUnavailable(Unavailable):
     """The store of shared state does not answer."""
 

@@ -6,7 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from corral.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable, WorkerFailed
+from corral.errors import (
+    InvalidRequest,
+    ModelNotFound,
+    ModelReplaced,
+    Overloaded,
+    Unavailable,
+    WorkerFailed,
+)
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
@@ -150,18 +157,18 @@ class Dispatcher:
     def _must_wait_for_load(self) -> bool:
         """Return whether a worker must be started first. Raise if waiting would be in vain."""
         name, fleet = self._pool.name, self._fleet
-        if self._awaits_load and name not in fleet.names:
-            raise ModelNotFound(f"{name} was removed while this request waited.", param="model")
-        if not (self._awaits_load or fleet.loads_on_demand(name)) or self._ready_links():
+        if self._ready_links():
             return False
+        if name not in fleet.names:
+            raise ModelNotFound(f"The model {name} has been removed.", param="model")
+        if fleet.has_successor(self._pool):
+            if self.worker_id:
+                return False  # An answer that has begun never changes its revision.
+            self.close()
+            raise ModelReplaced(f"{name} was replaced by another revision.")
         if error := fleet.known[name].error:
             raise Unavailable(f"{name} failed to load: {error}")
-        if not fleet.ready_links(current := fleet.pool(name)):
-            return True
-        if self.worker_id or not current.reads_like(self._pool):
-            raise Unavailable(f"{name} was replaced by another model. Send the request again.")
-        self._pool = current
-        return False
+        return self._awaits_load or fleet.loads_on_demand(name)
 
     def _refuse_if_unservable(self, sequence: Sequence) -> None:
         """Refuse a sequence that no worker of the pool could serve, however long it waited."""

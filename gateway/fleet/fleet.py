@@ -109,6 +109,12 @@ class Fleet:
     def ready_links(self, pool: Pool) -> list[Link]:
         return [link for link in self.all_links(pool) if link.ready]
 
+    def has_successor(self, pool: Pool) -> bool:
+        """Return whether a pool without ready workers has lost its name to one that has some."""
+        with contextlib.suppress(Unavailable):
+            return bool(self.ready_links(self.pool(pool.name)))
+        return False
+
     def loads_on_demand(self, name: str) -> bool:
         return name in self.known and self.known[name].on_demand
 

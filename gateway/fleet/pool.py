@@ -58,11 +58,6 @@ class Pool:
                 "Shorten it."
             )
 
-    def reads_like(self, other: "Pool") -> bool:
-        """Return whether the two differ at most in their weights, so that prompts carry over."""
-        ours, theirs = (pool.model.sources | {"weights": ""} for pool in (self, other))
-        return ours == theirs and self.adapter == other.adapter
-
     def unavailable(self) -> Unavailable:
         """Return the error for a request that finds no ready worker."""
         return Unavailable(f"{self.name} has no ready worker. `corral status` shows the fleet.")

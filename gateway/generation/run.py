@@ -2,12 +2,12 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from corral.errors import InvalidOutput
+from corral.errors import InvalidOutput, ModelReplaced
 from corral.gateway.accounts.quotas import Demand
 from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
 from corral.gateway.fleet.pool import Pool
@@ -21,6 +21,9 @@ from corral.protocol.wire import Output, Submit
 
 T = TypeVar("T")
 
+Build = Callable[[RequestContext], Awaitable[GenerationRequest]]
+"""Makes a request for the model as it is now."""
+
 
 # About what each takes as JSON.
 _TOKEN_BYTES, _LOGPROB_BYTES = 4, 64
@@ -30,11 +33,16 @@ class Generation:
     """A request's run. Get it `whole`, or `start` it, take deltas from `output` and `wait`."""
 
     def __init__(
-        self, context: RequestContext, request: GenerationRequest, output: OutputStream
+        self,
+        context: RequestContext,
+        build: Build,
+        request: GenerationRequest,
+        output: OutputStream,
     ) -> None:
         self.request = request
         self.output = output
         self._context = context
+        self._build = build
         self._dispatcher: Dispatcher
 
     @property
@@ -43,15 +51,15 @@ class Generation:
 
     async def start(self) -> None:
         """Send the work, and return at its first token, by when any refusal has been raised."""
-        context, pool = self._context, self.request.pool
-        if choose := self.request.input.choose_call_or_answer:
-            self.request = dataclasses.replace(self.request, input=await choose())
-            self.output = _output_stream(self.request)
-        await context.bill.open(context.key, pool.name, self.usage, self.request.demand())
-        self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
-        await self.wait()
+        context = self._context
+        while True:
+            try:
+                await self._send()
+                break
+            except ModelReplaced:
+                self.request, self.output = await _prepare(context, self._build)
         waited = time.monotonic() - context.arrived
-        context.services.metrics.first_token.labels(pool.name).observe(waited)
+        context.services.metrics.first_token.labels(self.request.pool.name).observe(waited)
 
     def threads(self, delta: Delta | None = None) -> Threads:
         """Return the threads for writing a delta, or else the whole reply."""
@@ -87,6 +95,15 @@ class Generation:
             check_size()
         return sorted(self.output.take(), key=lambda delta: delta.index)
 
+    async def _send(self) -> None:
+        context, pool = self._context, self.request.pool
+        if choose := self.request.input.choose_call_or_answer:
+            self.request = dataclasses.replace(self.request, input=await choose())
+            self.output = _output_stream(self.request)
+        await context.bill.open(context.key, pool.name, self.usage, self.request.demand())
+        self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
+        await self.wait()
+
     def _retry(self, draft: Draft, error: InvalidOutput) -> None:
         """Generate an invalid answer again, or raise its error with the reason why not."""
         index, allowed = draft.values.index, self._context.limits.max_schema_retries
@@ -103,13 +120,19 @@ class Generation:
         raise InvalidOutput(f"{error} {reason}", param=error.param)
 
 
-async def prepare_generation(context: RequestContext, request: GenerationRequest) -> Generation:
-    """Return a request's run, ready to start. Nothing here waits for a quota or a worker."""
+async def prepare_generation(context: RequestContext, build: Build) -> Generation:
+    """Return a request's run, ready to start. Nothing here waits for a quota or a worker.
+
+    `build` is called again if the model is replaced before a worker has begun the request.
+    """
+    return Generation(context, build, *await _prepare(context, build))
+
+
+async def _prepare(context: RequestContext, build: Build) -> tuple[GenerationRequest, OutputStream]:
+    request = await build(context)
     request.check_reply(context.limits)
     threads = context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES)
-    return Generation(
-        context, request, await threads.run_unless_small(lambda: _output_stream(request))
-    )
+    return request, await threads.run_unless_small(lambda: _output_stream(request))
 
 
 def _output_stream(request: GenerationRequest) -> OutputStream:

@@ -1,5 +1,6 @@
 """FastAPI's routing, with JSON bodies that are read within limits and off the event loop."""
 
+import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from fastapi.dependencies.utils import get_flat_dependant
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 
+from corral.errors import ModelReplaced
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, read_body
 from corral.gateway.http.errors import ErrorBody
@@ -34,7 +36,10 @@ def new_router(tag: str) -> APIRouter:
 
 
 class _Route(APIRoute):
-    """Validates the body before FastAPI's handler runs, and notes unknown fields as ignored."""
+    """Validates the body before FastAPI's handler runs, and notes unknown fields as ignored.
+
+    The handler runs again if its model is replaced while it waits for a worker.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -49,7 +54,9 @@ class _Route(APIRoute):
             if body_model:
                 request = _JsonRequest(request.scope, request.receive)
                 await request.validate(body_model, context)
-            return await handle(request)
+            while True:
+                with contextlib.suppress(ModelReplaced):
+                    return await handle(request)
 
         return validate_and_handle
 

@@ -23,7 +23,7 @@ class Model:
     """
 
     def __init__(self, profile: Profile) -> None:
-        self.revision, self.sources = profile.revision, profile.sources
+        self.revision = profile.revision
         self.kind, self._lowercase = profile.kind, profile.lowercase
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
         self.has_template = bool(profile.chat_template)

@@ -63,7 +63,7 @@ class MessageTokens(TypedDict):
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, context: Context) -> Response:
     """Generate the next message of a conversation, whole or as a stream of events."""
-    generation = await prepare_generation(context, await body.to_request(context))
+    generation = await prepare_generation(context, body.to_request)
     is_omitted = body.thinking is not None and body.thinking.display == "omitted"
     writer = MessageWriter(generation, body.stop_strings(), omits_thinking=is_omitted)
     return await generation_reply(generation, writer, stream=body.stream)

@@ -96,7 +96,7 @@ class ChatRequest(CompletionFields, PromptOptions):
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, context: Context) -> Response:
     """Generate the next assistant message of a conversation, whole or as a stream of chunks."""
-    generation = await prepare_generation(context, await body.to_request(context))
+    generation = await prepare_generation(context, body.to_request)
     writer = ChatWriter(generation, streams_usage=body.streams_usage)
     return await generation_reply(generation, writer, stream=body.stream)
 

@@ -73,7 +73,7 @@ class CompletionRequest(CompletionFields):
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, context: Context) -> Response:
     """Continue one or more raw prompts, with no chat template, whole or as a stream of chunks."""
-    generation = await prepare_generation(context, await body.to_request(context))
+    generation = await prepare_generation(context, body.to_request)
     writer = CompletionWriter(generation, streams_usage=body.streams_usage)
     return await generation_reply(generation, writer, stream=body.stream)
 

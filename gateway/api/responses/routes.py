@@ -122,14 +122,16 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
     Unless `store` is false, it is stored if there is room, so that `previous_response_id` can
     continue from it.
     """
-    pool = context.models.find(body.model, "generation")
+    context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
     context.ignore(
         f"include.{name}" for name in body.include if name not in (_LOGPROBS, _ENCRYPTED_CONTENT)
     )
     items = await body.items(context, store)
-    request = await body.to_request(context, pool, items)
+
+    async def to_request(context: RequestContext) -> GenerationRequest:
+        return await body.to_request(context, context.models.find(body.model, "generation"), items)
 
     async def keep(response: dict[str, Any]) -> bool:
         history = await context.threads.run_unless_small(
@@ -137,10 +139,10 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
         )
         return await store.put(context.owner, Record(1, response, history))
 
-    generation = await prepare_generation(context, request)
+    generation = await prepare_generation(context, to_request)
     writer = ResponseWriter(
         generation,
-        body.echo(request),
+        body.echo(generation.request),
         body.tool_set.origins,
         None if body.store is False else keep,
         encodes_reasoning=_ENCRYPTED_CONTENT in body.include or body.store is False,

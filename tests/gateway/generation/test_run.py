@@ -22,8 +22,8 @@ def test_a_request_without_http_gets_the_routes_reply_and_is_billed(scripted):
             while not any(link.ready for link in services.fleet.links.values()):
                 await asyncio.sleep(0.01)
             with contextlib.closing(RequestContext(services, "line-1")) as context:
-                request = await ChatRequest.model_validate(fields).to_request(context)
-                generation = await prepare_generation(context, request)
+                body = ChatRequest.model_validate(fields)
+                generation = await prepare_generation(context, body.to_request)
                 reply = await ChatWriter(generation, streams_usage=False).whole()
             watching.cancel()
             return json.loads(encode(reply)), services.metrics.exposition().decode()
