@@ -83,7 +83,7 @@ class LinkServer:
         self._suspended.clear()
 
     async def _health(self, request: Request) -> JSONResponse:
-        return JSONResponse(asdict(self._engine.load))
+        return JSONResponse(asdict(self._engine.load) | {"outputs": self.delivered})
 
     async def _serve(self, socket: WebSocket) -> None:
         if self._suspended.is_set():
