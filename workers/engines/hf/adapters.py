@@ -95,9 +95,9 @@ class AdaptedLayers:
 
     def _by_module(self, lora: Lora) -> dict[nn.Module, list[tuple[Target, LoraLayer]]]:
         grouped = defaultdict(list)
-        for name in sorted(lora.layers, key=short_name):
-            target = self._targets[short_name(name)]
-            grouped[target.module].append((target, lora.layers[name]))
+        pairs = ((self._targets[short_name(name)], layer) for name, layer in lora.layers.items())
+        for target, layer in sorted(pairs, key=lambda pair: pair[0].first_column):
+            grouped[target.module].append((target, layer))
         return grouped
 
     def _factors(self, layers: list[tuple[Target, LoraLayer]], dtype: torch.dtype) -> Factors:
@@ -121,10 +121,11 @@ class AdaptedLayers:
 
         def forward(inputs: Tensor) -> Tensor:
             outputs: Tensor = plain(inputs)
-            if self._batch:
-                outputs = outputs.contiguous()
-                rows = inputs.reshape(-1, inputs.shape[-1])
-                self._batch.add(module, rows, outputs.view(-1, outputs.shape[-1]))
+            if self._batch and outputs.ndim == 2:
+                self._batch.add(module, inputs, outputs)
+            elif self._batch:
+                outputs = outputs.contiguous()  # Or flattening would copy it.
+                self._batch.add(module, inputs.flatten(0, -2), outputs.flatten(0, -2))
             return outputs
 
         module.forward = forward

@@ -1,5 +1,10 @@
-"""The products that LoRA adapters add to a step's linear layers, batched across adapters."""
+"""The products that LoRA adapters add to a step's linear layers, batched across adapters.
 
+On a CPU, a call costs about as much as one adapter's arithmetic in it, so calls are kept few.
+"""
+
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,14 +33,36 @@ class Factors:
     ups: list[Tensor]
     """[adapters, rank, outputs] for each layer."""
     columns: list[slice]
-    """Where each layer's outputs are among the product's."""
+    """Where each layer's outputs are among the product's, in order."""
 
-    def reduce(self, inputs: Tensor, slots: slice) -> Iterator[tuple[Tensor, Tensor, slice]]:
-        """Take [adapters, rows, inputs] down. Yield each layer's result, up matrix and columns."""
-        reduced = torch.bmm(inputs, self.down[slots].to(inputs.dtype).mT).mul_(self.scales[slots])
-        parts = reduced.split_with_sizes([up.shape[1] for up in self.ups], dim=2)
-        for part, up, columns in zip(parts, self.ups, self.columns, strict=True):
-            yield part, up[slots].to(inputs.dtype), columns
+    @functools.cached_property
+    def ranks(self) -> list[int]:
+        return [up.shape[1] for up in self.ups]
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[slice, slice]]:
+        """Each run of neighbouring layers, as columns of these layers alone and of the product."""
+        runs: list[tuple[slice, slice]] = []
+        end = 0
+        for columns in self.columns:
+            start, end = end, end + columns.stop - columns.start
+            if runs and runs[-1][1].stop == columns.start:
+                own, before = runs.pop()
+                runs.append((slice(own.start, end), slice(before.start, columns.stop)))
+            else:
+                runs.append((slice(start, end), columns))
+        return runs
+
+    def reduce(self, inputs: Tensor, slots: slice) -> Iterator[tuple[Tensor, Tensor]]:
+        """Take [adapters, rows, inputs] down. Return each layer's result, and its up matrices."""
+        down, scales, *ups = tensors = [self.down, self.scales, *self.ups]
+        if slots.stop - slots.start < down.shape[0]:
+            down, scales, *ups = (tensor[slots] for tensor in tensors)
+        if down.dtype != inputs.dtype:
+            down, *ups = (tensor.to(inputs.dtype) for tensor in (down, *ups))
+        reduced = torch.bmm(inputs, down.mT).mul_(scales)
+        parts = reduced.split_with_sizes(self.ranks, dim=2) if len(ups) > 1 else [reduced]
+        return zip(parts, ups, strict=True)
 
     def rearrange(self, kept: list[slice], added: "Factors | None" = None) -> None:
         """Keep these adapters, and append others."""
@@ -97,7 +124,8 @@ class _SpanGroup:
         self._rows = slice(span.rows.start, span.rows.stop)
 
     def add(self, factors: Factors, inputs: Tensor, outputs: Tensor) -> None:
-        for reduced, up, columns in factors.reduce(inputs[None, self._rows], self._slots):
+        pairs = factors.reduce(inputs[None, self._rows], self._slots)
+        for (reduced, up), columns in zip(pairs, factors.columns, strict=True):
             outputs[self._rows, columns].addmm_(reduced[0], up[0])
 
 
@@ -109,21 +137,25 @@ class _PaddedGroup:
         self._slots = slice(min(rows), max(rows) + 1)
         self._width = max(map(len, rows.values()))
         padded: list[int] = []
-        real: list[int] = []
+        places: dict[int, int] = {}
         for own in (rows.get(slot, []) for slot in range(min(rows), max(rows) + 1)):
-            real += range(len(padded), len(padded) + len(own))
+            places |= zip(own, itertools.count(len(padded)))
             padded += own + [0] * (self._width - len(own))
         self._padded = torch.tensor(padded, device=device)
-        self._real = torch.tensor(real, device=device) if len(real) < len(padded) else None
-        self._rows = torch.tensor([padded[place] for place in real], device=device)
+        # A bag for each row from the first to the last, which holds its product or is empty.
+        self._rows = slice(min(places), max(places) + 1)
+        self._places = torch.tensor([places[row] for row in sorted(places)], device=device)
+        sizes = (int(row in places) for row in range(min(places), max(places)))
+        self._bags = torch.tensor([*itertools.accumulate(sizes, initial=0)], device=device)
 
     def add(self, factors: Factors, inputs: Tensor, outputs: Tensor) -> None:
         gathered = inputs.index_select(0, self._padded).view(-1, self._width, inputs.shape[1])
-        for reduced, up, columns in factors.reduce(gathered, self._slots):
-            products = torch.bmm(reduced, up).flatten(0, 1)
-            if self._real is not None:
-                products = products.index_select(0, self._real)
-            outputs[:, columns].index_add_(0, self._rows, products)
+        products = [torch.bmm(*pair) for pair in factors.reduce(gathered, self._slots)]
+        joined = torch.cat(products, dim=2) if len(products) > 1 else products[0]
+        # Quicker than index_add_, and what the padding gave reaches no row.
+        placed = torch.embedding_bag(joined.flatten(0, 1), self._places, self._bags)[0]
+        for own, columns in factors.runs:
+            outputs[self._rows, columns].add_(placed[:, own])
 
 
 def _grouped(spans: list[Span], device: torch.device) -> Iterator[_SpanGroup | _PaddedGroup]:

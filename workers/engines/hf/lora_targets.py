@@ -40,9 +40,9 @@ def watching_linears(model: Any) -> Iterator[dict[nn.Module, str]]:
     }
     tokens = 0
 
-    def count_tokens(_module: nn.Module, _arguments: Any, embeddings: Tensor) -> None:
+    def count_tokens(_module: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
         nonlocal tokens
-        tokens = embeddings.shape[:-1].numel()
+        tokens = keywords["input_ids"].numel()
 
     def check_rows(module: nn.Module, arguments: tuple[Any, ...], output: object) -> None:
         if not (
@@ -54,7 +54,7 @@ def watching_linears(model: Any) -> Iterator[dict[nn.Module, str]]:
             names.pop(module, None)
 
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(model.get_input_embeddings().register_forward_hook(count_tokens))
+        hooks.enter_context(model.register_forward_pre_hook(count_tokens, with_kwargs=True))
         for module in names:
             hooks.enter_context(module.register_forward_hook(check_rows))
         yield names
