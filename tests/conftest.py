@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(items):
     """Tests that share a server run in one process, so that it starts once."""
     for item in items:
         engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+        if engine == "remote-vllm":
+            engine = "hf"  # That process has computed the reference answers already.
         server = "granite" if "granite" in item.fixturenames else engine
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server or item.path.stem))

@@ -152,11 +152,11 @@ class Stack(Api):
 
     def add(self, name, profile, context_length=8192, wait=True, **settings):
         """Start a worker, and make its model the one that this client asks for."""
-        engine, listener, stop = (
-            ScriptedEngine(profile, context_length),
-            listen(),
-            Stop(),
-        )
+        return self.run(ScriptedEngine(profile, context_length), name, profile, wait, **settings)
+
+    def run(self, engine, /, name, profile, wait=True, **settings):
+        """Like `add`, for an engine of any kind."""
+        listener, stop = listen(), Stop()
         known = {worker["id"] for worker in self.workers()}
         worker = run_worker(
             engine,
@@ -205,7 +205,7 @@ def real_worker(model, *flags, engine="hf", name="m"):
         worker = (
             vllm_worker(model, *flags)
             if engine == "vllm"
-            else Process("worker", model, "--engine=hf", *flags, program=Forked)
+            else Process("worker", model, f"--engine={engine}", *flags, program=Forked)
         )
         with api.joined_by(worker):
             api.model = name

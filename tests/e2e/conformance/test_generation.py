@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from harness.processes import wait_until
@@ -38,6 +39,11 @@ def test_a_seed_gives_the_same_answers_alone_and_under_load(api):
         reply = api.chat(ask("rain"), temperature=1, seed=seed, n=2, max_tokens=16)
         return [choice.message.content for choice in reply.choices]
 
+    if api.server:
+        with pytest.raises(openai.BadRequestError, match="No worker of m can sample with a seed"):
+            draw(1)
+        assert api.say(seed=1, max_tokens=2) == api.say(max_tokens=2)
+        return
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(draw, [1, 2, -3, 2**70]))
     assert draw(1) == together[0]

@@ -1,6 +1,7 @@
 """HTTP to the remote server, with every failure sorted by what the engine should do about it."""
 
 import contextlib
+import functools
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -13,6 +14,7 @@ from corral.settings import REMOTE_KEY_VARIABLE
 
 # vLLM closes a connection that has been idle for five seconds.
 _IDLE_SECONDS = 2
+_CONNECT_SECONDS = 10
 
 
 class ServerError(Exception):
@@ -39,10 +41,14 @@ class Client:
         self.progress = 0
         """Counts the replies to posts, and the parts of streams."""
         self._key = key
-        self._session = aiohttp.ClientSession(
+
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Made at first use, because it needs the running event loop."""
+        return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=aiohttp.ClientTimeout(),
+            headers={"authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         )
 
     async def aclose(self) -> None:

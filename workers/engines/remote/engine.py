@@ -50,7 +50,7 @@ class RemoteEngine:
         )
         self.vocab_size = self.cache_tokens = 0
         self.features: tuple[str, ...] = ()
-        self._client: Client
+        self._client = Client(self._options.url, self._options.key)
         self._server: Server
         self._grammars: Grammars
         self._is_up = False
@@ -78,7 +78,6 @@ class RemoteEngine:
 
     async def start(self) -> None:
         """Wait for the server. Raise if it is not one that can serve the model."""
-        self._client = Client(self._options.url, self._options.key)
         await self._join(waits_out=(ServerError,))
 
     async def rejoin(self) -> None:
@@ -100,8 +99,7 @@ class RemoteEngine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if hasattr(self, "_client"):
-            await self._client.aclose()
+        await self._client.aclose()
 
     def close(self) -> None:
         """Do nothing: the server is not ours to end."""

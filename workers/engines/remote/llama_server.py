@@ -121,7 +121,7 @@ class LlamaServer(Server):
         # Lifting a few is a far shorter request, but a repetition penalty would scale the lift.
         if request.sampling.repetition_penalty == 1 and 2 * allowed.sum() < len(allowed):
             bias = {each: bias.get(each, 0) + _LIFT for each in np.flatnonzero(allowed).tolist()}
-        else:
+        else:  # A bias of false forbids a token.
             bias |= dict.fromkeys(np.flatnonzero(~allowed).tolist(), False)
         fields = ["tokens", "timings", "completion_probabilities"]
         body = {"n_predict": 1, "logit_bias": list(bias.items()), "response_fields": fields}
