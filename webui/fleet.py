@@ -49,9 +49,14 @@ def fleet_tab(page: Page, banner: gr.HTML, timer: gr.Timer) -> None:
     )
 
 
+def _unloaded(model: dict[str, Any]) -> str:
+    return "on demand" if model.get("on_demand") else "0"
+
+
 def _draw(status: dict[str, Any]) -> str:
     models = [
-        (m["id"], m["kind"], f"{m['context_length']:,}", m["workers"]) for m in status["models"]
+        (m["id"], m["kind"], f"{m['context_length']:,}", m["workers"] or _unloaded(m))
+        for m in status["models"]
     ]
     workers = [
         (

@@ -77,7 +77,13 @@ def _tables(report: dict[str, Any]) -> Group:
         **{key: key for key in ("model", "engine", "state", "running", "waiting")},
     }
     errors = [Text(model["error"]) for model in report["models"] if model.get("error")]
-    return Group(_table(report["models"], models), *errors, "", _table(report["workers"], workers))
+    rows = [
+        model | {"workers": "on demand"}
+        if model.get("on_demand") and not model["workers"]
+        else model
+        for model in report["models"]
+    ]
+    return Group(_table(rows, models), *errors, "", _table(report["workers"], workers))
 
 
 def _table(rows: list[dict[str, Any]], headings: dict[str, str]) -> Table:

@@ -41,6 +41,8 @@ async def follow(path: Path, applied: Stamp, apply: Callable[[], Awaitable[None]
             await apply()
         except SetupError as error:
             log.error("%s The fleet stays as it was.", error)
+        except Exception:  # Whatever is wrong with a file must not end the fleet that serves.
+            log.exception("Applying %s failed. The fleet stays as it was.", path)
         else:
             log.info("Applied %s", path)
 

@@ -81,10 +81,16 @@ class ReplicaSet:
             self.is_replacing &= worker.state == "loading"
             if worker.state in ("stopping", "ended"):
                 self._note_end(self._workers.pop(index), now)
+        self.update_declaration()
         sequences = max(self._sequences(), is_awaited)
         self._adjusted_at = now
         count = self._autoscaler.decide(scaling, len(self), sequences, now)
         self._resize(count if now >= self._restart_at else min(count, len(self)))
+
+    def update_declaration(self) -> None:
+        """Declare whether a request that finds no worker should wait for one."""
+        if declaration := self.plan.declaration:
+            declaration.on_demand = self.is_replacing or not self.plan.scaling.min
 
     def retire(self) -> None:
         """Have all its workers finish their answers and exit."""

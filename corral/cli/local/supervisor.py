@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.05
 # Gateways learn of a change in this time, and send off what they had prepared for the old workers.
 _HANDOVER_SECONDS = 1
+_REMOTE_WAIT_SECONDS = 30
 
 
 class ModelFailed(SetupError):
@@ -47,8 +48,6 @@ class Supervisor:
             for each in self._sets.values():
                 declaration = each.plan.declaration
                 each.adjust(is_awaited=bool(declaration and self._declarer.is_awaited(declaration)))
-                if declaration:
-                    declaration.on_demand = each.is_replacing or not each.plan.scaling.min
             await asyncio.sleep(_TICK_SECONDS)
 
     async def apply(self, plans: list[ModelPlan], max_memory: int | None) -> None:
@@ -72,7 +71,9 @@ class Supervisor:
             if must_swap:
                 await self._stop_first(outgoing, plans)
             incoming = self._start(changed)
-            await _all_loaded(incoming)
+            await gather_or_cancel(
+                _loaded(each, is_new=name not in before) for name, each in incoming.items()
+            )
         except BaseException:
             self._machine.max_memory = earlier_max
             for each in incoming.values():
@@ -124,12 +125,11 @@ class Supervisor:
 
     def _declare(self, instead_of: list[ModelPlan] | None = None) -> None:
         """Declare the running models, and forget the other names of the plans `instead_of`."""
-        self._declarer.declarations = []
         for each in self._sets.values():
-            if declaration := each.plan.declaration:
-                declaration.on_demand = each.is_replacing or not each.plan.scaling.min
-                self._declarer.declarations.append(declaration)
-        names = {name for plan in self.plans.values() for name in plan.names}
+            each.update_declaration()
+        plans = self.plans.values()
+        self._declarer.declarations = [plan.declaration for plan in plans if plan.declaration]
+        names = {name for plan in plans for name in plan.names}
         self._declarer.forget({name for plan in instead_of or () for name in plan.names} - names)
 
     async def _hand_over(self, *, has_predecessors: bool) -> None:
@@ -145,13 +145,17 @@ def _bounded(count: int, plan: ModelPlan) -> int:
     return min(max(count, plan.scaling.min), plan.scaling.max)
 
 
-async def _all_loaded(sets: dict[str, ReplicaSet]) -> None:
-    """Wait until all the sets' first workers are ready, or raise at the first that fails."""
+async def _loaded(replicas: ReplicaSet, *, is_new: bool) -> None:
+    """Wait until a model's first workers are ready, or raise why one is not.
 
-    async def loaded(name: str) -> None:
-        try:
-            await sets[name].loaded()
-        except LoadFailed as failure:
-            raise ModelFailed(name, failure) from None
-
-    await gather_or_cancel(map(loaded, sets))
+    A remote server may be down for hours, so a file's other models do not wait long for a new one.
+    """
+    plan = replicas.plan
+    is_remote = bool(plan.declaration and plan.launches[0].settings.engine.remote_url)
+    try:
+        async with asyncio.timeout(_REMOTE_WAIT_SECONDS if is_new and is_remote else None):
+            await replicas.loaded()
+    except TimeoutError:
+        log.warning("Going on without %s, which joins when its server answers", plan.name)
+    except LoadFailed as failure:
+        raise ModelFailed(plan.name, failure) from None
