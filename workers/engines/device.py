@@ -1,14 +1,12 @@
 """Chooses a model's device and precision, and measures free memory."""
 
-import contextlib
 import ctypes
 import platform
-from pathlib import Path
 
-import psutil
 import torch
 
 from corral.errors import SetupError
+from corral.runtime.memory import available_bytes
 
 
 def choose_device(asked: str) -> torch.device:
@@ -57,14 +55,7 @@ def use_device(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    # A container sees the host's memory, but is killed at its own limit.
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_bytes()
 
 
 def keep_freed_memory() -> None:
