@@ -153,7 +153,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
         """
         flags: dict[str, Any] = self.flags()
         engine_args = dict(self.engine_args)
-        holds_weights = self.engine not in ("synthetic", "remote") and not self.remote_url
+        holds_weights = self.engine not in ("synthetic", "remote")
         if holds_weights and self.gpus > 1:
             flags["engine"] = "vllm"
             engine_args.setdefault("tensor_parallel_size", int(self.gpus) // self.other_ranks)
@@ -188,6 +188,8 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
             raise ValueError(f"has an equals sign in the adapter's name {quote(with_equals[0])}")
         if self.engine == "remote" and not self.remote_url:
             raise ValueError("has the engine remote, and needs a remote_url")
+        if self.remote_url and self.engine != "remote":
+            raise ValueError("has a remote_url, and needs engine: remote")
         if self.remote_key and not self.remote_url:
             raise ValueError("has a remote_key but no remote_url")
         if self.remote_url and self.lora:

@@ -104,6 +104,10 @@ class Generation:
         self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
         await self.wait()
 
+    def _can_seed(self) -> bool:
+        links = self._context.services.fleet.ready_links(self.request.pool)
+        return any("seed" in link.worker.features for link in links)
+
     def _retry(self, draft: Draft, error: InvalidOutput) -> None:
         """Generate an invalid answer again, or raise its error with the reason why not."""
         index, allowed = draft.values.index, self._context.limits.max_schema_retries
@@ -113,6 +117,8 @@ class Generation:
             reason = f"It was generated again {allowed} times, the limit (--max-schema-retries)."
         elif submit := self.request.retry(index, draft.attempts, draft.tokens):
             self.output.discard(index)
+            if self.request.sampling.seed is None and not self._can_seed():
+                submit = replace(submit, sampling=replace(submit.sampling, seed=None))
             self._dispatcher.restart(index, _addressed(self._context, self.request.pool, submit))
             return
         else:

@@ -35,8 +35,7 @@ class WorkerSpec:
 
     @property
     def holds_weights(self) -> bool:
-        engine = self.settings.engine
-        return engine.engine not in ("synthetic", "remote") and not engine.remote_url
+        return self.settings.engine.engine not in ("synthetic", "remote")
 
 
 @dataclass(frozen=True)

@@ -183,13 +183,10 @@ def test_a_greedy_answer_that_breaks_its_schema_is_generated_again(api):
     greedy, _ = api.say(guided_json=pair)
     # No grammar shuts out one array, so the first attempt is the same again.
     other = pair | {"not": {"const": json.loads(greedy)}}
-    if api.server:  # The next attempt has a seed, so that a greedy request has one answer.
-        with pytest.raises(openai.BadRequestError, match="No worker of m can sample with a seed"):
-            api.say(guided_json=other, max_tokens=60)
-        return
     text, finish = api.say(guided_json=other, max_tokens=60)
     assert finish == "stop" and text != greedy
-    assert api.say(guided_json=other, max_tokens=60) == (text, finish)
+    if not api.server:  # A server takes no seed, so there the next attempt is random.
+        assert api.say(guided_json=other, max_tokens=60) == (text, finish)
     jsonschema.validate(json.loads(text), other)
 
 
