@@ -179,14 +179,16 @@ def test_a_pattern_that_matches_only_a_listed_key_lets_the_answer_end(api):
 
 
 def test_a_greedy_answer_that_breaks_its_schema_is_generated_again(api):
-    pair = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 2, "maxItems": 2}
-    greedy, _ = api.say(guided_json=pair)
+    # A server takes no seed. There the next attempts are random, and must not repeat by chance.
+    size, budget = (8, 150) if api.server else (2, 60)
+    array = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": size, "maxItems": size}
+    greedy, _ = api.say(guided_json=array)
     # No grammar shuts out one array, so the first attempt is the same again.
-    other = pair | {"not": {"const": json.loads(greedy)}}
-    text, finish = api.say(guided_json=other, max_tokens=60)
+    other = array | {"not": {"const": json.loads(greedy)}}
+    text, finish = api.say(guided_json=other, max_tokens=budget)
     assert finish == "stop" and text != greedy
-    if not api.server:  # A server takes no seed, so there the next attempt is random.
-        assert api.say(guided_json=other, max_tokens=60) == (text, finish)
+    if not api.server:
+        assert api.say(guided_json=other, max_tokens=budget) == (text, finish)
     jsonschema.validate(json.loads(text), other)
 
 
