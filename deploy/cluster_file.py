@@ -285,11 +285,7 @@ def read_cluster_file(path: Path) -> ClusterFile:
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise SetupError(
-            f"{path}, line {line}: not valid YAML: "
-            f"{getattr(error, 'problem', 'a stray character')}."
-        ) from error
+        raise SetupError(f"{path}, {_explain_syntax(error, text)}") from error
     except RecursionError as error:
         raise SetupError(f"{path} refers to itself.") from error
     except CorralError as error:
@@ -315,6 +311,15 @@ def _lines(node: yaml.Node, place: Location) -> Iterator[tuple[Location, int]]:
         seen.add(key)
         yield (*place, key), start.start_mark.line + 1
         yield from _lines(value, (*place, key))
+
+
+def _explain_syntax(error: yaml.YAMLError, text: str) -> str:
+    """Return what is wrong with the YAML. A no-break space is named, since nobody can see one."""
+    line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+    problem = getattr(error, "problem", "a stray character")
+    unseen = [n for n, each in enumerate(text.splitlines()[:line], 1) if "\N{NBSP}" in each]
+    hint = f" Line {unseen[-1]} has a no-break space; type a plain one." if unseen else ""
+    return f"line {line}: not valid YAML: {problem}.{hint}"
 
 
 def _explain(fault: Fault, lines: dict[Location, int]) -> str:

@@ -59,6 +59,7 @@ def apps_of(tmp_path):
         (MODEL + "    engine: remote\n", "needs a remote_url"),
         (MODEL + "    remote_key: hunter2\n", "line 3: remote_key is a secret"),
         (MODEL + "max_memory: lots\n", "line 3: max_memory"),
+        ("ui:\N{NBSP}true\n" + MODEL, "Line 1 has a no-break space"),
         ("", "needs models"),
     ],
 )
