@@ -74,7 +74,7 @@ def create_app(store: Store) -> FastAPI:
         if any(name == each.name for report in await store.reports() for each in report.declared):
             raise NameInUse(f"{name} is in the cluster file. Remove it there.", param="model")
         for worker in await store.workers():
-            if name in worker.all_names:
+            if name in worker.all_names and worker.state != "draining":
                 raise NameInUse.by(name, worker.id)
         await store.forget(name)
 

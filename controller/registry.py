@@ -85,7 +85,8 @@ def take_snapshot(
     """
     workers = sorted(workers, key=lambda worker: worker.id)
     reports = sorted(reports, key=lambda report: report.id)
-    loading = (replace(each, provisional=True) for w in workers for each in _served_by(w))
+    staying = (worker for worker in workers if worker.state != "draining")
+    loading = (replace(each, provisional=True) for w in staying for each in _served_by(w))
     declared = {model.name: model for report in reports for model in report.declared}
     by_name = {model.name: model for model in (*loading, *models)} | declared
     models = [by_name[name] for name in sorted(by_name)]

@@ -10,6 +10,11 @@ RENAMED = {
 }
 """vLLM's name for a setting, and ours. On the command line both work."""
 
+WITH_SEVERAL_VALUES = ("--served-model-name", "--lora-modules")
+"""vLLM takes a row of values after one of these."""
+
+DTYPES = {"half": "float16", "float": "float32"}
+
 ENGINE_ARGS = (
     "block_size",
     "cpu_offload_gb",
@@ -41,6 +46,9 @@ OTHERWISE = {
     "tool_call_parser": f"Leave it out: {_FROM_TEMPLATE}",
     "reasoning_parser": f"Leave it out: {_FROM_TEMPLATE}",
     "enable_prefix_caching": "Leave it out: the prefix cache is on.",
+    "no_enable_prefix_caching": "Pass it as: --engine-arg enable_prefix_caching=false",
+    "seed": "Leave it out: each request brings its own seed.",
+    "disable_log_requests": "Leave it out: Corral logs one line for a request, without its text.",
     "generation_config": "Leave it out: a model's own sampling defaults always apply.",
     "runner": "Leave it out: Corral sees from a model's files whether it generates or embeds.",
     "download_dir": "Set the variable HF_HUB_CACHE instead.",

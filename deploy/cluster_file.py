@@ -1,257 +1,29 @@
 """Reads the file that describes a fleet, and checks all of it before anything is started."""
 
 import difflib
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
-from urllib.parse import urlsplit
+from typing import Any
 
 import yaml
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
     ValidationError,
-    create_model,
-    model_validator,
 )
 
 from corral import vllm_flags
+from corral.deploy.sections import (
+    Autoscaling,
+    ClusterFile,
+    ControllerSection,
+    GatewaySection,
+    ModelSection,
+    UiSection,
+)
 from corral.errors import CorralError, SetupError, quote
 from corral.model.named_templates import FORMATS
 from corral.records.decoding import decode
-from corral.settings import GatewaySettings, ServerSettings, WorkerSettings, flat_fields
 from corral.validation import Fault, Location, main_fault
-
-SECRET = re.compile(r"env:([A-Za-z_]\w*)")
-
-USABLE_GPU_MEMORY = 0.9
-"""The part of a shared GPU that is divided. The rest is for CUDA's own use in each process."""
-
-
-def _secret(value: str) -> str:
-    """Refuse a secret that is written out, and not given as `env:NAME`."""
-    if not SECRET.fullmatch(value):
-        raise ValueError("is a secret, so name the variable that holds it, as env:NAME")
-    return value
-
-
-def _redis_url(value: str) -> str:
-    """Accept a Redis URL that has no password. Anything else must be given as `env:NAME`."""
-    return (
-        _secret(value)
-        if "@" in value
-        or "password=" in value
-        or not urlsplit(value).scheme.startswith(("redis", "unix"))
-        else value
-    )
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_values(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-    def flags(self) -> dict[str, Any]:
-        """Return the values that were set and are flags of the role's command."""
-        own = type(self).__annotations__
-        return {
-            name: getattr(self, name) for name in sorted(self.model_fields_set) if name not in own
-        }
-
-
-def _with_flags(*settings: type, without: tuple[str, ...]) -> Any:
-    """Return a section class that takes a role's flags as keys, except those in `without`."""
-    fields: dict[str, Any] = {}
-    for field in (
-        field for kind in settings for field in flat_fields(kind) if field.name not in without
-    ):
-        kind, flag = get_args(field.type)
-        if any(get_origin(each) is Literal for each in (kind, *get_args(kind))):
-            kind = Annotated[kind, BeforeValidator(_lowercase)]
-        fields[field.name] = kind, Field(None, ge=None if field.name == "stop_id" else flag.minimum)
-    return create_model("Flags", __base__=_Section, **fields)
-
-
-def _lowercase(choice: Any) -> Any:
-    return choice.strip().lower() if isinstance(choice, str) else choice
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value] if value != "" else []
-
-
-Count = Annotated[int, Field(ge=1)]
-Port = Annotated[int, Field(ge=1, le=65535)]
-Text = Annotated[str, Field(min_length=1)]
-Secret = Annotated[str, AfterValidator(_secret)]
-
-
-class Autoscaling(_Section):
-    """The range of a model's replicas, and when their number changes."""
-
-    min: Annotated[int, Field(ge=0)] = 1
-    """With 0, the model is loaded on demand."""
-    max: Count
-    target_requests: Annotated[float, Field(gt=0)] = 16
-    upscale_seconds: Annotated[float, Field(ge=0)] = 10
-    downscale_seconds: Annotated[float, Field(ge=0)] = 120
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"has a min of {self.min}, above its max of {self.max}")
-        return self
-
-
-_WorkerFlags = _with_flags(WorkerSettings, without=("name", "generation", "engine_arg", "lora"))
-
-
-class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
-    """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
-
-    model: Text
-    name: Annotated[list[Text], BeforeValidator(_listed)] = []
-    lora: dict[Text, Text] = {}
-    remote_key: Secret | None = None
-    engine_args: dict[str, Any] = {}
-    replicas: Count | Autoscaling = 1
-    cpus: Annotated[float, Field(ge=0)] = 1
-    gpus: Annotated[float, Field(ge=0)] = 0
-    accelerator_type: str | None = None
-
-    @property
-    def scaling(self) -> Autoscaling:
-        """Its replicas as a range, even if they are one number."""
-        replicas = self.replicas
-        return Autoscaling(min=replicas, max=replicas) if isinstance(replicas, int) else replicas
-
-    @property
-    def all_names(self) -> list[str]:
-        """The model's names and its adapters'."""
-        return [*self.name, *self.lora]
-
-    @property
-    def lora_pairs(self) -> list[str]:
-        """Its adapters as values of --lora."""
-        return [f"{name}={source}" for name, source in self.lora.items()]
-
-    def worker_flags(self, *, auto_may_be_vllm: bool) -> dict[str, Any]:
-        """Return its workers' flags, with those that follow from its resources.
-
-        Its adapters are not among them, so that they change without a restart.
-        """
-        flags: dict[str, Any] = self.flags()
-        engine_args = dict(self.engine_args)
-        holds_weights = self.engine not in ("synthetic", "remote")
-        if holds_weights and self.gpus > 1:
-            flags["engine"] = "vllm"
-            engine_args.setdefault("tensor_parallel_size", int(self.gpus) // self.other_ranks)
-        elif holds_weights and 0 < self.gpus < 1:
-            share = round(self.gpus * USABLE_GPU_MEMORY, 3)
-            engine_args.setdefault("gpu_memory_utilization", share)
-        engine = flags.get("engine", "auto")
-        if "lora" in self.model_fields_set and (
-            engine == "vllm" or (engine == "auto" and auto_may_be_vllm)
-        ):
-            flags["enable_lora"] = True
-        flags["engine_arg"] = [
-            f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in sorted(engine_args.items())
-        ]
-        return flags
-
-    @property
-    def other_ranks(self) -> int:
-        """The pipeline parallel size times the data parallel size, or 0 if one is no integer."""
-        sizes = [self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data")]
-        return int(sizes[0] * sizes[1]) if all(isinstance(size, int) for size in sizes) else 0
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        self.name = self.name or [self.model]
-        if with_comma := [name for name in self.all_names if "," in name]:
-            raise ValueError(
-                f"has a comma in the name {quote(with_comma[0])}; write several as [one, two]"
-            )
-        if with_equals := [name for name in self.lora if "=" in name]:
-            raise ValueError(f"has an equals sign in the adapter's name {quote(with_equals[0])}")
-        if self.engine == "remote" and not self.remote_url:
-            raise ValueError("has the engine remote, and needs a remote_url")
-        if self.remote_url and self.engine != "remote":
-            raise ValueError("has a remote_url, and needs engine: remote")
-        if self.remote_key and not self.remote_url:
-            raise ValueError("has a remote_key but no remote_url")
-        if self.remote_url and self.lora:
-            raise ValueError("has adapters, which the remote engine cannot apply")
-        if self.gpus > 1 and (self.engine == "hf" or not self.gpus.is_integer()):
-            raise ValueError(
-                f"has {self.gpus:g} gpus; above 1, that must be a whole number, and the engine vllm"
-            )
-        if self.gpus > 1 and (self.other_ranks < 1 or self.gpus % self.other_ranks):
-            raise ValueError("has pipeline and data parallel sizes that do not divide its gpus")
-        if any(SECRET.fullmatch(str(value)) for value in self.engine_args.values()):
-            raise ValueError(
-                "has env: in engine_args, where no secret can go; HF_TOKEN is taken along"
-            )
-        if self.accelerator_type and not self.gpus:
-            raise ValueError("has an accelerator_type but no gpus")
-        return self
-
-
-class GatewaySection(_with_flags(GatewaySettings, ServerSettings, without=("redis", "api_key"))):  # type: ignore[misc]
-    """The `gateway` section: its port, replicas and flags."""
-
-    port: Port = 8000
-    replicas: Count = 1
-    api_key: Secret | None = None
-
-
-class ControllerSection(_Section):
-    """The `controller` section. Only `corral serve` uses its address."""
-
-    replicas: Count = 1
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 0
-
-
-class UiSection(_Section):
-    """The `ui` section: where the browser UI listens."""
-
-    host: str = "127.0.0.1"
-    port: Port = 7860
-
-
-class ClusterFile(_Section):
-    """The checked content of a cluster file."""
-
-    version: Annotated[int, Field(ge=1, le=1)] = 1
-    controller: ControllerSection = ControllerSection()
-    gateway: GatewaySection = GatewaySection()
-    ui: bool | UiSection = False
-    redis: Annotated[str, AfterValidator(_redis_url)] | None = None
-    max_memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    """Only `corral serve` uses it."""
-    models: Annotated[list[ModelSection], Field(min_length=1)]
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        names = [name for model in self.models for name in model.all_names]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"has two models named {twice[0]}")
-        if self.controller.replicas > 1 and not self.redis:
-            raise ValueError("needs redis for its several controllers")
-        return self
 
 
 class _Loader(yaml.SafeLoader):
@@ -262,6 +34,10 @@ class _Loader(yaml.SafeLoader):
             if key.value in ("model", "name", "revision", "lora"):
                 _read_as_text(value)
         return super().construct_mapping(node, deep)
+
+
+# No setting is a date, and an engine argument that looks like one is text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
 
 
 def _read_as_text(node: yaml.Node) -> None:
@@ -337,7 +113,8 @@ def _explain(fault: Fault, lines: dict[Location, int]) -> str:
         case "inconsistent":
             return f"{where}: {key} {fault.problems[0]}."
     value = "" if key in ("api_key", "remote_key", "redis") else f"; it is {quote(fault.value)}"
-    return f"{where}: {key} should {fault.problems[0]}{value}."
+    hint = " To load on demand, write {min: 0, max: 1}." * ((key, fault.value) == ("replicas", 0))
+    return f"{where}: {key} should {fault.problems[0]}{value}.{hint}"
 
 
 def _advice(key: str, known: list[str]) -> str:
@@ -347,7 +124,11 @@ def _advice(key: str, known: list[str]) -> str:
         return f"Write it in a model's engine_args, as engine_args: {{{key}: VALUE}}."
     if key in vllm_flags.OTHERWISE:
         return vllm_flags.OTHERWISE[key]
-    similar = difflib.get_close_matches(vllm_flags.RENAMED.get(key, key), known, n=1)
+    key = vllm_flags.RENAMED.get(key, key)
+    homes = [name for name, section in _SECTIONS.items() if key in section.model_fields]
+    if homes and key not in known:
+        return f"Did you mean {key} under {homes[0]}?"
+    similar = difflib.get_close_matches(key, known, n=1)
     return f"Did you mean {similar[0]}?" if similar else f"Known here: {', '.join(known)}."
 
 
@@ -364,7 +145,12 @@ def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
     """Make paths that are relative to the file absolute. Replicas open them on their own nodes."""
 
     def resolved(value: str) -> str:
-        return str((folder / Path(value).expanduser()).absolute())
+        try:
+            return str((folder / Path(value).expanduser()).absolute())
+        except RuntimeError:
+            raise SetupError(
+                f"The path {value} names no user's home. Write ~/ for yours."
+            ) from None
 
     def resolved_if_folder(source: str) -> str:
         is_folder = source.startswith((".", "~")) or (folder / source).is_dir()

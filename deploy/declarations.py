@@ -12,6 +12,7 @@ import secrets
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from corral.protocol.controller_client import ControllerClient
 from corral.protocol.membership import HEARTBEAT_SECONDS, ModelInfo, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 from corral.runtime.child import Child
+from corral.runtime.files import stamp_of
 from corral.runtime.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 # After a failed load, requests get its error for this long. The time doubles with each failure.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/]+/)+")
+_PATH = re.compile(r"(?:--chat-template=|--lora=[^=]*=)?(/.*)")
 _DESCRIBING = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
 
 
@@ -46,7 +49,11 @@ class Declaration:
     """Those of `corral describe`."""
     env: dict[str, str]
     description: Description
+    stamps: list[object]
+    """Of the local files that it was read from."""
     on_demand: bool = False
+    is_doubtful: bool = False
+    """A worker has failed to load it, perhaps because it has changed on the hub."""
     error: str = ""
     retry_at: float = 0
     pause: float = 0
@@ -54,7 +61,8 @@ class Declaration:
     @classmethod
     async def read(cls, arguments: list[str], env: dict[str, str]) -> "Declaration":
         """Read a model's small files and adapters, or raise why they cannot be served."""
-        return cls(arguments, env, await _describe(arguments, env))
+        stamps = _stamps(arguments)
+        return cls(arguments, env, await _describe(arguments, env), stamps)
 
     @property
     def names(self) -> list[str]:
@@ -71,15 +79,12 @@ class Declaration:
         return self.error if time.monotonic() < self.retry_at else ""
 
     def is_outdated(self, arguments: list[str]) -> bool:
-        """Return whether the model must be read again when its cluster file is applied.
-
-        That includes one with adapters, which may be retrained, and one that has failed to load.
-        """
-        has_adapters = any(model.adapter for model in self.description.models)
-        return arguments != self.arguments or has_adapters or bool(self.pause)
+        """Return whether the model must be read again when its cluster file is applied."""
+        return self.is_doubtful or (arguments, _stamps(arguments)) != (self.arguments, self.stamps)
 
     def fail(self, error: str) -> None:
         """Have the requests that wait for the model, and those of the next while, get an error."""
+        self.is_doubtful = True
         self.pause = min(self.pause * 2 or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         # Clients learn the cause, but not where the server keeps its files.
         self.error, self.retry_at = _FOLDERS.sub("", error), time.monotonic() + self.pause
@@ -153,11 +158,20 @@ class Declarer:
             await asyncio.sleep(0.1)
 
     def _entries(self) -> list[ModelInfo]:
-        return [entry for each in self.declarations for entry in each.entries()]
+        """Return an entry for each name, although two models of a file may share one."""
+        entries = {entry.name: entry for each in self.declarations for entry in each.entries()}
+        return list(entries.values())
 
     def _ready(self, declaration: Declaration) -> list[WorkerInfo]:
         name, workers = declaration.names[0], self._snapshot.workers
         return [each for each in workers if each.state == "ready" and name in each.names]
+
+
+def _stamps(arguments: list[str]) -> list[object]:
+    """Return a stamp for each file that the arguments name, or that is in a folder they name."""
+    found = (_PATH.fullmatch(argument) for argument in arguments)
+    paths = [Path(match[1]) for match in found if match]
+    return [stamp_of(file) for path in paths for file in (path, *sorted(path.glob("*")))]
 
 
 async def _read_again(declaration: Declaration) -> None:

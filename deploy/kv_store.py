@@ -11,7 +11,7 @@ from typing import Any
 
 from ray.experimental import internal_kv as kv
 
-from corral.deploy.cluster_file import SECRET
+from corral.deploy.sections import SECRET
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE
 from corral.settings import REMOTE_KEY_VARIABLE

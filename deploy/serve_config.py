@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from corral.deploy.cluster_file import Autoscaling, ClusterFile, ModelSection, UiSection
+from corral.deploy.sections import Autoscaling, ClusterFile, ModelSection, UiSection
 from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, as_flags
 
 PREFIX = "corral-"
@@ -92,7 +92,8 @@ def _declarations(cluster: ClusterFile) -> dict[str, Any]:
 def _worker_arguments(model: ModelSection) -> list[str]:
     flags = model.worker_flags(auto_may_be_vllm=bool(model.gpus))
     engine_args = flags.pop("engine_arg")
-    flags.setdefault("threads", max(int(model.cpus), 1))
+    if model.engine != "remote":
+        flags.setdefault("threads", max(int(model.cpus), 1))
     return [*as_flags(flags | {"engine_arg": engine_args, "name": model.name}), "--", model.model]
 
 

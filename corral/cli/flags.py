@@ -31,7 +31,25 @@ class _Command(TyperCommand):
         if any(parameter.name == "engine_arg" for parameter in self.params):
             for argument in itertools.takewhile(lambda each: each != "--", args):
                 _refuse_vllm_flag(argument.partition("=")[0])
+            args = list(_in_our_spelling(args))
         return super().parse_args(ctx, args)
+
+
+def _in_our_spelling(args: list[str]) -> Iterator[str]:
+    """Repeat a flag for each value in its row, and translate vLLM's names of dtypes."""
+    # Otherwise the row's last value may be the model.
+    model_is_first = bool(args) and (args[0] == "--model" or not args[0].startswith("-"))
+    flag, values = "", 0
+    for argument in args:
+        if argument.startswith("-"):
+            flag, values = argument, 0
+        elif (
+            (values := values + 1) > 1 and model_is_first and flag in vllm_flags.WITH_SEVERAL_VALUES
+        ):
+            yield flag
+        name, equals, value = argument.rpartition("=")
+        is_dtype = name == "--dtype" or (flag, values) == ("--dtype", 1)
+        yield name + equals + vllm_flags.DTYPES.get(value, value) if is_dtype else argument
 
 
 def _refuse_vllm_flag(flag: str) -> None:

@@ -1,5 +1,6 @@
 """`corral serve`: every role on one machine."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _OF_ONE_MODEL = ("name", "revision", "lora", "remote_url")
+# The first part of a file is valid too, and looks like a removal. Its next write cancels that.
+_REMOVAL_DELAY_SECONDS = 2
 
 
 def serve(
@@ -100,12 +103,14 @@ def _serve_models(
 
 
 def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> None:
-    from corral.cli.local.following import follow, stamp_of
+    from corral.cli.local.following import follow
     from corral.cli.local.options import Options, warn_of_unused_keys
     from corral.cli.local.plans import plans_of_file
     from corral.cli.local.running import LocalFleet
     from corral.cli.terminal import set_up_logging
-    from corral.deploy.cluster_file import ClusterFile, read_cluster_file
+    from corral.deploy.cluster_file import read_cluster_file
+    from corral.deploy.sections import ClusterFile
+    from corral.runtime.files import stamp_of
 
     if single := [name for name in (*_OF_ONE_MODEL, "replicas") if name in flags]:
         raise SetupError(
@@ -120,11 +125,15 @@ def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> No
     async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
         async def apply(cluster: ClusterFile) -> None:
             warn_of_unused_keys(cluster)
-            if Options.combine(flags, cluster) != options:
-                log.warning("Changes to gateway, controller, ui and redis apply only at a restart")
+            unapplied = options.differences(Options.combine(flags, cluster))
+            kept = {name for model in cluster.models for name in model.all_names}
+            if any(name not in kept for plan in supervisor.plans.values() for name in plan.names):
+                await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
             limit = max_memory or cluster.max_memory
             plans = await plans_of_file(cluster.models, defaults, limit, supervisor.plans)
             await supervisor.apply(plans, limit)
+            if unapplied:
+                log.warning("Restart to apply the change of %s", ", ".join(unapplied))
 
         await apply(first)
         await announce()
@@ -139,11 +148,11 @@ def _is_cluster_file(model: str) -> bool:
 
 
 def _parse_size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
+    from pydantic import TypeAdapter, ValidationError
+
+    from corral.deploy.sections import Memory
 
     try:
-        if size := TypeAdapter(ByteSize).validate_python(text):
-            return size
+        return TypeAdapter[int](Memory).validate_python(text)
     except ValidationError:
-        pass
-    raise SetupError(f"--max-memory {text} is not a size such as 24GB.")
+        raise SetupError(f"--max-memory {text} is not a size such as 24GB.") from None

@@ -3,7 +3,7 @@
 import pytest
 
 from corral.cli.local.autoscaler import Autoscaler
-from corral.deploy.cluster_file import Autoscaling
+from corral.deploy.sections import Autoscaling
 
 SCALING = Autoscaling(min=0, max=3, target_requests=4, upscale_seconds=2, downscale_seconds=3)
 

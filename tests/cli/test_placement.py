@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from corral.cli.local import gpus, launch
 from corral.cli.local.launch import Launch, WorkerSpec, plan_launches
 from corral.cli.local.placement import Demand, Gpu, Placement, place
-from corral.deploy.cluster_file import USABLE_GPU_MEMORY
+from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.errors import SetupError
 from corral.settings import EngineSettings, WorkerSettings
 from harness import models

@@ -60,6 +60,9 @@ def apps_of(tmp_path):
         (MODEL + "    remote_key: hunter2\n", "line 3: remote_key is a secret"),
         (MODEL + "max_memory: lots\n", "line 3: max_memory"),
         ("ui:\N{NBSP}true\n" + MODEL, "Line 1 has a no-break space"),
+        (MODEL + "max_memory: 24\n", "write a unit"),
+        (MODEL + "port: 1\n", "Did you mean port under gateway?"),
+        (MODEL + "    name: [a, m]\n  - {model: c/d, name: [b, m]}\n", "only for copies"),
         ("", "needs models"),
     ],
 )
@@ -79,6 +82,9 @@ def test_a_file_from_windows_reads_the_same(apps_of):
         ("gpus: 4", {"--engine=vllm", "--engine-arg=tensor_parallel_size=4"}),
         ("engine: HF\n    name: [a, b]", {"--engine=hf", "--name=a", "--name=b"}),
         ("engine: vLLM\n    lora: {}", {"--engine=vllm", "--enable-lora"}),
+        ("stop_id: 2\n    max_lora_bytes: 2GB", {"--stop-id=2", "--max-lora-bytes=2000000000"}),
+        ("engine_args: {day: 2024-13-45}", {"--engine-arg=day=2024-13-45"}),
+        ("name: [a, m]\n  - {model: a/b, name: [b, m]}", {"--name=b", "--name=m"}),
         ("gpus: 0.5", {"--engine-arg=gpu_memory_utilization=0.45"}),
         (
             "cpus: 6\n    stop_id: [1, 2]\n    trust_remote_code: true",

@@ -102,8 +102,9 @@ def test_without_room_for_both_the_old_worker_stops_first_and_requests_wait(tmp_
     with served_file(tmp_path, SYNTHETIC, max_memory="300MB") as api:
         with api.under_load():
             first = api.worker_ids()
-            log = api.save(SYNTHETIC | {"chat_template": "chatml"}, max_memory="300MB")
-            assert "m must stop first" in log and api.worker_ids().isdisjoint(first)
+            changed = SYNTHETIC | {"name": ["first", "m"], "chat_template": "chatml"}
+            log = api.save(changed, max_memory="300MB")
+            assert "m must finish and stop first" in log and api.worker_ids("first") - first
         assert "the limit is 0.3 GB" in api.save(SYNTHETIC | {"replicas": 2}, max_memory="300MB")
         assert "failed to load" in api.save(SYNTHETIC | {"quantize": "int8"}, max_memory="300MB")
         assert api.say(max_tokens=5)[0] == recited(5)
@@ -146,8 +147,8 @@ def test_a_failed_load_gives_every_waiting_request_its_error_and_is_not_repeated
         assert message.startswith("m failed to load: ") and "model.safetensors" in message
         assert str(tmp_path) not in message
         assert api.http.get("/status").json()["models"][0]["error"] == message
-        assert api.process.output.count("Reading ") == 1
         api.save(section | {"engine": "synthetic"})
+        assert api.process.output.count("Reading ") == 1
         assert api.say(max_tokens=5)[0] == recited(5)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from corral.deploy.cluster_file import Autoscaling
+from corral.deploy.sections import Autoscaling
 
 
 class Autoscaler:

@@ -9,21 +9,12 @@ from pathlib import Path
 from watchfiles import awatch
 
 from corral.errors import SetupError
+from corral.runtime.files import Stamp, stamp_of
 
 log = logging.getLogger(__name__)
 
 # An editor may write a file in several steps.
-_QUIET_MILLISECONDS = 200
-
-Stamp = tuple[int, int, int] | None
-
-
-def stamp_of(path: Path) -> Stamp:
-    """Return a value that changes whenever the file is saved, or None if it is missing."""
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_mtime_ns, status.st_size
-    return None
+_QUIET_SECONDS = 0.3
 
 
 async def follow(path: Path, applied: Stamp, apply: Callable[[], Awaitable[None]]) -> None:
@@ -36,6 +27,7 @@ async def follow(path: Path, applied: Stamp, apply: Callable[[], Awaitable[None]
         if earlier:
             earlier.cancel()
             await asyncio.wait([earlier])
+        await asyncio.sleep(_QUIET_SECONDS)
         log.info("Applying %s", path)
         try:
             await apply()
@@ -52,7 +44,6 @@ async def follow(path: Path, applied: Stamp, apply: Callable[[], Awaitable[None]
         *{path.absolute().parent, path.resolve().parent},
         watch_filter=lambda _, changed: Path(changed).name in (path.name, path.resolve().name),
         recursive=False,
-        step=_QUIET_MILLISECONDS,
         rust_timeout=1000,
         yield_on_timeout=True,
     )

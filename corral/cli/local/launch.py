@@ -56,6 +56,10 @@ class Launch:
     threads: int | None = field(default=None, compare=False)
     """Its part of the cores, unless its settings name a number."""
 
+    @property
+    def is_remote(self) -> bool:
+        return self.settings.engine.engine == "remote"
+
 
 def plan_launches(specs: list[WorkerSpec], *, may_change: bool = False) -> list[list[Launch]]:
     """Return a launch for each worker that each model may have, and log on which GPUs it runs.
@@ -87,9 +91,10 @@ def plan_launches(specs: list[WorkerSpec], *, may_change: bool = False) -> list[
             hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.gpus == 0 else {}
             launch = Launch(spec.model, spec.settings, spec.env | hidden)
             weight_bytes = sizes[index].on_cpu
+        own_threads = threads if spec.holds_weights else None
         own_bytes = _TORCH_WORKER_BYTES if spec.holds_weights else _LIGHT_WORKER_BYTES
         launches[index].append(
-            replace(launch, memory_bytes=own_bytes + weight_bytes, threads=threads)
+            replace(launch, memory_bytes=own_bytes + weight_bytes, threads=own_threads)
         )
     return launches
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -9,13 +10,14 @@ from typing import Protocol
 
 from corral.cli.local.launch import Launch
 from corral.cli.local.placement import Gpu
-from corral.deploy.cluster_file import USABLE_GPU_MEMORY
+from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.gateway.fleet.link import Link
 from corral.runtime.memory import available_bytes
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_POLLS_BEFORE_LOGGING = 20
 
 Memory = Gpu | None
 """A GPU's memory, or with None, main memory."""
@@ -58,7 +60,12 @@ class Machine:
         """Wait until there is room for a worker, and hold it during the block."""
         # Optional workers are admitted in the order of their asking, or a big one might never be.
         async with self._queue if worker.is_optional else contextlib.nullcontext():
-            while not self._make_room(worker.launch):
+            for attempt in itertools.count():
+                if self._make_room(worker.launch):
+                    break
+                if attempt == _POLLS_BEFORE_LOGGING:
+                    holders = ", ".join(dict.fromkeys(_name(w.launch) for w in self._residents))
+                    log.info("%s waits for memory, held by %s", _name(worker.launch), holders)
                 await asyncio.sleep(_POLL_SECONDS)
             self._residents.append(worker)
         try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.cli.local.plans import secret_value
-from corral.deploy.cluster_file import ClusterFile, UiSection
-from corral.settings import GatewaySettings, ServerSettings, from_flat
+from corral.deploy.sections import ClusterFile, UiSection
+from corral.settings import GatewaySettings, ServerSettings, flat_values, from_flat
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,11 @@ class Options:
         """Take each setting from the flags that were given, or else from the file."""
         no_ui = {"ui": False} if flags.get("no_ui") else {}
         return from_flat(cls, {**(_values(cluster, flags) if cluster else {}), **flags, **no_ui})
+
+    def differences(self, other: "Options") -> list[str]:
+        """Return the names of the settings that differ."""
+        ours, theirs = flat_values(self), flat_values(other)
+        return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
 
 
 def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:

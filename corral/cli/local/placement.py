@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from corral.deploy.cluster_file import USABLE_GPU_MEMORY
+from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.errors import SetupError
 
 # Workers that take turns on a GPU get this much beside their weights, for their cache and steps.

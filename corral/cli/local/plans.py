@@ -9,15 +9,30 @@ from typing import Any
 from corral.cli.local.launch import Launch, WorkerSpec, plan_launches
 from corral.cli.local.replicas import ModelPlan
 from corral.cli.roles import model_names
-from corral.deploy.cluster_file import SECRET, Autoscaling, ModelSection
 from corral.deploy.declarations import Declaration
+from corral.deploy.sections import SECRET, Autoscaling, ModelSection
 from corral.errors import SetupError
 from corral.runtime.waiting import gather_or_cancel
-from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, as_flags, flat_values, from_flat
+from corral.settings import (
+    REMOTE_KEY_VARIABLE,
+    AdapterSettings,
+    EngineSettings,
+    WorkerSettings,
+    as_flags,
+    flat_fields,
+    flat_values,
+    from_flat,
+)
+from corral.workers.engines.hf.options import Options
+from corral.workers.engines.remote.options import read_options
 from corral.workers.engines.selection import check_installed, is_installed
 
 # A replaced worker's answers cannot move to another revision, so it may finish even long ones.
-_DRAIN_SECONDS = 3600
+_DRAIN_SECONDS = 900
+# A remote engine loads nothing, so these flags of the command are not for it.
+_OF_LOADING = {
+    each.name for kind in (EngineSettings, AdapterSettings) for each in flat_fields(kind)
+} - {"max_context"}
 
 
 def plans_of_arguments(
@@ -74,14 +89,33 @@ def _spec(section: ModelSection, defaults: Mapping[str, Any]) -> WorkerSpec:
     gpus = section.gpus if "gpus" in section.model_fields_set else None
     may_be_vllm = gpus != 0 and defaults.get("engine") != "hf" and is_installed("vllm")
     own = section.worker_flags(auto_may_be_vllm=may_be_vllm)
-    if "cpus" in section.model_fields_set:
+    if section.engine == "remote":
+        defaults = {name: value for name, value in defaults.items() if name not in _OF_LOADING}
+    elif "cpus" in section.model_fields_set:
         own.setdefault("threads", max(int(section.cpus), 1))
     own["engine_arg"] = [*defaults.get("engine_arg", ()), *own["engine_arg"]]
     values = {"drain_seconds": _DRAIN_SECONDS, **defaults, **own, "name": section.name}
     settings = from_flat(WorkerSettings, values)
-    check_installed(settings.engine)
+    try:
+        _check_engine(settings)
+    except SetupError as error:
+        raise _refusal(section, error) from None
     env = _remote_env(settings, section.remote_key)
     return WorkerSpec(section.model, settings, section.scaling.min, section.scaling.max, gpus, env)
+
+
+def _check_engine(settings: WorkerSettings) -> None:
+    """Refuse now what the worker of a model on demand would refuse only at its first request."""
+    engine = settings.engine
+    check_installed(engine)
+    if engine.engine == "remote":
+        read_options(settings)
+    elif engine.engine == "hf" or (engine.engine == "auto" and not is_installed("vllm")):
+        Options.parse(engine.engine_arg)
+
+
+def _refusal(section: ModelSection, error: SetupError) -> SetupError:
+    return SetupError(f"{section.name[0]} cannot be served: {error}")
 
 
 def _remote_env(settings: WorkerSettings, secret: str | None) -> dict[str, str]:
@@ -101,7 +135,7 @@ async def _declaration(
     try:
         return await Declaration.read(arguments, {})
     except SetupError as error:
-        raise SetupError(f"{section.name[0]} cannot be served: {error}") from None
+        raise _refusal(section, error) from None
 
 
 def _check_memory(plans: list[ModelPlan], limit: int | None) -> None:

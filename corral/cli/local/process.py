@@ -14,6 +14,9 @@ from corral.gateway.fleet.link import Link
 from corral.runtime.child import Child
 from corral.settings import as_flags, flat_values
 
+REMOTE_WAIT_SECONDS = 30
+"""How long a request, or a change to the fleet, waits for a remote server that is down."""
+
 _POLL_SECONDS = 0.05
 # The requests that a worker was loaded for, or a client's next one, come within this time.
 _IDLE_AFTER_SECONDS = 1
@@ -26,6 +29,11 @@ class LoadFailed(SetupError):
         super().__init__(message)
         self.is_printed = is_printed
         """Whether the worker has printed this message itself."""
+
+    @classmethod
+    def silent_server(cls) -> "LoadFailed":
+        message = f"Its remote server did not answer within {REMOTE_WAIT_SECONDS} seconds."
+        return cls(message, is_printed=False)
 
 
 class WorkerProcess:
@@ -47,6 +55,10 @@ class WorkerProcess:
         self._machine = machine
         self._child: Child | None = None
         self._task = machine.tasks.create_task(self._run())
+
+    @property
+    def waits_for_room(self) -> bool:
+        return self.state == "loading" and not self._child
 
     @property
     def idle_since(self) -> float | None:
@@ -99,7 +111,11 @@ class WorkerProcess:
         return threads | flat_values(self.launch.settings)
 
     async def _become_ready(self, child: Child) -> None:
+        started = time.monotonic()
         while child.process.returncode is None:
+            is_late = time.monotonic() > started + REMOTE_WAIT_SECONDS
+            if is_late and self.launch.is_remote and self.is_optional:
+                raise LoadFailed.silent_server()
             url = child.told("url")
             for link in self._machine.links():
                 if link.worker.url == url and link.ready:

@@ -9,8 +9,8 @@ from corral.cli.local.autoscaler import Autoscaler
 from corral.cli.local.launch import Launch
 from corral.cli.local.machine import Machine
 from corral.cli.local.process import WorkerProcess
-from corral.deploy.cluster_file import Autoscaling
-from corral.deploy.declarations import Declaration
+from corral.deploy.declarations import Declaration, Declarer
+from corral.deploy.sections import Autoscaling
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,17 @@ class ReplicaSet:
     def __len__(self) -> int:
         return len(self._workers)
 
+    @property
+    def is_serving(self) -> bool:
+        return any(worker.link and worker.link.ready for worker in self._workers.values())
+
     def can_follow(self, plan: ModelPlan) -> bool:
         """Return whether a new plan differs only in what needs no new workers."""
         ours, theirs = self.plan.declaration, plan.declaration
         is_same_model = bool(ours and theirs and ours.identities & theirs.identities)
         pairs = zip(self.plan.launches, plan.launches, strict=False)
-        return is_same_model and all(old == new for old, new in pairs)
+        must_load = plan.scaling.min and not (self.plan.scaling.min or len(self))
+        return is_same_model and not must_load and all(old == new for old, new in pairs)
 
     async def loaded(self) -> None:
         """Wait until its first workers are ready, or raise why one is not."""
@@ -73,7 +78,7 @@ class ReplicaSet:
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    def adjust(self, *, is_awaited: bool) -> None:
+    def adjust(self, declarer: Declarer) -> None:
         """Note the workers that have ended, and start or stop some to suit the load."""
         now, scaling = time.monotonic(), self.plan.scaling
         for index, worker in list(self._workers.items()):
@@ -82,6 +87,11 @@ class ReplicaSet:
             if worker.state in ("stopping", "ended"):
                 self._note_end(self._workers.pop(index), now)
         self.update_declaration()
+        is_awaited = bool(self.plan.declaration and declarer.is_awaited(self.plan.declaration))
+        if not (is_awaited or scaling.min) and all(
+            w.waits_for_room for w in self._workers.values()
+        ):
+            self._resize(0)  # Its requests have left, so no other model must make room for it.
         sequences = max(self._sequences(), is_awaited)
         self._adjusted_at = now
         count = self._autoscaler.decide(scaling, len(self), sequences, now)
@@ -123,6 +133,8 @@ class ReplicaSet:
         name, declaration = self.plan.name, self.plan.declaration
         if worker.failure:
             what = f"failed to load: {str(worker.failure).rstrip('.')}"
+            if declaration:
+                declaration.is_doubtful = True
             if declaration and not any(each.link for each in self._workers.values()):
                 declaration.fail(str(worker.failure))
         elif worker.crash:

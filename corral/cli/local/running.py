@@ -13,8 +13,8 @@ from corral.cli.local.supervisor import Supervisor
 from corral.cli.terminal import stop_on_signal
 from corral.client.gateway import GatewayClient
 from corral.controller.app import running_controller
-from corral.deploy.cluster_file import UiSection
 from corral.deploy.declarations import Declarer
+from corral.deploy.sections import UiSection
 from corral.errors import SetupError
 from corral.gateway.app import running_gateway
 from corral.gateway.fleet.fleet import Fleet

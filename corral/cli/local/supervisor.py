@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from corral.cli.local.machine import Machine
-from corral.cli.local.process import LoadFailed
+from corral.cli.local.process import REMOTE_WAIT_SECONDS, LoadFailed
 from corral.cli.local.replicas import ModelPlan, ReplicaSet
 from corral.deploy.declarations import Declarer
 from corral.errors import SetupError
@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.05
 # Gateways learn of a change in this time, and send off what they had prepared for the old workers.
 _HANDOVER_SECONDS = 1
-_REMOTE_WAIT_SECONDS = 30
 
 
 class ModelFailed(SetupError):
@@ -46,8 +45,7 @@ class Supervisor:
         """Restart, load and unload workers, until cancelled."""
         while True:
             for each in self._sets.values():
-                declaration = each.plan.declaration
-                each.adjust(is_awaited=bool(declaration and self._declarer.is_awaited(declaration)))
+                each.adjust(self._declarer)
             await asyncio.sleep(_TICK_SECONDS)
 
     async def apply(self, plans: list[ModelPlan], max_memory: int | None) -> None:
@@ -71,9 +69,7 @@ class Supervisor:
             if must_swap:
                 await self._stop_first(outgoing, plans)
             incoming = self._start(changed)
-            await gather_or_cancel(
-                _loaded(each, is_new=name not in before) for name, each in incoming.items()
-            )
+            await gather_or_cancel(_loaded(each, outgoing) for each in incoming.values())
         except BaseException:
             self._machine.max_memory = earlier_max
             for each in incoming.values():
@@ -103,11 +99,11 @@ class Supervisor:
 
     async def _stop_first(self, outgoing: dict[str, ReplicaSet], plans: list[ModelPlan]) -> None:
         """Stop the old workers, and have their models' requests wait for the new ones."""
-        log.info("Memory does not hold both, so %s must stop first", ", ".join(outgoing))
+        log.info("Memory does not hold both, so %s must finish and stop first", ", ".join(outgoing))
         self._sets = {name: each for name, each in self._sets.items() if name not in outgoing}
         self._declare()
         for plan in plans:
-            if plan.name in outgoing and plan.declaration:
+            if plan.declaration and plan.name not in self._sets and _predecessors(plan, outgoing):
                 plan.declaration.on_demand = True
                 self._declarer.declarations.append(plan.declaration)
         try:
@@ -145,17 +141,24 @@ def _bounded(count: int, plan: ModelPlan) -> int:
     return min(max(count, plan.scaling.min), plan.scaling.max)
 
 
-async def _loaded(replicas: ReplicaSet, *, is_new: bool) -> None:
+def _predecessors(plan: ModelPlan, outgoing: dict[str, ReplicaSet]) -> list[ReplicaSet]:
+    """Return the sets from which a plan takes over a name."""
+    return [each for each in outgoing.values() if set(each.plan.names) & set(plan.names)]
+
+
+async def _loaded(replicas: ReplicaSet, outgoing: dict[str, ReplicaSet]) -> None:
     """Wait until a model's first workers are ready, or raise why one is not.
 
-    A remote server may be down for hours, so a file's other models do not wait long for a new one.
+    A remote server may be down for hours, so a file's other models do not wait long for one.
     """
     plan = replicas.plan
-    is_remote = bool(plan.declaration and plan.launches[0].settings.engine.remote_url)
+    is_bounded = plan.declaration and plan.launches[0].is_remote
     try:
-        async with asyncio.timeout(_REMOTE_WAIT_SECONDS if is_new and is_remote else None):
+        async with asyncio.timeout(REMOTE_WAIT_SECONDS if is_bounded else None):
             await replicas.loaded()
     except TimeoutError:
+        if any(each.is_serving for each in _predecessors(plan, outgoing)):
+            raise ModelFailed(plan.name, LoadFailed.silent_server()) from None
         log.warning("Going on without %s, which joins when its server answers", plan.name)
     except LoadFailed as failure:
         raise ModelFailed(plan.name, failure) from None
