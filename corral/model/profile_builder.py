@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,10 +16,12 @@ from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
-from corral.model.weights import check_is_not_adapter
+from corral.model.weights import adapter_refusal
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
+
+log = logging.getLogger(__name__)
 
 _SOURCE_FILES = (
     "added_tokens.json",
@@ -116,10 +119,12 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
 
 
 def _check_is_checkpoint(checkpoint: Checkpoint) -> None:
-    check_is_not_adapter(checkpoint)
+    refusal = adapter_refusal(checkpoint)
     if any(map(checkpoint.has, _SOURCE_FILES)):
+        if refusal:  # The tokenizer that was saved with it can still count.
+            log.warning("%s", refusal)
         return
-    raise SetupError(
+    raise refusal or SetupError(
         f"{checkpoint.model} holds no config.json and no tokenizer. "
         "Pass a checkpoint in the format of transformers."
     )

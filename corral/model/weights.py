@@ -39,7 +39,8 @@ class Weights:
 def find_weights(checkpoint: "Checkpoint") -> Weights:
     """Return the files of the weights. Refuse a checkpoint that lacks some or all of them."""
     sizes = checkpoint.file_sizes()
-    check_is_not_adapter(checkpoint)
+    if refusal := adapter_refusal(checkpoint):
+        raise refusal
     stated = checkpoint.read_json("config.json").get("transformers_weights")
     usual = [form.replace("*", "") + ending for form in FORMS for ending in ("", _INDEX)]
     entry = str(stated) if stated else next((name for name in usual if name in sizes), None)
@@ -92,20 +93,20 @@ def check_intact(checkpoint: "Checkpoint", weights: Weights) -> None:
             ) from error
 
 
-def check_is_not_adapter(checkpoint: "Checkpoint") -> None:
-    """Refuse a checkpoint that holds an adapter and no model."""
+def adapter_refusal(checkpoint: "Checkpoint") -> SetupError | None:
+    """Return the error for a checkpoint that holds an adapter and no model, or None."""
     if not checkpoint.has("adapter_config.json"):
-        return
+        return None
     # Some trainers save the base's config.json beside an adapter.
     if checkpoint.has("config.json") and any(
         name.endswith((".safetensors", ".bin"))
         and not name.endswith(("adapter_model.safetensors", "adapter_model.bin", "_args.bin"))
         for name in checkpoint.file_sizes()
     ):
-        return
+        return None
     base = checkpoint.read_json("adapter_config.json").get("base_model_name_or_path")
     pair = f"{PurePosixPath(checkpoint.model).name or 'NAME'}={checkpoint.model}"
-    raise SetupError(
+    return SetupError(
         f"{checkpoint.model} is an adapter{f' for {base}' if base else ''}, not a whole model. "
         "Give its base as the model, and the adapter with --lora, as in: "
         f"corral serve {shlex.quote(str(base or 'BASE'))} --lora {shlex.quote(pair)}"

@@ -186,9 +186,14 @@ def test_an_adapter_from_the_hub_is_pinned_to_its_commit(base, folder, tmp_path,
             read_profile(MODEL, ProfileSettings())
 
 
-@pytest.mark.parametrize("beside", [[], ["tokenizer.json"], ["tokenizer.json", "config.json"]])
-def test_an_adapter_given_as_the_model_gets_the_right_command(base, folder, beside):
-    for name in beside:
-        shutil.copy(base / name, folder)
-    with pytest.raises(SetupError, match=f"corral serve {base} --lora acme={folder}$"):
+def test_an_adapter_given_as_the_model_gets_the_right_command(base, folder, caplog):
+    command = f"corral serve {base} --lora acme={folder}"
+    with pytest.raises(SetupError, match=command):
         read_profile(str(folder), ProfileSettings())
+    for name in ("tokenizer.json", "config.json"):
+        shutil.copy(base / name, folder)
+        caplog.clear()
+        read_profile(str(folder), ProfileSettings())
+        assert command in caplog.text
+        with pytest.raises(SetupError, match=command):
+            Checkpoint.open(str(folder)).fetch_weights()
