@@ -53,15 +53,19 @@ class Factors:
                 runs.append((slice(start, end), columns))
         return runs
 
-    def reduce(self, inputs: Tensor, slots: slice) -> Iterator[tuple[Tensor, Tensor]]:
-        """Take [adapters, rows, inputs] down. Return each layer's result, and its up matrices."""
+    def reduce(self, inputs: Tensor, slots: slice | int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Take inputs down to the ranks. Return each layer's result, and its up matrices.
+
+        The inputs are [adapters, rows, width], or [rows, width] for a single slot.
+        """
         down, scales, *ups = tensors = [self.down, self.scales, *self.ups]
-        if slots.stop - slots.start < down.shape[0]:
+        if slots != slice(0, down.shape[0]):
             down, scales, *ups = (tensor[slots] for tensor in tensors)
         if down.dtype != inputs.dtype:
             down, *ups = (tensor.to(inputs.dtype) for tensor in (down, *ups))
-        reduced = torch.bmm(inputs, down.mT).mul_(scales)
-        parts = reduced.split_with_sizes(self.ranks, dim=2) if len(ups) > 1 else [reduced]
+        multiply = torch.mm if isinstance(slots, int) else torch.bmm
+        reduced = multiply(inputs, down.mT).mul_(scales)
+        parts = reduced.split_with_sizes(self.ranks, dim=-1) if len(ups) > 1 else [reduced]
         return zip(parts, ups, strict=True)
 
     def rearrange(self, kept: list[slice], added: "Factors | None" = None) -> None:
@@ -120,13 +124,14 @@ class _SpanGroup:
 
     def __init__(self, span: Span) -> None:
         self.stack = span.stack
-        self._slots = slice(span.slot, span.slot + 1)
+        self._slot = span.slot
         self._rows = slice(span.rows.start, span.rows.stop)
 
     def add(self, factors: Factors, inputs: Tensor, outputs: Tensor) -> None:
-        pairs = factors.reduce(inputs[None, self._rows], self._slots)
+        pairs = factors.reduce(inputs[self._rows], self._slot)
+        own = outputs[self._rows]
         for (reduced, up), columns in zip(pairs, factors.columns, strict=True):
-            outputs[self._rows, columns].addmm_(reduced[0], up[0])
+            own[:, columns].addmm_(reduced, up)
 
 
 class _PaddedGroup:
