@@ -10,21 +10,22 @@ def make_adapter(folder, model, *, seed=0, rank=8, dtype="float32", strength=0.8
 
     `config` goes to peft's LoraConfig. The model's weights are not read.
     """
+    import accelerate
     import peft
-    import torch
     import transformers
 
     base = transformers.AutoConfig.from_pretrained(checkpoint(model).folder)
-    with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(base)
+    with accelerate.init_empty_weights():
+        outline = transformers.AutoModelForCausalLM.from_config(base, dtype=dtype)
     outline.name_or_path = str(model)
     defaults = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
-    tuned = peft.get_peft_model(outline, peft.LoraConfig(**defaults | config))
-    generator, weights = torch.Generator().manual_seed(seed), {}
+    lora = peft.LoraConfig(**defaults | config)
+    tuned, weights = peft.get_peft_model(outline, lora, autocast_adapter_dtype=False), {}
+    transformers.set_seed(seed)
     for name, parameter in tuned.named_parameters():
         if parameter.requires_grad:
-            values = torch.randn(parameter.shape, generator=generator)
-            weights[name] = (values * strength / values.shape[-1] ** 0.5).to(getattr(torch, dtype))
+            values = parameter.new_empty(parameter.shape, device="cpu").float().normal_()
+            weights[name] = (values * strength / values.shape[-1] ** 0.5).to(parameter.dtype)
     tuned.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     return folder
 

@@ -218,14 +218,16 @@ def test_an_adapter_in_use_stays_and_cannot_keep_another_out(llama, alike, answe
 
     async def scenario():
         steps = Steps(engine)
-        steps.submit(greedy(first, 0, count=200), greedy(None, 9, count=220))
+        steps.submit(greedy(first, 0, count=30))
         await steps.until(lambda: steps.outputs[0])
         steps.submit(greedy(second, 1), greedy(third, 2))
-        await steps.until(lambda: engine._adapters._leaving)
+        while not engine._adapters._leaving:
+            await asyncio.sleep(0.001)
+        await steps.until(lambda: len(steps.outputs[0]) > 1)
         assert steps.loaded(alike) == ["a0"] and engine.load.waiting == 2
         engine.cancel(2)
         assert await steps.finish(greedy(first, 3)) == [answers[first]]
-        assert [number for number in steps.ended if number != 9] == [2, 0, 1, 3]
+        assert steps.ended == [2, 0, 1, 3]
         assert tokens(steps.outputs[0])[:6] == answers[first]
         assert tokens(steps.outputs[1]) == answers[second]
         assert not engine._adapters._holders
