@@ -12,7 +12,7 @@ from corral.protocol.wire import Adapter
 from corral.runtime.server import Listener, Stop, serving
 from corral.runtime.waiting import wait_at_most
 from corral.settings import WorkerSettings
-from corral.workers.engines.base import Engine, ExternalEngine
+from corral.workers.engines.base import DownloadingEngine, Engine, ExternalEngine
 from corral.workers.heartbeat import Heartbeat
 from corral.workers.link import LinkServer
 from corral.workers.watchdog import watch
@@ -65,6 +65,10 @@ async def run_worker(
             features=engine.features,
         )
 
+    def should_progress() -> bool:
+        is_downloading = isinstance(engine, DownloadingEngine) and engine.is_downloading
+        return links.has_work() and not is_downloading
+
     async def follow_server(external: ExternalEngine) -> None:
         """Leave the pool for as long as the engine's server is away."""
         while True:
@@ -92,7 +96,7 @@ async def run_worker(
                 if isinstance(engine, ExternalEngine):
                     tasks.append(group.create_task(follow_server(engine)))
                 elif engine.name != "synthetic":  # It only sleeps, which would look like a hang.
-                    tasks.append(group.create_task(watch(lambda: links.delivered, links.has_work)))
+                    tasks.append(group.create_task(watch(lambda: links.delivered, should_progress)))
                 register_as_ready()
                 tasks.append(group.create_task(_announce(worker, heartbeat, links)))
                 await stopping

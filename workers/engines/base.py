@@ -64,6 +64,14 @@ class ExternalEngine(Protocol):
         """Close the connections to the server."""
 
 
+@runtime_checkable
+class DownloadingEngine(Protocol):
+    """An engine whose sequences may wait for a download, which is no hang."""
+
+    @property
+    def is_downloading(self) -> bool: ...
+
+
 def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
     """Parse KEY=VALUE pairs. Values are read as JSON where they can be, and else as text."""
     arguments = {}
