@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # No setting is a date, and an engine argument that looks like one is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _read_as_text(node: yaml.Node) -> None:

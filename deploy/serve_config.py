@@ -90,11 +90,12 @@ def _declarations(cluster: ClusterFile) -> dict[str, Any]:
 
 
 def _worker_arguments(model: ModelSection) -> list[str]:
-    flags = model.worker_flags(auto_may_be_vllm=bool(model.gpus))
-    engine_args = flags.pop("engine_arg")
+    """Return a worker's arguments. Their order must stay, or an upgrade would restart it."""
+    flags = model.flags()
     if model.engine != "remote":
         flags.setdefault("threads", max(int(model.cpus), 1))
-    return [*as_flags(flags | {"engine_arg": engine_args, "name": model.name}), "--", model.model]
+    flags |= model.worker_flags(auto_may_be_vllm=bool(model.gpus))
+    return [*as_flags(flags | {"name": model.name}), "--", model.model]
 
 
 def _app_name(model: ModelSection) -> str:

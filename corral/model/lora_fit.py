@@ -16,7 +16,13 @@ from corral.model.weights import find_weights
 _LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
 _HIDDEN_INPUT = ("self_attn.q_proj", "self_attn.qkv_proj", "mlp.gate_proj", "mlp.up_proj")
 _HIDDEN_OUTPUT = ("self_attn.o_proj", "mlp.down_proj")
-_QUANTIZED_SUFFIX = re.compile(r"([-_.](unsloth|bnb|[48]bit|awq|gptq|fp8|int[48]|dynamic))+$")
+# What the names of one model's mirrors and quantized copies differ in.
+_AFFIXES = re.compile(
+    r"^meta-|([-_.](unsloth|bnb|[48]bit|awq|gptq|(nv|mx)?fp[48]|bf16|int[48]|w\d+a\d+|dynamic|hf"
+    r"|quantized))+$"
+)
+# A relative folder is spelt like a hub id, so the usual ones are known by name.
+_USUAL_FOLDERS = re.compile(r"(models?|checkpoints?|outputs?|runs|weights|data|pretrained)/")
 
 
 def check_fit(lora: Lora, base: Checkpoint) -> None:
@@ -28,7 +34,7 @@ def check_fit(lora: Lora, base: Checkpoint) -> None:
     _check_sizes(lora, base)
     if shapes := _stored_shapes(base):
         _check_shapes(lora, shapes, may_be_packed="quantization_config" in stated_text_config(base))
-        _check_no_layer_is_left(lora, shapes)
+        _check_no_layer_is_left(lora, shapes, _stated_depth(base))
     _check_stated_folder(lora, base)
     _check_hub_id(lora, base)
 
@@ -49,13 +55,14 @@ def stated_hub_id(lora: Lora) -> str | None:
     stated = lora.config.base_model_name_or_path or ""
     if cached := re.search(r"models--([^/]+)--([^/]+)/snapshots/", stated):
         return "/".join(cached.groups())
-    return stated if re.fullmatch(r"\w[\w.-]*/[\w.-]+", stated) else None
+    is_folder = _USUAL_FOLDERS.match(stated) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", stated)
+    return None if is_folder else stated
 
 
 def same_name(first: str, second: str) -> bool:
     """Return whether two ids or folders name one model, or a mirror or quantized copy of it."""
     names = (each.rstrip("/").rpartition("/")[2].lower() for each in (first, second))
-    return len({_QUANTIZED_SUFFIX.sub("", name) for name in names}) == 1
+    return len({_AFFIXES.sub("", name) for name in names}) == 1
 
 
 def _check_architecture(lora: Lora, base: Checkpoint) -> None:
@@ -70,9 +77,13 @@ def _family(architecture: str) -> str:
     return architecture.partition("For")[0].lower()
 
 
-def _check_sizes(lora: Lora, base: Checkpoint) -> None:
+def _stated_depth(base: Checkpoint) -> int | None:
     config = stated_text_config(base)
-    depth = config.get("num_hidden_layers") or config.get("n_layer")
+    return config.get("num_hidden_layers") or config.get("n_layer")
+
+
+def _check_sizes(lora: Lora, base: Checkpoint) -> None:
+    config, depth = stated_text_config(base), _stated_depth(base)
     if depth and _depth(lora.layers) > depth:
         raise other_base(f"its base has {_depth(lora.layers)} layers or more, the model {depth}")
     for module, layer in lora.layers.items():
@@ -94,13 +105,17 @@ def _check_shapes(lora: Lora, shapes: dict[str, tuple[int, ...]], *, may_be_pack
             raise other_shape(module, layer.shape, stored)
 
 
-def _check_no_layer_is_left(lora: Lora, shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_no_layer_is_left(
+    lora: Lora, shapes: dict[str, tuple[int, ...]], stated_depth: int | None
+) -> None:
     """Refuse an adapter that targets every layer, and ends before the model does."""
     config = lora.config
     if config.layers_to_transform is None and not config.exclude_modules:
         targets = config.target_modules if isinstance(config.target_modules, list) else []
         endings = tuple(f".{target}" for target in targets)
         depth = _depth(name for name in shapes if name.endswith(endings))
+        # Some checkpoints store a further layer, which predicts several tokens and is not loaded.
+        depth = min(depth, stated_depth or depth)
         if 0 < _depth(lora.layers) < depth:
             raise other_base(f"its base has {_depth(lora.layers)} layers, and the model {depth}")
 

@@ -40,6 +40,13 @@ FEATURES = {
         f"apply more than {_LARGE_LOGIT_BIAS} entries of logit_bias",
         lambda submit: len(submit.sampling.logit_bias) > _LARGE_LOGIT_BIAS,
     ),
+    "continued_penalties": Feature(
+        "apply presence_penalty or frequency_penalty with a constraint, min_tokens or a resume",
+        lambda submit: (
+            (submit.sampling.presence_penalty or submit.sampling.frequency_penalty)
+            and (submit.grammar or submit.sampling.min_tokens or submit.resume_ids)
+        ),
+    ),
     "mixed_penalties": Feature(
         "apply repetition_penalty together with presence_penalty or frequency_penalty",
         lambda submit: (

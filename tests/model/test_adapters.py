@@ -149,7 +149,8 @@ def test_a_base_that_is_still_in_its_folder_is_compared(base, folder, tmp_path):
 
 def test_another_hub_model_of_the_same_shape_is_refused_but_no_copy(base, folder, caplog):
     from_hub = Checkpoint("team/Chat-1B", base, commit="0" * 40)
-    for stated in ["team/Chat-1B", "mirror/chat-1b-bnb-4bit", "/runs/base", None]:
+    copies = ["mirror/chat-1b-bnb-4bit", "team/Meta-Chat-1B", "other/Chat-1B-quantized.w4a16"]
+    for stated in ["team/Chat-1B", *copies, "/runs/base", "models/base", None]:
         config(base_model_name_or_path=stated)(folder)
         describe(base, f"acme={folder}", checkpoint=from_hub)
     assert not caplog.text

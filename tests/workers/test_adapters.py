@@ -1,6 +1,7 @@
 """LoRA adapters on the HF engine, against peft."""
 
 import asyncio
+import itertools
 import random
 import shutil
 import threading
@@ -13,6 +14,7 @@ from corral.model.adapters import open_adapter
 from corral.model.lora import AdapterError, read_lora
 from corral.protocol.wire import Sampling, Submit
 from corral.settings import AdapterSettings
+from corral.workers.engines.hf.lora import Factors
 from harness.adapters import applied, make_adapter
 from tests.support import models
 from tests.support.devices import CUDA
@@ -210,6 +212,24 @@ def test_the_longest_unused_adapter_makes_room(llama, alike, answers):
         assert {len(factors.down) for factors in stack.factors.values()} == {3}
 
     asyncio.run(scenario())
+
+
+def test_an_eviction_that_runs_out_of_memory_harms_no_other(llama, alike, answers, monkeypatch):
+    engine, resize, calls = start(llama, adapters=room_for(3)), Factors.resize, itertools.count()
+
+    def resize_or_fail(factors, kept, added=None):
+        if not added and next(calls) == 3:
+            raise torch.OutOfMemoryError
+        resize(factors, kept, added)
+
+    async def scenario():
+        steps = Steps(engine)
+        for number, index in enumerate([0, 1, 2, 3, 1, 2]):
+            assert await steps.finish(greedy(alike[index], number)) == [answers[alike[index]]]
+
+    monkeypatch.setattr(Factors, "resize", resize_or_fail)
+    asyncio.run(scenario())
+    assert next(calls) == 4
 
 
 def test_an_adapter_in_use_stays_and_cannot_keep_another_out(llama, alike, answers):

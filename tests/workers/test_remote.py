@@ -130,6 +130,8 @@ class Server:
                     await asyncio.Event().wait()
                 elif fault == "connection drops":
                     request.transport.close()
+                elif fault == "no such token":
+                    await send({"choices": [{"token_ids": [-1], "finish_reason": None}]})
                 elif fault == "abort":
                     await send({"choices": [{"token_ids": [], "finish_reason": "abort"}]})
                 elif fault in ("error", "engine dies"):
@@ -274,7 +276,9 @@ def test_the_worker_waits_for_its_server_and_rejoins_only_the_right_one(server, 
     assert "256" in stack.refusal("/v1/completions", prompt=[9] * 300)["message"]
 
 
-@pytest.mark.parametrize("fault", ["connection drops", "stream ends", "abort", "error", "stall"])
+@pytest.mark.parametrize(
+    "fault", ["connection drops", "stream ends", "abort", "error", "stall", "no such token"]
+)
 def test_a_broken_stream_is_resumed_within_its_constraint(server, stack, fault):
     join(stack, server, "stall_seconds=1")
     server.fault = fault
@@ -317,6 +321,8 @@ def test_a_refusal_reaches_the_client_without_the_servers_words(server, stack, c
         recital(stack)
     with pytest.raises(openai.BadRequestError, match="No worker of m can apply logit_bias"):
         recital(stack, logit_bias={"9": 1})
+    with pytest.raises(openai.BadRequestError, match="frequency_penalty with a constraint"):
+        recital(stack, frequency_penalty=1, guided_regex="[a-z ]+")
     # A released gateway knows no features, and sends it all the same.
     refusal = LinkServer("w", engine, 9)._refusal(Submit([9], 1, sampling=Sampling(seed=1)))
     assert (refusal.finish, refusal.error) == ("invalid", "This worker cannot sample with a seed.")

@@ -1,9 +1,11 @@
 """Loads LoRA adapters on first use, and keeps them within a bound on memory, on any engine."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from corral.model.adapters import locate_adapter, read_adapter, refusal
@@ -128,17 +130,15 @@ class AdapterCache:
     async def _load(self, adapter: Adapter) -> None:
         if adapter.digest not in self.sizes:
             # Before its turn, so that a slow download keeps no other adapter waiting.
-            self.downloads += 1
-            try:
+            with self._downloading():
                 await asyncio.to_thread(locate_adapter, adapter)
-            finally:
-                self.downloads -= 1
         async with self._turn:
             if adapter.digest in self.sizes:
                 await self._make_room(adapter, 0)
                 return
-            lora = await asyncio.to_thread(read_adapter, adapter)
-            await asyncio.to_thread(check_fit, lora, self._base)
+            with self._downloading():  # A folder may be on a slow network drive.
+                lora = await asyncio.to_thread(read_adapter, adapter)
+                await asyncio.to_thread(check_fit, lora, self._base)
             if (size := await self._store.measure(lora)) > self._limits.bytes:
                 raise AdapterError(
                     f"it needs {size:,} bytes, and the worker has {self._limits.bytes:,} for "
@@ -147,6 +147,14 @@ class AdapterCache:
             if await self._make_room(adapter, size):
                 await self._store.add(lora)
                 self.sizes[adapter.digest] = size
+
+    @contextlib.contextmanager
+    def _downloading(self) -> Iterator[None]:
+        self.downloads += 1
+        try:
+            yield
+        finally:
+            self.downloads -= 1
 
     async def _make_room(self, adapter: Adapter, size: int) -> bool:
         """Wait for room, and evict to make it. Return False if no sequence waits any more."""

@@ -1,5 +1,6 @@
 """Holds the HF engine's loaded adapters, and makes the model's layers apply them."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -67,7 +68,7 @@ class AdaptedLayers:
             added = self._factors(layers, dtype)
             if stack.digests:
                 # An adapter that failed half way may have left entries beyond these.
-                stack.factors[module].rearrange([slice(len(stack.digests))], added)
+                stack.factors[module].resize(len(stack.digests), added)
             else:
                 stack.factors[module] = added
             self._wrap(module)
@@ -78,10 +79,15 @@ class AdaptedLayers:
 
     def remove(self, digest: str) -> None:
         stack, self._batch = self._stack_of.pop(digest), None
-        slot = stack.digests.index(digest)
+        slot, last = stack.digests.index(digest), len(stack.digests) - 1
         for factors in stack.factors.values():
-            factors.rearrange([slice(slot), slice(slot + 1, len(stack.digests))])
-        del stack.digests[slot]
+            factors.move(last, slot)
+        stack.digests[slot] = stack.digests[last]
+        del stack.digests[last]
+        # Entries beyond the digests are never read, so it is safe to fail at freeing them.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for factors in stack.factors.values():
+                factors.resize(last)
         for layout, alike in list(self._stacks.items()):
             alike[:] = (each for each in alike if each.digests)
             if not alike:

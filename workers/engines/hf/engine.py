@@ -1,6 +1,7 @@
 """The HF engine's loop: schedule, run, finish."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 
 from corral.errors import InvalidRequest
@@ -22,6 +23,8 @@ from corral.workers.engines.hf.sequence import Sequence
 from corral.workers.engines.hf.step import compute_step
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.sampling.grammar import Grammars
+
+log = logging.getLogger(__name__)
 
 
 class HfEngine:
@@ -137,6 +140,10 @@ class HfEngine:
             self._end_early(Output(submit.id, finish="invalid", error=str(error)))
         except AdapterError as error:
             self._end_early(unable_output(submit, error))
+        except Exception:  # Every submit must end, whatever went wrong with it.
+            log.exception("Cannot prepare a sequence")
+            problem = "The worker could not start this answer. Its log has the cause."
+            self._end_early(Output(submit.id, finish="error", error=problem))
         del self._preparing[submit.id]
 
     def _end_early(self, output: Output) -> None:

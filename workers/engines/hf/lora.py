@@ -68,10 +68,14 @@ class Factors:
         parts = reduced.split_with_sizes(self.ranks, dim=-1) if len(ups) > 1 else [reduced]
         return zip(parts, ups, strict=True)
 
-    def rearrange(self, kept: list[slice], added: "Factors | None" = None) -> None:
-        """Keep these adapters, and append others."""
-        tensors = [self.down, self.scales, *self.ups]
-        pieces = [[tensor[part] for part in kept] for tensor in tensors]
+    def move(self, source: int, target: int) -> None:
+        """Copy one adapter's entries over another's. This allocates nothing, so it cannot fail."""
+        for tensor in (self.down, self.scales, *self.ups):
+            tensor[target] = tensor[source]
+
+    def resize(self, kept: int, added: "Factors | None" = None) -> None:
+        """Keep this many of the first adapters, and append others."""
+        pieces = [[tensor[:kept]] for tensor in (self.down, self.scales, *self.ups)]
         if added:
             for piece, tensor in zip(pieces, [added.down, added.scales, *added.ups], strict=True):
                 piece.append(tensor)

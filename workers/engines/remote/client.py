@@ -34,13 +34,14 @@ class ServerError(Exception):
 class Client:
     """Sends JSON to one server. It follows no redirect, and reads no proxy variable."""
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, silent_seconds: float) -> None:
         self.url = url
         self.reuses_connections = False
         """Off unless the server is known to allow it: llama.cpp closes them unannounced."""
         self.progress = 0
         """Counts the replies to posts, and the parts of streams."""
         self._key = key
+        self._silent_seconds = silent_seconds
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -48,7 +49,9 @@ class Client:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=_CONNECT_SECONDS, sock_read=self._silent_seconds
+            ),
         )
 
     async def aclose(self) -> None:
@@ -102,7 +105,7 @@ class Client:
             raise SetupError(f"No TLS connection to {self.url}: {first_line(error)}") from None
         except (aiohttp.ClientError, OSError) as error:
             raise ServerError(first_line(error)) from None
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, UnicodeDecodeError):
             raise ServerError(f"{path} did not answer with JSON", 200) from None
 
     def _error(self, path: str, reply: Any, status: int | None = None) -> ServerError:

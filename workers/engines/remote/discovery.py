@@ -42,7 +42,7 @@ async def connect(
         if error.status in (None, 429, 500, 502, 503, 504):
             raise
         raise _unusable(client, str(error)) from None
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, ValueError):
         raise _unusable(client, "its replies are not of their form") from None
     return server
 
@@ -53,8 +53,16 @@ async def _identify(
     client.reuses_connections = False
     listings: list[Listing] = (await client.get("/v1/models"))["data"]
     chosen = _choose_model(listings, model, client.url)
-    name, owner = chosen["id"], chosen.get("owned_by")
     await client.get_text("/health")
+    server = await _server_of(client, chosen, listings, tokenizer, vocab_size)
+    server.source = chosen.get("root") or chosen["id"]
+    return server
+
+
+async def _server_of(
+    client: Client, chosen: Listing, listings: list[Listing], tokenizer: Tokenizer, vocab_size: int
+) -> Server:
+    name, owner = chosen["id"], chosen.get("owned_by")
     if owner == "vllm":
         # An adapter has the context of its base.
         base = next((each for each in listings if each["id"] == chosen.get("parent")), chosen)

@@ -50,7 +50,10 @@ class RemoteEngine:
         )
         self.vocab_size = self.cache_tokens = 0
         self.features: tuple[str, ...] = ()
-        self._client = Client(self._options.url, self._options.key)
+        # One silent request ends alone, but later than a server on which all are silent.
+        silent_seconds = 2 * self._options.arguments.stall_seconds
+        self._client = Client(self._options.url, self._options.key, silent_seconds)
+        self._source = ""
         self._server: Server
         self._grammars: Grammars
         self._is_up = False
@@ -153,7 +156,9 @@ class RemoteEngine:
         self.features = tuple(name for name in STANDARD_FEATURES if name not in lacks)
         self.context_length = min(server.context_length, self._max_context or server.context_length)
         self.vocab_size, self.cache_tokens = server.vocab_size, server.cache_tokens
-        self._server, self._is_up = server, True
+        if self._source not in ("", server.source):
+            log.warning("The server now runs %s, and ran %s before", server.source, self._source)
+        self._server, self._source, self._is_up = server, server.source, True
         self._lost.clear()
         log.info(
             "Using the %s server at %s, with a context of %d tokens",

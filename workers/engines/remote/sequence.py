@@ -104,6 +104,8 @@ class RemoteSequence:
         return True
 
     def _allows(self, token: Token) -> bool:
+        if type(token.id) is not int or not 0 <= token.id < self._server.vocab_size:
+            raise ServerError(f"it sent {token.id!r} as a token id", 200)
         allowed = self._allowed
         return allowed is None or (token.id < len(allowed) and bool(allowed[token.id]))
 
@@ -202,4 +204,5 @@ def _advance(matcher: Matcher, token_ids: list[int]) -> Mask:
 
 def _logprob_of(token: Token) -> Logprob:
     assert token.logprob, "the request asked for log-probabilities"
-    return token.logprob
+    # Checked here, because a gateway drops its whole link at a message that it cannot decode.
+    return msgspec.convert(msgspec.structs.astuple(token.logprob), Logprob)

@@ -44,6 +44,8 @@ class Server(ABC):
     """A running server of one model."""
 
     kind: str
+    source: str
+    """The folder, file or hub id of its model, as it lists that."""
     context_length: int
     vocab_size: int
     cache_tokens: int = 0

@@ -56,7 +56,7 @@ class VllmServer(Server):
         self._counts_cached = bool(self.cache_tokens and _cached_tokens(reply) is not None)
         # With speculative decoding, vLLM refuses these two.
         if not await self._try(request, logit_bias={0: 1}, min_p=0.5, temperature=1):
-            self.lacks |= {"logit_bias", "min_p"}
+            self.lacks |= {"logit_bias", "min_p", "continued_penalties"}
         # Under another --logprobs-mode, a forced token is certain, or the values are logits.
         unlikely = int(token_ids[0] == 0)
         token = await self._try(replace(request, logprobs=1), allowed_token_ids=[unlikely])
