@@ -19,8 +19,13 @@ from harness.api import served
 from harness.models import SMOL
 
 CLIENTS, ADAPTERS = 16, 8
-# Each for all linear layers. peft's default rank is 8.
-KINDS = {"r8": (8, "float32"), "r16": (16, "float32"), "r16-bf16": (16, "bfloat16")}
+# The first is what peft makes by default. The others are for all linear layers.
+KINDS = {
+    "r8-qv": {"rank": 8, "target_modules": ["q_proj", "v_proj"]},
+    "r8": {"rank": 8},
+    "r16": {"rank": 16},
+    "r16-bf16": {"rank": 16, "dtype": "bfloat16"},
+}
 # One is enough: on a CPU, vLLM is slow with adapters, and alike for all of these.
 VLLM_KIND = "r16-bf16"
 # Without drafts, because how often a random adapter repeats itself would decide the ratio.
@@ -74,10 +79,10 @@ def compare(engine, kind, folders):
 
 
 if __name__ == "__main__":
-    for kind, (rank, dtype) in KINDS.items():
+    for kind, config in KINDS.items():
         with tempfile.TemporaryDirectory() as root:
             folders = [
-                make_adapter(Path(root) / f"tuned-{seed}", SMOL, seed=seed, rank=rank, dtype=dtype)
+                make_adapter(Path(root) / f"tuned-{seed}", SMOL, seed=seed, **config)
                 for seed in range(ADAPTERS)
             ]
             for engine in sys.argv[1:] or SERVERS:
