@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.api.anthropic import routes as anthropic
-from corral.gateway.api.native import choose, counting, status, tokens
+from corral.gateway.api.native import choose, counting, rerank, status, tokens
 from corral.gateway.api.openai import chat, completions, embeddings, models
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.store import ResponseStore
@@ -34,6 +34,7 @@ _APIS = (
     responses,
     anthropic,
     embeddings,
+    rerank,
     choose,
     tokens,
     counting,

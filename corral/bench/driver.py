@@ -20,7 +20,8 @@ async def first_model(client: GatewayClient) -> str:
     try:
         async with client:
             models = (await client.call("/v1/models"))["data"]
-        return str(next(model["id"] for model in models if model.get("kind") != "embedding"))
+        chats = (model for model in models if model.get("kind") not in ("embedding", "rerank"))
+        return str(next(chats)["id"])
     except (Unreachable, ConnectionBroken) as error:
         raise SetupError(
             f"No server answers at {client.url}: {first_line(error.__cause__ or error)}. "

@@ -23,7 +23,7 @@ def describe_adapters(
     """Describe the adapter of each NAME=SOURCE. Refuse any that this model cannot serve."""
     if pairs and profile.kind != "generation":
         raise SetupError(
-            f"--lora is for models that generate text, and {checkpoint.model} embeds. "
+            f"--lora is for models that generate text, and {checkpoint.model} does not. "
             "Merge the adapter into it with peft's merge_and_unload, and serve the result."
         )
     adapters = []

@@ -1,11 +1,13 @@
-"""Reads what config.json says of a model: whether it generates, and how long its context is."""
+"""Reads what config.json says of a model: which kind it is, and how long its context is."""
 
 from typing import Any
 
+from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.protocol.profile import Kind
+from corral.protocol.profile import Kind, Profile
 from corral.settings import ProfileSettings
 
+_SENTENCE_CONFIG = "config_sentence_transformers.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # The other two are usual in multimodal models that come with their own code.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
@@ -18,18 +20,37 @@ def stated_text_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read_kind(checkpoint: Checkpoint) -> Kind:
-    """Return whether the model embeds or generates.
+    """Return whether the model generates, embeds or reranks.
 
-    It embeds if sentence-transformers saved it, or if it has no head that generates.
+    It reranks if its head gives one number for a text. Else it embeds if sentence-transformers
+    saved it, or if it has no head that generates.
     """
+    config = checkpoint.read_json("config.json")
+    if _is_saved_cross_encoder(checkpoint) or _has_one_label(config):
+        return "rerank"
     if checkpoint.has("modules.json"):
         return "embedding"
-    config = checkpoint.read_json("config.json")
     parts = (config, _text_section(config))
     if any("AutoModelForCausalLM" in (part.get("auto_map") or {}) for part in parts):
         return "generation"
     architectures = [part["architectures"][0] for part in parts if part.get("architectures")]
     return "embedding" if architectures and all(map(_is_headless, architectures)) else "generation"
+
+
+def check_reranker(checkpoint: Checkpoint, profile: Profile) -> None:
+    """Refuse a reranker that takes more than a pair of texts, or gives more than one score."""
+    config, stated = checkpoint.read_json("config.json"), checkpoint.read_json(_SENTENCE_CONFIG)
+    if _is_classifier(config) and not _has_one_label(config):
+        raise SetupError(
+            f"{checkpoint.model} is a classifier with several labels. A reranker has one."
+        )
+    if _is_saved_cross_encoder(checkpoint) and (
+        profile.chat_template or stated.get("default_prompt_name")
+    ):
+        raise SetupError(
+            f"{checkpoint.model} wraps a query and a document in a template or prompt of its own. "
+            "Corral serves rerankers that take the plain pair, such as BGE's and ms-marco-MiniLM."
+        )
 
 
 def read_context_length(
@@ -46,7 +67,9 @@ def read_context_length(
         # A tokenizer with no limit reports 1e30.
         return tokenizer_limit if tokenizer_limit < 2**31 else None
     if stated.get("model_type") in ("roberta", "xlm-roberta", "mpnet"):
-        return int(length) - 2  # Their positions start at 2.
+        length -= 2  # Their positions start at 2.
+    if read_kind(checkpoint) == "rerank":
+        return int(min(length, tokenizer_limit))  # That is the length that it was trained with.
     rope = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
         stretched = rope.get("original_max_position_embeddings", length) * rope["factor"]
@@ -71,6 +94,20 @@ def _completed_text_config(checkpoint: Checkpoint, settings: ProfileSettings) ->
 
 def _text_section(config: dict[str, Any]) -> dict[str, Any]:
     return next((config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), {})
+
+
+def _is_saved_cross_encoder(checkpoint: Checkpoint) -> bool:
+    """Return whether sentence-transformers saved the model as a `CrossEncoder` of modules."""
+    return checkpoint.read_json(_SENTENCE_CONFIG).get("model_type") == "CrossEncoder"
+
+
+def _is_classifier(config: dict[str, Any]) -> bool:
+    return str((config.get("architectures") or [""])[0]).endswith("ForSequenceClassification")
+
+
+def _has_one_label(config: dict[str, Any]) -> bool:
+    labels = len(config.get("id2label") or ()) or config.get("num_labels")
+    return _is_classifier(config) and labels == 1
 
 
 def _is_headless(architecture: str) -> bool:

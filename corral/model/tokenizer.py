@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 
 from corral.errors import SetupError
+from corral.model.pairs import PairFormat
 from corral.model.windows import encode_in_windows, find_seam
 from corral.model.word_cache import WordCache, encode_with, keeps_words_apart
 
@@ -116,6 +117,10 @@ class Tokenizer:
                 head = stem_ids[: len(stem_ids) - seam.replaced]
                 return head, [window[seam.skipped :] for window in windows]
         return [], [joined(self.encode_prompt_in_parts(stem + ending)) for ending in endings]
+
+    @functools.cached_property
+    def pair_format(self) -> PairFormat:
+        return PairFormat.of(self._backend)
 
     def bytes_of(self, token_id: int) -> bytes:
         # Models pad their vocabulary, and can emit ids that the tokenizer does not have.

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from corral.protocol.wire import Sampling
 
-Kind = Literal["generation", "embedding"]
+Kind = Literal["generation", "embedding", "rerank"]
 
 # The context length of a model that states none, as recurrent models do.
 UNSTATED_CONTEXT = 8192

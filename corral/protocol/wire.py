@@ -60,6 +60,8 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     cache_salt: str = ""
     """Only sequences with the same salt share a cached prefix. A gateway adds the adapter's."""
     adapter: Adapter | None = None
+    second_segment: int | None = None
+    """For a reranker: the position from which tokens have the type 1."""
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -95,7 +97,7 @@ class Output(Struct, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     """On the first output."""
     embedding: bytes = b""
-    """float32."""
+    """float32. A reranker's is its one logit."""
     finish: Finish | None = None
     error: str = ""
 

@@ -8,6 +8,12 @@ from corral.model.windows import WINDOW
 from corral.protocol.profile import Kind
 from corral.protocol.wire import Adapter
 
+_USES: dict[Kind, str] = {
+    "generation": "generates text; use /v1/chat/completions or /v1/completions",
+    "embedding": "makes embeddings; use /v1/embeddings",
+    "rerank": "ranks documents; use /v1/rerank",
+}
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -26,12 +32,7 @@ class Pool:
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""
         if kind != self.model.kind:
-            use = (
-                "makes embeddings; use /v1/embeddings"
-                if kind == "generation"
-                else "generates text, not embeddings"
-            )
-            raise InvalidRequest(f"The model {self.name} {use}.", param="model")
+            raise InvalidRequest(f"The model {self.name} {_USES[self.model.kind]}.", param="model")
 
     def gather(self, parts: Parts, param: str | None = None) -> list[int]:
         """Return a prompt's ids. Refuse one that is far too long, without reading all of it.

@@ -63,8 +63,11 @@ class Model:
         tokenizer = self.tokenizer
         if self.kind == "generation":
             return tokenizer.encode_prompt_in_parts(text)
-        parts = tokenizer.encode_in_parts(text.lower() if self._lowercase else text)
-        return itertools.chain([tokenizer.bos_ids], parts, [tokenizer.eos_ids])
+        return itertools.chain([tokenizer.bos_ids], self.text_parts(text), [tokenizer.eos_ids])
+
+    def text_parts(self, text: str) -> Parts:
+        """Tokenize the input of an embedder or a reranker, without special tokens around it."""
+        return self.tokenizer.encode_in_parts(text.lower() if self._lowercase else text)
 
     def completion_parts(self, prompt: str | list[int], suffix: str, *, with_bos: bool) -> Parts:
         """Tokenize a completion's prompt, which fills in the middle if there is a suffix."""

@@ -11,10 +11,30 @@ import pytest
 from huggingface_hub import constants
 
 from corral.model.tokenizer import load_tokenizer
-from harness.models import GPT2, GRANITE, MINILM, SMOL, checkpoint, profile, reference_tokenizer
+from harness.models import (
+    GPT2,
+    GRANITE,
+    MINILM,
+    RERANKER,
+    SMOL,
+    SMOLVLM,
+    checkpoint,
+    profile,
+    reference_tokenizer,
+)
 from harness.random_models import make_random
 
-__all__ = ["GPT2", "GRANITE", "MINILM", "SMOL", "checkpoint", "profile", "reference_tokenizer"]
+__all__ = [
+    "GPT2",
+    "GRANITE",
+    "MINILM",
+    "RERANKER",
+    "SMOL",
+    "SMOLVLM",
+    "checkpoint",
+    "profile",
+    "reference_tokenizer",
+]
 
 HF_HOME = constants.HF_HOME
 

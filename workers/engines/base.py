@@ -88,11 +88,9 @@ def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
 
 
 def embedding_output(submit_id: int, vector: "Tensor") -> Output:
-    """Return the output that carries an embedding, or an error if it has overflowed."""
+    """Return the output that carries an embedding or a logit, or an error if it has overflowed."""
     if not vector.isfinite().all():
-        problem = (
-            "The model's embedding is not numbers. If it runs in float16, try another --dtype."
-        )
+        problem = "The model's output is not numbers. If it runs in float16, try another --dtype."
         return Output(submit_id, finish="error", error=problem)
     return Output(submit_id, finish="stop", embedding=vector.float().numpy().tobytes())
 

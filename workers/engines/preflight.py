@@ -4,7 +4,7 @@ import psutil
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import stated_text_config
+from corral.model.config import check_reranker, stated_text_config
 from corral.model.weights import check_intact, find_weights
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
@@ -60,7 +60,9 @@ class Preflight:
         )
 
     def _check_small_files(self, profile: Profile) -> None:
-        from corral.workers.engines.hf.checks import check_embedder, check_generator
+        from corral.workers.engines.hf.checks import check_generator, check_pooler
 
-        check = check_embedder if profile.kind == "embedding" else check_generator
+        if profile.kind == "rerank":
+            check_reranker(self._checkpoint, profile)
+        check = check_generator if profile.kind == "generation" else check_pooler
         check(self._checkpoint, self._settings.profile)

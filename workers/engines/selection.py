@@ -6,6 +6,7 @@ import os
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.config import check_reranker
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
@@ -31,6 +32,10 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     _check_remote_url(settings.engine)
     name = choose_engine(settings.engine)
     _require(name)
+    if profile.kind == "rerank":
+        check_reranker(checkpoint, profile)
+    if name == "remote" and profile.kind == "rerank":
+        raise SetupError("The remote engine serves no reranker. Use --engine hf or --engine vllm.")
     if name == "remote":
         from corral.workers.engines.remote.engine import RemoteEngine
 
@@ -51,10 +56,10 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
         from corral.workers.engines.vllm.engine import VllmEngine
 
         return VllmEngine(checkpoint, profile, settings)
-    if profile.kind == "embedding":
-        from corral.workers.engines.hf.embedding import EmbeddingEngine
+    if profile.kind != "generation":
+        from corral.workers.engines.hf.pooling import PoolingEngine
 
-        return EmbeddingEngine(checkpoint, profile, settings)
+        return PoolingEngine(checkpoint, profile, settings)
     from corral.workers.engines.hf.engine import HfEngine
 
     return HfEngine(checkpoint, profile, settings)

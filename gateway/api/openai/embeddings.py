@@ -11,9 +11,10 @@ from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
+from corral.gateway.api.fields.truncation import Truncation, first_ids
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.run import evaluate
-from corral.gateway.http.bodies import Body, Int
+from corral.gateway.http.bodies import Int
 from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
@@ -22,8 +23,8 @@ from corral.protocol.wire import Output, Submit
 router = new_router("OpenAI")
 
 
-class EmbeddingRequest(Body):
-    refused = {"truncate_prompt_tokens": (), "normalize": ()}
+class EmbeddingRequest(Truncation):
+    refused = {**Truncation.refused, "normalize": ()}
 
     model: str | None = None
     input: Inputs
@@ -58,7 +59,9 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
     pool = context.models.find(body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
-    prompts = await context.threads.run(lambda: [_ids(pool, *entry) for entry in enumerate(inputs)])
+    prompts = await context.threads.run(
+        lambda: [_ids(pool, body, *entry) for entry in enumerate(inputs)]
+    )
     tokens = sum(map(len, prompts))
     submits = (Submit(ids, max_tokens=0) for ids in prompts)
     vectors = await evaluate(context, pool, submits, Usage(tokens), body.vector_of)
@@ -71,18 +74,21 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
 
 
-def _ids(pool: Pool, index: int, given: str | list[int]) -> list[int]:
+def _ids(pool: Pool, truncation: Truncation, index: int, given: str | list[int]) -> list[int]:
     param = f"input[{index}]"
     if not given:
         raise InvalidRequest(f"{param} is empty.", param=param)
-    if isinstance(given, str):
-        ids = pool.gather(pool.model.raw_parts(given), param)
+    before, after = pool.model.tokenizer.bos_ids, pool.model.tokenizer.eos_ids
+    if isinstance(given, list):
+        ids = pool.model.check_ids(given, param)[: truncation.room(pool, 0)]
+    elif room := truncation.room(pool, len(before) + len(after)):
+        ids = [*before, *first_ids(pool.model.text_parts(given), room), *after]
     else:
-        ids = pool.model.check_ids(given, param)
+        ids = pool.gather(pool.model.raw_parts(given), param)
     if len(ids) > pool.context_length:
         raise ContextLengthExceeded(
             f"{param} has {len(ids)} tokens; the maximum context length of {pool.name} is "
-            f"{pool.context_length} tokens. Split it.",
+            f"{pool.context_length} tokens. Split it, or have it cut with truncate_prompt_tokens.",
             param=param,
         )
     return ids

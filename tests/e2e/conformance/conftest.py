@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
         if "/conformance/" not in item.nodeid:
             return True
         if item.callspec.params["engine"] in REMOTE:
-            return item.path.name != "test_embeddings.py"
+            return item.path.name not in ("test_embeddings.py", "test_rerank.py")
         return item.path.name != "test_remote.py"
 
     items[:] = filter(applies, items)

@@ -75,6 +75,20 @@ def test_too_long_an_input_is_refused_not_cut(embedder):
     )
 
 
+def test_a_long_input_is_cut_as_sentence_transformers_cuts_it_if_asked(embedder):
+    texts = ["pear", "It was a long day, and the road went on. " * 40]
+    cut = vectors(embedder, texts, truncate_prompt_tokens=-1)
+    assert cut == pytest.approx(reference().encode(texts), abs=1e-4)
+    reply = embedder.ok(PATH, input=texts, truncate_prompt_tokens=7)
+    assert reply["usage"]["prompt_tokens"] == 3 + 7
+    expected = reference().encode("It was a long day")
+    assert reply["data"][1]["embedding"] == pytest.approx(expected, abs=1e-4)
+    ids = embedder.ok(PATH, input=[11] * 999, truncate_prompt_tokens=5000)
+    assert ids["usage"]["prompt_tokens"] == 256
+    for fields in [{"truncate_prompt_tokens": 2}, {"truncation_side": "left"}]:
+        assert embedder.refusal(PATH, input="pear", **fields)["param"] in fields
+
+
 def test_each_kind_of_model_refuses_the_others_work(embedder, api):
     assert (
         "/v1/embeddings"

@@ -36,12 +36,12 @@ def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[
             raise checkpoint.untrusted_code_refusal()
     raise SetupError(
         f"{checkpoint.model} is a {architecture}, which the hf engine cannot run. "
-        "Pass a decoder-only language model or an embedding model."
+        "Pass a decoder-only language model, an embedding model or a reranker."
     )
 
 
-def check_embedder(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
-    """Return an embedding model's config."""
+def check_pooler(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    """Return the config of an embedding model or a reranker."""
     config = _read_config(checkpoint, settings)
     for module in checkpoint.read_list("modules.json"):
         kind, own_config = str(module.get("type")), f"{module.get('path')}/config.json"

@@ -166,8 +166,8 @@ class VllmEngine:
             self._tenant_counts -= Counter([submit.tenant])
 
     def _outputs_of(self, submit: Submit, lora: Any) -> AsyncIterator[Output]:
-        if self._profile.kind == "embedding":
-            return requests.embed(self._llm, submit)
+        if self._profile.kind != "generation":
+            return requests.pool(self._llm, submit)
         if self._llm.vllm_config.speculative_config and (
             needs_steering(submit) or not submit.max_tokens
         ):

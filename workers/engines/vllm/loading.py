@@ -46,10 +46,10 @@ def engine_arguments(
     vLLM's own parser reads them, so that a value means what it means to `vllm serve`.
     """
     engine, device = settings.engine, choose_device(settings.engine.device)
-    fixed_context = engine.max_context or profile.kind == "embedding"
+    fixed_context = engine.max_context or profile.kind != "generation"
     chosen = {
         "model": str(checkpoint.folder),
-        "runner": "pooling" if profile.kind == "embedding" else "generate",
+        "runner": "generate" if profile.kind == "generation" else "pooling",
         "dtype": "float32" if engine.dtype == "auto" and device.type == "cpu" else engine.dtype,
         # -1 is as much of the model's context as fits in memory.
         "max_model_len": choose_context(profile, engine.max_context) if fixed_context else -1,

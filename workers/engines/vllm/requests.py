@@ -84,9 +84,18 @@ async def score(llm: Any, submit: Submit, lora: Any) -> AsyncIterator[Output]:
     yield output
 
 
-async def embed(llm: Any, submit: Submit) -> AsyncIterator[Output]:
+async def pool(llm: Any, submit: Submit) -> AsyncIterator[Output]:
+    """Yield an embedding or, for a pair of texts, a reranker's logit."""
+    if submit.second_segment is None:
+        params = PoolingParams(task="embed")
+    else:
+        types = {"compressed_token_type_ids": submit.second_segment}
+        has_types = getattr(llm.model_config.hf_config, "type_vocab_size", 0) > 1
+        params = PoolingParams(
+            task="classify", use_activation=False, extra_kwargs=types if has_types else None
+        )
     prompt = _prompt(submit, submit.prompt_ids)
-    async for result in llm.encode(prompt, PoolingParams(task="embed"), next(_request_ids)):
+    async for result in llm.encode(prompt, params, next(_request_ids)):
         if result.finished:
             yield embedding_output(submit.id, result.outputs.data)
 

@@ -1,4 +1,4 @@
-"""Embeddings by sentence-transformers, batched across requests."""
+"""Embeddings and rerankers' scores by sentence-transformers, batched across requests."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch.nn.utils.rnn import pad_sequence
 
 from corral.model.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context, embedding_output
 from corral.workers.engines.device import choose_device, choose_embedding_dtype, use_device
-from corral.workers.engines.hf.checks import check_embedder
+from corral.workers.engines.hf.checks import check_pooler
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.quantization import prepare_quantization
 from corral.workers.engines.hf.thread import TensorThread
@@ -26,8 +26,8 @@ from corral.workers.queue import FairQueue
 log = logging.getLogger(__name__)
 
 
-class EmbeddingEngine:
-    """The engine that runs an embedding model with sentence-transformers."""
+class PoolingEngine:
+    """The engine that runs an embedding model or a reranker with sentence-transformers."""
 
     name = "hf"
     features = STANDARD_FEATURES
@@ -36,6 +36,7 @@ class EmbeddingEngine:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
         self._settings = settings
+        self._reranks = profile.kind == "rerank"
         self._options = Options.parse(
             settings.engine.engine_arg,
             only=("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
@@ -73,7 +74,7 @@ class EmbeddingEngine:
                 await self._has_work.wait()
             batch = self._take_batch()
             self.load = Load(len(batch), len(self._waiting))
-            outputs = await self._thread.run(self._embed, batch) if batch else []
+            outputs = await self._thread.run(self._compute, batch) if batch else []
             self.load = Load(0, len(self._waiting))
             outputs, self._cancelled = outputs + self._cancelled, []
             yield outputs
@@ -94,7 +95,7 @@ class EmbeddingEngine:
 
     def _read_config(self) -> Any:
         """Return the model's config. Refuse a model that cannot be loaded on this device."""
-        config = check_embedder(self._checkpoint, self._settings.profile)
+        config = check_pooler(self._checkpoint, self._settings.profile)
         prepare_quantization(self._checkpoint, config, choose_device(self._settings.engine.device))
         return config
 
@@ -106,7 +107,7 @@ class EmbeddingEngine:
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
-            return SentenceTransformer(
+            model = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
                 device=str(device),
                 trust_remote_code=self._settings.profile.trust_remote_code,
@@ -114,15 +115,25 @@ class EmbeddingEngine:
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
             raise checkpoint.explain_load_failure("weights", error) from error
+        # A decoder's score is read at the last token that is not its config's padding.
+        config = model[0].auto_model.config.get_text_config()
+        if self._reranks and getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = model.tokenizer.pad_token_id or model.tokenizer.eos_token_id or 0
+        self._padding = config.pad_token_id if self._reranks else 0
+        return model
 
     @torch.inference_mode()
-    def _embed(self, batch: list[Submit]) -> list[Output]:
+    def _compute(self, batch: list[Submit]) -> list[Output]:
         rows = [torch.tensor(submit.prompt_ids, device=self._model.device) for submit in batch]
         features = {
-            "input_ids": pad_sequence(rows, batch_first=True),
+            "input_ids": pad_sequence(rows, batch_first=True, padding_value=self._padding),
             "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True),
         }
-        vectors = self._model(features)["sentence_embedding"].cpu()
+        if self._reranks and "token_type_ids" in self._model.tokenizer.model_input_names:
+            mask = features["attention_mask"]
+            starts = mask.new_tensor([[submit.second_segment] for submit in batch])
+            features["token_type_ids"] = (mask.cumsum(1) > starts).long()
+        vectors = self._model(features)["scores" if self._reranks else "sentence_embedding"].cpu()
         return [
             embedding_output(submit.id, vector)
             for submit, vector in zip(batch, vectors, strict=True)
