@@ -21,7 +21,7 @@ from corral.protocol.membership import (
 def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
     """Refuse a worker if one of its names is already served with another model.
 
-    A higher generation may take the name over.
+    A higher generation may take the name over, and so may the same model with its images.
     """
     identities = same_model(newcomer.identities, members)
     for member in members:
@@ -30,6 +30,7 @@ def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
             and member.generation >= newcomer.generation
             # Both were let in before a controller restarted, in the middle of an update.
             and not (newcomer.state != "loading" and member.generation > newcomer.generation)
+            and not (newcomer.adds_images_to(member) or member.adds_images_to(newcomer))
             and (conflict := _conflict(newcomer, member, member.has_any(identities)))
         ):
             raise RevisionConflict(
@@ -62,8 +63,8 @@ def names_to_claim(
         return []
     known = {model.name: model for model in models}
 
-    def rank(worker: WorkerInfo) -> tuple[bool, int]:
-        return worker.state == "ready", worker.generation
+    def rank(worker: WorkerInfo) -> tuple[bool, int, bool]:
+        return worker.state == "ready", *worker.precedence
 
     return [
         replace(model, created=known[model.name].created if model.name in known else now)

@@ -152,6 +152,8 @@ class Limits:
     max_items: Annotated[int, Flag("Items in all of a request's lists.", minimum=1)] = 2**21
     max_fields: Annotated[int, Flag("Fields in all of a request's objects.", minimum=1)] = 2**19
     max_inputs: Annotated[int, Flag("Messages or inputs in a request.", minimum=1)] = 10_000
+    max_images: Annotated[int, Flag("Images in a conversation.", minimum=0)] = 500
+    max_image_pixels: Annotated[int, Flag("Width times height of an image.", minimum=1)] = 2**27
     max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
     max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
     max_reply_tokens: Annotated[
@@ -180,6 +182,16 @@ class Limits:
             raise InvalidRequest(
                 f"{param} {size}; the limit is {allowed} ({flag_name(limit)}).", param=param
             )
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """From where a gateway fetches the images that requests give by URL."""
+
+    image_host: Annotated[
+        list[str], Flag("HOST or HOST:PORT from which images are fetched. May repeat.")
+    ] = field(default_factory=list)
+    image_timeout: Annotated[float, Flag("Seconds to fetch one image.", minimum=0)] = 10
 
 
 @dataclass(frozen=True)
@@ -227,6 +239,7 @@ class GatewaySettings:
     ] = 64 * 2**20
     store_seconds: Annotated[int, Flag("How long a response is stored.", minimum=1)] = 7 * 86400
     drain_seconds: DrainSeconds = 30
+    images: ImageSettings = field(default_factory=ImageSettings)
     limits: Limits = field(default_factory=Limits)
 
 

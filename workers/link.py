@@ -14,6 +14,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from corral.protocol import wire
 from corral.protocol.features import missing_feature
+from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Output, Step, Submit
 from corral.runtime.cluster_guard import ClusterGuard
 from corral.workers.engines.base import Engine
@@ -109,8 +110,12 @@ class LinkServer:
                     self._engine.cancel(submit_id)
 
     async def _read(self, socket: WebSocket, outbox: Outbox) -> None:
+        images = SentImages()
         async for message in socket.iter_bytes():
-            self._handle_command(wire.decode_command(message), outbox)
+            command = wire.decode_command(message)
+            if isinstance(command, Submit) and command.images:
+                command = images.restore(command)
+            self._handle_command(command, outbox)
 
     async def _write(self, socket: WebSocket, outbox: Outbox) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # The reader sees it too.

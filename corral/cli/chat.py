@@ -1,15 +1,18 @@
 """`corral chat`: talk to a model in the terminal."""
 
 import asyncio
+import base64
+import mimetypes
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
-from corral.errors import CorralError
+from corral.errors import CorralError, SetupError
 
 if TYPE_CHECKING:
     from corral.client.gateway import GatewayClient
@@ -21,6 +24,10 @@ def chat(
     model: Annotated[str | None, typer.Option(help="Default: the first that is served.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Print the answer to this, and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(help="An image's file or URL, to go with the first question. May repeat."),
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(help="0 is greedy. Default: the model's.")
     ] = None,
@@ -32,13 +39,14 @@ def chat(
     """Chat with a served model."""
     from corral.cli.calls import client_for, default_model
 
+    images = list(map(_image_part, image or ()))
     client = client_for(url, api_key)
     request = {
         "model": model or default_model(client),
         "temperature": temperature,
         "max_tokens": max_tokens,
     }
-    session = _Chat(client, request, system, stream=not no_stream)
+    session = _Chat(client, request, system, images, stream=not no_stream)
     if prompt is not None:
         session.ask(prompt)
     elif sys.stdin.isatty():
@@ -47,6 +55,17 @@ def chat(
     else:
         for line in filter(str.strip, sys.stdin):
             session.ask(line.rstrip("\r\n"))
+
+
+def _image_part(source: str) -> dict[str, Any]:
+    if not source.lower().startswith(("http://", "https://", "data:")):
+        try:
+            data = Path(source).expanduser().read_bytes()
+        except OSError as error:
+            raise SetupError(f"Cannot read the image {source}: {error.strerror}.") from error
+        media_type = mimetypes.guess_type(source)[0] or "application/octet-stream"
+        source = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": source}}
 
 
 def _converse(session: "_Chat") -> None:
@@ -74,12 +93,20 @@ class _Chat:
     """One conversation in the terminal."""
 
     def __init__(
-        self, client: "GatewayClient", request: dict[str, Any], system: str | None, stream: bool
+        self,
+        client: "GatewayClient",
+        request: dict[str, Any],
+        system: str | None,
+        images: list[dict[str, Any]],
+        stream: bool,
     ) -> None:
         self._client = client
         self._request = request
         self._stream = stream
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._images = images
+        self._opening: list[dict[str, Any]] = (
+            [{"role": "system", "content": system}] if system else []
+        )
         self.clear()
 
     def clear(self) -> None:
@@ -90,7 +117,10 @@ class _Chat:
         asyncio.run(self._ask(question))
 
     async def _ask(self, question: str) -> None:
-        messages = [*self._messages, {"role": "user", "content": question}]
+        content: str | list[dict[str, Any]] = question
+        if self._images and self._messages == self._opening:
+            content = [*self._images, {"type": "text", "text": question}]
+        messages = [*self._messages, {"role": "user", "content": content}]
         answer, finish = "", None
         try:
             body = {**self._request, "messages": messages}

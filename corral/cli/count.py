@@ -78,9 +78,10 @@ def count(
     )
     limit = limit or counter.context_length
     rows: list[dict[str, Any]] = []
-    for name, records in contents:
-        with _noting(errors):
-            rows += _rows(counter, name, records, limit, plain or not counter.has_template)
+    with contextlib.closing(counter):
+        for name, records in contents:
+            with _noting(errors):
+                rows += _rows(counter, name, records, limit, plain or not counter.has_template)
     if not rows:
         raise typer.Exit(2)
     over = sum(not row["fits"] for row in rows)

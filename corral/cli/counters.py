@@ -1,12 +1,13 @@
 """Two ways to answer `/tokenlen` for `corral count`: ask a gateway, or run its code here."""
 
+import asyncio
 import json
 from typing import Any, Protocol
 
 from corral.cli.calls import call
 from corral.client.gateway import GatewayClient
 from corral.errors import SetupError
-from corral.settings import Limits, ProfileSettings
+from corral.settings import GatewaySettings, Limits, ProfileSettings
 
 
 class Counter(Protocol):
@@ -17,6 +18,8 @@ class Counter(Protocol):
     has_template: bool
 
     def count(self, inputs: list[Any]) -> list[int]: ...
+
+    def close(self) -> None: ...
 
 
 class RemoteCounter:
@@ -40,23 +43,34 @@ class RemoteCounter:
         reply = call(self._client, "/tokenlen", {"model": self.model, "inputs": inputs})
         return [result["count"] for result in reply["results"]]
 
+    def close(self) -> None:
+        """Do nothing: no connection stays open."""
+
 
 class LocalCounter:
     """Counts in this process, with the gateway's own code."""
 
     def __init__(self, model: str, settings: ProfileSettings) -> None:
+        from corral.gateway.generation.services import Services
         from corral.gateway.prompt.model import Model
         from corral.model.profile_builder import block_torch_import, read_profile
 
         block_torch_import(settings)
         self.model = model
-        self._model = Model(read_profile(model, settings))
-        self.context_length = self._model.own_context_length
-        self.has_template = self._model.has_template
+        loaded = Model(read_profile(model, settings))
+        self.context_length, self.has_template = loaded.own_context_length, loaded.has_template
+        self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
+        self._services.fleet.offer(model, loaded)
 
     def count(self, inputs: list[Any]) -> list[int]:
-        from corral.gateway.api.native.counting import TokenlenRequest
+        from corral.gateway.api.native.counting import TokenlenRequest, tokenlen
+        from corral.gateway.generation.context import RequestContext
         from corral.gateway.http.bodies import read_body
 
         request, _ = read_body(json.dumps({"inputs": inputs}).encode(), TokenlenRequest, Limits())
-        return [request.count_input(at, self._model, Limits())[0] for at in range(len(inputs))]
+        reply = self._loop.run(tokenlen(request, RequestContext(self._services, "count")))
+        return [result["count"] for result in reply["results"]]
+
+    def close(self) -> None:
+        self._loop.run(self._services.aclose())
+        self._loop.close()

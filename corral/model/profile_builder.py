@@ -14,10 +14,11 @@ from corral.model.checkpoint import Checkpoint
 from corral.model.config import read_context_length, read_kind, stated_text_config
 from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
+from corral.model.processor import processor_files
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.model.weights import adapter_refusal
-from corral.protocol.profile import Profile
+from corral.protocol.profile import PROCESSOR_SOURCE, Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
 
@@ -72,16 +73,20 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
 
     own = loaded.chat_template
     own = own if isinstance(own, dict) else {"default": own}
-    chosen = override or (
-        ChosenTemplate(own["default"], "checkpoint") if own.get("default") else None
-    )
+    kind = read_kind(checkpoint)
+    files = processor_files(checkpoint) if kind == "generation" else {}
+    for_images = checkpoint.read_json("chat_template.json").get("chat_template") if files else None
+    default = own.get("default") or for_images
+    chosen = override or (ChosenTemplate(default, "checkpoint") if default else None)
     tokens = {
         name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)
     }
     tokens |= _text_start(tokenizer)
     tool_template = None if override else own.get("tool_use")
-    if tool_template:
-        Template(tool_template, tokens, "tool_use template")  # Refused here, not at every gateway.
+    image_template = None if override or for_images == default else for_images
+    for name, source in [("tool_use", tool_template), ("processor's", image_template)]:
+        if source:
+            Template(source, tokens, f"{name} template")  # Refused here, not at every gateway.
     declared = checkpoint.read_json("tokenizer_config.json").get("response_template")
     format_stops = chosen.stops if chosen else ()
 
@@ -99,10 +104,12 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
 
     sources = _sources(checkpoint, settings, override)
     sources |= {name: _digest(content) for name, content in tokenizer_sources.items()}
+    if files:
+        sources[PROCESSOR_SOURCE] = _digest(json.dumps([files, for_images]).encode())
     return Profile(
         revision=_digest(json.dumps(sources, sort_keys=True).encode()),
         sources=sources,
-        kind=read_kind(checkpoint),
+        kind=kind,
         lowercase=bool(sentence_config.get("do_lower_case")),
         tokenizer=definition,
         context_length=read_context_length(checkpoint, settings, loaded.model_max_length),
@@ -115,6 +122,8 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         stop_strings=[stop for stop in format_stops if stop not in tokenizer.marker_ids],
         sampling=_default_sampling(generation_config),
         response_template=declared if isinstance(declared, dict) else None,
+        processor_files=files,
+        image_template=image_template,
     )
 
 

@@ -177,6 +177,12 @@ def joined(parts: Iterable[list[int]]) -> list[int]:
     return functools.reduce(operator.iadd, parts, [])
 
 
+def find_ids(wanted: list[int], ids: list[int], start: int = 0) -> int | None:
+    """Return the first place from `start` at which `ids` go on with `wanted`, if there is one."""
+    places = (at for at in range(start, len(ids)) if ids[at] == wanted[0])
+    return next((at for at in places if ids[at : at + len(wanted)] == wanted), None)
+
+
 def unescape(text: str) -> str:
     """Undo the escaping of markers in a text."""
     return text.replace(_BREAK, "")

@@ -23,6 +23,7 @@ class Feature:
 
 FEATURES = {
     "adapters": Feature("apply a LoRA adapter", lambda submit: submit.adapter),
+    "images": Feature("take images", lambda submit: submit.images),
     "grammar": Feature("enforce a constraint", lambda submit: submit.grammar),
     "seed": Feature(
         "sample with a seed",
@@ -56,7 +57,7 @@ FEATURES = {
     ),
 }
 
-STANDARD_FEATURES = tuple(name for name in FEATURES if name != "adapters")
+STANDARD_FEATURES = tuple(name for name in FEATURES if name not in ("adapters", "images"))
 """Those of a worker that states none, as the workers of commit 6c0bfc4 do."""
 
 

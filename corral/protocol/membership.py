@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corral.protocol.features import STANDARD_FEATURES
+from corral.protocol.profile import PROCESSOR_SOURCE
 from corral.protocol.wire import Adapter
 
 HEARTBEAT_SECONDS = 1.0
@@ -42,6 +43,16 @@ class WorkerInfo(Struct, frozen=True):
 
     def has_any(self, identities: frozenset[str]) -> bool:
         return self.revision in identities or self.content in identities
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """Among the workers of one name, the highest decides what the name stands for."""
+        return self.generation, PROCESSOR_SOURCE in self.sources
+
+    def adds_images_to(self, other: "WorkerInfo") -> bool:
+        """Return whether the other has this model for text alone, as workers of 6c0bfc4 do."""
+        for_text = {key: value for key, value in self.sources.items() if key != PROCESSOR_SOURCE}
+        return self.sources != for_text == other.sources
 
     @property
     def all_names(self) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ Kind = Literal["generation", "embedding", "rerank"]
 
 # The context length of a model that states none, as recurrent models do.
 UNSTATED_CONTEXT = 8192
+# The key of `sources` that only a model which can see has.
+PROCESSOR_SOURCE = "processor"
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -43,3 +45,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The checkpoint's defaults."""
     response_template: dict[str, Any] | None = None
     """How the checkpoint says that its replies are parsed, in the format of transformers."""
+    processor_files: dict[str, str] = {}
+    """For a model that can see: the files from which its processor is loaded, by name."""
+    image_template: str | None = None
+    """The processor's chat template, if it is not the tokenizer's. It is for chats with images."""

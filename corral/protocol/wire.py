@@ -1,4 +1,4 @@
-"""What a gateway and a worker say to each other: token ids, never text."""
+"""What a gateway and a worker say to each other: token ids and images' files, never text."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -35,6 +35,19 @@ class Adapter(Struct, frozen=True):
     """The hub's commit, or None for a folder."""
 
 
+class Image(Struct, frozen=True):
+    """An image, and the span of the prompt that its tokens take."""
+
+    digest: str
+    """The SHA-256 of its file."""
+    start: int
+    end: int
+    placeholder_id: int
+    """The token that the model's processor expands to those of the span."""
+    data: bytes
+    """The encoded file. On a link it is empty if the worker has it; see `SentImages`."""
+
+
 class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     """Start one sequence. It gets exactly one output with `finish` set."""
 
@@ -62,6 +75,7 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     adapter: Adapter | None = None
     second_segment: int | None = None
     """For a reranker: the position from which tokens have the type 1."""
+    images: tuple[Image, ...] = ()
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -6,14 +6,15 @@ A grammar that passes here is safe to hand to a worker.
 import contextlib
 import hashlib
 import logging
+from collections.abc import Callable
 
 import msgspec
 from cachetools import LRUCache
 
 from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
-from corral.gateway.constraints.helper import Crashed, Helper, TooCostly
 from corral.gateway.constraints.messages import Check, Checked, Compiled, Refused, Verdict
 from corral.gateway.constraints.parts import Recipe
+from corral.gateway.helpers import Crashed, Helpers, TooCostly
 from corral.gateway.turns import FairSemaphore
 from corral.settings import Limits
 
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 _HELPERS, _HELPERS_PER_TENANT = 3, 2
 _ATTEMPTS = 2
 _CACHE_BYTES = 2**25
+# Only a helper that gets no CPU at all takes this much longer than its limit.
+_PATIENCE_SECONDS = 120
+_decode_verdict: Callable[[bytes], Verdict] = msgspec.json.Decoder(Verdict).decode
 
 
 class CompilerPool:
@@ -31,7 +35,12 @@ class CompilerPool:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._slots = FairSemaphore(_HELPERS, per_tenant=_HELPERS_PER_TENANT)
-        self._idle: list[Helper] = []
+        seconds = limits.max_grammar_seconds
+        self._helpers = Helpers(
+            "corral.gateway.constraints.compiler",
+            str(seconds),
+            patience=_PATIENCE_SECONDS + 10 * seconds,
+        )
         self._verdicts = LRUCache[bytes, Verdict](
             _CACHE_BYTES, getsizeof=lambda verdict: 1000 + len(msgspec.json.encode(verdict))
         )
@@ -69,8 +78,7 @@ class CompilerPool:
         return verdict.violation
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().end()
+        await self._helpers.aclose()
 
     async def _judge(self, line: bytes, recipe: Recipe) -> Verdict:
         try:
@@ -87,21 +95,10 @@ class CompilerPool:
     async def _ask(self, line: bytes) -> Verdict:
         for _ in range(_ATTEMPTS):
             try:
-                return await self._ask_helper(line)
+                async with self._helpers.borrow() as helper:
+                    return await helper.ask(line, _decode_verdict)
             except (Crashed, OSError) as crash:
                 log.error("The compiler of constraints crashed: %s", crash)
         raise CompilerFailed(
             "The gateway's compiler of constraints crashed. Its log has the cause."
         )
-
-    async def _ask_helper(self, line: bytes) -> Verdict:
-        self._idle = [helper for helper in self._idle if helper.is_alive]
-        seconds = self._limits.max_grammar_seconds
-        helper = self._idle.pop() if self._idle else await Helper.start(seconds)
-        try:
-            verdict = await helper.ask(line)
-        except BaseException:
-            await helper.end()
-            raise
-        self._idle.append(helper)
-        return verdict

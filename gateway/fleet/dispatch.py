@@ -17,6 +17,7 @@ from corral.errors import (
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.fleet.routing import routed_ids
 from corral.gateway.fleet.sequence import Sequence
 from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
@@ -132,7 +133,9 @@ class Dispatcher:
         for sequence in list(self._unplaced):
             submit, able = sequence.submit, sequence.able(self._ready_links())
             if candidates := [link for link in able if link not in sequence.found_busy]:
-                chosen = self._fleet.router.choose(candidates, submit.prompt_ids, submit.cache_salt)
+                chosen = self._fleet.router.choose(
+                    candidates, routed_ids(submit), submit.cache_salt
+                )
                 self._send(sequence, chosen)
                 if len(submit.prompt_ids) > _LONG_PROMPT:
                     await asyncio.sleep(0)

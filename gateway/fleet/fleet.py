@@ -72,7 +72,7 @@ class Fleet:
         base, revision, identities = known.base or name, known.revision, known.identities
         workers = [link.worker for link in self._links_by_name.get(base, ()) if link.ready]
         if workers and not known.adapter:
-            newest = max(workers, key=lambda worker: worker.generation)
+            newest = max(workers, key=lambda worker: worker.precedence)
             revision, identities = newest.revision, newest.identities
         identities = same_model(identities, workers)
         if model := self._revisions.models.get(revision):
@@ -121,6 +121,11 @@ class Fleet:
     def takes_requests(self, pool: Pool) -> bool:
         """Return whether a pool has a ready worker, or gets one when a request comes."""
         return self.loads_on_demand(pool.name) or bool(self.ready_links(pool))
+
+    def takes_images(self, pool: Pool) -> bool:
+        """Return whether the model can see, unless none of its ready workers can."""
+        able = ["images" in link.worker.features for link in self.ready_links(pool)]
+        return pool.model.can_see and any(able or [True])
 
     async def forget(self, name: str) -> None:
         """Have the controllers remove one of `names` that has no worker."""

@@ -18,6 +18,7 @@ from corral.gateway.fleet.routing import PrefixIndex
 from corral.protocol import wire
 from corral.protocol.cluster_token import cluster_headers
 from corral.protocol.membership import WorkerInfo
+from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Load, Output, Submit
 
 log = logging.getLogger(__name__)
@@ -145,6 +146,10 @@ class Link:
             asyncio.get_running_loop().call_soon(setattr, self, "is_behind", False)
 
     async def _write(self, connection: ClientConnection) -> None:
+        images = SentImages()
         with contextlib.suppress(WebSocketException):  # The reader sees it too.
             while True:
-                await connection.send(wire.encode(await self._outbox.get()))
+                command = await self._outbox.get()
+                if isinstance(command, Submit) and command.images:
+                    command = images.strip(command)
+                await connection.send(wire.encode(command))

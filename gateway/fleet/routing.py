@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from corral.protocol.wire import Submit
 from corral.settings import Routing
 
 _CHUNK = 32
@@ -73,6 +74,14 @@ class Router:
         chosen.prefixes.last_turn = next(self._turns)
         chosen.prefixes.add(keys, chosen.cache_tokens)
         return chosen
+
+
+def routed_ids(submit: Submit) -> list[int]:
+    """Return a prompt's ids, with the first of each image's replaced by a number for its file."""
+    ids = list(submit.prompt_ids) if submit.images else submit.prompt_ids
+    for image in submit.images:
+        ids[image.start] = hash(image.digest)
+    return ids
 
 
 def _with_longest_prefix(candidates: Sequence[C], keys: list[int]) -> list[C]:

@@ -10,6 +10,7 @@ from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
 from corral.gateway.generation.services import Services
+from corral.gateway.prompt.content import LoadedImage
 from corral.gateway.threads import Threads
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,9 @@ class RequestContext:
         self.arrived = time.monotonic()
         self.key: Key | None = None
         self.size = 0
-        """The bytes of its body, and of any stored text that it refers to."""
+        """The bytes of its body, and of the stored text and the images that it refers to."""
+        self.images: dict[str, dict[str, LoadedImage]] = {}
+        """The images that it has loaded, by revision and URL."""
         self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None

@@ -9,6 +9,7 @@ from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.compiling import model_input
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.images import with_images
 from corral.gateway.generation.request import ModelInput
 from corral.gateway.generation.run import evaluate
 from corral.gateway.generation.tools import ToolChoice, allowed_calls
@@ -17,6 +18,7 @@ from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.encoding import Prompt, encode_chat
+from corral.gateway.prompt.image_spans import locate_images
 from corral.gateway.prompt.model import Parts
 from corral.gateway.prompt.thinking import reasoning_budget
 from corral.model.replies.parser import Start, Syntax
@@ -35,8 +37,21 @@ async def chat_tokens(
 
     Counting and generating both call this, so a count equals the usage.
     """
+    conversation = await with_images(context, pool, conversation)
     context.ignore(pool.model.unused(conversation))
     return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
+
+
+async def chat_prompt(context: RequestContext, pool: Pool, conversation: Conversation) -> Prompt:
+    """Return a conversation's prompt, with the place of each image in it."""
+    conversation, model = await with_images(context, pool, conversation), pool.model
+    ids = await chat_tokens(context, pool, conversation, pool.gather)
+    prompt = Prompt(ids, conversation.ending == "continued")
+    if not conversation.images:
+        return prompt
+    images = model.builder_for(conversation).images_in_order(conversation)
+    located = await context.threads.run(lambda: locate_images(ids, images, model.tokenizer))
+    return replace(prompt, images=located)
 
 
 async def chat_input(
@@ -48,9 +63,8 @@ async def chat_input(
 ) -> ModelInput:
     """Return the input for the next turn of a conversation."""
     use = allowed_calls(conversation, tool_choice)
-    ids = await chat_tokens(context, pool, conversation, pool.gather)
-    prompt = Prompt(ids, conversation.ending == "continued")
-    builder = pool.model.builder(with_tools=bool(conversation.tools))
+    prompt = await chat_prompt(context, pool, conversation)
+    builder = pool.model.builder_for(conversation)
     syntax = builder.replies.syntax
     turn = ChatTurn(syntax, _start(pool, syntax, conversation, prompt))
     is_dictated = turn.dictated_by(constraint, use) is not None
@@ -101,7 +115,7 @@ async def _wants_to_call(
     Left to pick between them, it often calls again, turn after turn.
     """
     pool.check_room(len(prompt.ids), needed=1)
-    peek = Submit(prompt.ids, max_tokens=1, sampling=Sampling(temperature=0))
+    peek = Submit(prompt.ids, max_tokens=1, sampling=Sampling(temperature=0), images=prompt.images)
     (first,) = await evaluate(
         context, pool, iter([peek]), Usage(len(prompt.ids)), lambda output: output.token_ids[0]
     )
@@ -116,7 +130,7 @@ async def _wants_to_call(
 def _start(pool: Pool, syntax: Syntax, conversation: Conversation, prompt: Prompt) -> Start:
     """Return where in its turn the prompt leaves the model."""
     if prompt.continued:
-        begun, markers = conversation.messages[-1].content, syntax.form.reasoning
+        begun, markers = conversation.messages[-1].text, syntax.form.reasoning
         has_opened = begun.lstrip().startswith(markers.opener.strip())
         return "reasoning" if has_opened and markers.closer.strip() not in begun else "text"
     # A user's message can end in a marker too, but a template's turn does not end with the message.

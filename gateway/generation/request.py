@@ -134,6 +134,7 @@ class GenerationRequest:
             logprobs=self.logprobs,
             grammar=self.input.grammar,
             score_from=1 if self.echo and self.logprobs is not None else None,
+            images=prompt.images,
         )
 
     def _check_prompt(self, index: int, prompt: Prompt) -> None:

@@ -5,6 +5,7 @@ from corral.gateway.accounts.quotas import Quotas
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.gauges import FleetGauges
+from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
 from corral.gateway.threads import ThreadPools
 from corral.runtime.redis import connect
@@ -20,12 +21,14 @@ class Services:
         self.quotas = Quotas(Ledger(self.redis), settings.quota_wait)
         self.fleet = Fleet(settings.routing)
         self.compilers = CompilerPool(settings.limits)
+        self.images = ImageLoader(settings.images, settings.limits)
         self.threads = ThreadPools()
         self.metrics = Metrics(FleetGauges(self.fleet))
 
     async def aclose(self) -> None:
         self.threads.close()
         await self.compilers.aclose()
+        await self.images.aclose()
         await self.quotas.aclose()
         if self.redis:
             await self.redis.aclose()

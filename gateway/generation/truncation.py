@@ -3,9 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.images import with_images
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.model import Parts
 
@@ -25,12 +27,14 @@ async def messages_to_drop(
     """
     size = pool.context_length
     limit = size - (min(max_tokens, size // 2) if max_tokens else min(_USUAL_ANSWER, size // 8))
+    images = (await with_images(context, pool, Conversation(tuple(messages)))).images
     groups = await context.threads.run_unless_small(lambda: _droppable_groups(messages))
 
     def fits_without(group_count: int) -> bool:
         dropped = set(itertools.chain(*groups[:group_count]))
         kept = conversation_of(index for index in range(len(messages)) if index not in dropped)
-        return _has_at_most(limit, pool.model.chat_parts(kept, context.limits))
+        parts = pool.model.chat_parts(replace(kept, images=images), context.limits)
+        return _has_at_most(limit, parts)
 
     # A binary search that first tries the whole, which usually fits.
     low, high, middle = 0, len(groups), 0

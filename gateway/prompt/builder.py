@@ -9,6 +9,7 @@ from dataclasses import replace
 from corral.errors import InvalidRequest, quote
 from corral.gateway.json_limits import check_values
 from corral.gateway.prompt import repairs
+from corral.gateway.prompt.content import Content, LoadedImage, join_contents, parts_of
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.probing import probe
 from corral.gateway.prompt.rendering import Renderer
@@ -55,6 +56,10 @@ class PromptBuilder:
         prepared = self._prepared(self._with_thinking(conversation))
         text = self._render_repaired(prepared, Budget(limits))
         return text.replace(_EXAMPLE, self.replies.example)
+
+    def images_in_order(self, conversation: Conversation) -> list[LoadedImage]:
+        """Return the images as the prompt has them. Only results change places in a repair."""
+        return repairs.results_in_call_order(conversation).loaded_images()
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
         """Yield the request's fields that this template has no use for."""
@@ -144,11 +149,17 @@ class PromptBuilder:
             labels.append(label)
             return f"zq7x{len(labels) - 1}x"
 
+        def tagged(message: Message) -> Content:
+            parts = (
+                tag(f"the {message.role} message {quote(part)}") if isinstance(part, str) else part
+                for part in filter(None, parts_of(message.content))
+            )
+            return join_contents("", parts)
+
         messages = tuple(
             replace(
                 message,
-                content=message.content
-                and tag(f"the {message.role} message {quote(message.content)}"),
+                content=tagged(message),
                 calls=tuple(
                     replace(c, name=tag(f"the call of {quote(c.name)}")) for c in message.calls
                 ),
@@ -164,7 +175,7 @@ class PromptBuilder:
         if conversation.ending != "continued":
             return self._renderer.render(conversation, budget)
         *earlier, last = conversation.messages
-        marked = replace(last, content=f"{last.content}{_CUT} ")
+        marked = replace(last, content=join_contents("", [last.content, f"{_CUT} "]))
         text = self._renderer.render(replace(conversation, messages=(*earlier, marked)), budget)
         prompt, found, rest = text.partition(_CUT)
         if not found:
@@ -181,6 +192,8 @@ def _pattern(conversation: Conversation) -> Hashable:
     messages = conversation.messages
     if conversation.tools or conversation.template_kwargs or len(messages) > _MAX_PATTERNS:
         return None
-    if all(each.content and each == Message(each.role, each.content) for each in messages):
+    if not conversation.images and all(
+        each.content and each == Message(each.role, each.content) for each in messages
+    ):
         return conversation.ending, *(each.role for each in messages)
     return None

@@ -1,7 +1,10 @@
 """The types for a conversation, into which every dialect's request is converted."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from corral.gateway.prompt.content import Content, ImagePart, LoadedImage, parts_of
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -21,7 +24,7 @@ class Message:
     """One turn of a conversation."""
 
     role: Role
-    content: str
+    content: Content
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
     """The call that a tool message answers."""
@@ -31,6 +34,14 @@ class Message:
     @property
     def is_instruction(self) -> bool:
         return self.role in ("system", "developer")
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        return "".join(part for part in parts_of(self.content) if isinstance(part, str))
+
+    def image_parts(self) -> list[ImagePart]:
+        return [part for part in parts_of(self.content) if isinstance(part, ImagePart)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,3 +113,12 @@ class Conversation:
     thinking: Thinking = Thinking()
     unlisted_tools: tuple[Tool, ...] = ()
     """Tools that only messages describe. One replaces a listed tool of the same name."""
+    images: Mapping[str, LoadedImage] = field(default_factory=dict)
+    """The messages' images by URL, once they are loaded."""
+
+    def image_parts(self) -> list[ImagePart]:
+        mixed = (message for message in self.messages if not isinstance(message.content, str))
+        return [part for message in mixed for part in message.image_parts()]
+
+    def loaded_images(self) -> list[LoadedImage]:
+        return [self.images[part.url] for part in self.image_parts()]

@@ -10,6 +10,7 @@ from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.model import Model, Parts
 from corral.gateway.threads import Threads
+from corral.protocol.wire import Image
 from corral.settings import Limits
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Prompt:
     """The answer goes on with the prompt's text, rather than starting a turn of its own."""
     text: str | None = None
     """The prompt as the client wrote it, if it did."""
+    images: tuple[Image, ...] = ()
 
 
 async def encode_chat(

@@ -32,9 +32,13 @@ class Model:
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling
         self._infill = Infill.of(self.tokenizer)
-        self._chat, self._chat_with_tools = (
+        self.can_see = bool(profile.processor_files)
+        self.processor_files = (
+            profile.processor_files | {"tokenizer.json": profile.tokenizer} if self.can_see else {}
+        )
+        self._chat, self._chat_with_tools, self._chat_with_images = (
             PromptBuilder(source, profile, self.tokenizer) if source else None
-            for source in (profile.chat_template, profile.tool_template)
+            for source in (profile.chat_template, profile.tool_template, profile.image_template)
         )
 
     def builder(self, *, with_tools: bool) -> PromptBuilder:
@@ -47,6 +51,11 @@ class Model:
                 param="model",
             )
         return builder
+
+    def builder_for(self, conversation: Conversation) -> PromptBuilder:
+        if self._chat_with_images and conversation.image_parts():
+            return self._chat_with_images
+        return self.builder(with_tools=bool(conversation.tools))
 
     def infill(self) -> Infill:
         """Return the format for a prompt with a suffix. Refuse if the model has none."""
@@ -81,11 +90,11 @@ class Model:
         return self.tokenizer.encode_in_parts(self.chat_text(conversation, limits))
 
     def chat_text(self, conversation: Conversation, limits: Limits) -> str:
-        return self.builder(with_tools=bool(conversation.tools)).render(conversation, limits)
+        return self.builder_for(conversation).render(conversation, limits)
 
     def unused(self, conversation: Conversation) -> Iterator[str]:
         """Yield the conversation's fields that the chat template has no use for."""
-        return self.builder(with_tools=bool(conversation.tools)).unused(conversation)
+        return self.builder_for(conversation).unused(conversation)
 
     def check_ids(self, token_ids: list[int], param: str) -> list[int]:
         """Return the ids unchanged, or refuse them if one is outside the vocabulary."""

@@ -67,7 +67,7 @@ def probe(renderer: Renderer) -> Traits:
     def attempt(style: Style, *messages: Message, **fields: Any) -> str:
         return _attempt(replace(renderer, style=style), Conversation(messages, **fields))
 
-    style = Style(content_as_parts=_QUESTION.content not in attempt(Style(), _QUESTION))
+    style = Style(content_as_parts=_QUESTION.text not in attempt(Style(), _QUESTION))
     for_calls = _style_for_calls(replace(renderer, style=style))
     style = for_calls or style
 
@@ -98,13 +98,13 @@ def probe(renderer: Renderer) -> Traits:
 
     tool_prompt = attempt(style, _QUESTION, tools=(_TOOL,))
     answer, rule = Message("assistant", "Zq7answer"), Message("system", "Zq7rule")
-    after_answer = attempt(style, _QUESTION, answer, rule, _QUESTION).partition(answer.content)[2]
+    after_answer = attempt(style, _QUESTION, answer, rule, _QUESTION).partition(answer.text)[2]
     speaking = replace(_CALLING, content="Yes.")
     return Traits(
         style,
         # Many templates print whatever role they are given, though their model never saw it.
         has_developer_role=takes_role("developer") and not takes_role("zq7role"),
-        keeps_later_system=rule.content in after_answer,
+        keeps_later_system=rule.text in after_answer,
         shows_names="Zq7name" in attempt(style, replace(_QUESTION, name="Zq7name")),
         shows_reasoning=shows_reasoning(style),
         tool_prompt=tool_prompt if _TOOL.name in tool_prompt else None,
@@ -130,7 +130,7 @@ def render_sample(
         )
         answer = Message("assistant", turn.text, calls, reasoning=turn.reasoning or None)
         conversation = replace(conversation, messages=(_QUESTION, answer), ending="closed")
-    return _attempt(renderer, conversation).rpartition(_QUESTION.content)[2]
+    return _attempt(renderer, conversation).rpartition(_QUESTION.text)[2]
 
 
 def _thinking_controls(
@@ -158,7 +158,7 @@ def _style_for_calls(renderer: Renderer) -> Style | None:
     def history(style: Style) -> str | None:
         conversation = Conversation((_QUESTION, _CALLING, _RESULT), (_TOOL,))
         text = _attempt(replace(renderer, style=style), conversation)
-        call, found, _ = text.partition(_RESULT.content)
+        call, found, _ = text.partition(_RESULT.text)
         is_whole = found and _CALL.name in call and "zq7value" in call
         return text if is_whole and not _GARBLED.search(text) else None
 

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from corral.gateway.prompt.content import LoadedImage
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
-from corral.model.template import Budget, Template
+from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+Escape = Callable[[str], str]
 
 IdStyle = Literal["as given", "short", "named"]
 """Mistral wants nine letters or digits. Kimi wants `functions.NAME:INDEX`, and shows no name."""
@@ -39,15 +42,23 @@ class Renderer:
     def render(self, conversation: Conversation, budget: Budget) -> str:
         """Return the prompt's text, in which only the template's own markers are control tokens."""
         escape = self.tokenizer.escape_special
+        if images := conversation.loaded_images():
+            escape = self._also_escaping(images[0].placeholder)
         variables = {
             **_escaped(conversation.template_kwargs, escape),
-            "messages": list(self._messages(conversation.messages)),
+            "messages": list(self._messages(conversation.messages, escape)),
             "tools": [_escaped(tool.definition(), escape) for tool in conversation.tools] or None,
             "add_generation_prompt": conversation.ending == "new_turn",
         }
-        return self.template.render(budget, variables)
+        text = self.template.render(budget, variables)
+        return _expanded(text, images, budget) if images else text
 
-    def _messages(self, messages: tuple[Message, ...]) -> Iterator[Any]:
+    def _also_escaping(self, placeholder: str) -> Escape:
+        """Some tokenizers do not mark the placeholder as special, yet no text may bring one."""
+        as_text = self.tokenizer.escape_markers(placeholder)
+        return lambda text: self.tokenizer.escape_special(text).replace(placeholder, as_text)
+
+    def _messages(self, messages: tuple[Message, ...], escape: Escape) -> Iterator[Any]:
         # Some clients use an id again, so a result answers the latest call that has it.
         latest: dict[str | None, dict[str, Any]] = {}
         count = 0
@@ -66,12 +77,15 @@ class Renderer:
             shaped = {"role": message.role, "content": self._content(message)}
             shaped.update((key, value) for key, value in optional.items() if value)
             # The model's own turns may hold markers such as <think>. Users' and tools' may not.
-            untrusted, tokenizer = message.role in ("user", "tool"), self.tokenizer
-            yield _escaped(
-                shaped, tokenizer.escape_markers if untrusted else tokenizer.escape_special
-            )
+            is_untrusted = message.role in ("user", "tool")
+            yield _escaped(shaped, self.tokenizer.escape_markers if is_untrusted else escape)
 
     def _content(self, message: Message) -> Any:
+        if not isinstance(message.content, str):
+            return [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in message.content
+            ]
         text = {"type": "text", "text": message.content}
         if self.style.reasoning_as_part and message.reasoning:
             thinking = {"type": "thinking", "thinking": message.reasoning}
@@ -107,7 +121,16 @@ def parse_arguments(call: ToolCall) -> Any:
     return {} if arguments is None else arguments
 
 
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+def _expanded(text: str, images: list[LoadedImage], budget: Budget) -> str:
+    """Return a prompt with each image's expansion in place of its placeholder."""
+    first, *rest = text.split(images[0].placeholder)
+    if len(rest) != len(images):
+        raise TemplateRefusal(f"it writes {len(rest)} of their {len(images)} images.")
+    budget.check(len(text) + sum(len(image.expansion) for image in images))
+    return first + "".join(each.expansion + after for each, after in zip(images, rest, strict=True))
+
+
+def _escaped(value: Any, escape: Escape) -> Any:
     if isinstance(value, str):
         return escape(value)
     if isinstance(value, list):

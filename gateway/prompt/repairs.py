@@ -1,10 +1,11 @@
-"""Rewrites a conversation into a shape that a stricter template takes. No rewrite loses text."""
+"""Rewrites a conversation into a shape that a stricter template takes. No rewrite loses content."""
 
 import itertools
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from corral.gateway.prompt.content import Content, join_contents, parts_of
 from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
 from corral.gateway.prompt.rendering import parse_arguments
 from corral.model.replies.formats import CallFormat
@@ -16,6 +17,7 @@ You can call these functions:
 To call one, write this:
 {example}"""
 _RESULTS_PROMPT = "Each result will come back between <tool_response> tags."
+_IMAGE_NOTE = "(An image, which is shown below.)"
 
 
 def developer_as_system(conversation: Conversation) -> Conversation:
@@ -63,6 +65,18 @@ def without_empty_turns(conversation: Conversation) -> Conversation:
     return _with(conversation, [*kept, last])
 
 
+def images_after_results(conversation: Conversation) -> Conversation:
+    """Move the images of tools' results into a user message that follows those results."""
+    messages: list[Message] = []
+    for are_results, group in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
+        run = list(group)
+        if are_results and (images := [part for each in run for part in each.image_parts()]):
+            messages += [*map(_with_notes_for_images, run), Message("user", tuple(images))]
+        else:
+            messages += run
+    return _with(conversation, messages)
+
+
 def merge_neighbours(conversation: Conversation) -> Conversation:
     """Merge consecutive messages of the same role, other than calls and their results."""
 
@@ -72,7 +86,7 @@ def merge_neighbours(conversation: Conversation) -> Conversation:
     merged = []
     for _, group in itertools.groupby(conversation.messages, kind):
         run = list(group)
-        content = "\n\n".join(message.content for message in run if message.content)
+        content = join_contents("\n\n", (message.content for message in run if message.content))
         reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
         merged.append(replace(run[0], content=content, reasoning=reasoning or None))
     return _with(conversation, merged)
@@ -84,7 +98,7 @@ def later_system_into_neighbour(conversation: Conversation) -> Conversation:
     After a result it does not become a turn of its own, because a template takes that for a new
     question, and removes all reasoning before it.
     """
-    turns: list[tuple[Message, list[str]]] = []  # Each with the texts that are added to it.
+    turns: list[tuple[Message, list[Content]]] = []  # Each with what is added to it.
     is_opening, was_moved = True, False
     for message in _instructions_after_results(conversation.messages):
         is_opening &= message.is_instruction
@@ -92,7 +106,7 @@ def later_system_into_neighbour(conversation: Conversation) -> Conversation:
         continues_moved = was_moved and message.role == "user" and not message.name
         last_role = turns[-1][0].role if turns else None
         if is_moved and last_role == "tool":
-            turns[-1][1].append(f"<system>\n{message.content}\n</system>")
+            turns[-1][1].append(f"<system>\n{message.text}\n</system>")
         elif last_role == "user" and (is_moved or continues_moved):
             turns[-1][1].append(message.content)
         else:
@@ -145,7 +159,7 @@ def text_into_reasoning(conversation: Conversation) -> Conversation:
         if message.role == "user":
             break
         if message.calls and message.content and message.reasoning:
-            reasoning = f"{message.reasoning}\n\n{message.content}"
+            reasoning = f"{message.reasoning}\n\n{message.text}"
             messages[at] = replace(message, content="", reasoning=reasoning)
     return _with(conversation, messages)
 
@@ -168,8 +182,9 @@ def calls_as_text(conversation: Conversation, form: CallFormat) -> Conversation:
     messages: list[Message] = []
     for are_results, run in itertools.groupby(conversation.messages, lambda m: m.role == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
-            messages.append(Message("user", "\n".join(results)))
+            results = (("<tool_response>\n", each.content, "\n</tool_response>") for each in run)
+            content = join_contents("\n", (join_contents("", result) for result in results))
+            messages.append(Message("user", content))
         else:
             messages += (_spell_calls(message, form) for message in run)
     return _with(conversation, messages)
@@ -191,7 +206,7 @@ def tools_in_system_message(conversation: Conversation, example: str) -> Convers
     prompt = TOOL_PROMPT.format(definitions="\n".join(definitions), example=example)
     first, *rest = conversation.messages
     if first.is_instruction:
-        opening = [replace(first, content=f"{first.content}\n\n{prompt}")]
+        opening = [replace(first, content=f"{first.text}\n\n{prompt}")]
     else:
         opening = [Message("system", prompt), first]
     return replace(conversation, messages=(*opening, *rest), tools=())
@@ -201,6 +216,7 @@ def fallbacks(form: CallFormat) -> list[Callable[[Conversation], Conversation]]:
     """Return the repairs, mildest first, to apply cumulatively until the template accepts."""
     return [
         describe_tools,
+        images_after_results,
         merge_neighbours,
         later_system_as_user,
         one_call_per_turn,
@@ -228,8 +244,13 @@ def _instructions_after_results(messages: Iterable[Message]) -> list[Message]:
     return ordered + held
 
 
-def _extended(message: Message, texts: list[str]) -> Message:
-    return replace(message, content="\n\n".join(filter(None, [message.content, *texts])))
+def _extended(message: Message, added: list[Content]) -> Message:
+    return replace(message, content=join_contents("\n\n", filter(None, [message.content, *added])))
+
+
+def _with_notes_for_images(message: Message) -> Message:
+    parts = (part if isinstance(part, str) else _IMAGE_NOTE for part in parts_of(message.content))
+    return replace(message, content="\n".join(parts))
 
 
 def _system_as_user(message: Message) -> Message:
@@ -240,7 +261,7 @@ def _spell_calls(message: Message, form: CallFormat) -> Message:
     if not message.calls:
         return message
     calls = form.spell([(call.name, _evenly_spaced(call)) for call in message.calls])
-    return replace(message, content="\n".join(filter(None, [message.content, calls])), calls=())
+    return replace(message, content="\n".join(filter(None, [message.text, calls])), calls=())
 
 
 def _evenly_spaced(call: ToolCall) -> str:

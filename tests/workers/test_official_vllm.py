@@ -26,19 +26,23 @@ USED = {
         all_stop_token_ids""",
     "vllm.sampling_params.StructuredOutputsParams": "grammar",
     "vllm.sampling_params.RequestOutputKind": "DELTA",
-    "vllm.pooling_params.PoolingParams": "task",
+    "vllm.pooling_params.PoolingParams": "task use_activation extra_kwargs",
+    "vllm.multimodal.inputs.PlaceholderRange": "offset length is_embed get_num_embeds",
+    "vllm.inputs.engine.MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes mm_placeholders",
+    "vllm.renderers.base.BaseRenderer": "render_cmpl_async(skip_mm_cache)",
+    "vllm.config.multimodal.MultiModalConfig": "get_limit_per_prompt",
     "vllm.outputs.RequestOutput": "num_cached_tokens prompt_logprobs outputs",
     "vllm.outputs.CompletionOutput": "finish_reason stop_reason token_ids logprobs",
     "vllm.outputs.PoolingRequestOutput": "finished outputs",
     "vllm.outputs.PoolingOutput": "data",
     "vllm.v1.engine.async_llm.AsyncLLM": """from_vllm_config(disable_log_stats) generate(priority)
         from_vllm_config(usage_context) encode errored shutdown model_config vllm_config
-        generate(lora_request) add_lora remove_lora collective_rpc(args)""",
+        generate(lora_request) add_lora remove_lora collective_rpc(args) renderer""",
     "vllm.engine.arg_utils.AsyncEngineArgs": "add_cli_args",
     "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config(usage_context) model
         runner dtype max_model_len max_logprobs generation_config trust_remote_code
         disable_log_stats scheduling_policy enable_lora max_loras max_lora_rank max_cpu_loras
-        worker_extension_cls""",
+        worker_extension_cls limit_mm_per_prompt mm_processor_cache_gb""",
     "vllm.config.vllm.VllmConfig": """cache_config model_config scheduler_config speculative_config
         lora_config""",
     "vllm.config.lora.LoRAConfig": "max_loras max_lora_rank lora_dtype",
@@ -59,7 +63,8 @@ USED = {
     "vllm.v1.request.RequestStatus": "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR",
     "vllm.v1.structured_output.request.StructuredOutputRequest": "params grammar reasoning_ended",
     "vllm.config.cache.CacheConfig": "num_gpu_blocks block_size",
-    "vllm.config.model.ModelConfig": "logits_processors get_vocab_size max_model_len",
+    "vllm.config.model.ModelConfig": """logits_processors get_vocab_size max_model_len
+        hf_config multimodal_config supports_multimodal_inputs""",
     f"{RUNNER}.interface.LogitsContext": "idx_mapping_np seq_lens_upper_bound_np",
     f"{RUNNER}.interface.LogitsProcRequestState": "all_token_ids",
     f"{RUNNER}.interface.LogitsProcessor": "add_request apply",

@@ -1,4 +1,4 @@
-"""The content blocks of Anthropic's messages, and the text that each stands for."""
+"""The content blocks of Anthropic's messages, and what each shows the model."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -7,14 +7,22 @@ from pydantic import model_validator
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.anthropic.tools import AnthropicTool, Toolbox
-from corral.gateway.api.fields.conversation import ContentPart, join_parts
+from corral.gateway.api.fields.content import (
+    IMAGE_TYPES,
+    ContentPart,
+    ImageUrl,
+    image_part,
+    read_text,
+)
 from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.http.bodies import Body
+from corral.gateway.prompt.content import Content, ImagePart, join_contents
 
 _ANY_ROLE = ("user", "assistant", "system", "tool")
 # For each type of block: its required fields, and the roles whose content may hold it.
 _TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "text": (("text",), _ANY_ROLE),
+    "image": (("source",), ("user", "tool")),
     "document": (("source",), _ANY_ROLE),
     "search_result": (("source", "content"), _ANY_ROLE),
     "compaction": ((), _ANY_ROLE),
@@ -28,9 +36,12 @@ _TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     # OpenAI's parts, which a tool's result may hold.
     **dict.fromkeys(("input_text", "output_text", "reasoning_text"), (("text",), ("tool",))),
     "refusal": (("refusal",), ("tool",)),
+    **dict.fromkeys(IMAGE_TYPES, (("image_url",), ("tool",))),
 }
 _ONLY_FOR = {
-    **dict.fromkeys(("source", "title", "context"), ("document", "search_result")),
+    **dict.fromkeys(("title", "context"), ("document", "search_result")),
+    "source": ("document", "search_result", "image"),
+    "image_url": IMAGE_TYPES,
     "tool_name": ("tool_reference",),
     "tool": ("tool_addition", "tool_removal"),
     "refusal": ("refusal",),
@@ -43,12 +54,25 @@ _HOSTED = frozenset(
 
 
 class Source(Body):
-    """Where a document's content is. Only text can be read."""
+    """Where an image or a document's content is."""
 
     type: str
     media_type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: str | list[ContentPart] | None = None
+
+    def image(self, block_param: str) -> ImagePart:
+        param, field = f"{block_param}.source", "data" if self.type == "base64" else "url"
+        if self.type not in ("base64", "url"):
+            raise InvalidRequest(
+                f'{param}.type is {quote(self.type)}; an image\'s is "base64" or "url".',
+                param=f"{param}.type",
+            )
+        if not (given := getattr(self, field)):
+            raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+        is_url = field == "url" or given.startswith("data:")
+        return ImagePart(given if is_url else f"data:;base64,{given}", block_param)
 
     def text(self, param: str) -> str:
         if self.type not in ("text", "content"):
@@ -60,7 +84,7 @@ class Source(Body):
         field = "data" if self.type == "text" else "content"
         if (content := getattr(self, field)) is None:
             raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
-        return join_parts(content, f"{param}.{field}")
+        return read_text(content, f"{param}.{field}")
 
 
 class ToolChange(Body):
@@ -98,6 +122,7 @@ class Block(Body):
     context: str = ""
     tool_name: str = ""
     tool: ToolChange | None = None
+    image_url: str | ImageUrl | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -133,8 +158,8 @@ class Block(Body):
         """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""
         if self.type not in _TYPES:
             raise InvalidRequest(
-                f"{param}.type is {quote(self.type)}; only text, text documents, thinking and "
-                "tool use are supported.",
+                f"{param}.type is {quote(self.type)}; only text, images, text documents, thinking "
+                "and tool use are supported.",
                 param=f"{param}.type",
             )
         required, roles = _TYPES[self.type]
@@ -147,19 +172,25 @@ class Block(Body):
                 f"{param} is a {self.type} block, which no {holder} takes.", param=param
             )
 
-    def to_text(self, toolbox: Toolbox, param: str) -> str | None:
-        """Return what a checked block says, or None for thinking and for a call."""
+    def to_content(self, toolbox: Toolbox, param: str) -> Content | None:
+        """Return what a checked block shows, or None for thinking and for a call."""
         match self.type:
             case "thinking" | "redacted_thinking" | "tool_use":
                 return None
             case "tool_result":
-                text = self._content(toolbox, param)
                 # Chat templates have no place for the flag, and the model must not miss it.
-                return f"Error: {text}" if self.is_error or self.status == "failed" else text
+                flag = "Error: " if self.is_error or self.status == "failed" else ""
+                return join_contents("", [flag, self._content(toolbox, param)])
+            case "image":
+                if not isinstance(self.source, Source):
+                    raise InvalidRequest(f"{param}.source is an object.", param=f"{param}.source")
+                return (self.source.image(param),)
+            case "image_url" | "input_image":
+                return (image_part(self.image_url, param),)
             case "document" | "search_result":
                 return self._document(toolbox, param)
             case "compaction":
-                return self._content(toolbox, param)
+                return self._text(toolbox, param)
             case "tool_reference":
                 return toolbox.load(self.tool_name)
             case "tool_addition" | "tool_removal":
@@ -168,18 +199,25 @@ class Block(Body):
             case _:
                 return self.refusal if self.type == "refusal" else self.text
 
-    def _content(self, toolbox: Toolbox, param: str) -> str:
+    def _content(self, toolbox: Toolbox, param: str) -> Content:
         if isinstance(self.content, str):
             return self.content
         blocks = checked(self.content, "tool", f"{param}.content")
-        return "\n".join(block.to_text(toolbox, place) or "" for place, block in blocks.items())
+        contents = (block.to_content(toolbox, place) or "" for place, block in blocks.items())
+        return join_contents("\n", contents)
+
+    def _text(self, toolbox: Toolbox, param: str) -> str:
+        if isinstance(content := self._content(toolbox, param), str):
+            return content
+        place = next(part.param for part in content if isinstance(part, ImagePart))
+        raise InvalidRequest(f"{place} is an image, which no {self.type} takes.", param=place)
 
     def _document(self, toolbox: Toolbox, param: str) -> str:
         about = {"title": self.title, "context": self.context}
         if self.type == "document" and isinstance(self.source, Source):
             text = self.source.text(f"{param}.source")
         elif self.type == "search_result" and isinstance(self.source, str):
-            about["source"], text = self.source, self._content(toolbox, param)
+            about["source"], text = self.source, self._text(toolbox, param)
         else:
             raise InvalidRequest(
                 f"{param}.source is an object in a document, and a string in a search result.",

@@ -15,14 +15,14 @@ from corral.gateway.api.anthropic.tools import (
     unused_fields,
 )
 from corral.gateway.api.fields.constraints import FlatFormat
+from corral.gateway.api.fields.content import ContentPart, read_text
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
-    ContentPart,
     ThinkingBudget,
     arguments_text,
-    join_parts,
 )
 from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.prompt.content import Content, join_contents
 from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
 
 
@@ -41,23 +41,23 @@ class AnthropicMessage(Body):
         if isinstance(self.content, str) or not self.content:
             yield Message(self.role, self.content if isinstance(self.content, str) else "")
             return
-        results: list[tuple[str, list[str]]] = []  # Each call's id, and the texts that answer it.
-        texts, rest = [], []
+        results: list[tuple[str, list[Content]]] = []  # Each call's id, and what answers it.
+        contents, rest = [], []
         for place, block in checked(self.content, self.role, f"{param}.content").items():
-            text = block.to_text(toolbox, place)
+            content = block.to_content(toolbox, place)
             if block.type == "tool_result":
-                results.append((block.tool_use_id, [text or ""]))
+                results.append((block.tool_use_id, [content or ""]))
             elif results and block.is_reminder:  # A turn of its own would be a new question.
                 results[-1][1].append(block.text)
             else:
-                texts += [] if text is None else [text]
+                contents += [] if content is None else [content]
                 rest.append(block)
         for call_id, parts in results:
-            yield Message("tool", "\n\n".join(parts), call_id=call_id)
+            yield Message("tool", join_contents("\n\n", parts), call_id=call_id)
         if rest:
             yield Message(
                 self.role,
-                "\n".join(texts),
+                join_contents("\n", contents),
                 tuple(
                     ToolCall(b.id, b.name, arguments_text(b.input))
                     for b in rest
@@ -121,7 +121,7 @@ class MessagesInput(Body):
     def conversation(self) -> tuple[Conversation, Toolbox]:
         """Return the conversation, and its tools as they stand at its end."""
         toolbox = Toolbox(self.tools, self.tool_choice.name)
-        system = join_parts(self.system[1:] if self._has_billing_line() else self.system, "system")
+        system = read_text(self.system[1:] if self._has_billing_line() else self.system, "system")
         messages = [Message("system", system)] if system else []
         for index, message in enumerate(self.messages):
             messages += message.to_messages(toolbox, f"messages[{index}]")

@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest, quote
+from corral.errors import InvalidRequest
+from corral.gateway.api.fields.content import ContentPart, read_content
 from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.prompt.content import join_contents
 from corral.gateway.prompt.conversation import Conversation, Message, Role, Thinking, Tool, ToolCall
 
 CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
@@ -15,12 +17,6 @@ CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_messa
 
 
 ThinkingBudget = Annotated[Int, Field(ge=0, description="The most tokens of reasoning.")]
-
-
-class ContentPart(Body):
-    type: str = Field(description="Only `text` and `refusal` are supported.")
-    text: str | None = None
-    refusal: str | None = None
 
 
 class FunctionCall(Body):
@@ -51,12 +47,12 @@ class ChatMessage(Body):
             raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
         if self.role != "assistant" and self.tool_calls:
             raise InvalidRequest(f"{param} has tool_calls, but the role {self.role}.", param=param)
-        texts = [join_parts(self.content or "", f"{param}.content"), self.refusal]
+        said = read_content(self.content or "", self.role, f"{param}.content")
         calls = (
             ToolCall(call.id, call.function.name, arguments_text(call.function.arguments))
             for call in self.tool_calls
         )
-        content = "\n".join(filter(None, texts))
+        content = join_contents("\n", filter(None, [said, self.refusal]))
         reasoning = "\n".join(dict.fromkeys(filter(None, [self.reasoning_content, self.reasoning])))
         return Message(
             self.role, content, tuple(calls), self.tool_call_id, self.name, reasoning or None
@@ -125,23 +121,6 @@ def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, .
     if not messages:
         raise InvalidRequest(f"{param} is empty; it needs at least one message.", param=param)
     return tuple(message.to_message(f"{param}[{index}]") for index, message in enumerate(messages))
-
-
-def join_parts(content: str | list[ContentPart], param: str) -> str:
-    """Return the content as one text, and refuse parts that are not text."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-            raise InvalidRequest(
-                f"{param}[{index}].type is {quote(part.type)}; only text is supported.",
-                param=f"{param}[{index}].type",
-            )
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise InvalidRequest(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
-        texts.append(text)
-    return "\n".join(texts)
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:

@@ -16,11 +16,11 @@ from corral.gateway.api.fields.logprobs import finite
 from corral.gateway.api.fields.usage import usage_body
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_tokens
+from corral.gateway.generation.inputs import chat_prompt
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
-from corral.protocol.wire import Submit
+from corral.protocol.wire import Image, Submit
 
 router = new_router("Choosing")
 
@@ -58,6 +58,7 @@ class _Question:
     """For each option, the tokens that are scored."""
     stop_ids: frozenset[int] = frozenset()
     """If there are any, one of them must follow the option."""
+    images: tuple[Image, ...] = ()
 
 
 @router.post("/v1/choose")
@@ -112,8 +113,8 @@ async def _tokenize(body: ChooseRequest, context: RequestContext, pool: Pool) ->
             tuple(tokenizer.encode(tokenizer.escape_special(option))) for option in body.options
         ],
     )
-    shared = await chat_tokens(context, pool, conversation, pool.gather)
-    return _Question(shared, endings, pool.model.stop_ids)
+    shared = await chat_prompt(context, pool, conversation)
+    return _Question(shared.ids, endings, pool.model.stop_ids, shared.images)
 
 
 def _after_prompt(pool: Pool, prompt: str, options: list[str]) -> _Question:
@@ -148,6 +149,7 @@ async def _score(
             max_tokens=0,
             score_from=len(question.shared),
             score_next=sorted(question.stop_ids),
+            images=question.images,
         )
         for ending in endings
     )

@@ -1,7 +1,6 @@
 """Token counts for many inputs at once. They come from the code that builds prompts."""
 
 import time
-from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import Field
@@ -9,10 +8,11 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.encoding import count
-from corral.gateway.prompt.model import Model
 from corral.settings import Limits
 
 router = new_router("Counting")
@@ -33,21 +33,16 @@ class TokenlenRequest(PromptOptions):
     inputs: list[str | list[ChatMessage] | Chat]
     max_tokens: Reserve = 0
 
-    def count_input(self, index: int, model: Model, limits: Limits) -> tuple[int, Iterable[str]]:
-        """Return an input's token count, and the fields that the template has no use for."""
+    def read_input(self, index: int, limits: Limits) -> str | Conversation:
         given = self.inputs[index]
         if isinstance(given, str):
-            return count(model.raw_parts(given)), ()
+            return given
         options, messages = self, given if isinstance(given, list) else given.messages
         if isinstance(given, Chat):
             own = {name: getattr(given, name) for name in given.prompt_options_set()}
             options = self.model_copy(update=own)
-        try:
-            limits.check("max_inputs", "messages", len(messages), "items")
-            conversation = options.conversation(messages)
-            return count(model.chat_parts(conversation, limits)), model.unused(conversation)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"inputs[{index}]: {error}", param=f"inputs[{index}]") from error
+        limits.check("max_inputs", "messages", len(messages), "items")
+        return options.conversation(messages)
 
 
 class Fit(TypedDict):
@@ -91,16 +86,27 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     pool = context.models.find(body.model)
     counts, unused = list[int](), set[str]()
 
-    def count_some() -> None:
+    def count_some() -> Conversation | None:
+        """Count for a while. Stop at a conversation with images, and return it."""
         deadline = time.monotonic() + _TURN_SECONDS
         while len(counts) < len(body.inputs) and time.monotonic() < deadline:
-            tokens, fields = body.count_input(len(counts), pool.model, context.limits)
-            counts.append(tokens)
-            unused.update(fields)
+            if isinstance(given := body.read_input(len(counts), context.limits), str):
+                counts.append(count(pool.model.raw_parts(given)))
+            elif given.image_parts():
+                return given
+            else:
+                counts.append(count(pool.model.chat_parts(given, context.limits)))
+                unused.update(pool.model.unused(given))
+        return None
 
-    # In turns, because every input repeats the request's tools: a small body can take minutes.
-    while len(counts) < len(body.inputs):
-        await context.threads.run(count_some)
+    try:
+        # In turns, because every input repeats the request's tools: a small body can take minutes.
+        while len(counts) < len(body.inputs):
+            if conversation := await context.threads.run(count_some):
+                counts.append(await chat_tokens(context, pool, conversation, count))
+    except InvalidRequest as error:
+        param = f"inputs[{len(counts)}]"
+        raise InvalidRequest(f"{param}: {error}", param=param) from error
     context.ignore(sorted(unused))
     results = [_fit(tokens, pool.context_length, body.max_tokens) for tokens in counts]
     return TokenlenReply(context_length=pool.context_length, results=results)

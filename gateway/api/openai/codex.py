@@ -27,7 +27,7 @@ _EFFORTS = {
 }
 
 
-def catalog_entry(pool: Pool) -> dict[str, Any]:
+def catalog_entry(pool: Pool, modalities: list[str]) -> dict[str, Any]:
     """Return what Codex needs to know of a chat model."""
     thinks = pool.model.builder(with_tools=True).can_think
     return {
@@ -37,7 +37,7 @@ def catalog_entry(pool: Pool) -> dict[str, Any]:
         "max_context_window": pool.context_length,
         # Codex's own limit of nine tenths leaves a small context no room for a patch.
         "auto_compact_token_limit": max(pool.context_length * 2 // 3, pool.context_length - 32_768),
-        "input_modalities": ["text"],
+        "input_modalities": modalities,
         "supported_reasoning_levels": [
             {"effort": effort, "description": about} for effort, about in _EFFORTS.items() if thinks
         ],

@@ -7,6 +7,7 @@ from fastapi import Query
 from typing_extensions import TypedDict
 
 from corral.gateway.api.openai.codex import catalog_entry
+from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
 
@@ -20,6 +21,8 @@ class ModelCard(TypedDict):
     owned_by: str
     max_model_len: int
     kind: str
+    input_modalities: list[str]
+    """`text`, and `image` for a model that can see."""
     parent: str | None
     """For an adapter: its base model, as in vLLM."""
     # Anthropic's fields.
@@ -66,7 +69,7 @@ async def list_models(
     page = pools[-limit:] if limit and before_id else pools[:limit]
     listing = ModelList(
         object="list",
-        data=list(map(_card, page)),
+        data=[_card(pool, fleet) for pool in page],
         has_more=len(page) < len(pools),
         first_id=page[0].name if page else None,
         last_id=page[-1].name if page else None,
@@ -75,7 +78,7 @@ async def list_models(
         chats = (
             pool for pool in page if pool.model.kind == "generation" and pool.model.has_template
         )
-        listing["models"] = list(map(catalog_entry, chats))
+        listing["models"] = [catalog_entry(pool, _modalities(pool, fleet)) for pool in chats]
     return listing
 
 
@@ -85,7 +88,7 @@ async def get_model(model: str, context: Context) -> ModelCard:
     pool = context.models.find(model)
     if not context.services.fleet.takes_requests(pool):
         raise pool.unavailable()
-    return _card(pool)
+    return _card(pool, context.services.fleet)
 
 
 @router.delete("/v1/models/{model:path}")
@@ -96,7 +99,11 @@ async def forget_model(model: str, context: Context) -> DeletedModel:
     return DeletedModel(id=model, object="model", deleted=True)
 
 
-def _card(pool: Pool) -> ModelCard:
+def _modalities(pool: Pool, fleet: Fleet) -> list[str]:
+    return ["text", "image"] if fleet.takes_images(pool) else ["text"]
+
+
+def _card(pool: Pool, fleet: Fleet) -> ModelCard:
     return ModelCard(
         id=pool.name,
         object="model",
@@ -104,6 +111,7 @@ def _card(pool: Pool) -> ModelCard:
         owned_by="corral",
         max_model_len=pool.context_length,
         kind=pool.model.kind,
+        input_modalities=_modalities(pool, fleet),
         parent=pool.base if pool.adapter else None,
         type="model",
         display_name=pool.name,

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, TypeVar
 
 from corral.errors import InvalidRequest
+from corral.gateway.api.fields.content import ContentPart, read_content, read_text
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
-    ContentPart,
     ThinkingBudget,
     arguments_text,
-    join_parts,
 )
 from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.api.fields.generation import Budget, budget
@@ -91,8 +90,8 @@ class InputItem(Body):
 
         match self.type:
             case "message":
-                content = join_parts(need(self.content, "content"), f"{param}.content")
-                return Message(need(self.role, "role"), content)
+                content, role = need(self.content, "content"), need(self.role, "role")
+                return Message(role, read_content(content, role, f"{param}.content"))
             case "function_call" | "custom_tool_call":
                 call = ToolCall(
                     need(self.call_id, "call_id"),
@@ -103,10 +102,10 @@ class InputItem(Body):
                 )
                 return Message("assistant", "", (call,))
             case "function_call_output" | "custom_tool_call_output":
-                output = join_parts(need(self.output, "output"), f"{param}.output")
+                output = read_content(need(self.output, "output"), "tool", f"{param}.output")
                 return Message("tool", output, call_id=need(self.call_id, "call_id"))
             case _:
-                thoughts = join_parts(self.content or "", f"{param}.content")
+                thoughts = read_text(self.content or "", f"{param}.content")
                 summary = "\n".join(part.text for part in self.summary)
                 reasoning = thoughts or decode_reasoning(self.encrypted_content) or summary
                 return Message("assistant", "", reasoning=reasoning)
@@ -228,7 +227,7 @@ def _turns(items: dict[str, InputItem]) -> list[Message]:
 def _merged(turn: list[Message]) -> Message:
     return Message(
         "assistant",
-        "\n".join(message.content for message in turn if message.content),
+        "\n".join(message.text for message in turn if message.content),
         tuple(call for message in turn for call in message.calls),
         reasoning="\n".join(message.reasoning for message in turn if message.reasoning) or None,
     )

@@ -96,7 +96,8 @@ def test_the_order_of_events(scripted):
 @pytest.mark.parametrize(
     ("fields", "says"),
     [
-        ({"messages": [user([{"type": "image", "source": {}}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "video", "source": {}}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "image", "source": {}}])]}, "content[0].source.type"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tool_choice": {"type": "any"}}, "no tools"),

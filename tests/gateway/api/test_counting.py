@@ -132,7 +132,7 @@ def test_counting_works_with_every_worker_dead(stack):
             {"input": "a", "tools": [{"type": "namespace", "name": "a", "tools": [{}]}]},
             "tools[0].tools[0].name is required",
         ),
-        ("/v1/messages/count_tokens", {"messages": [user([{"type": "image"}])]}, '"image"'),
+        ("/v1/messages/count_tokens", {"messages": [user([{"type": "video"}])]}, '"video"'),
         (
             "/v1/messages/count_tokens",
             {"messages": [user([{"type": "tool_use", "id": "1", "name": "f"}])]},

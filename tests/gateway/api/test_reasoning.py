@@ -182,8 +182,9 @@ def test_responses_takes_its_own_reasoning_back(scripted):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5", "gptoss"])
 def test_a_real_engine_follows_the_format_with_its_special_tokens(tmp_path, name):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
+    set_seed(0)
     kin = family(name)
     settings = models.TINY["llama"] | {
         "vocab_size": len(kin.tokenizer),
@@ -208,7 +209,10 @@ def test_a_real_engine_follows_the_format_with_its_special_tokens(tmp_path, name
             tools=[TOOL], tool_choice="required", parallel_tool_calls=False, **keen
         ).choices[0]
         assert choice.finish_reason == "tool_calls"
-        assert choice.message.tool_calls[0].function.arguments in ('{"on": true}', '{"on": false}')
+        spellings = ['{"on": true}', '{"on": false}']
+        if name == "gptoss":  # Its model is trained to write no spaces, so it may.
+            spellings += ['{"on":true}', '{"on":false}']
+        assert choice.message.tool_calls[0].function.arguments in spellings
 
         turn = {"role": "assistant", "reasoning": "User greets.", "content": "Hello!"}
         message = api.chat(guided_choice=[kin.reply([user("Hi")], turn, None)]).choices[0].message

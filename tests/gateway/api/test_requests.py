@@ -63,8 +63,8 @@ def submitted(api, path=CHAT, **body):
                     {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
                 ]
             },
-            "messages[0].content[0].type",
-            ["image_url"],
+            "messages[0].content[0]",
+            ["takes only text"],
         ),
         ({"modalities": ["text", "audio"]}, "modalities", ["audio"]),
         ({"n_predict": 5}, "n_predict", ["not supported"]),

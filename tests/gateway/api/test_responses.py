@@ -145,7 +145,7 @@ def test_a_gateway_that_stores_nothing_says_so():
         ({"tools": [{"type": "fuction", "name": "shell"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"tool_choice": {"type": "function", "name": "x"}}, "tool_choice names"),
-        ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "only text"),
+        ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "takes only text"),
         ({"input": [{"type": "web_search_call", "id": "ws_1"}]}, "input[0].type"),
         ({"tools": [TOOL]}, "tools[0].name is required"),
         ({"input": [calling(call("a", "set_lamp", "{}"))]}, "tool_calls"),

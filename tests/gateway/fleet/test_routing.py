@@ -1,7 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from corral.gateway.fleet.routing import PrefixIndex, Router
+from corral.gateway.fleet.routing import PrefixIndex, Router, routed_ids
+from corral.protocol.wire import Image, Submit
 from corral.settings import GatewaySettings
 from corral.workers.queue import FairQueue
 from harness.api import Api
@@ -35,6 +36,17 @@ def test_a_prefix_keeps_its_worker_until_that_is_much_busier():
 def test_new_chats_spread_although_they_share_a_system_prompt():
     router, workers = Router("prefix"), [Worker(), Worker(), Worker()]
     assert {router.choose(workers, chat(number, 100)) for number in (1, 2, 3)} == set(workers)
+
+
+def test_pictures_of_one_size_are_told_apart():
+    router, workers = Router("prefix"), [Worker(), Worker()]
+
+    def choose(digest):
+        submit = Submit(chat(1, 400), 1, images=(Image(digest, 40, 440, 1, b""),))
+        return router.choose(workers, routed_ids(submit))
+
+    red, blue = choose("red"), choose("blue")
+    assert red is not blue and [choose("blue"), choose("blue"), choose("red")] == [blue, blue, red]
 
 
 def test_what_a_cache_cannot_hold_is_forgotten():

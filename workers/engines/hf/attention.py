@@ -12,6 +12,8 @@ from transformers import AttentionInterface
 from corral.protocol.wire import Adapter
 from corral.workers.engines.hf.cpu.attention import InPlaceGroup
 from corral.workers.engines.hf.groups import Group
+from corral.workers.engines.hf.image_rows import ImageRows
+from corral.workers.engines.hf.images import Ints, join_positions
 from corral.workers.engines.hf.lora import LoraBatch
 from corral.workers.engines.hf.recurrence import RecurrentBatch, StateCache
 from corral.workers.engines.hf.sequence import Chunk
@@ -96,10 +98,21 @@ class Batch:
             for at in chunk.logit_positions
         ]
         self.token_ids = torch.tensor([token_ids], device=device)
-        positions = np.concatenate([group.positions for group in self._groups])
-        self.positions = torch.from_numpy(positions[None]).to(device)
+        self.positions = torch.from_numpy(self._positions()).to(device)
+        """[1, tokens], or [axes, 1, tokens] where images have positions along several axes."""
+        self.images = ImageRows(
+            (chunk.sequence.images, chunk.start, chunk.end, row)
+            for chunk, row in self._first_rows.items()
+            if chunk.sequence.images
+        )
         new_slots = np.concatenate([group.new_slots for group in self._groups])
         self._new_slots = torch.from_numpy(new_slots).to(device)
+
+    def _positions(self) -> Ints:
+        chunks = self._first_rows
+        if any(chunk.sequence.images for chunk in chunks):
+            return join_positions([c.sequence.images.positions(c.start, c.end) for c in chunks])
+        return join_positions([group.positions[None] for group in self._groups])
 
     @property
     def adapter_rows(self) -> Iterator[tuple[Adapter | None, range]]:

@@ -3,7 +3,9 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from corral.protocol.wire import Image
 
 
 class BlockPool:
@@ -27,11 +29,15 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def extend_keys(self, keys: list[bytes], tokens: list[int], salt: str) -> None:
-        """Give every full block of `tokens` a key, which stands for all tokens up to its end."""
+    def extend_keys(
+        self, keys: list[bytes], tokens: list[int], salt: str, images: Sequence[Image] = ()
+    ) -> None:
+        """Give every full block a key, which stands for all tokens and images up to its end."""
         size = self.block_size
         for start in range(len(keys) * size, len(tokens) - size + 1, size):
             content = array("i", tokens[start : start + size]).tobytes()
+            for image in images:
+                content += image.digest.encode() if start <= image.start < start + size else b""
             before = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
             keys.append(hashlib.sha256(before + content).digest())
 

@@ -10,10 +10,11 @@ from transformers.models.auto.modeling_auto import (
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.processor import processor_files
 from corral.model.weights import find_weights
 from corral.settings import ProfileSettings
 
-# Best first. Some multimodal models, such as Mistral 3, have no class for their text alone.
+# Best first, for text alone. Some models, such as Mistral 3, have no class for only that.
 _GENERATORS = {
     "AutoModelForCausalLM": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageTextToText": MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -27,7 +28,8 @@ def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[
     architecture = (config.architectures or [config.model_type])[0]
     if not (config.is_encoder_decoder or architecture.endswith(_OTHER_HEADS)):
         own_classes = getattr(config, "auto_map", None) or {}
-        for auto_class, model_types in _GENERATORS.items():
+        can_see = bool(processor_files(checkpoint))
+        for auto_class, model_types in list(_GENERATORS.items())[:: -1 if can_see else 1]:
             if config.model_type in model_types or (
                 auto_class in own_classes and settings.trust_remote_code
             ):

@@ -15,6 +15,7 @@ from corral.settings import WorkerSettings
 from corral.workers.engines.adapters import AdapterCache, AdapterLimits, unable_output
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.hf.adapters import HfAdapterStore
+from corral.workers.engines.hf.image_cache import ImageCache
 from corral.workers.engines.hf.loading import Loaded, load
 from corral.workers.engines.hf.memory import count_adapter_bytes
 from corral.workers.engines.hf.model import ModelLoader
@@ -47,7 +48,7 @@ class HfEngine:
         self._thread = TensorThread(settings.engine.threads)
         self._sequences: dict[int, Sequence] = {}
         self._preparing: dict[int, asyncio.Task[None]] = {}
-        """The submits that wait for their grammar or their adapter."""
+        """The submits that wait for their grammar, images or adapter."""
         self._never_started: list[Output] = []
         self._cancelled: set[int] = set()
         self._has_work = asyncio.Event()
@@ -74,12 +75,16 @@ class HfEngine:
         self.cache_tokens = loaded.cache_tokens
         self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
         await self._start_adapters(loaded)
+        if loaded.vision:
+            room, threads = self._options.image_cache_bytes, self._settings.engine.threads
+            self._images = ImageCache(loaded.vision, room, threads)
+            self.features = (*self.features, "images")
 
     def close(self) -> None:
         """Do nothing: this engine holds nothing outside the process."""
 
     def submit(self, submit: Submit) -> None:
-        if submit.grammar is None and submit.adapter is None:
+        if submit.grammar is None and submit.adapter is None and not submit.images:
             self._add(Sequence(submit))
         else:
             self._preparing[submit.id] = asyncio.create_task(self._prepare(submit))
@@ -122,16 +127,17 @@ class HfEngine:
         self._has_work.set()
 
     async def _prepare(self, submit: Submit) -> None:
-        """Add a sequence once its grammar has compiled and its adapter has loaded.
+        """Add a sequence once its images, its grammar and its adapter are ready.
 
-        Both happen in other threads, so that the batch goes on.
+        That work is done in other threads, so that the batch goes on.
         """
         try:
+            images = await self._images.images_of(submit) if submit.images else None
             if submit.grammar is None:
-                sequence = Sequence(submit)
+                sequence = Sequence(submit, images=images)
             else:
                 sequence = await asyncio.to_thread(
-                    lambda: Sequence(submit, self._grammars.matcher(submit))
+                    lambda: Sequence(submit, self._grammars.matcher(submit), images)
                 )
             if submit.adapter:
                 await self._adapters.acquire(submit.adapter)

@@ -69,15 +69,25 @@ class Group:
         return rows.view(*self._slots.shape, *cache.shape[1:]).transpose(1, 2)
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        """Return the additive causal mask, as [tokens, span]."""
+        """Return the additive mask, as [tokens, span]."""
         if window not in self._masks:
             positions = torch.from_numpy(self.positions).to(like.device)[:, None]
             columns = torch.arange(self._slots.shape[1], device=like.device)
-            hidden = columns > positions
+            hidden = columns > positions + self._ahead(window, like.device)
             if window:
                 hidden |= columns <= positions - window
             self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
+
+    def _ahead(self, window: int | None, device: torch.device) -> Tensor | int:
+        """Return how many later tokens each one sees, as those of an image do in some models."""
+        if not any(chunk.sequence.images for chunk in self.chunks):
+            return 0
+        counts = [
+            chunk.sequence.images.ahead(chunk.start, chunk.end, is_sliding=bool(window))
+            for chunk in self.chunks
+        ]
+        return torch.from_numpy(np.concatenate(counts)).to(device)[:, None]
 
 
 def _attention(

@@ -1,7 +1,7 @@
 """Builds a runner and a scheduler that fit a model and the machine."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.processor import load_processor, processor_files
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.adapters import AdaptedLayers
@@ -28,6 +29,7 @@ from corral.workers.engines.hf.memory import (
     usable_bytes,
 )
 from corral.workers.engines.hf.model import ModelLoader
+from corral.workers.engines.hf.modules import text_modules
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.packing import PackingTrial
 from corral.workers.engines.hf.runners import (
@@ -39,6 +41,7 @@ from corral.workers.engines.hf.runners import (
 )
 from corral.workers.engines.hf.scheduler import NO_DRAFTING, Drafting, Scheduler
 from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.vision import VisionEncoder
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +58,7 @@ class Loaded:
     layers: AdaptedLayers
     spare_bytes: int
     """The memory that the caches and a step leave free."""
+    vision: VisionEncoder | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ def load(
     loader = ModelLoader(checkpoint, settings)
     use_device(loader.device)
     model, device = loader.load(), loader.device
+    vision = _load_vision(checkpoint, model)
 
     with watching_linears(model) as linears:
         trial = PackingTrial(model, context)
@@ -96,7 +101,7 @@ def load(
     keep_freed_memory()
 
     try:
-        return _allocate(
+        loaded = _allocate(
             model, decoder, layers, trial, options, context, settings.engine.max_context
         )
     except torch.OutOfMemoryError as error:
@@ -104,6 +109,17 @@ def load(
             f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
             "Lower --max-context, or --engine-arg kv_cache_tokens or max_num_batched_tokens."
         ) from error
+    return replace(loaded, vision=vision)
+
+
+def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
+    if not processor_files(checkpoint):
+        return None
+    try:
+        return VisionEncoder(model, load_processor(checkpoint.folder))
+    except SetupError as error:
+        log.warning("%s takes only text here, because %s.", checkpoint.model, error)
+        return None
 
 
 def _allocate(
@@ -190,11 +206,12 @@ def _prepare_for_cpu(model: Any, trial: PackingTrial) -> tuple[Decoder, list[Pro
     if can_fuse(model):
         fused = FusedDecoder(model, trial.windows)
         if not (problem := trial.problem_in_run(fused)):
-            del model.model.layers[:], model.lm_head  # Or the weights would be held twice.
+            del model.get_decoder().layers[:], model.lm_head  # Or the weights would be held twice.
             return fused, fused.projections
         log.warning("The model runs in its stock layers, because when fused %s", problem)
     decoder = stock_decoder(model)
-    return decoder, replace_linears(model, lambda: not trial.problem_in_run(decoder))
+    for_images = set(model.modules()) - text_modules(model)
+    return decoder, replace_linears(model, lambda: not trial.problem_in_run(decoder), for_images)
 
 
 def _pack(projections: list[Projection], quantize: str | None, head: Any) -> None:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from corral.model.lora import short_name
 from corral.workers.engines.hf.cpu.linear import Projection
+from corral.workers.engines.hf.modules import text_modules
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ def watching_linears(model: Any) -> Iterator[dict[nn.Module, str]]:
     That shows when the model runs, within the block. For other layers, such as experts, nothing
     tells which sequence a row belongs to.
     """
+    for_text = text_modules(model)
     names = {
         module: short_name(name)
         for name, module in model.named_modules()
-        if _shape(module) and ".experts." not in name
+        if _shape(module) and ".experts." not in name and module in for_text
     }
     tokens = 0
 

@@ -19,6 +19,7 @@ class Options(msgspec.Struct, frozen=True):
     kv_cache_tokens: Positive | None = None
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
     draft_tokens: Annotated[int, msgspec.Meta(ge=0)] = 8
+    image_cache_bytes: Positive = 2**30
 
     @classmethod
     def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":

@@ -47,12 +47,15 @@ class PackingTrial:
         """Switch the model to our layers, or leave it as it was and return the reason."""
         if problem := self._problem_in_config():
             return problem
-        stock = self._model.config._attn_implementation
-        self._model.set_attn_implementation(IMPLEMENTATION)
+        # A vision tower keeps its own attention.
+        has_tower = self._model.config.get_text_config() is not self._model.config
+        language_model = self._model.get_decoder() if has_tower else self._model
+        stock = language_model.config._attn_implementation
+        language_model.set_attn_implementation(IMPLEMENTATION)
         for parent, name, mixer in self._mixers:
             setattr(parent, name, mixer)
         if problem := self.problem_in_run(stock_decoder(self._model)):
-            self._model.set_attn_implementation(stock)
+            language_model.set_attn_implementation(stock)
             for parent, name, mixer in self._mixers:
                 setattr(parent, name, mixer.stock)
         return problem

@@ -107,7 +107,7 @@ class PoolingEngine:
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
-            model = (CrossEncoder if self._reranks else SentenceTransformer)(
+            model: Any = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
                 device=str(device),
                 trust_remote_code=self._settings.profile.trust_remote_code,

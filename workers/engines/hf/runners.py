@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from corral.workers.engines.hf.adapters import AdaptedLayers
 from corral.workers.engines.hf.attention import Batch, KVCache
+from corral.workers.engines.hf.image_rows import ImageRows
+from corral.workers.engines.hf.images import PromptImages, join_positions
 from corral.workers.engines.hf.recurrence import StateCache
 from corral.workers.engines.hf.sequence import Chunk
 
@@ -27,13 +30,19 @@ Decoder = Callable[[Batch, Tensor], Tensor]
 
 def stock_decoder(model: PreTrainedModel) -> Decoder:
     """Return a decoder that calls the model's own layers, which must use our attention."""
-    return lambda batch, rows: model(
-        input_ids=batch.token_ids,
-        position_ids=batch.positions,
-        use_cache=False,
-        logits_to_keep=rows,
-        corral_batch=batch,
-    ).logits[0]
+
+    def decode(batch: Batch, rows: Tensor) -> Tensor:
+        with batch.images.given_to(model):
+            logits: Tensor = model(
+                input_ids=batch.token_ids,
+                position_ids=batch.positions,
+                use_cache=False,
+                logits_to_keep=rows,
+                corral_batch=batch,
+            ).logits[0]
+        return logits
+
+    return decode
 
 
 class PackedRunner:
@@ -98,19 +107,31 @@ class StockRunner:
             end = fed + 1 if fed else chunk.end
             keep = max(end - max(wanted[0], fed), 1)
             self._layers.select([(sequence.submit.adapter, range(end - fed))])
-            logits, cache = self._forward(sequence.tokens[fed:end], cache, keep)
+            with ImageRows([(sequence.images, fed, end, 0)]).given_to(self._model):
+                inputs = cache | self._image_inputs(sequence.images, fed, end)
+                logits, cache = self._forward(sequence.tokens[fed:end], inputs, keep)
             rows += [logits[at - end] for at in wanted if fed <= at < end]
             fed = end
         sequence.stock_cache = fed, cache
         return rows
 
+    def _image_inputs(self, images: PromptImages, start: int, end: int) -> dict[str, Tensor]:
+        """Return what tells the stock model the positions of these tokens, and their mask."""
+        inputs = {}
+        if len(positions := images.positions(start, end)) > 1:
+            inputs["position_ids"] = join_positions([positions])
+        for image, place, own in images.within(start, end):
+            for name, types in image.token_types.items():
+                inputs.setdefault(name, np.zeros((1, end - start), np.int64))[0, place] = types[own]
+        return {name: torch.from_numpy(row).to(self._model.device) for name, row in inputs.items()}
+
     def _forward(
-        self, tokens: list[int], cache: dict[str, Any], keep: int
+        self, tokens: list[int], inputs: dict[str, Any], keep: int
     ) -> tuple[Tensor, dict[str, Any]]:
         output = self._model(
             input_ids=torch.tensor([tokens], device=self._model.device),
             use_cache=True,
-            **cache,
+            **inputs,
             **({"logits_to_keep": keep} if self._trims_logits else {}),
         )
         # Its name differs between architectures and between versions of transformers.

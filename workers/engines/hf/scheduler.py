@@ -78,7 +78,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self._step_tokens
         preemptions, self.is_full = self._preemptions, False
-        while budget:
+        while budget > 0:
             if len(chunks) < len(self._running):
                 if not self._grow(self._running[len(chunks)]):
                     # The youngest loses least, and is the one sure not to be in this step yet.
@@ -140,7 +140,9 @@ class Scheduler:
             repeated = len(sequence.submit.prompt_ids) - _GENERATION_PROMPT_TOKENS
             places = {in_common, repeated - repeated % pool.block_size}
             sequence.snapshot_places = sorted(
-                place for place in places if place > sequence.computed
+                place
+                for place in places
+                if sequence.computed < place == sequence.images.chunk_end(place)
             )
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -152,7 +154,8 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         self._save_states(sequence)
         start = sequence.computed
-        sequence.computed = min(start + budget, len(sequence.tokens), *sequence.snapshot_places)
+        end = min(start + budget, len(sequence.tokens), *sequence.snapshot_places)
+        sequence.computed = sequence.images.chunk_end(end) if sequence.images else end
         # Published before they are computed: each layer stores a step's keys before it attends,
         # so sequences that arrive together compute their common prefix once.
         self._publish(sequence)
@@ -180,7 +183,8 @@ class Scheduler:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         if self._reuse_prefixes:
-            self._pool.extend_keys(sequence.block_keys, sequence.tokens, sequence.cache_salt)
+            salt, images = sequence.cache_salt, sequence.submit.images
+            self._pool.extend_keys(sequence.block_keys, sequence.tokens, salt, images)
         return sequence.block_keys
 
     def _preempt(self, sequence: Sequence) -> None:

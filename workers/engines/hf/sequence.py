@@ -7,6 +7,7 @@ from typing import Any
 
 from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.engines.hf.drafting import PromptLookup
+from corral.workers.engines.hf.images import PromptImages
 from corral.workers.sampling.grammar import Matcher
 from corral.workers.sampling.history import History
 
@@ -14,9 +15,12 @@ from corral.workers.sampling.history import History
 class Sequence(History[list[int]]):
     """A sequence in the HF engine: its tokens, its cache blocks and what it has reported."""
 
-    def __init__(self, submit: Submit, matcher: Matcher | None = None) -> None:
+    def __init__(
+        self, submit: Submit, matcher: Matcher | None = None, images: PromptImages | None = None
+    ) -> None:
         super().__init__(submit, submit.prompt_ids + submit.resume_ids)
         self.matcher = matcher
+        self.images = images or PromptImages()
         self.computed = 0
         """How many of the tokens the KV cache holds, counting the step in progress but no draft."""
         self.blocks: list[int] = []

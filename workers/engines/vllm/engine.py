@@ -23,6 +23,7 @@ from corral.workers.engines.adapters import AdapterCache, unable_output
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
 from corral.workers.engines.vllm.adapters import VllmAdapterStore
+from corral.workers.engines.vllm.images import Images, can_see
 from corral.workers.engines.vllm.loading import engine_arguments, engine_config, start_vllm
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 
@@ -92,6 +93,8 @@ class VllmEngine:
         self.cache_tokens = (cache.num_gpu_blocks or 0) * cache.block_size
         if self._profile.kind == "generation" and llm.vllm_config.lora_config:
             await self._start_adapters()
+        if self._profile.processor_files and can_see(llm):
+            self._images, self.features = Images(llm), (*self.features, "images")
         gc.freeze()  # Or each full collection would walk all of vLLM, and stall every stream.
 
     def close(self) -> None:
@@ -127,7 +130,7 @@ class VllmEngine:
         self._adapters = AdapterCache(self._store, self._checkpoint, limits)
         for adapter in self._ranks:
             await self._adapters.try_out(adapter)
-        self.features = (*STANDARD_FEATURES, "adapters")
+        self.features = (*self.features, "adapters")
 
     @contextlib.asynccontextmanager
     async def _holding(self, adapter: Adapter | None) -> AsyncIterator[Any]:
@@ -147,7 +150,8 @@ class VllmEngine:
         self._tenant_counts[submit.tenant] += 1
         try:
             async with self._holding(submit.adapter) as lora:
-                async for output in self._outputs_of(submit, lora):
+                images = await self._images.process(submit) if submit.images else None
+                async for output in self._outputs_of(submit, requests.Extras(lora, images)):
                     self._emit(output)
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
@@ -165,7 +169,7 @@ class VllmEngine:
         finally:
             self._tenant_counts -= Counter([submit.tenant])
 
-    def _outputs_of(self, submit: Submit, lora: Any) -> AsyncIterator[Output]:
+    def _outputs_of(self, submit: Submit, extras: requests.Extras) -> AsyncIterator[Output]:
         if self._profile.kind != "generation":
             return requests.pool(self._llm, submit)
         if self._llm.vllm_config.speculative_config and (
@@ -176,8 +180,8 @@ class VllmEngine:
                 f"and at most {MAX_LOGIT_BIAS} entries in logit_bias."
             )
         if not submit.max_tokens:
-            return requests.score(self._llm, submit, lora)
-        return requests.generate(self._llm, submit, lora, self._tenant_counts[submit.tenant])
+            return requests.score(self._llm, submit, extras)
+        return requests.generate(self._llm, submit, extras, self._tenant_counts[submit.tenant])
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)

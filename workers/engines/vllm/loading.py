@@ -47,7 +47,7 @@ def engine_arguments(
     """
     engine, device = settings.engine, choose_device(settings.engine.device)
     fixed_context = engine.max_context or profile.kind != "generation"
-    chosen = {
+    chosen: dict[str, Any] = {
         "model": str(checkpoint.folder),
         "runner": "generate" if profile.kind == "generation" else "pooling",
         "dtype": "float32" if engine.dtype == "auto" and device.type == "cpu" else engine.dtype,
@@ -59,6 +59,9 @@ def engine_arguments(
         "trust_remote_code": settings.profile.trust_remote_code,
         "disable_log_stats": True,
     }
+    if profile.processor_files:
+        # Or vLLM would keep memory for videos, and 4 GB for processed images in each process.
+        chosen |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 1}
     given = parse_engine_args(engine.engine_arg)
     if profile.kind == "generation" and _wants_adapters(settings.adapters, given):
         bound = settings.adapters.max_lora_bytes

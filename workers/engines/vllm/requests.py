@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from vllm import PoolingParams, SamplingParams
-from vllm.inputs import tokens_input
+from vllm.inputs import mm_input, tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from corral.protocol.wire import Logprob, Output, Submit
@@ -19,11 +19,20 @@ from corral.workers.sampling.sampler import GREEDY_BELOW
 _request_ids = map(str, itertools.count())
 
 
-async def generate(llm: Any, submit: Submit, lora: Any, priority: int) -> AsyncIterator[Output]:
+class Extras(NamedTuple):
+    """What vLLM needs of a submit's adapter and images."""
+
+    lora: Any = None
+    images: dict[str, Any] | None = None
+
+
+async def generate(
+    llm: Any, submit: Submit, extras: Extras, priority: int
+) -> AsyncIterator[Output]:
     results = _request(
         llm,
-        _prompt(submit, submit.prompt_ids + submit.resume_ids),
-        lora,
+        _prompt(submit, submit.prompt_ids + submit.resume_ids, extras),
+        extras.lora,
         priority=priority if submit.tenant else 0,
         max_tokens=submit.max_tokens - len(submit.resume_ids),
         stop_token_ids=list(submit.stop_ids),
@@ -53,7 +62,7 @@ async def generate(llm: Any, submit: Submit, lora: Any, priority: int) -> AsyncI
         yield output
 
 
-async def score(llm: Any, submit: Submit, lora: Any) -> AsyncIterator[Output]:
+async def score(llm: Any, submit: Submit, extras: Extras) -> AsyncIterator[Output]:
     """Yield the one output of a submit that generates nothing, with its prompt's scores.
 
     vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
@@ -70,7 +79,12 @@ async def score(llm: Any, submit: Submit, lora: Any) -> AsyncIterator[Output]:
             tasks = [
                 group.create_task(
                     _force_tokens(
-                        llm, submit, lora, prompt[:split], ending, with_prompt=whole and index == 0
+                        llm,
+                        submit,
+                        extras,
+                        prompt[:split],
+                        ending,
+                        with_prompt=whole and index == 0,
                     )
                 )
                 for index, ending in enumerate(filter(None, endings))
@@ -94,21 +108,27 @@ async def pool(llm: Any, submit: Submit) -> AsyncIterator[Output]:
         params = PoolingParams(
             task="classify", use_activation=False, extra_kwargs=types if has_types else None
         )
-    prompt = _prompt(submit, submit.prompt_ids)
+    prompt = _prompt(submit, submit.prompt_ids, Extras())
     async for result in llm.encode(prompt, params, next(_request_ids)):
         if result.finished:
             yield embedding_output(submit.id, result.outputs.data)
 
 
 async def _force_tokens(
-    llm: Any, submit: Submit, lora: Any, prompt: list[int], tokens: list[int], *, with_prompt: bool
+    llm: Any,
+    submit: Submit,
+    extras: Extras,
+    prompt: list[int],
+    tokens: list[int],
+    *,
+    with_prompt: bool,
 ) -> tuple[list[Logprob], int]:
     """Force vLLM to generate `tokens`. Return their scores and the count of cached tokens."""
     alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
     async for result in _request(
         llm,
-        _prompt(submit, prompt),
-        lora,
+        _prompt(submit, prompt, extras),
+        extras.lora,
         max_tokens=len(tokens),
         temperature=0,
         logprobs=alternatives,
@@ -148,8 +168,11 @@ def _sampling_settings(submit: Submit) -> dict[str, Any]:
     }
 
 
-def _prompt(submit: Submit, token_ids: list[int]) -> Any:
-    return tokens_input(token_ids, cache_salt=submit.cache_salt or None)
+def _prompt(submit: Submit, token_ids: list[int], extras: Extras) -> Any:
+    salt = submit.cache_salt or None
+    if extras.images:
+        return mm_input(token_ids, **extras.images, cache_salt=salt)
+    return tokens_input(token_ids, cache_salt=salt)
 
 
 def _request(

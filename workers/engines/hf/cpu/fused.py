@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 
 from corral.workers.engines.hf.attention import Batch
 from corral.workers.engines.hf.cpu.linear import Projection, is_plain_linear
+from corral.workers.engines.hf.modules import text_modules
 
 # Listed by name, because a short trial would miss a difference that only some inputs bring out.
 _FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
@@ -21,16 +22,16 @@ _STOCK = ("torch.nn.", "transformers.")
 
 def can_fuse(model: Any) -> bool:
     """Return whether `FusedDecoder` supports this model."""
-    config = model.config
+    config, modules = model.config.get_text_config(), text_modules(model)
     return (
         config.model_type in _FUSABLE_MODEL_TYPES
         # Remote code and adapters have layers that do more than their weights say.
-        and all(type(each).__module__.startswith(_STOCK) for each in model.modules())
-        and all(is_plain_linear(each) for each in model.modules() if isinstance(each, nn.Linear))
+        and all(type(each).__module__.startswith(_STOCK) for each in modules)
+        and all(is_plain_linear(each) for each in modules if isinstance(each, nn.Linear))
         and config.hidden_act == "silu"
         and not getattr(config, "num_local_experts", 0)
-        and not getattr(config, "quantization_config", None)
-        and model.model.rotary_emb is not None
+        and not getattr(model.config, "quantization_config", None)
+        and model.get_decoder().rotary_emb is not None
         and model.dtype == torch.float32
     )
 
@@ -42,16 +43,16 @@ class FusedDecoder:
     """
 
     def __init__(self, model: Any, windows: list[int | None]) -> None:
-        config, body = model.config, model.model
+        config, body = model.config.get_text_config(), model.get_decoder()
         self._embedding, self._rotary = body.embed_tokens.weight.detach(), body.rotary_emb
         self._embedding_scale = getattr(config, "embedding_multiplier", 1)
         self._logit_divisor = getattr(config, "logits_scaling", 1)
         self._layers = [_Layer(*pair) for pair in zip(body.layers, windows, strict=True)]
-        self._norm, self._head = _Norm(body.norm), Projection(model.lm_head)
+        self._norm, self._head = _Norm(body.norm), Projection(model.get_output_embeddings())
         self.projections = [self._head, *(p for layer in self._layers for p in layer.projections)]
 
     def __call__(self, batch: Batch, rows: Tensor) -> Tensor:
-        hidden = self._embedding[batch.token_ids[0]] * self._embedding_scale
+        hidden = batch.images.insert(self._embedding[batch.token_ids[0]]) * self._embedding_scale
         cos, sin = (half[0].chunk(2, dim=-1)[0] for half in self._rotary(hidden, batch.positions))
         rotations = torch.complex(cos, sin)[:, None]
         for layer in self._layers:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TypeGuard
 
 import torch
@@ -66,8 +66,10 @@ def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     )
 
 
-def replace_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[Projection]:
-    """Replace the model's plain linear layers with projections, and return those.
+def replace_linears(
+    model: nn.Module, still_exact: Callable[[], bool], kept: Container[nn.Module] = ()
+) -> list[Projection]:
+    """Replace the model's plain linear layers, but for `kept`, with projections, and return those.
 
     If the model is then no longer exact, put the layers back and return an empty list.
     """
@@ -75,7 +77,7 @@ def replace_linears(model: nn.Module, still_exact: Callable[[], bool]) -> list[P
         (parent, name, Projection(child))
         for parent in model.modules()
         for name, child in parent.named_children()
-        if is_plain_linear(child)
+        if is_plain_linear(child) and child not in kept
     ]
     for parent, name, projection in places:
         setattr(parent, name, projection)

@@ -1,0 +1,47 @@
+"""Decodes an image file into the picture that a viewer would show."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import PIL.Image
+from PIL import ImageOps
+
+from corral.errors import InvalidRequest, first_line
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+# Gateways check the size against their own limit, which has a flag.
+PIL.Image.MAX_IMAGE_PIXELS = None
+
+
+def stated_size(data: bytes) -> tuple[int, int]:
+    """Return the width and height that a file's header states, without decoding it."""
+    with _opened(data) as image:
+        return image.size
+
+
+def decode_image(data: bytes) -> PIL.Image.Image:
+    """Return a file's first frame in RGB: upright, and on white where it is transparent."""
+    with _opened(data) as image:
+        image.load()
+        with contextlib.suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "I;16":  # Converting would clip it to white.
+            image = image.point(lambda value: value / 257).convert("L")
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        image, page = image.convert("RGBA"), PIL.Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            yield image
+    except PIL.UnidentifiedImageError:
+        raise InvalidRequest("it is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:  # Each decoder fails in its own ways.
+        raise InvalidRequest(f"its file is damaged ({first_line(error)})") from error

@@ -1,0 +1,67 @@
+"""A vision model's processor, which says what tokens an image becomes and prepares its pixels."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from corral.errors import SetupError, first_line
+from corral.model.checkpoint import Checkpoint
+
+_OWN_FILES = ("preprocessor_config.json", "processor_config.json")
+_TOKENIZER_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
+
+
+def processor_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return what `load_processor` reads beside tokenizer.json, or nothing if the model cannot see.
+
+    A processor that is the checkpoint's own code does not count, because gateways run none.
+    """
+    for_images, whole = map(checkpoint.read_json, _OWN_FILES)
+    if (
+        not checkpoint.read_json("config.json").get("vision_config")
+        or not (for_images or whole.get("image_processor"))
+        or any(each.get("auto_map") for each in (for_images, whole))
+    ):
+        return {}
+    names = filter(checkpoint.has, (*_OWN_FILES, *_TOKENIZER_FILES))
+    return {name: (checkpoint.folder / name).read_text("utf-8") for name in names}
+
+
+def load_processor(folder: Path) -> Any:
+    """Return a checkpoint's processor without its parts for video and audio.
+
+    Those need packages, such as torchvision, that images do not.
+    """
+    import transformers  # Slow to import.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+    own_code: dict[str, Any] = {"trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, **own_code)
+        stock: Any = PROCESSOR_MAPPING[type(config)]
+        stated, _ = stock.get_processor_dict(folder)
+        accepted = inspect.signature(stock.__init__).parameters
+        arguments = {name: value for name, value in stated.items() if name in accepted}
+        arguments |= dict.fromkeys(stock.get_attributes())
+        arguments["image_processor"] = AutoImageProcessor.from_pretrained(folder, **own_code)
+        arguments["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder, **own_code)
+        lenient = {"check_argument_for_proper_class": lambda self, name, argument: None}
+        return type(stock.__name__, (stock,), lenient)(**arguments)
+    except Exception as error:  # Each processor has checks of its own.
+        raise SetupError(f"its processor cannot be loaded: {_cause(error)}") from error
+
+
+def expand(processor: Any, image: Any) -> str:
+    """Return the text that stands in a prompt in place of an image's placeholder."""
+    inputs = processor(
+        text=[processor.image_token], images=[image], return_text_replacement_offsets=True
+    )
+    return str(inputs["text_replacement_offsets"][0][0]["replacement"])
+
+
+def _cause(error: Exception) -> str:
+    if packages := re.findall(r"requires the (\w+) library", str(error)):
+        return f"it needs {' and '.join(dict.fromkeys(packages))}, which is not installed"
+    return first_line(error).rstrip(".")
