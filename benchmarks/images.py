@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import random
 import statistics
 import sys
@@ -49,13 +50,16 @@ def longest_pause(api, meanwhile):
     times = []
     with api.chat(stream=True, ignore_eos=True) as chunks, ThreadPoolExecutor(1) as pool:
         work = pool.submit(meanwhile)
-        for _ in itertools.takewhile(lambda _: not work.done(), chunks):
+        for _ in chunks:
             times.append(time.perf_counter())
+            if work.done():
+                break
         work.result()
     return max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def measure(engine, api):
+def measure_questions(engine, api):
+    first_token(api, [user(picture(size=(800, 100)), "Hi")])
     firsts, seconds = zip(*(two_questions(api) for _ in range(ROUNDS)), strict=True)
     first, second = statistics.median(firsts), statistics.median(seconds)
     verdict = "met" if second <= TARGET * first else "MISSED"
@@ -63,15 +67,23 @@ def measure(engine, api):
     print(f"  first question {first:.2f}, second {second:.2f}", end="; ")
     print(f"ratio {second / first:.3f}; target {TARGET} {verdict}")
 
+
+def measure_pauses(threads, api):
+    api.ok("/tokenlen", inputs=[[user(picture())]])
     noise = np.random.default_rng().integers(256, size=(750, 1000, 3), dtype=np.uint8)
     photo = [user(file_of(Image.fromarray(noise).resize((8000, 6000)), "JPEG"))]
     quiet = longest_pause(api, lambda: time.sleep(3))
     busy = longest_pause(api, lambda: api.ok("/tokenlen", inputs=[photo]))
-    print(f"  longest pause of a stream {quiet:.2f}, and while 48 megapixels are read {busy:.2f}")
+    answering = longest_pause(api, lambda: first_token(api, [user(picture(), "Hi")]))
+    print(f"\nThe longest pause of a stream on hf with --threads {threads}, in seconds")
+    print(f"  alone {quiet:.2f}; while 48 megapixels are read {busy:.2f}", end="; ")
+    print(f"while a question about a picture is answered {answering:.2f}")
 
 
 if __name__ == "__main__":
     for engine in sys.argv[1:] or SERVERS:
         with SERVERS[engine]() as api:
-            first_token(api, [user(picture(size=(800, 100)), "Hi")])
-            measure(engine, api)
+            measure_questions(engine, api)
+    for threads in (os.cpu_count() - 1, os.cpu_count()):
+        with SERVERS["hf"](f"--threads={threads}") as api:
+            measure_pauses(threads, api)
