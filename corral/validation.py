@@ -59,7 +59,8 @@ def _problem(error: ErrorDetails, mapping: str) -> str:
         return error["msg"].removeprefix("Value error, ")
     if error["type"] == "model_type":
         return f"be {mapping}"
-    return error["msg"].partition(" should ")[2] or error["msg"]
+    message = error["msg"].replace(" after validation", "")
+    return message.partition(" should ")[2] or message
 
 
 def _location(data: Any, error: ErrorDetails) -> Location:

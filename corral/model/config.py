@@ -37,20 +37,25 @@ def read_kind(checkpoint: Checkpoint) -> Kind:
     return "embedding" if architectures and all(map(_is_headless, architectures)) else "generation"
 
 
+def is_classifier(config: dict[str, Any]) -> bool:
+    return _architecture(config).endswith("ForSequenceClassification")
+
+
 def check_reranker(checkpoint: Checkpoint, profile: Profile) -> None:
     """Refuse a reranker that takes more than a pair of texts, or gives more than one score."""
     config, stated = checkpoint.read_json("config.json"), checkpoint.read_json(_SENTENCE_CONFIG)
-    if _is_classifier(config) and not _has_one_label(config):
-        raise SetupError(
-            f"{checkpoint.model} is a classifier with several labels. A reranker has one."
-        )
-    if _is_saved_cross_encoder(checkpoint) and (
-        profile.chat_template or stated.get("default_prompt_name")
-    ):
-        raise SetupError(
-            f"{checkpoint.model} wraps a query and a document in a template or prompt of its own. "
-            "Corral serves rerankers that take the plain pair, such as BGE's and ms-marco-MiniLM."
-        )
+    if is_classifier(config) and not _has_one_label(config):
+        fault = "is a classifier with several labels"
+    elif profile.chat_template or stated.get("default_prompt_name"):
+        fault = "wraps a query and a document in a template or prompt of its own"
+    elif _architecture(config).endswith(("ForCausalLM", "LMHeadModel")):
+        fault = "scores by the next token of a language model"
+    else:
+        return
+    raise SetupError(
+        f"{checkpoint.model} {fault}. Corral serves rerankers that give one score for the plain "
+        "pair, such as BGE's and ms-marco-MiniLM."
+    )
 
 
 def read_context_length(
@@ -101,13 +106,13 @@ def _is_saved_cross_encoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.read_json(_SENTENCE_CONFIG).get("model_type") == "CrossEncoder"
 
 
-def _is_classifier(config: dict[str, Any]) -> bool:
-    return str((config.get("architectures") or [""])[0]).endswith("ForSequenceClassification")
+def _architecture(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
 
 
 def _has_one_label(config: dict[str, Any]) -> bool:
     labels = len(config.get("id2label") or ()) or config.get("num_labels")
-    return _is_classifier(config) and labels == 1
+    return is_classifier(config) and labels == 1
 
 
 def _is_headless(architecture: str) -> bool:

@@ -104,6 +104,8 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
 
     sources = _sources(checkpoint, settings, override)
     sources |= {name: _digest(content) for name, content in tokenizer_sources.items()}
+    if kind == "rerank":  # Or a profile that commit 6c0bfc4 stored, of another kind, would stand.
+        sources["kind"] = kind
     if files:
         sources[PROCESSOR_SOURCE] = _digest(json.dumps([files, for_images]).encode())
     return Profile(

@@ -12,9 +12,11 @@ from sentence_transformers import CrossEncoder
 from tokenizers.processors import RobertaProcessing
 
 from corral.errors import SetupError
+from corral.model import profile_builder
 from corral.model.pairs import cut_longest_first
+from corral.model.profile_builder import read_profile
 from corral.protocol.wire import Submit
-from corral.settings import EngineSettings, WorkerSettings
+from corral.settings import EngineSettings, ProfileSettings, WorkerSettings
 from corral.workers.engines.selection import create_engine
 from harness.random_models import trained_tokenizer
 from tests.support import models
@@ -71,6 +73,36 @@ def test_what_would_score_wrongly_is_refused(labels, saved, settings, cause, tmp
     models.edit_json(path, model_type="CrossEncoder", **saved)
     with pytest.raises(SetupError, match=cause):
         engine_for(tmp_path, **settings)
+
+
+def test_a_classifier_with_a_chat_template_is_refused(tmp_path):
+    (make_reranker(tmp_path, "qwen3") / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(SetupError, match="template or prompt of its own"):
+        engine_for(tmp_path)
+
+
+def test_a_language_model_that_was_saved_as_a_reranker_is_refused(tmp_path):
+    models.edit_json(
+        make_reranker(tmp_path, "qwen3") / "config.json", architectures=["Qwen3ForCausalLM"]
+    )
+    models.edit_json(tmp_path / "config_sentence_transformers.json", model_type="CrossEncoder")
+    with pytest.raises(SetupError, match="next token"):
+        engine_for(tmp_path)
+
+
+def test_a_reranker_without_its_head_is_refused(tmp_path):
+    make_reranker(tmp_path, "qwen3")
+    models.edit_tensors(tmp_path, lambda old: {k: v for k, v in old.items() if "score" not in k})
+    with pytest.raises(SetupError, match=r"lacks 1 weights of a reranker, such as score\.weight"):
+        asyncio.run(engine_for(tmp_path).start())
+
+
+def test_a_reranker_has_another_revision_than_the_generator_that_it_was_once_taken_for(
+    tmp_path, monkeypatch
+):
+    revision = read_profile(str(make_reranker(tmp_path, "qwen3")), ProfileSettings()).revision
+    monkeypatch.setattr(profile_builder, "read_kind", lambda checkpoint: "generation")
+    assert read_profile(str(tmp_path), ProfileSettings()).revision != revision
 
 
 def test_a_pair_is_cut_as_the_tokenizer_cuts_it():

@@ -3,7 +3,7 @@
 import math
 from array import array
 from dataclasses import dataclass
-from typing import Annotated, NotRequired
+from typing import Annotated, Any, NotRequired
 
 from pydantic import Field
 from starlette.responses import Response
@@ -35,7 +35,15 @@ class Document(Body):
 
 
 class RerankRequest(Truncation):
-    refused = {**Truncation.refused, "rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
+    refused = {
+        **Truncation.refused,
+        "instruction": ("",),
+        "max_chunks_per_doc": (1,),
+        "max_tokens_per_query": (0,),
+        "rank_fields": (["text"],),
+        "raw_scores": (False,),
+        "use_activation": (True,),
+    }
 
     model: str | None = None
     query: Annotated[str, Field(min_length=1)]
@@ -50,11 +58,15 @@ class RerankRequest(Truncation):
         document = self.documents[index]
         return document if isinstance(document, str) else document.text
 
+    def document(self, index: int) -> dict[str, Any]:
+        document = self.documents[index]
+        return {"text": document} if isinstance(document, str) else document.model_dump()
+
 
 class Ranked(TypedDict):
     index: int
     relevance_score: float
-    document: NotRequired[dict[str, str]]
+    document: NotRequired[dict[str, Any]]
 
 
 class Ranking(TypedDict):
@@ -81,7 +93,7 @@ async def rerank(body: RerankRequest, context: Context) -> Response:
     def result(index: int) -> Ranked:
         ranked = Ranked(index=index, relevance_score=_sigmoid(logits[index]))
         if body.return_documents:
-            ranked["document"] = {"text": body.text(index)}
+            ranked["document"] = body.document(index)
         return ranked
 
     best = sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]

@@ -80,7 +80,9 @@ def _ids(pool: Pool, truncation: Truncation, index: int, given: str | list[int])
         raise InvalidRequest(f"{param} is empty.", param=param)
     before, after = pool.model.tokenizer.bos_ids, pool.model.tokenizer.eos_ids
     if isinstance(given, list):
-        ids = pool.model.check_ids(given, param)[: truncation.room(pool, 0)]
+        ids = pool.model.check_ids(given, param)
+        end = after if ids[len(ids) - len(after) :] == after else []
+        ids = ids[: len(ids) - len(end)][: truncation.room(pool, len(end))] + end
     elif room := truncation.room(pool, len(before) + len(after)):
         ids = [*before, *first_ids(pool.model.text_parts(given), room), *after]
     else:

@@ -83,6 +83,10 @@ def test_a_long_input_is_cut_as_sentence_transformers_cuts_it_if_asked(embedder)
     assert reply["usage"]["prompt_tokens"] == 3 + 7
     expected = reference().encode("It was a long day")
     assert reply["data"][1]["embedding"] == pytest.approx(expected, abs=1e-4)
+    own_ids = embedder.ok("/tokenize", prompt=texts[1])["tokens"]
+    assert vectors(embedder, [own_ids], truncate_prompt_tokens=7)[0] == pytest.approx(
+        expected, abs=1e-4
+    )
     ids = embedder.ok(PATH, input=[11] * 999, truncate_prompt_tokens=5000)
     assert ids["usage"]["prompt_tokens"] == 256
     for fields in [{"truncate_prompt_tokens": 2}, {"truncation_side": "left"}]:

@@ -69,6 +69,12 @@ def test_coheres_clients_get_the_best_first(reranker):
     assert [each.document.text for each in older.results] == best
 
 
+def test_a_returned_document_is_whole(reranker):
+    document = {"text": "Pink.", "id": 7, "tags": ["a"]}
+    reply = reranker.ok(PATH, query=QUERY, documents=[document], return_documents=True)
+    assert reply["results"][0]["document"] == document
+
+
 def test_the_usage_is_that_of_the_pairs(reranker):
     reply = reranker.ok("/rerank", query=QUERY, documents=DOCUMENTS, top_n=99)
     pairs = reference().tokenizer([QUERY] * len(DOCUMENTS), DOCUMENTS)["input_ids"]
@@ -100,6 +106,8 @@ def test_too_long_a_pair_is_refused_unless_a_cut_is_asked_for(reranker):
         ({"query": ""}, "query"),
         ({"top_n": 0}, "top_n"),
         ({"rank_fields": ["title"]}, "rank_fields"),
+        ({"use_activation": False}, "use_activation"),
+        ({"instruction": "Judge by the colour."}, "instruction"),
         ({"truncate_prompt_tokens": 3}, "truncate_prompt_tokens"),
     ],
 )

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
 
+from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.config import is_classifier
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
@@ -107,6 +110,7 @@ class PoolingEngine:
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
+            missing = self._missing_weights()
             model: Any = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
                 device=str(device),
@@ -115,12 +119,30 @@ class PoolingEngine:
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
             raise checkpoint.explain_load_failure("weights", error) from error
+        if missing:  # transformers fills them with random numbers.
+            raise SetupError(
+                f"{checkpoint.model} lacks {len(missing)} weights of a reranker, such as "
+                f"{min(missing)}. Check that it was saved with its trained head."
+            )
         # A decoder's score is read at the last token that is not its config's padding.
         config = model[0].auto_model.config.get_text_config()
         if self._reranks and getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = model.tokenizer.pad_token_id or model.tokenizer.eos_token_id or 0
         self._padding = config.pad_token_id if self._reranks else 0
         return model
+
+    def _missing_weights(self) -> set[str]:
+        """Return the weights that a classifier lacks, which sentence-transformers does not tell."""
+        if not (self._reranks and is_classifier(self._checkpoint.read_json("config.json"))):
+            return set()
+        _, report = AutoModelForSequenceClassification.from_pretrained(
+            self._checkpoint.folder,
+            trust_remote_code=self._settings.profile.trust_remote_code,
+            device_map="meta",
+            use_kernels=False,
+            output_loading_info=True,
+        )
+        return set(report["missing_keys"])
 
     @torch.inference_mode()
     def _compute(self, batch: list[Submit]) -> list[Output]:
