@@ -74,7 +74,7 @@ def count(
     counter: Counter = (
         RemoteCounter(client_for(url, api_key), model)
         if url
-        else LocalCounter(model or DEFAULT_MODEL, profile)
+        else LocalCounter.open(model or DEFAULT_MODEL, profile)
     )
     limit = limit or counter.context_length
     rows: list[dict[str, Any]] = []

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from corral.cli.calls import call
 from corral.client.gateway import GatewayClient
 from corral.errors import SetupError
 from corral.settings import GatewaySettings, Limits, ProfileSettings
+
+if TYPE_CHECKING:
+    from corral.gateway.prompt.model import Model
 
 
 class Counter(Protocol):
@@ -50,17 +53,22 @@ class RemoteCounter:
 class LocalCounter:
     """Counts in this process, with the gateway's own code."""
 
-    def __init__(self, model: str, settings: ProfileSettings) -> None:
+    def __init__(self, model: str, loaded: "Model") -> None:
         from corral.gateway.generation.services import Services
+
+        self.model = model
+        self.context_length, self.has_template = loaded.own_context_length, loaded.has_template
+        self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
+        self._services.fleet.offer(model, loaded)
+
+    @classmethod
+    def open(cls, model: str, settings: ProfileSettings) -> Self:
+        """Return a counter for a model that is given by its hub id or folder."""
         from corral.gateway.prompt.model import Model
         from corral.model.profile_builder import block_torch_import, read_profile
 
         block_torch_import(settings)
-        self.model = model
-        loaded = Model(read_profile(model, settings))
-        self.context_length, self.has_template = loaded.own_context_length, loaded.has_template
-        self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
-        self._services.fleet.offer(model, loaded)
+        return cls(model, Model(read_profile(model, settings)))
 
     def count(self, inputs: list[Any]) -> list[int]:
         from corral.gateway.api.native.counting import TokenlenRequest, tokenlen

@@ -1,13 +1,19 @@
 """`corral inspect`: shows a model's profile, with no weights loaded."""
 
+import base64
+import io
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from json import dumps
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from corral.errors import InvalidRequest
 from corral.settings import EngineSettings, Limits, ProfileSettings, WorkerSettings
+
+if TYPE_CHECKING:
+    from corral.gateway.prompt.model import Model
 
 
 def inspect(
@@ -27,7 +33,10 @@ def inspect(
         "model": [model],
         "servable": ["yes" if report["servable"] else f"no. {report['refusal']}"],
         "kind": [report["kind"]],
-        "takes": [" and ".join(report["input_modalities"])],
+        "takes": [
+            " and ".join(report["input_modalities"]),
+            *filter(None, [report["image_refusal"]]),
+        ],
         "revision": [report["revision"]],
         "context": [f"{report['context_length']} tokens"],
         "vocabulary": [f"{report['vocabulary']} tokens"],
@@ -58,6 +67,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     from corral.gateway.prompt.model import Model
     from corral.model.checkpoint import Checkpoint
     from corral.model.profile_builder import block_torch_import, build_profile
+    from corral.model.tokenizer import joined
     from corral.workers.engines.preflight import Preflight
 
     checkpoint = Checkpoint.open(name, settings.profile)
@@ -75,7 +85,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
             Message("assistant", "Hi."),
             Message("user", "Name a bird."),
         )
-        ids = model.tokenizer.encode(model.chat_text(Conversation(turns), Limits()))
+        ids = joined(model.chat_parts(Conversation(turns), Limits()))
         sample = {"ids": ids, "text": Decoder(tokenizer, at_start=False).decode(ids)}
         builder = model.builder(with_tools=True)
         replies, form = builder.replies, builder.replies.syntax.form
@@ -87,12 +97,14 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
             "thinking_switches": list(builder.traits.thinking_switches),
             "example": replies.example,
         }
+    image_refusal = _image_refusal(name, model) if model.can_see else None
     return {
         "model": name,
         "servable": refusal is None,
         "refusal": refusal,
         "kind": profile.kind,
-        "input_modalities": ["text", "image"] if model.can_see else ["text"],
+        "input_modalities": ["text", "image"] if model.can_see and not image_refusal else ["text"],
+        "image_refusal": image_refusal,
         "revision": profile.revision,
         "sources": profile.sources,
         "context_length": model.own_context_length,
@@ -109,3 +121,21 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
         "reply_format": reply_format,
         "sample": sample,
     }
+
+
+def _image_refusal(name: str, model: "Model") -> str | None:
+    """Return the message with which a gateway here would refuse a sound image, or None."""
+    import PIL.Image
+
+    from corral.cli.counters import LocalCounter
+
+    PIL.Image.new("RGB", (224, 56)).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    with closing(LocalCounter(name, model)) as counter:
+        try:
+            counter.count(
+                [[{"role": "user", "content": [{"type": "image_url", "image_url": url}]}]]
+            )
+        except InvalidRequest as error:
+            return str(error.__cause__ or error)
+    return None

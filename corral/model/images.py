@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 
 import PIL.Image
-from PIL import ImageOps
+from PIL import ImageOps, PngImagePlugin
 
 from corral.errors import InvalidRequest, first_line
 
@@ -13,6 +13,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 # Gateways check the size against their own limit, which has a flag.
 PIL.Image.MAX_IMAGE_PIXELS = None
+# Editors save megabytes of history in one chunk. The bound on all chunks together stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def stated_size(data: bytes) -> tuple[int, int]:
@@ -24,6 +26,8 @@ def stated_size(data: bytes) -> tuple[int, int]:
 def decode_image(data: bytes) -> PIL.Image.Image:
     """Return a file's first frame in RGB: upright, and on white where it is transparent."""
     with _opened(data) as image:
+        if image.info.get("default_image"):  # It is only for viewers that cannot animate.
+            image.seek(1)
         image.load()
         with contextlib.suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
             ImageOps.exif_transpose(image, in_place=True)
@@ -42,6 +46,10 @@ def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
         with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             yield image
     except PIL.UnidentifiedImageError:
-        raise InvalidRequest("it is not a PNG, JPEG, WebP or GIF file") from None
+        raise InvalidRequest(
+            "it is not a PNG, JPEG, WebP or GIF file, or its header is damaged"
+            if data
+            else "it is empty"
+        ) from None
     except Exception as error:  # Each decoder fails in its own ways.
         raise InvalidRequest(f"its file is damaged ({first_line(error)})") from error

@@ -1,15 +1,22 @@
 """A vision model's processor, which says what tokens an image becomes and prepares its pixels."""
 
 import inspect
+import json
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
+
+import PIL.Image
 
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 
 _OWN_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
+_FILES_THAT_NAME_THE_CLASS = (*reversed(_OWN_FILES), "tokenizer_config.json", "config.json")
+# Flat, so that a processor which cuts tiles has few to prepare.
+_SAMPLE_SIZE = (224, 56)
 
 
 def processor_files(checkpoint: Checkpoint) -> dict[str, str]:
@@ -35,12 +42,10 @@ def load_processor(folder: Path) -> Any:
     """
     import transformers  # Slow to import.
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
     own_code: dict[str, Any] = {"trust_remote_code": False}
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, **own_code)
-        stock: Any = PROCESSOR_MAPPING[type(config)]
+        stock = _processor_class(folder)
         stated, _ = stock.get_processor_dict(folder)
         accepted = inspect.signature(stock.__init__).parameters
         arguments = {name: value for name, value in stated.items() if name in accepted}
@@ -48,9 +53,16 @@ def load_processor(folder: Path) -> Any:
         arguments["image_processor"] = AutoImageProcessor.from_pretrained(folder, **own_code)
         arguments["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder, **own_code)
         lenient = {"check_argument_for_proper_class": lambda self, name, argument: None}
-        return type(stock.__name__, (stock,), lenient)(**arguments)
+        processor = type(stock.__name__, (stock,), lenient)(**arguments)
     except Exception as error:  # Each processor has checks of its own.
         raise SetupError(f"its processor cannot be loaded: {_cause(error)}") from error
+    try:
+        expand(processor, PIL.Image.new("RGB", _SAMPLE_SIZE))
+    except Exception as error:
+        raise SetupError(
+            f"its {stock.__name__} does not say which tokens stand for an image ({_cause(error)})"
+        ) from error
+    return processor
 
 
 def expand(processor: Any, image: Any) -> str:
@@ -61,7 +73,22 @@ def expand(processor: Any, image: Any) -> str:
     return str(inputs["text_replacement_offsets"][0][0]["replacement"])
 
 
+def _processor_class(folder: Path) -> Any:
+    """Return the class that the files name, or else the architecture's, as `AutoProcessor` does."""
+    from transformers import AutoConfig
+    from transformers.models.auto import processing_auto
+
+    for name in _FILES_THAT_NAME_THE_CLASS:
+        stated = json.loads(path.read_bytes()) if (path := folder / name).exists() else {}
+        if named := stated.get("processor_class"):
+            if found := processing_auto.processor_class_from_name(named):
+                return found
+            break
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return processing_auto.PROCESSOR_MAPPING[type(config)]
+
+
 def _cause(error: Exception) -> str:
     if packages := re.findall(r"requires the (\w+) library", str(error)):
         return f"it needs {' and '.join(dict.fromkeys(packages))}, which is not installed"
-    return first_line(error).rstrip(".")
+    return textwrap.shorten(first_line(error), 200, placeholder="").rstrip(".")

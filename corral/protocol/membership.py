@@ -52,7 +52,7 @@ class WorkerInfo(Struct, frozen=True):
     def adds_images_to(self, other: "WorkerInfo") -> bool:
         """Return whether the other has this model for text alone, as workers of 6c0bfc4 do."""
         for_text = {key: value for key, value in self.sources.items() if key != PROCESSOR_SOURCE}
-        return self.sources != for_text == other.sources
+        return PROCESSOR_SOURCE in self.sources and other.sources == for_text
 
     @property
     def all_names(self) -> tuple[str, ...]:

@@ -33,19 +33,14 @@ _END_TOKENS = 48
 async def chat_tokens(
     context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
 ) -> T:
-    """Return what `gather` makes of a conversation's prompt, such as its ids or their count.
-
-    Counting and generating both call this, so a count equals the usage.
-    """
-    conversation = await with_images(context, pool, conversation)
-    context.ignore(pool.model.unused(conversation))
-    return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
+    """Return what `gather` makes of a conversation's prompt, such as its ids or their count."""
+    return await _encode(context, pool, await with_images(context, pool, conversation), gather)
 
 
 async def chat_prompt(context: RequestContext, pool: Pool, conversation: Conversation) -> Prompt:
     """Return a conversation's prompt, with the place of each image in it."""
     conversation, model = await with_images(context, pool, conversation), pool.model
-    ids = await chat_tokens(context, pool, conversation, pool.gather)
+    ids = await _encode(context, pool, conversation, pool.gather)
     prompt = Prompt(ids, conversation.ending == "continued")
     if not conversation.images:
         return prompt
@@ -97,6 +92,14 @@ async def completion_input(
 ) -> ModelInput:
     """Return the input for continuing raw prompts."""
     return await _prepare(context, prompts, AnswerFormat(constraint), space_first=False)
+
+
+async def _encode(
+    context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
+) -> T:
+    """Counting and generating both call this, so a count equals the usage."""
+    context.ignore(pool.model.unused(conversation))
+    return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
 
 
 async def _prepare(

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
@@ -27,24 +26,50 @@ async def messages_to_drop(
     """
     size = pool.context_length
     limit = size - (min(max_tokens, size // 2) if max_tokens else min(_USUAL_ANSWER, size // 8))
-    images = (await with_images(context, pool, Conversation(tuple(messages)))).images
     groups = await context.threads.run_unless_small(lambda: _droppable_groups(messages))
+    fewest = await _groups_past_the_room_for_images(context, pool, messages, groups, limit)
 
-    def fits_without(group_count: int) -> bool:
+    def without(group_count: int) -> Conversation:
         dropped = set(itertools.chain(*groups[:group_count]))
-        kept = conversation_of(index for index in range(len(messages)) if index not in dropped)
-        parts = pool.model.chat_parts(replace(kept, images=images), context.limits)
-        return _has_at_most(limit, parts)
+        return conversation_of(index for index in range(len(messages)) if index not in dropped)
 
-    # A binary search that first tries the whole, which usually fits.
-    low, high, middle = 0, len(groups), 0
+    def fits(conversation: Conversation) -> bool:
+        return _has_at_most(limit, pool.model.chat_parts(conversation, context.limits))
+
+    # A binary search that first tries the most that may fit, which usually does.
+    low, high, middle = fewest, len(groups), fewest
     while low < high:
-        if await context.threads.run(functools.partial(fits_without, middle)):
+        kept = await context.threads.run_unless_small(functools.partial(without, middle))
+        kept = await with_images(context, pool, kept)
+        if await context.threads.run(functools.partial(fits, kept)):
             high = middle
         else:
             low = middle + 1
         middle = (low + high) // 2
     return set(itertools.chain(*groups[:low]))
+
+
+async def _groups_past_the_room_for_images(
+    context: RequestContext,
+    pool: Pool,
+    messages: Sequence[Message],
+    groups: list[list[int]],
+    limit: int,
+) -> int:
+    """Return how many groups must go for their images alone, without loading the older ones."""
+    staying = set(range(len(messages))).difference(*groups)
+    images = tokens = 0
+    for number, group in reversed(list(enumerate([*groups, sorted(staying)], 1))):
+        turns = Conversation(tuple(messages[index] for index in group))
+        images += len(turns.image_parts())
+        if images > context.limits.max_images:
+            return min(number, len(groups))
+        for image in (await with_images(context, pool, turns)).loaded_images():
+            encode = functools.partial(pool.model.tokenizer.encode, image.expansion)
+            tokens += len(await context.threads.run(encode))
+        if tokens > limit:
+            return min(number, len(groups))
+    return 0
 
 
 def _has_at_most(limit: int, parts: Parts) -> bool:

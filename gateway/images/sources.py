@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import httpx
 
 from corral import __version__
-from corral.errors import InvalidRequest, SetupError, quote
+from corral.errors import InvalidRequest, SetupError, first_line, quote
 from corral.settings import ImageSettings
 
 _MAX_REDIRECTS = 5
@@ -23,7 +23,7 @@ def read_data_url(url: str) -> bytes:
     """Return the file in a data URL. Its media type is not read, as clients often get it wrong."""
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
-        raise InvalidRequest("its data URL does not start as data:image/png;base64, does")
+        raise InvalidRequest("its data URL lacks ;base64 before the comma")
     try:
         return base64.b64decode(f"{unquote(payload)}==", altchars=b"-_")
     except (binascii.Error, ValueError):
@@ -42,16 +42,17 @@ class Fetcher:
         """Return the file, or more than `max_bytes` of it."""
         try:
             address = self._allowed(httpx.URL(url), "it is")
+            host = address.netloc.decode()
             async with asyncio.timeout(self._seconds), self._client() as client:
                 return await self._download(client, address, max_bytes)
         except TimeoutError:
             raise InvalidRequest(
-                f"it did not arrive within {self._seconds:g} seconds (--image-timeout)"
+                f"it did not arrive from {host} within {self._seconds:g} seconds (--image-timeout)"
             ) from None
         except (httpx.InvalidURL, UnicodeError):
             raise InvalidRequest(f"{quote(url)} is not a valid URL") from None
         except httpx.HTTPError as error:
-            raise InvalidRequest(f"fetching it failed ({type(error).__name__})") from None
+            raise InvalidRequest(f"fetching it from {host} failed ({first_line(error)})") from None
 
     def _client(self) -> httpx.AsyncClient:
         """Return a client for one image, so that no request gets another's cookies."""
@@ -66,7 +67,7 @@ class Fetcher:
                     url = self._allowed(response.next_request.url, "it is redirected to")
                     continue
                 if response.status_code != 200:
-                    raise InvalidRequest(f"its host answered {response.status_code}")
+                    raise InvalidRequest(f"{url.netloc.decode()} answered {response.status_code}")
                 data = bytearray()
                 async for piece in response.aiter_raw():  # Raw, so that nothing is inflated.
                     data += piece

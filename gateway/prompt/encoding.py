@@ -44,7 +44,7 @@ async def encode_chat(
             text = model.chat_text(conversation, _for_the_event_loop(limits))
     if text is None:
         return await threads.run(lambda: gather(model.chat_parts(conversation, limits)))
-    parts = model.tokenizer.encode_in_parts(text)
+    parts = model.rendered_parts(conversation, text)
     if model.tokenizer.is_quick_with(text):
         return gather(parts)
     return await threads.run(lambda: gather(parts))

@@ -87,7 +87,17 @@ class Model:
         return self.raw_parts(prompt) if with_bos else self.tokenizer.encode_in_parts(prompt)
 
     def chat_parts(self, conversation: Conversation, limits: Limits) -> Parts:
-        return self.tokenizer.encode_in_parts(self.chat_text(conversation, limits))
+        return self.rendered_parts(conversation, self.chat_text(conversation, limits))
+
+    def rendered_parts(self, conversation: Conversation, text: str) -> Parts:
+        """Tokenize a conversation's `chat_text`.
+
+        A tokenizer's template writes its own BOS. A processor's, such as LLaVA's, need not.
+        """
+        has_only_one = self.can_see and not self._chat_with_images
+        if has_only_one or conversation.images:
+            return self.tokenizer.encode_prompt_in_parts(text)
+        return self.tokenizer.encode_in_parts(text)
 
     def chat_text(self, conversation: Conversation, limits: Limits) -> str:
         return self.builder_for(conversation).render(conversation, limits)

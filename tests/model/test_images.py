@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from corral.errors import InvalidRequest
 from corral.model.images import decode_image, stated_size
@@ -84,6 +85,16 @@ def test_damaged_metadata_does_not_cost_the_picture(format):
     assert difference(file_of(CLEAN, format, exif=b"Exif\0\0nonsense", quality=95)) < 3
 
 
+def test_a_long_history_does_not_cost_the_picture():
+    (history := PngInfo()).add_itxt("XML:com.adobe.xmp", "<edit/>" * 2**19, zip=True)
+    assert difference(file_of(CLEAN, pnginfo=history)) == 0
+
+
+def test_an_animation_is_seen_and_not_its_stand_in():
+    frames = {"save_all": True, "append_images": [CLEAN, picture("green")], "default_image": True}
+    assert difference(file_of(picture("blue"), **frames)) == 0
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF"])
 def test_a_file_that_is_cut_short_is_refused(format):
     data = file_of(picture(size=(400, 300)), format)
@@ -91,7 +102,7 @@ def test_a_file_that_is_cut_short_is_refused(format):
         decode_image(data[: len(data) * 3 // 4])
 
 
-@pytest.mark.parametrize("data", [b"", b"<svg/>", file_of(CLEAN, "TIFF"), file_of(CLEAN, "EPS")])
+@pytest.mark.parametrize("data", [b"<svg/>", file_of(CLEAN, "TIFF"), file_of(CLEAN, "EPS")])
 def test_other_formats_are_not_opened(data):
     with pytest.raises(InvalidRequest, match="not a PNG, JPEG, WebP or GIF"):
         stated_size(data)

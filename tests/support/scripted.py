@@ -8,6 +8,7 @@ import threading
 from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
 from corral.gateway.output.text import Decoder
+from corral.model.adapters import open_adapter, parse_pairs
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.wire import Load, Logprob, Output
@@ -158,10 +159,13 @@ class Stack(Api):
         """Like `add`, for an engine of any kind."""
         listener, stop = listen(), Stop()
         known = {worker["id"] for worker in self.workers()}
+        settings = WorkerSettings(name=[name], **settings)
+        pairs = parse_pairs(settings.adapters.lora).items()
         worker = run_worker(
             engine,
             profile,
-            WorkerSettings(name=[name], **settings),
+            settings,
+            adapters=tuple(open_adapter(*pair)[0] for pair in pairs),
             controllers=[self.controller],
             listener=listener,
             url=listener.url,

@@ -103,6 +103,23 @@ FAMILIES = {
         "written": "<|image|>",
         "images": {"max_soft_tokens": 70},
     },
+    # Its template leaves the BOS to the tokenizer.
+    "llava": {
+        "config": {
+            "text_config": models.TINY["llama"] | _SMALL,
+            "vision_config": _SQUARE | {"model_type": "clip_vision_model"},
+            "vision_feature_layer": -1,
+        },
+        "markers": {"image_token": "<image>"},
+        "tokenizer": {"bos_token": "<|endoftext|>", "add_bos_token": True},
+        "written": "<image>\\n",
+        "images": {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}},
+        "processor": {
+            "patch_size": 14,
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+    },
     # Positions have three axes. Qwen 3 also adds images to later layers, and 3.5 is a hybrid.
     "qwen2_5_vl": _qwen("qwen2", [2, 1, 1], fullatt_block_indexes=[1]),
     "qwen3_vl": _qwen("qwen3", [4, 2, 2], deepstack_visual_indexes=[0]),
@@ -131,7 +148,7 @@ def make_seeing(folder, architecture):
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
         chat_template=template(family["written"]),
-        **family["markers"],
+        **family["markers"] | family.get("tokenizer", {}),
     )
     tokenizer.add_tokens(family.get("more", []), special_tokens=True)
     tokenizer.save_pretrained(folder)
@@ -185,7 +202,14 @@ def reference_inputs(model, turns):
         messages, tokenize=False, add_generation_prompt=True
     )
     images = [part for turn in turns for part in turn if isinstance(part, Image.Image)]
-    return processor(text=[text], images=[images] if images else None, return_tensors="pt")
+    # As the processor's own apply_chat_template decides it.
+    has_bos = text.startswith(processor.tokenizer.bos_token or ())
+    return processor(
+        text=[text],
+        images=[images] if images else None,
+        add_special_tokens=not has_bos,
+        return_tensors="pt",
+    )
 
 
 def reference_answer(model, turns, max_tokens):

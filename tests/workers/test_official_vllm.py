@@ -28,6 +28,7 @@ USED = {
     "vllm.sampling_params.RequestOutputKind": "DELTA",
     "vllm.pooling_params.PoolingParams": "task use_activation extra_kwargs",
     "vllm.multimodal.inputs.PlaceholderRange": "offset length is_embed get_num_embeds",
+    "vllm.multimodal.cache.base.MultiModalCache": "get_item_size",
     "vllm.inputs.engine.MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes mm_placeholders",
     "vllm.renderers.base.BaseRenderer": "render_cmpl_async(skip_mm_cache)",
     "vllm.config.multimodal.MultiModalConfig": "get_limit_per_prompt",

@@ -1,15 +1,24 @@
 """Each kind of vision model on the HF engine, behind a gateway, against transformers."""
 
+import json
+import shutil
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
+from transformers import AutoModelForImageTextToText
 
-from corral.settings import EngineSettings, WorkerSettings
+from corral.settings import AdapterSettings, EngineSettings, WorkerSettings
+from corral.workers.engines.hf import engine as hf_engine
 from corral.workers.engines.hf import vision
 from corral.workers.engines.hf.engine import HfEngine
 from corral.workers.engines.hf.packing import PackingTrial
+from harness.api import Api
 from harness.pictures import picture
+from harness.processes import wait_until
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.scripted import Stack
@@ -44,8 +53,9 @@ def encodings(monkeypatch):
     return files
 
 
-def serve(gateway, folder, *engine_args, device="cpu"):
-    settings = EngineSettings(device=device, dtype="float32", engine_arg=list(engine_args))
+def serve(gateway, folder, *engine_args, **changes):
+    chosen = {"device": "cpu", "dtype": "float32"} | changes
+    settings = EngineSettings(engine_arg=list(engine_args), **chosen)
     profile = models.profile(folder)
     engine = HfEngine(models.checkpoint(folder), profile, WorkerSettings(engine=settings))
     return gateway.run(engine, folder.name, profile)
@@ -82,6 +92,33 @@ def test_a_model_on_its_stock_cache_sees_too(gateway, architecture, tmp_path, mo
     check(gateway, tmp_path, CHATS)
 
 
+@pytest.mark.parametrize("rounding", [{"dtype": "bfloat16"}, {"quantize": "int8"}])
+def test_a_rounded_model_sees_nearly_the_same(gateway, rounding, tmp_path):
+    serve(gateway, make_seeing(tmp_path, "idefics3"), **rounding)
+    for turns in CHATS[:2]:
+        (size, tokens, logprobs), _ = answer(gateway, turns, 1)
+        assert (size, tokens, pytest.approx(logprobs, abs=0.2)) == reference_answer(
+            tmp_path, turns, 1
+        )
+
+
+def test_an_adapter_of_the_language_model_sees_as_the_merged_model_does(gateway, tmp_path):
+    base = make_seeing(tmp_path / "base", "qwen3_vl")
+    merged = shutil.copytree(base, tmp_path / "merged")
+    lora = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(base), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    tuned.merge_and_unload().save_pretrained(merged)
+    adapters = AdapterSettings(lora=[f"tuned={tmp_path / 'adapter'}"])
+    settings = WorkerSettings(engine=EngineSettings(device="cpu"), adapters=adapters)
+    profile = models.profile(base)
+    engine = HfEngine(models.checkpoint(base), profile, settings)
+    gateway.run(engine, "base", profile, adapters=adapters)
+    ((untuned, _),) = check(gateway, base, CHATS[:1])
+    ((found, _),) = check(Api(gateway.url, "tuned"), merged, CHATS[:1])
+    assert found[2] != pytest.approx(untuned[2], abs=1e-2)
+
+
 def test_preempted_sequences_and_images_that_are_not_kept_change_nothing(gateway, tmp_path):
     folder = make_seeing(tmp_path, "gemma3")
     engine = serve(gateway, folder, "kv_cache_tokens=96", "image_cache_bytes=1")
@@ -109,6 +146,66 @@ def test_text_is_answered_while_an_image_is_encoded(gateway, tmp_path, monkeypat
         assert gateway.chat("Hi", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
         may_end.set()
         seeing.result()
+
+
+def test_a_chat_that_outgrows_the_cache_still_finds_its_images_there(gateway, tmp_path, encodings):
+    two_images = 2 * 18 * models.TINY["gemma3_text"]["hidden_size"] * 4
+    serve(gateway, make_seeing(tmp_path, "gemma3"), f"image_cache_bytes={two_images}")
+    for total in (3, 4):
+        check(gateway, tmp_path, [[[RED, BLUE, TALL, RED, "Which?"]]])
+        assert len(encodings) == total
+
+
+def test_only_the_requests_that_can_run_hold_images(gateway, tmp_path, monkeypatch, encodings):
+    may_step, step = threading.Event(), hf_engine.compute_step
+    monkeypatch.setattr(hf_engine, "compute_step", lambda *all: may_step.wait(60) and step(*all))
+    engine = serve(gateway, make_seeing(tmp_path, "gemma3"), "max_num_seqs=1")
+    with ThreadPoolExecutor(1) as pool:
+        seeing = pool.submit(check, gateway, tmp_path, CHATS[:2])
+        wait_until(lambda: engine.load.running and engine._preparing)
+        time.sleep(0.5)
+        held = len(encodings)
+        may_step.set()
+        seeing.result()
+    assert (held, len(encodings)) == (1, 2)
+
+
+def test_a_request_that_is_cancelled_while_it_is_encoded_frees_its_place(
+    gateway, tmp_path, monkeypatch
+):
+    may_end, encode = threading.Event(), vision.VisionEncoder.encode
+    monkeypatch.setattr(
+        vision.VisionEncoder, "encode", lambda *all: may_end.wait(60) and encode(*all)
+    )
+    engine = serve(gateway, make_seeing(tmp_path, "gemma3"), "max_num_seqs=1")
+    body = {"model": tmp_path.name, "messages": messages_of(CHATS[0])}
+    with socket.create_connection(
+        (gateway.http.base_url.host, gateway.http.base_url.port)
+    ) as client:
+        sent = json.dumps(body).encode()
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(sent)}\r\n\r\n"
+        )
+        client.sendall(head.encode() + sent)
+        wait_until(lambda: engine._preparing)
+    wait_until(lambda: not engine._preparing)
+    may_end.set()
+    check(gateway, tmp_path, CHATS[:2])
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_text_alone_is_served_if_asked_or_if_the_vision_weights_are_gone(
+    gateway, is_asked, tmp_path
+):
+    serve(gateway, folder := make_seeing(tmp_path / f"whole-{is_asked}", "qwen3_5"))
+    expected = gateway.say("Hi", max_tokens=6)
+    folder = folder.rename(tmp_path / f"text-{is_asked}")
+    if not is_asked:
+        models.edit_tensors(folder, lambda old: {k: v for k, v in old.items() if "visual" not in k})
+    serve(gateway, folder, *["language_model_only=true"] * is_asked)
+    assert gateway.say("Hi", max_tokens=6) == expected
+    error = gateway.refusal("/v1/chat/completions", messages=messages_of(CHATS[0]))
+    assert "can take images" in error["message"]
 
 
 def test_an_input_that_the_engine_would_lose_is_refused(gateway, tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ class ContentPart(_WithDetail):
         if self.type not in _TEXT_TYPES:
             rule = (
                 "an image goes directly in a user's message or a tool's result"
-                if self.type in IMAGE_TYPES
+                if self.type in (*IMAGE_TYPES, "image")
                 else "only text and images are supported"
             )
             raise InvalidRequest(
@@ -51,6 +51,11 @@ class ContentPart(_WithDetail):
         return text
 
     def to_part(self, param: str) -> str | ImagePart:
+        if self.type == "image":
+            raise InvalidRequest(
+                f'{param}.type is "image"; here an image is an "image_url" or an "input_image".',
+                param=f"{param}.type",
+            )
         return (
             image_part(self.image_url, param) if self.type in IMAGE_TYPES else self.to_text(param)
         )

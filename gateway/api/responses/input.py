@@ -158,9 +158,10 @@ class ResponsesInput(Body):
         context.limits.check("max_inputs", "input", len(earlier) + len(given), "items")
         references = {param: item.id or "" for param, item in given.items() if item.is_reference}
         recalled = earlier | await store.get_items(owner, references)
-        for stored in recalled.values():
+        for param, stored in recalled.items():
             context.size += len(encode(stored))
-            context.limits.check("max_body_bytes", "input", context.size, "bytes or more")
+            field = "previous_response_id" if param in earlier else "input"
+            context.limits.check("max_body_bytes", field, context.size, "bytes or more")
         read = await context.threads.run_unless_small(
             lambda: {param: InputItem.from_stored(item) for param, item in recalled.items()},
         )

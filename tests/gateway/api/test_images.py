@@ -12,16 +12,18 @@ import anthropic
 import pytest
 from msgspec.structs import replace
 
+from corral.cli.inspect import inspect
 from corral.errors import SetupError
 from corral.gateway.images.sources import Fetcher
+from corral.model.processor import load_processor
 from corral.protocol.profile import PROCESSOR_SOURCE
-from corral.settings import GatewaySettings, ImageSettings, Limits
+from corral.settings import EngineSettings, GatewaySettings, ImageSettings, Limits, ProfileSettings
 from harness.pictures import content, data_url, file_of, picture
 from harness.processes import call, run, wait_until
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.scripted import ScriptedEngine, Stack, last_prompt
-from tests.support.vision import make_seeing, reference_inputs
+from tests.support.vision import make_seeing, messages_of, reference_inputs
 
 CHAT = "/v1/chat/completions"
 RED, BLUE = file_of(picture("red")), file_of(picture("blue"))
@@ -161,6 +163,17 @@ def test_a_stored_response_keeps_its_image_and_truncation_counts_it(api):
     assert 5 < len(sent(api)[1]) < 25 and sent(api)[1][-1] == BLUE
 
 
+def test_truncation_does_not_load_or_limit_the_images_that_it_drops(api):
+    expired = user([{"type": "input_image", "image_url": f"{api.listed.url}/gone"}])
+    turns = [expired, assistant("Yes."), *[user(content(RED)), assistant("Yes.")] * 40]
+    api.listed.paths.clear()
+    api.ok("/v1/responses", input=[*turns, user(content(BLUE))], truncation="auto")
+    assert sent(api)[1][-2:] == [RED, BLUE] and api.listed.paths == []
+    crowded = [user(content(*[RED] * 30)), assistant("Yes."), user(content(BLUE))]
+    api.ok("/v1/responses", input=crowded, truncation="auto")
+    assert sent(api)[1] == [BLUE]
+
+
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
 @pytest.mark.parametrize("images", [[], [RED]])
 def test_a_typed_placeholder_stays_text(api, role, images):
@@ -192,7 +205,7 @@ def with_size(width, height):
     [
         (data_url(RED[:-60]), "damaged"),
         (data_url(b"%PDF-1.7"), "not a PNG"),
-        (data_url(b""), "not a PNG"),
+        (data_url(b""), "empty"),
         (data_url(with_size(60_000, 50_000)), "60000x50000 pixels"),
         ("data:image/png;base64,é", "not base64"),
         ("data:image/png,abc", "data URL"),
@@ -234,6 +247,8 @@ def test_what_is_no_host_cannot_be_listed(listed):
         ([user(content(*[RED] * 31))], "31 images; the limit is 30 (--max-images)"),
         ([{"role": "system", "content": content(RED)}], "messages[0].content[0].type"),
         ([user([{"type": "image_url"}])], "messages[0].content[0].image_url"),
+        ([user([block(RED)])], 'an image is an "image_url"'),
+        ([{"role": "system", "content": [block(RED)]}], "goes directly in a user's message"),
         ([user([{"type": "input_audio"}])], "only text and images"),
     ],
 )
@@ -276,6 +291,50 @@ def test_the_processors_template_is_for_chats_with_images(stack, tmp_path):
     assert last_prompt(stack) == "TEXT Hi"
     stack.chat([user(content(RED))])
     assert sent(stack)[1] == [RED] and "TEXT" not in last_prompt(stack)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_vl", "qwen3_5"])
+def test_a_familys_own_template_gives_the_processors_prompt(stack, family, tmp_path):
+    template = models.template_source(family)
+    (make_seeing(tmp_path, family) / "chat_template.jinja").write_text(template)
+    models.edit_json(tmp_path / "tokenizer_config.json", bos_token="<|endoftext|>")
+    add_seeing(stack, "m", models.profile(tmp_path))
+    turns = [["Compare", picture("red"), picture("blue")], ["They differ."], [picture(), "And?"]]
+    ids = reference_inputs(tmp_path, turns)["input_ids"][0].tolist()
+    assert stack.ok("/tokenize", messages=messages_of(turns))["tokens"] == ids
+
+
+def inspected(folder, capsys):
+    inspect(ProfileSettings(), EngineSettings(engine="synthetic"), str(folder), json=True)
+    return json.loads(capsys.readouterr().out)
+
+
+def test_inspect_says_that_a_model_can_see(folder, capsys):
+    report = inspected(folder, capsys)
+    assert (report["input_modalities"], report["image_refusal"]) == (["text", "image"], None)
+
+
+def test_the_processor_is_the_one_that_the_files_name(tmp_path):
+    path = make_seeing(tmp_path, "qwen2_5_vl") / "processor_config.json"
+    assert type(load_processor(tmp_path)).__name__ == "Qwen2_5_VLProcessor"
+    models.edit_json(path, processor_class="Qwen2VLProcessor")
+    assert type(load_processor(tmp_path)).__name__ == "Qwen2VLProcessor"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("processor_config.json", '{"processor_class": "Idefics2Processor"}', "does not say which"),
+        ("preprocessor_config.json", '{"image_processor_type": "No"}', "cannot be loaded"),
+        ("chat_template.jinja", "{{ messages }}", "writes 0 of their 1 images"),
+    ],
+)
+def test_inspect_says_why_a_model_would_take_no_image(file, text, cause, tmp_path, capsys):
+    (make_seeing(tmp_path, "idefics3") / file).write_text(text)
+    models.edit_json(tmp_path / "tokenizer_config.json", image_boundary_token="<global-img>")
+    report = inspected(tmp_path, capsys)
+    assert report["input_modalities"] == ["text"]
+    assert cause in report["image_refusal"] and len(report["image_refusal"]) < 400
 
 
 def test_corral_chat_sends_its_images_with_the_first_question(api, tmp_path):

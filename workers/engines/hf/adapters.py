@@ -51,8 +51,8 @@ class AdaptedLayers:
         for name, layer in lora.layers.items():
             if not (target := self._targets.get(short_name(name))):
                 raise AdapterError(
-                    f"the hf engine has no layer {name} to apply it to. "
-                    f"Check that it was trained on this model. {MERGE}"
+                    f"the hf engine has no layer {name} to apply it to. Check that it was trained "
+                    f"on this model, and changes only its language model. {MERGE}"
                 )
             if layer.shape != target.shape:
                 raise other_shape(name, layer.shape, target.shape)

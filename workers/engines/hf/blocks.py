@@ -37,7 +37,8 @@ class BlockPool:
         for start in range(len(keys) * size, len(tokens) - size + 1, size):
             content = array("i", tokens[start : start + size]).tobytes()
             for image in images:
-                content += image.digest.encode() if start <= image.start < start + size else b""
+                if start <= image.start < start + size:
+                    content += image.digest.encode()
             before = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
             keys.append(hashlib.sha256(before + content).digest())
 

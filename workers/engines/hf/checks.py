@@ -10,11 +10,9 @@ from transformers.models.auto.modeling_auto import (
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.processor import processor_files
 from corral.model.weights import find_weights
 from corral.settings import ProfileSettings
 
-# Best first, for text alone. Some models, such as Mistral 3, have no class for only that.
 _GENERATORS = {
     "AutoModelForCausalLM": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageTextToText": MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -22,23 +20,27 @@ _GENERATORS = {
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
-def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[Any, str]:
-    """Return a text generator's config, and the name of the auto class that loads the model."""
+def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[Any, list[str]]:
+    """Return a text generator's config, and the names of the auto classes that load the model.
+
+    The one for text alone comes first. Some models, such as Mistral 3, have no class for only that.
+    """
     config = _read_config(checkpoint, settings)
     architecture = (config.architectures or [config.model_type])[0]
     if not (config.is_encoder_decoder or architecture.endswith(_OTHER_HEADS)):
         own_classes = getattr(config, "auto_map", None) or {}
-        can_see = bool(processor_files(checkpoint))
-        for auto_class, model_types in list(_GENERATORS.items())[:: -1 if can_see else 1]:
-            if config.model_type in model_types or (
-                auto_class in own_classes and settings.trust_remote_code
-            ):
-                return config, auto_class
+        if auto_classes := [
+            auto_class
+            for auto_class, model_types in _GENERATORS.items()
+            if config.model_type in model_types
+            or (auto_class in own_classes and settings.trust_remote_code)
+        ]:
+            return config, auto_classes
         if own_classes.keys() & _GENERATORS:
             raise checkpoint.untrusted_code_refusal()
     raise SetupError(
         f"{checkpoint.model} is a {architecture}, which the hf engine cannot run. "
-        "Pass a decoder-only language model, an embedding model or a reranker."
+        "Pass a decoder-only language model, an embedding model or a reranker with one label."
     )
 
 

@@ -46,6 +46,7 @@ class HfEngine:
         self.vocab_size = self.cache_tokens = 0
         self.load = Load()
         self._thread = TensorThread(settings.engine.threads)
+        self._images: ImageCache | None = None
         self._sequences: dict[int, Sequence] = {}
         self._preparing: dict[int, asyncio.Task[None]] = {}
         """The submits that wait for their grammar, images or adapter."""
@@ -76,8 +77,7 @@ class HfEngine:
         self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
         await self._start_adapters(loaded)
         if loaded.vision:
-            room, threads = self._options.image_cache_bytes, self._settings.engine.threads
-            self._images = ImageCache(loaded.vision, room, threads)
+            self._images = ImageCache(loaded.vision, self._options, self._settings.engine.threads)
             self.features = (*self.features, "images")
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ class HfEngine:
         That work is done in other threads, so that the batch goes on.
         """
         try:
-            images = await self._images.images_of(submit) if submit.images else None
+            images = await self._images.acquire(submit) if self._images and submit.images else None
             if submit.grammar is None:
                 sequence = Sequence(submit, images=images)
             else:
@@ -153,6 +153,8 @@ class HfEngine:
         del self._preparing[submit.id]
 
     def _end_early(self, output: Output) -> None:
+        if self._images:
+            self._images.release(output.id)
         self._never_started.append(output)
         self._has_work.set()
 
@@ -161,6 +163,8 @@ class HfEngine:
             if output.finish:
                 sequence = self._sequences.pop(output.id)
                 self._scheduler.remove(sequence)
+                if self._images:
+                    self._images.release(output.id)
                 if sequence.submit.adapter:
                     self._adapters.release(sequence.submit.adapter)
         self._count_load()

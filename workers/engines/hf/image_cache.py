@@ -6,6 +6,7 @@ from cachetools import LRUCache
 
 from corral.protocol.wire import Image, Submit
 from corral.workers.engines.hf.images import EncodedImage, PromptImages
+from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hf.vision import VisionEncoder
 
@@ -13,29 +14,42 @@ from corral.workers.engines.hf.vision import VisionEncoder
 class ImageCache:
     """Encoded images, in the host's memory. As with prefixes, only equal salts share one."""
 
-    def __init__(self, encoder: VisionEncoder, max_bytes: int, threads: int | None) -> None:
+    def __init__(self, encoder: VisionEncoder, options: Options, threads: int | None) -> None:
         self._encoder = encoder
         self._threads = threads
         self._encoded = LRUCache[tuple[str, str], EncodedImage](
-            max_bytes, getsizeof=lambda image: image.embeddings.nbytes
+            options.image_cache_bytes, getsizeof=lambda image: image.embeddings.nbytes
         )
         self._one_at_a_time = asyncio.Lock()
+        # A submit keeps its images whatever the cache drops, so a long queue must not have any.
+        self._places = asyncio.Semaphore(options.max_num_seqs)
+        self._holders: set[int] = set()
 
-    async def images_of(self, submit: Submit) -> PromptImages:
-        return PromptImages(submit.images, [await self._get(submit, i) for i in submit.images])
+    async def acquire(self, submit: Submit) -> PromptImages:
+        """Return a submit's images. Call `release` when it has ended, even if this raises."""
+        await self._places.acquire()
+        self._holders.add(submit.id)
+        # Hits first, or in a chat that outgrows the cache each image would push out the next.
+        found = {i.digest: self._encoded.get((submit.cache_salt, i.digest)) for i in submit.images}
+        encoded = []
+        for image in submit.images:
+            found[image.digest] = each = found[image.digest] or await self._encode(submit, image)
+            encoded.append(each)
+        return PromptImages(submit.images, encoded)
 
-    async def _get(self, submit: Submit, image: Image) -> EncodedImage:
-        if encoded := self._encoded.get((submit.cache_salt, image.digest)):
-            return encoded
+    def release(self, submit_id: int) -> None:
+        if submit_id in self._holders:
+            self._holders.remove(submit_id)
+            self._places.release()
+
+    async def _encode(self, submit: Submit, image: Image) -> EncodedImage:
         await self._one_at_a_time.acquire()
         # A thread cannot be stopped, so a cancelled request must not let the next one start.
         return await asyncio.shield(self._encode_and_unlock(submit, image))
 
     async def _encode_and_unlock(self, submit: Submit, image: Image) -> EncodedImage:
-        key, span_ids = (
-            (submit.cache_salt, image.digest),
-            submit.prompt_ids[image.start : image.end],
-        )
+        key = submit.cache_salt, image.digest
+        span_ids = submit.prompt_ids[image.start : image.end]
         try:
             if not (encoded := self._encoded.get(key)):
                 # A thread for this image alone, because one that stays would slow the engine's.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from corral.protocol.wire import Image
 
 Ints = NDArray[np.int64]
+LayerKind = Literal["full", "sliding"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +21,8 @@ class EncodedImage:
     """A tensor of [layers, tokens, width]: the input, and what is added after each early layer."""
     positions: Ints | None
     """[axes, tokens + 1] from the span's start, if positions have axes. The last is for text."""
-    ahead: dict[bool, Ints]
-    """How many later tokens each one sees, by whether the layer has a sliding window."""
+    ahead: dict[LayerKind, Ints]
+    """How many later tokens each one sees, for each kind of layer in which any does."""
     token_types: dict[str, Ints]
     """The processor's outputs from which the stock model works that out, by name."""
 
@@ -59,8 +60,8 @@ class PromptImages:
         """Return how many later tokens each one of the range attends to."""
         counts = np.zeros(end - start, np.int64)
         for image, place, own in self.within(start, end):
-            if is_sliding in image.ahead:
-                counts[place] = image.ahead[is_sliding][own]
+            if (ahead := image.ahead.get("sliding" if is_sliding else "full")) is not None:
+                counts[place] = ahead[own]
         return counts
 
     def chunk_end(self, end: int) -> int:

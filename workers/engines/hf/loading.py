@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.processor import load_processor, processor_files
+from corral.model.processor import load_processor
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.adapters import AdaptedLayers
@@ -79,7 +79,7 @@ def load(
     loader = ModelLoader(checkpoint, settings)
     use_device(loader.device)
     model, device = loader.load(), loader.device
-    vision = _load_vision(checkpoint, model)
+    vision = _load_vision(checkpoint, model) if loader.with_vision else None
 
     with watching_linears(model) as linears:
         trial = PackingTrial(model, context)
@@ -113,8 +113,6 @@ def load(
 
 
 def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
-    if not processor_files(checkpoint):
-        return None
     try:
         return VisionEncoder(model, load_processor(checkpoint.folder))
     except SetupError as error:

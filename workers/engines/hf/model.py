@@ -12,10 +12,12 @@ import transformers
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
+from corral.model.processor import processor_files
 from corral.model.weights import find_weights
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_device, choose_dtype, free_bytes, gigabytes
 from corral.workers.engines.hf.checks import check_generator
+from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.quantization import prepare_quantization, stays_quantized
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,12 @@ class ModelLoader:
         self._checkpoint = checkpoint
         self._trust = settings.profile.trust_remote_code
         self.device = _choose_device(settings.engine)
-        self._config, auto_class = check_generator(checkpoint, settings.profile)
-        self._auto_class = getattr(transformers, auto_class)
+        self._config, auto_classes = check_generator(checkpoint, settings.profile)
+        self._text_class = getattr(transformers, auto_classes[0])
+        self._whole_class = getattr(transformers, auto_classes[-1])
+        text_only = Options.parse(settings.engine.engine_arg).language_model_only
+        self.with_vision = bool(processor_files(checkpoint)) and not text_only
+        """Whether the vision part is loaded too. That ends if its weights prove to be missing."""
         self._dtype = choose_dtype(settings.engine.dtype, self.device, self._config.dtype)
         self._quantization = prepare_quantization(checkpoint, self._config, self.device)
         with self._explaining_failures():
@@ -51,6 +57,10 @@ class ModelLoader:
             with self._explaining_failures():
                 self._from_pretrained(device_map="meta", use_kernels=False)
 
+    @property
+    def _auto_class(self) -> Any:
+        return self._whole_class if self.with_vision else self._text_class
+
     def _from_pretrained(self, **options: Any) -> Any:
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
@@ -65,7 +75,13 @@ class ModelLoader:
             **options,
         )
         # transformers fills these with random numbers, and the model would talk nonsense.
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing and self._auto_class is not self._text_class:
+            log.warning("%s takes only text, as it lacks %s.", self._checkpoint.model, missing[0])
+            self.with_vision = False
+            del model
+            return self._from_pretrained(**options)
+        if missing:
             raise SetupError(
                 f"{self._checkpoint.model} lacks {len(missing)} weights of a text generator, such "
                 f"as {missing[0]}. Check that it is a complete causal language model."

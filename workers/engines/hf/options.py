@@ -20,6 +20,7 @@ class Options(msgspec.Struct, frozen=True):
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
     draft_tokens: Annotated[int, msgspec.Meta(ge=0)] = 8
     image_cache_bytes: Positive = 2**30
+    language_model_only: bool = False
 
     @classmethod
     def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":

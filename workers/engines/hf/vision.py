@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from corral.errors import InvalidRequest
 from corral.model.images import decode_image
 from corral.model.tokenizer import find_ids
-from corral.workers.engines.hf.images import EncodedImage, Ints
+from corral.workers.engines.device import use_device
+from corral.workers.engines.hf.images import EncodedImage, Ints, LayerKind
 
 # What an image may change among the language model's inputs.
 _UNDERSTOOD = {
@@ -58,6 +59,7 @@ class VisionEncoder:
     @torch.inference_mode()
     def encode(self, data: bytes, span_ids: list[int]) -> EncodedImage:
         """Encode an image's file, for which a prompt has these tokens."""
+        use_device(self._device)
         # With text on both sides, to see how positions go on.
         text = f"a{self._processor.image_token}a"
         inputs = self._processor(text=[text], images=[decode_image(data)], return_tensors="pt")
@@ -127,16 +129,16 @@ def _positions(positions: Tensor | None, span: slice) -> Ints | None:
     return own
 
 
-def _ahead(masks: Any, span: slice) -> dict[bool, Ints]:
+def _ahead(masks: Any, span: slice) -> dict[LayerKind, Ints]:
     by_layer_type = masks if isinstance(masks, dict) else {"full": masks, "sliding": masks}
-    ahead = {}
+    ahead: dict[LayerKind, Ints] = {}
     for layer_type, mask in by_layer_type.items():
         if isinstance(mask, Tensor) and mask.ndim == 4:
             counts = (mask[0, 0] == 0).triu(1).sum(1).cpu().numpy()
             if counts[: span.start].any() or counts[span.stop - 1 :].any():
                 raise _unsupported("lets the text around an image attend both ways")
             if counts.any():
-                ahead[layer_type.startswith("sliding")] = counts[span]
+                ahead["sliding" if layer_type.startswith("sliding") else "full"] = counts[span]
     return ahead
 
 
