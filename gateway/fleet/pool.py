@@ -9,7 +9,7 @@ from corral.protocol.profile import Kind
 from corral.protocol.wire import Adapter
 
 _USES: dict[Kind, str] = {
-    "generation": "generates text; use /v1/chat/completions or /v1/completions",
+    "generation": "generates text, not {wanted}",
     "embedding": "makes embeddings; use /v1/embeddings",
     "rerank": "ranks documents; use /v1/rerank",
 }
@@ -32,7 +32,10 @@ class Pool:
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""
         if kind != self.model.kind:
-            raise InvalidRequest(f"The model {self.name} {_USES[self.model.kind]}.", param="model")
+            use = _USES[self.model.kind].format(
+                wanted="embeddings" if kind == "embedding" else "scores"
+            )
+            raise InvalidRequest(f"The model {self.name} {use}.", param="model")
 
     def gather(self, parts: Parts, param: str | None = None) -> list[int]:
         """Return a prompt's ids. Refuse one that is far too long, without reading all of it.

@@ -12,10 +12,10 @@ from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_embedding_dtype
 from corral.workers.engines.hf import loading
 from corral.workers.engines.hf.attention import KVCache
-from corral.workers.engines.hf.embedding import EmbeddingEngine
 from corral.workers.engines.hf.memory import count_slots
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.packing import PackingTrial
+from corral.workers.engines.hf.pooling import PoolingEngine
 from corral.workers.engines.hf.runners import PackedRunner, stock_decoder
 from tests.support import models
 from tests.support.devices import CUDA
@@ -110,7 +110,7 @@ def test_an_embedding_that_overflows_is_an_error(dtype, finish, device, tmp_path
     models.edit_json(folder / "config.json", architectures=["LlamaModel"])
     models.edit_tensors(folder, lambda all_: {k: v * 100 for k, v in all_.items()})
     settings = WorkerSettings(engine=EngineSettings(device=device, dtype=dtype))
-    engine = EmbeddingEngine(models.checkpoint(folder), models.profile(folder), settings)
+    engine = PoolingEngine(models.checkpoint(folder), models.profile(folder), settings)
     asyncio.run(engine.start())
     ((output,),) = run(engine, [Submit([5, 6, 7], 0)])
     assert (output.finish, "--dtype" in output.error) == (finish, finish == "error")
