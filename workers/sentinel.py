@@ -1,6 +1,7 @@
-"""Ends a worker whose event loop has stopped, as when native code hangs while holding the GIL.
+"""Ends a worker whose event loop has stopped, and the engine of a worker that was killed.
 
-Such a worker runs no Python, not even a handler of SIGTERM, so this is a process of its own.
+A worker that hangs in native code with the GIL runs no Python, not even a handler of SIGTERM, so
+this is a process of its own. vLLM's engine core would outlive its worker, and keep its GPU.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ import psutil
 # A beat is one byte: for how many ticks to wait for the next. Loading may rightly hold the GIL.
 _TICK_SECONDS = 1.0
 _WHILE_LOADING, _WHILE_SERVING = 255, 20
+_GRACE_SECONDS = 2
 
 
 class Sentinel:
@@ -53,32 +55,59 @@ class Sentinel:
             self._process.stdin.write(bytes([self._patience]))
 
 
-def _wait_for_hang(worker: psutil.Process) -> bool:
-    """Return True when the worker misses its beats, or False when it has ended."""
-    patience, silent = _WHILE_LOADING, 0
-    while os.getppid() == worker.pid:
-        if select.select([0], [], [], _TICK_SECONDS)[0]:
-            if not (beats := os.read(0, 4096)):
-                break
-            patience, silent = beats[-1], 0
-        # A worker that a person or a debugger has suspended does not hang.
-        elif worker.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            silent += 1
-        if silent >= patience:
-            return True
-    return False
+class _Watch:
+    """The sentinel's end: it reads the beats, and knows the processes of the worker's engine."""
+
+    def __init__(self, worker: psutil.Process) -> None:
+        self._worker = worker
+        self._engine: set[psutil.Process] = set()
+
+    def wait_for_hang(self) -> bool:
+        """Return True when the worker misses its beats, or False when it has ended."""
+        patience, silent = _WHILE_LOADING, 0
+        while os.getppid() == self._worker.pid:
+            was_loading = patience == _WHILE_LOADING
+            if select.select([0], [], [], _TICK_SECONDS)[0]:
+                if not (beats := os.read(0, 4096)):
+                    break
+                patience, silent = beats[-1], 0
+            # A worker that a person or a debugger has suspended does not hang.
+            elif self._worker.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                silent += 1
+            # An engine starts its processes as it loads. As orphans, they could not be found.
+            if was_loading or silent >= patience:
+                self._engine.update(self._worker.children(recursive=True))
+            if silent >= patience:
+                return True
+        return False
+
+    def end_engine(self) -> None:
+        engine = [process for process in self._engine if process.pid != os.getpid()]
+        for process in engine:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        _kill_unless_ended(engine)
+
+
+def _kill_unless_ended(processes: list[psutil.Process]) -> None:
+    for process in psutil.wait_procs(processes, timeout=_GRACE_SECONDS)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def main() -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         worker = psutil.Process(int(sys.argv[1]))
-        if _wait_for_hang(worker):
-            engine = [child for child in worker.children(True) if child.pid != os.getpid()]
-            print("Error: The worker hangs, and is ended. Its threads were at:", file=sys.stderr)
-            worker.send_signal(signal.SIGALRM)
-            for process in [*psutil.wait_procs([worker], timeout=2)[1], *engine]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        watch = _Watch(worker)
+        try:
+            if watch.wait_for_hang():
+                print(
+                    "Error: The worker hangs, and is ended. Its threads were at:", file=sys.stderr
+                )
+                worker.send_signal(signal.SIGALRM)
+                _kill_unless_ended([worker])
+        finally:
+            watch.end_engine()
 
 
 if __name__ == "__main__":

@@ -31,6 +31,26 @@ libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
 SyntheticEngine.submit, sentinel._WHILE_SERVING = hang, 4
 main()
 """
+WITH_A_CORE = """
+import subprocess
+from corral.cli import main
+from corral.workers.engines.synthetic import SyntheticEngine
+
+async def start(engine, start=SyntheticEngine.start):
+    core = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"])
+    print("Core", core.pid, flush=True)
+    await start(engine)
+
+SyntheticEngine.start = start
+main()
+"""
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_stream_without_max_tokens_moves_to_a_smaller_context_and_ends_there():
@@ -61,9 +81,21 @@ def test_a_worker_that_hangs_with_the_gil_ends_with_its_engine_and_says_where():
         assert stuck.popen.wait(60) == -signal.SIGALRM
         assert "The worker hangs" in stuck.output and "in hang" in stuck.output
         child = int(stuck.wait_for(r"Hanging with (\d+)")[1])
-        assert wait_until(
-            lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
-        )
+        assert wait_until(lambda: has_ended(child))
+
+
+def test_a_worker_that_is_killed_leaves_no_process_of_its_engine():
+    with Cluster(program=Forked) as cluster:
+        api, worker = cluster.gateway(), cluster.worker(program=[sys.executable, "-c", WITH_A_CORE])
+        ready(api, worker)
+        core = int(worker.wait_for(r"Core (\d+)")[1])
+        # The sentinel has read the first beats once it is asleep.
+        children = psutil.Process(worker.popen.pid).children()
+        sentinel = next(each for each in children if "corral.workers.sentinel" in each.cmdline())
+        wait_until(lambda: sentinel.status() == psutil.STATUS_SLEEPING)
+        assert not has_ended(core)
+        worker.popen.kill()
+        assert wait_until(lambda: has_ended(core))
 
 
 @pytest.mark.parametrize(
