@@ -89,6 +89,8 @@ def _processor_class(folder: Path) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    if packages := re.findall(r"requires the (\w+) library", str(error)):
+    if packages := re.findall(
+        r"(?:requires the|optional dependencies:) (\w+)(?: library|[.,])", str(error)
+    ):
         return f"it needs {' and '.join(dict.fromkeys(packages))}, which is not installed"
     return textwrap.shorten(first_line(error), 200, placeholder="").rstrip(".")

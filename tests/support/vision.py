@@ -181,7 +181,6 @@ def reference_processor(model):
         return load_processor(folder)
 
 
-@functools.cache
 def _reference_model(model):
     models.checkpoint(model).fetch_weights()
     folder = models.checkpoint(model).folder
