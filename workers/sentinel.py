@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 
 import psutil
 
@@ -27,8 +28,10 @@ class Sentinel:
     def __init__(self) -> None:
         # Print every thread's stack, and then end as SIGALRM always does.
         faulthandler.register(signal.SIGALRM, chain=True)
+        # A script that ends with `exec corral worker` leaves it children that are not the engine's.
+        inherited = (str(child.pid) for child in psutil.Process().children())
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+            [sys.executable, "-P", "-m", __name__, str(os.getpid()), *inherited],
             stdin=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,
@@ -58,8 +61,9 @@ class Sentinel:
 class _Watch:
     """The sentinel's end: it reads the beats, and knows the processes of the worker's engine."""
 
-    def __init__(self, worker: psutil.Process) -> None:
+    def __init__(self, worker: psutil.Process, inherited: Iterable[int]) -> None:
         self._worker = worker
+        self._spared = {os.getpid(), *inherited}
         self._engine: set[psutil.Process] = set()
 
     def wait_for_hang(self) -> bool:
@@ -76,20 +80,25 @@ class _Watch:
                 silent += 1
             # An engine starts its processes as it loads. As orphans, they could not be found.
             if was_loading or silent >= patience:
-                self._engine.update(self._worker.children(recursive=True))
+                self._note_engine()
             if silent >= patience:
                 return True
         return False
 
     def end_engine(self) -> None:
-        engine = [process for process in self._engine if process.pid != os.getpid()]
-        for process in engine:
+        for process in self._engine:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
-        _kill_unless_ended(engine)
+        _kill_unless_ended(self._engine)
+
+    def _note_engine(self) -> None:
+        for child in self._worker.children():
+            if child.pid not in self._spared:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._engine.update([child, *child.children(recursive=True)])
 
 
-def _kill_unless_ended(processes: list[psutil.Process]) -> None:
+def _kill_unless_ended(processes: Iterable[psutil.Process]) -> None:
     for process in psutil.wait_procs(processes, timeout=_GRACE_SECONDS)[1]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -98,7 +107,7 @@ def _kill_unless_ended(processes: list[psutil.Process]) -> None:
 def main() -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         worker = psutil.Process(int(sys.argv[1]))
-        watch = _Watch(worker)
+        watch = _Watch(worker, inherited=map(int, sys.argv[2:]))
         try:
             if watch.wait_for_hang():
                 print(

@@ -42,6 +42,7 @@ async def start(engine, start=SyntheticEngine.start):
     await start(engine)
 
 SyntheticEngine.start = start
+print("Inherited", subprocess.Popen(["sleep", "600"]).pid, flush=True)
 main()
 """
 
@@ -84,7 +85,7 @@ def test_a_worker_that_hangs_with_the_gil_ends_with_its_engine_and_says_where():
         assert wait_until(lambda: has_ended(child))
 
 
-def test_a_worker_that_is_killed_leaves_no_process_of_its_engine():
+def test_a_worker_that_is_killed_takes_its_engines_processes_along_and_no_others():
     with Cluster(program=Forked) as cluster:
         api, worker = cluster.gateway(), cluster.worker(program=[sys.executable, "-c", WITH_A_CORE])
         ready(api, worker)
@@ -95,7 +96,10 @@ def test_a_worker_that_is_killed_leaves_no_process_of_its_engine():
         wait_until(lambda: sentinel.status() == psutil.STATUS_SLEEPING)
         assert not has_ended(core)
         worker.popen.kill()
-        assert wait_until(lambda: has_ended(core))
+        assert wait_until(lambda: has_ended(core) and has_ended(sentinel.pid))
+        inherited = psutil.Process(int(worker.wait_for(r"Inherited (\d+)")[1]))
+        assert not has_ended(inherited.pid)
+        inherited.kill()
 
 
 @pytest.mark.parametrize(
