@@ -15,7 +15,7 @@ from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
 from corral.gateway.constraints.messages import Check, Checked, Compiled, Refused, Verdict
 from corral.gateway.constraints.parts import Recipe
 from corral.gateway.helpers import Crashed, Helpers, TooCostly
-from corral.gateway.turns import FairSemaphore
+from corral.runtime.turns import FairSemaphore
 from corral.settings import Limits
 
 log = logging.getLogger(__name__)

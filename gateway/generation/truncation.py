@@ -1,9 +1,9 @@
 """Chooses the oldest turns to drop, for a request that asks to be made to fit the context."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from corral.errors import InvalidRequest
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.images import with_images
@@ -27,21 +27,41 @@ async def messages_to_drop(
     size = pool.context_length
     limit = size - (min(max_tokens, size // 2) if max_tokens else min(_USUAL_ANSWER, size // 8))
     groups = await context.threads.run_unless_small(lambda: _droppable_groups(messages))
-    fewest = await _groups_past_the_room_for_images(context, pool, messages, groups, limit)
 
     def without(group_count: int) -> Conversation:
         dropped = set(itertools.chain(*groups[:group_count]))
         return conversation_of(index for index in range(len(messages)) if index not in dropped)
 
-    def fits(conversation: Conversation) -> bool:
-        return _has_at_most(limit, pool.model.chat_parts(conversation, context.limits))
+    async def fits_without(group_count: int) -> bool:
+        kept = await context.threads.run_unless_small(lambda: without(group_count))
+        kept = await with_images(context, pool, kept)
+        return await context.threads.run(
+            lambda: _has_at_most(limit, pool.model.chat_parts(kept, context.limits))
+        )
+
+    async def fewest_for_the_images() -> int:
+        """Load images from the newest back, and return how many groups they rule out."""
+        staying = sorted(set(range(len(messages))).difference(*groups))
+        images = tokens = 0
+        for number, group in reversed(list(enumerate([*groups, staying], 1))):
+            turns = Conversation(tuple(messages[index] for index in group))
+            images += len(turns.image_parts())
+            try:
+                if images <= context.limits.max_images:
+                    tokens += await _image_tokens(context, pool, turns)
+            except InvalidRequest:
+                if group is staying or await fits_without(number):
+                    raise
+                return number  # An image that is dropped need not be sound.
+            if images > context.limits.max_images or tokens > limit:
+                return min(number, len(groups))
+        return 0
 
     # A binary search that first tries the most that may fit, which usually does.
-    low, high, middle = fewest, len(groups), fewest
+    low = middle = await fewest_for_the_images()
+    high = len(groups)
     while low < high:
-        kept = await context.threads.run_unless_small(functools.partial(without, middle))
-        kept = await with_images(context, pool, kept)
-        if await context.threads.run(functools.partial(fits, kept)):
+        if await fits_without(middle):
             high = middle
         else:
             low = middle + 1
@@ -49,27 +69,11 @@ async def messages_to_drop(
     return set(itertools.chain(*groups[:low]))
 
 
-async def _groups_past_the_room_for_images(
-    context: RequestContext,
-    pool: Pool,
-    messages: Sequence[Message],
-    groups: list[list[int]],
-    limit: int,
-) -> int:
-    """Return how many groups must go for their images alone, without loading the older ones."""
-    staying = set(range(len(messages))).difference(*groups)
-    images = tokens = 0
-    for number, group in reversed(list(enumerate([*groups, sorted(staying)], 1))):
-        turns = Conversation(tuple(messages[index] for index in group))
-        images += len(turns.image_parts())
-        if images > context.limits.max_images:
-            return min(number, len(groups))
-        for image in (await with_images(context, pool, turns)).loaded_images():
-            encode = functools.partial(pool.model.tokenizer.encode, image.expansion)
-            tokens += len(await context.threads.run(encode))
-        if tokens > limit:
-            return min(number, len(groups))
-    return 0
+async def _image_tokens(context: RequestContext, pool: Pool, conversation: Conversation) -> int:
+    if not (images := (await with_images(context, pool, conversation)).loaded_images()):
+        return 0
+    encode = pool.model.tokenizer.encode
+    return await context.threads.run(lambda: sum(len(encode(each.expansion)) for each in images))
 
 
 def _has_at_most(limit: int, parts: Parts) -> bool:

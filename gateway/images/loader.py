@@ -14,7 +14,7 @@ from corral.gateway.images.sources import Fetcher, is_data_url, read_data_url
 from corral.gateway.prompt.content import ImagePart, LoadedImage
 from corral.gateway.prompt.model import Model
 from corral.gateway.threads import Threads
-from corral.gateway.turns import FairSemaphore
+from corral.runtime.turns import FairSemaphore
 from corral.settings import ImageSettings, Limits
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,11 @@ import peft
 import pytest
 from transformers import AutoModelForImageTextToText
 
-from corral.settings import AdapterSettings, EngineSettings, WorkerSettings
+from corral.settings import AdapterSettings, EngineSettings, GatewaySettings, WorkerSettings
 from corral.workers.engines.hf import engine as hf_engine
 from corral.workers.engines.hf import vision
 from corral.workers.engines.hf.engine import HfEngine
+from corral.workers.engines.hf.model import ModelLoader
 from corral.workers.engines.hf.packing import PackingTrial
 from harness.api import Api
 from harness.pictures import picture
@@ -170,6 +171,20 @@ def test_only_the_requests_that_can_run_hold_images(gateway, tmp_path, monkeypat
     assert (held, len(encodings)) == (1, 2)
 
 
+def test_one_keys_images_do_not_keep_anothers_waiting(tmp_path, monkeypatch):
+    step = hf_engine.compute_step
+    monkeypatch.setattr(hf_engine, "compute_step", lambda *all: time.sleep(0.02) or step(*all))
+    with Stack(GatewaySettings(api_key=["unused", "other"])) as stack:
+        engine = serve(stack, make_seeing(tmp_path, "gemma3"), "max_num_seqs=2", "draft_tokens=0")
+        other = Api(stack.url, stack.model, "other")
+        other.chat(messages_of(CHATS[1]), max_tokens=1)
+        long = {"n": 4, "max_tokens": 400, "ignore_eos": True, "stream": True}
+        with stack.chat(messages_of(CHATS[0]), **long):
+            wait_until(lambda: engine.load.running == 2)
+            other.chat(messages_of(CHATS[1]), max_tokens=1)
+            assert engine.load.running and engine.load.waiting
+
+
 def test_a_request_that_is_cancelled_while_it_is_encoded_frees_its_place(
     gateway, tmp_path, monkeypatch
 ):
@@ -193,19 +208,25 @@ def test_a_request_that_is_cancelled_while_it_is_encoded_frees_its_place(
     check(gateway, tmp_path, CHATS[:2])
 
 
+@pytest.mark.parametrize("architecture", ["gemma4", "idefics3", "qwen3_5"])
 @pytest.mark.parametrize("is_asked", [True, False])
 def test_text_alone_is_served_if_asked_or_if_the_vision_weights_are_gone(
-    gateway, is_asked, tmp_path
+    gateway, architecture, is_asked, tmp_path
 ):
-    serve(gateway, folder := make_seeing(tmp_path / f"whole-{is_asked}", "qwen3_5"))
+    serve(
+        gateway, folder := make_seeing(tmp_path / f"whole-{architecture}-{is_asked}", architecture)
+    )
     expected = gateway.say("Hi", max_tokens=6)
-    folder = folder.rename(tmp_path / f"text-{is_asked}")
+    folder = folder.rename(tmp_path / f"text-{architecture}-{is_asked}")
     if not is_asked:
-        models.edit_tensors(folder, lambda old: {k: v for k, v in old.items() if "visual" not in k})
+        models.edit_tensors(folder, lambda old: {k: v for k, v in old.items() if "vis" not in k})
     serve(gateway, folder, *["language_model_only=true"] * is_asked)
     assert gateway.say("Hi", max_tokens=6) == expected
     error = gateway.refusal("/v1/chat/completions", messages=messages_of(CHATS[0]))
     assert "can take images" in error["message"]
+    settings = EngineSettings(device="cpu", engine_arg=["language_model_only=true"] * is_asked)
+    model = ModelLoader(models.checkpoint(folder), WorkerSettings(engine=settings)).load()
+    assert [name for name in model.state_dict() if "vis" in name] == []
 
 
 def test_an_input_that_the_engine_would_lose_is_refused(gateway, tmp_path, monkeypatch):

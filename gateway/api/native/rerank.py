@@ -37,9 +37,11 @@ class Document(Body):
 class RerankRequest(Truncation):
     refused = {
         **Truncation.refused,
+        "activation": (True,),
         "instruction": ("",),
         "max_chunks_per_doc": (1,),
         "max_tokens_per_query": (0,),
+        "normalize": (True,),
         "rank_fields": (["text"],),
         "raw_scores": (False,),
         "use_activation": (True,),

@@ -163,12 +163,17 @@ def test_a_stored_response_keeps_its_image_and_truncation_counts_it(api):
     assert 5 < len(sent(api)[1]) < 25 and sent(api)[1][-1] == BLUE
 
 
-def test_truncation_does_not_load_or_limit_the_images_that_it_drops(api):
+def test_truncation_is_not_stopped_by_the_images_that_it_drops(api):
     expired = user([{"type": "input_image", "image_url": f"{api.listed.url}/gone"}])
     turns = [expired, assistant("Yes."), *[user(content(RED)), assistant("Yes.")] * 40]
     api.listed.paths.clear()
     api.ok("/v1/responses", input=[*turns, user(content(BLUE))], truncation="auto")
     assert sent(api)[1][-2:] == [RED, BLUE] and api.listed.paths == []
+    wordy = [expired, assistant("Yes."), *[user("Tell me more. " * 9), assistant("Yes.")] * 30]
+    api.ok("/v1/responses", input=[*wordy, user(content(BLUE))], truncation="auto")
+    assert sent(api)[1] == [BLUE]
+    error = api.refusal("/v1/responses", input=[*wordy[:4], user("And?")], truncation="auto")
+    assert "404" in error["message"]
     crowded = [user(content(*[RED] * 30)), assistant("Yes."), user(content(BLUE))]
     api.ok("/v1/responses", input=crowded, truncation="auto")
     assert sent(api)[1] == [BLUE]

@@ -56,7 +56,7 @@ class HfEngine:
 
     @property
     def is_full(self) -> bool:
-        return self._scheduler.is_full
+        return self._scheduler.is_full or bool(self._images and self._images.is_full)
 
     @property
     def is_downloading(self) -> bool:

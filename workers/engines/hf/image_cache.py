@@ -5,6 +5,7 @@ import asyncio
 from cachetools import LRUCache
 
 from corral.protocol.wire import Image, Submit
+from corral.runtime.turns import FairSemaphore
 from corral.workers.engines.hf.images import EncodedImage, PromptImages
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.thread import TensorThread
@@ -22,13 +23,18 @@ class ImageCache:
         )
         self._one_at_a_time = asyncio.Lock()
         # A submit keeps its images whatever the cache drops, so a long queue must not have any.
-        self._places = asyncio.Semaphore(options.max_num_seqs)
-        self._holders: set[int] = set()
+        self._places = FairSemaphore(options.max_num_seqs)
+        self._holders: dict[int, str] = {}
+        """The tenant of each submit that has a place."""
+
+    @property
+    def is_full(self) -> bool:
+        return self._places.has_waiters
 
     async def acquire(self, submit: Submit) -> PromptImages:
         """Return a submit's images. Call `release` when it has ended, even if this raises."""
-        await self._places.acquire()
-        self._holders.add(submit.id)
+        await self._places.acquire(submit.tenant)
+        self._holders[submit.id] = submit.tenant
         # Hits first, or in a chat that outgrows the cache each image would push out the next.
         found = {i.digest: self._encoded.get((submit.cache_salt, i.digest)) for i in submit.images}
         encoded = []
@@ -39,8 +45,7 @@ class ImageCache:
 
     def release(self, submit_id: int) -> None:
         if submit_id in self._holders:
-            self._holders.remove(submit_id)
-            self._places.release()
+            self._places.release(self._holders.pop(submit_id))
 
     async def _encode(self, submit: Submit, image: Image) -> EncodedImage:
         await self._one_at_a_time.acquire()

@@ -17,6 +17,7 @@ from corral.model.weights import find_weights
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_device, choose_dtype, free_bytes, gigabytes
 from corral.workers.engines.hf.checks import check_generator
+from corral.workers.engines.hf.modules import drop_vision
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.quantization import prepare_quantization, stays_quantized
 
@@ -31,11 +32,10 @@ class ModelLoader:
         self._trust = settings.profile.trust_remote_code
         self.device = _choose_device(settings.engine)
         self._config, auto_classes = check_generator(checkpoint, settings.profile)
-        self._text_class = getattr(transformers, auto_classes[0])
-        self._whole_class = getattr(transformers, auto_classes[-1])
-        text_only = Options.parse(settings.engine.engine_arg).language_model_only
-        self.with_vision = bool(processor_files(checkpoint)) and not text_only
-        """Whether the vision part is loaded too. That ends if its weights prove to be missing."""
+        self._text_only = Options.parse(settings.engine.engine_arg).language_model_only
+        self.with_vision = bool(processor_files(checkpoint)) and not self._text_only
+        """Whether the model is to see. That ends if the weights for it prove to be missing."""
+        self._auto_class = getattr(transformers, auto_classes[-1 if self.with_vision else 0])
         self._dtype = choose_dtype(settings.engine.dtype, self.device, self._config.dtype)
         self._quantization = prepare_quantization(checkpoint, self._config, self.device)
         with self._explaining_failures():
@@ -57,10 +57,6 @@ class ModelLoader:
             with self._explaining_failures():
                 self._from_pretrained(device_map="meta", use_kernels=False)
 
-    @property
-    def _auto_class(self) -> Any:
-        return self._whole_class if self.with_vision else self._text_class
-
     def _from_pretrained(self, **options: Any) -> Any:
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
@@ -76,11 +72,8 @@ class ModelLoader:
         )
         # transformers fills these with random numbers, and the model would talk nonsense.
         missing = sorted(report["missing_keys"])
-        if missing and self._auto_class is not self._text_class:
-            log.warning("%s takes only text, as it lacks %s.", self._checkpoint.model, missing[0])
-            self.with_vision = False
-            del model
-            return self._from_pretrained(**options)
+        if missing or self._text_only:
+            missing = self._without_vision(model, missing)
         if missing:
             raise SetupError(
                 f"{self._checkpoint.model} lacks {len(missing)} weights of a text generator, such "
@@ -94,6 +87,16 @@ class ModelLoader:
             )
         return model
 
+    def _without_vision(self, model: Any, missing: list[str]) -> list[str]:
+        """Drop the model's vision part, and return the weights that are still missing."""
+        whole = set(model.state_dict())
+        drop_vision(model)
+        dropped = whole.difference(model.state_dict())
+        if self.with_vision and dropped.issuperset(missing):
+            log.warning("%s takes only text, as it lacks %s.", self._checkpoint.model, missing[0])
+        self.with_vision = False
+        return [name for name in missing if name not in dropped]
+
     def _check_room(self) -> None:
         if stays_quantized(self._quantization):
             needed, form, halve = find_weights(self._checkpoint).size, "it is stored", ""
@@ -102,6 +105,8 @@ class ModelLoader:
                 outline = self._auto_class.from_config(
                     copy.deepcopy(self._config), trust_remote_code=self._trust
                 )
+            if self._text_only:
+                drop_vision(outline)
             needed, form = outline.num_parameters() * self._dtype.itemsize, _name(self._dtype)
             halve = " --dtype bfloat16 (without --quantize)," if form == "float32" else ""
         if needed > (free := free_bytes(self.device)):

@@ -15,21 +15,35 @@ class FairSemaphore:
         self._holders = Counter[str]()
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
 
+    @property
+    def has_waiters(self) -> bool:
+        return any(not each.cancelled() for queue in self._waiting.values() for each in queue)
+
     @contextlib.asynccontextmanager
     async def turn(self, tenant: str) -> AsyncIterator[None]:
         """Wait for a slot, and hold it during the block."""
+        await self.acquire(tenant)
+        try:
+            yield
+        finally:
+            self.release(tenant)
+
+    async def acquire(self, tenant: str) -> None:
         granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(granted)
         self._grant()
         try:
             await granted
-            yield
-        finally:
+        except asyncio.CancelledError:
             if not granted.cancelled():
-                self._holders -= Counter([tenant])
-                if tenant in self._waiting:
-                    self._waiting[tenant] = self._waiting.pop(tenant)  # To the back.
-                self._grant()
+                self.release(tenant)
+            raise
+
+    def release(self, tenant: str) -> None:
+        self._holders -= Counter([tenant])
+        if tenant in self._waiting:
+            self._waiting[tenant] = self._waiting.pop(tenant)  # To the back.
+        self._grant()
 
     def _grant(self) -> None:
         while self._waiting and self._holders.total() < self._slots:
