@@ -44,6 +44,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path not in slow_files))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _free_references():
+    yield
+    if models.reference_model.cache_info().currsize:
+        models.free_references()
+
+
 @pytest.fixture(scope="session")
 def granite():
     """The default model, with an embedding model beside it."""

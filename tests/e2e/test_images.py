@@ -37,7 +37,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    return [reference_answer(folder, turns, LENGTH) for turns in CHATS]
+    answers = [reference_answer(folder, turns, LENGTH) for turns in CHATS]
+    models.free_references()
+    return answers
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def fleet(folder):
 
 
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
-def test_answers_and_counts_equal_transformers_among_text_requests(fleet, expected, engine):
+def test_answers_and_counts_equal_transformers_among_text_requests(expected, fleet, engine):
     api = Api(fleet.url, engine)
     with ThreadPoolExecutor(len(CHATS)) as pool:
         replies = list(pool.map(lambda turns: answer(api, turns, LENGTH), CHATS))

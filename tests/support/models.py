@@ -1,8 +1,11 @@
 """The models and tokenizers that tests use, and transformers as the reference."""
 
+import ctypes
 import functools
+import gc
 import json
 import os
+import platform
 import shutil
 from importlib.resources import files
 from pathlib import Path
@@ -114,6 +117,14 @@ def reference_model(model):
 
     checkpoint(model).fetch_weights()
     return AutoModelForCausalLM.from_pretrained(checkpoint(model).folder, dtype=torch.float32)
+
+
+def free_references():
+    """Give back the reference models' memory, which servers in other processes need."""
+    reference_model.cache_clear()
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reference_ids(model, prompt_ids, max_tokens, **options):
