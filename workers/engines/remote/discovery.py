@@ -25,11 +25,6 @@ async def connect(
     """
     try:
         server = await _identify(client, tokenizer, vocab_size, model)
-        if kind == "embedding" and isinstance(server, LlamaServer):
-            raise SetupError(
-                "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
-                "model's. Serve an embedding model with vLLM or with --engine hf."
-            )
         if difference := await find_difference(tokenizer, vocab_size, server.detokenize):
             raise SetupError(
                 f"The server at {client.url} has another tokenizer than the model: {difference}. "

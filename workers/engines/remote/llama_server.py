@@ -116,6 +116,12 @@ class LlamaServer(Server):
             )
         return token
 
+    async def embed(self, token_ids: list[int]) -> list[float]:
+        raise SetupError(
+            "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
+            "model's. Serve an embedding model with vLLM or with --engine hf."
+        )
+
     async def _one_token(self, request: Completion, allowed: Mask) -> dict[str, Any]:
         bias: dict[int, float] = dict(request.sampling.logit_bias)
         # Lifting a few is a far shorter request, but a repetition penalty would scale the lift.

@@ -71,6 +71,10 @@ class Server(ABC):
     async def choose(self, request: Completion, allowed: Mask) -> Token:
         """Sample the next token from those allowed."""
 
+    @abstractmethod
+    async def embed(self, token_ids: list[int]) -> list[float]:
+        """Return the embedding of these ids. Raise `SetupError` if the server's is not usable."""
+
     async def score(self, request: Completion, start: int) -> list[Token]:
         """Return the prompt's tokens from `start` on, with their log-probabilities.
 
@@ -88,9 +92,6 @@ class Server(ABC):
     async def force(self, request: Completion, token_id: int) -> Token:
         """Have the server take this token next, to learn its log-probability."""
         return await self.choose(request, self.mask_of([token_id]))
-
-    async def embed(self, token_ids: list[int]) -> list[float]:
-        raise NotImplementedError
 
     def mask_of(self, token_ids: list[int]) -> Mask:
         mask = np.zeros(self.vocab_size, np.bool_)
