@@ -125,11 +125,10 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
 
 def _image_refusal(name: str, model: "Model") -> str | None:
     """Return the message with which a gateway here would refuse a sound image, or None."""
-    import PIL.Image
-
     from corral.cli.counters import LocalCounter
+    from corral.model.processor import sample_image
 
-    PIL.Image.new("RGB", (224, 56)).save(file := io.BytesIO(), "PNG")
+    sample_image().save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     with closing(LocalCounter(name, model)) as counter:
         try:

@@ -15,8 +15,6 @@ from corral.model.checkpoint import Checkpoint
 _OWN_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _FILES_THAT_NAME_THE_CLASS = (*reversed(_OWN_FILES), "tokenizer_config.json", "config.json")
-# Flat, so that a processor which cuts tiles has few to prepare.
-_SAMPLE_SIZE = (224, 56)
 
 
 def processor_files(checkpoint: Checkpoint) -> dict[str, str]:
@@ -57,12 +55,17 @@ def load_processor(folder: Path) -> Any:
     except Exception as error:  # Each processor has checks of its own.
         raise SetupError(f"its processor cannot be loaded: {_cause(error)}") from error
     try:
-        expand(processor, PIL.Image.new("RGB", _SAMPLE_SIZE))
+        expand(processor, sample_image())
     except Exception as error:
         raise SetupError(
             f"its {stock.__name__} does not say which tokens stand for an image ({_cause(error)})"
         ) from error
     return processor
+
+
+def sample_image() -> PIL.Image.Image:
+    """Return a picture to try a processor with. It is flat, so that it has few tiles."""
+    return PIL.Image.new("RGB", (224, 56))
 
 
 def expand(processor: Any, image: Any) -> str:

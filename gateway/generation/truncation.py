@@ -58,7 +58,8 @@ async def messages_to_drop(
         return 0
 
     # A binary search that first tries the most that may fit, which usually does.
-    low = middle = await fewest_for_the_images()
+    has_images = Conversation(tuple(messages)).image_parts()
+    low = middle = await fewest_for_the_images() if has_images else 0
     high = len(groups)
     while low < high:
         if await fits_without(middle):
