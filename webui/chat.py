@@ -72,6 +72,7 @@ class ChatTab:
         asking = [page.key, page.model, self._chat, self._box, self._editing, *settings]
         answering = [*shown, self._box, self._stop, *self._idle_only]
         measuring = [page.key, page.model, self._chat, self._box, self._editing, settings[0]]
+        last_change = gr.State("")
         for change in (
             gr.on(
                 [self._box.submit, send.click],
@@ -94,10 +95,16 @@ class ChatTab:
         ):
             change.then(
                 _choices, self._chat, self._saved, js="(chat) => corral.save(chat)", **NO_PROGRESS
-            ).then(self._measure, measuring, self._meter, **NO_PROGRESS)
-        typed = [self._box.change, page.model.change, settings[0].change]
+            ).then(lambda: secrets.token_hex(4), None, last_change, **NO_PROGRESS)
+        # One event alone writes the meter. With several, an older count could arrive last.
+        changes = [self._box.change, page.model.change, settings[0].change, last_change.change]
         gr.on(
-            typed, self._measure, measuring, self._meter, trigger_mode="always_last", **NO_PROGRESS
+            changes,
+            self._measure,
+            measuring,
+            self._meter,
+            trigger_mode="always_last",
+            **NO_PROGRESS,
         )
         self._stop.click(self._halt, **NO_PROGRESS)
         editor = [self._box, self._editing, draft]

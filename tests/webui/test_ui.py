@@ -1,5 +1,6 @@
 """The UI in a real Chromium."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -8,6 +9,7 @@ import signal
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from corral.gateway.http.uploads import Uploads
 from corral.settings import GatewaySettings
 from harness.api import Api
 from harness.processes import Process, run, wait_until
@@ -235,6 +237,32 @@ def test_the_model_list_follows_the_fleet(standalone, visit):
     expect(picker).to_have_value("second")
     second.stop()
     expect(page.get_by_role("alert")).to_contain_text("No model is ready")
+
+
+def test_a_slow_count_of_an_older_draft_never_replaces_a_newer_one(standalone, visit, monkeypatch):
+    engine = standalone.add("smol", models.profile(models.SMOL))
+    page = visit(standalone.page, "smol")
+    expect(page.locator(".meter")).to_be_visible()
+    receive, delays = Uploads.receive, []
+
+    async def delay_the_empty_draft(*arguments):
+        body = await receive(*arguments)
+        if re.search(rb'"content": ?""', body):
+            delays.append("began")
+            await asyncio.sleep(1)
+            delays.append("ended")
+        return body
+
+    monkeypatch.setattr(Uploads, "receive", delay_the_empty_draft)
+    button(page, "New chat").click()
+    wait_until(lambda: delays)
+    message_box(page).fill("Hello 🦩")
+    wait_until(lambda: delays.count("began") == delays.count("ended"))
+    page.wait_for_timeout(500)
+    tokens = len(models.chat_ids(models.SMOL, [user("Hello 🦩")]))
+    expect(page.locator(".meter")).to_have_text(f"{tokens} of 8,192 tokens")
+    engine.stop()
+    wait_until(lambda: not standalone.workers())
 
 
 def test_no_second_tab_reload_edit_or_retry_loses_text(standalone, visit):
