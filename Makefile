@@ -71,7 +71,7 @@ $(VENV)/run.stamp: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/dev.stamp: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,ray,redis,dev]'
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,ray,redis,postgres,otel,dev]'
 	@touch $@
 
 $(VENV)/node.stamp: Makefile | $(BIN)/uv
@@ -96,7 +96,7 @@ endif
 $(VENV)/gpu.stamp: pyproject.toml | $(BIN)/uv
 	@nvidia-smi -L || { echo "make gpu-check needs an NVIDIA GPU and its driver." >&2; exit 1; }
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(GPU)
-	$(INSTALL) --python $(GPU) --editable '.[hf,vllm,redis,dev]'
+	$(INSTALL) --python $(GPU) --editable '.[hf,vllm,redis,postgres,otel,dev]'
 	@touch $@
 
 $(VENV)/router.stamp: | $(BIN)/uv
@@ -106,7 +106,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium socat ip:iproute2; do \
+	@missing=$$(for name in redis-server chromium socat ip:iproute2 pg_ctlcluster:postgresql prometheus; do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
-	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq $$missing >/dev/null; fi
+	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

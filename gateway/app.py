@@ -12,7 +12,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from corral import __version__
-from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.native import choose, counting, rerank, status, tokens
 from corral.gateway.api.openai import chat, completions, embeddings, models
@@ -54,7 +53,7 @@ def create_app(services: Services) -> FastAPI:
         app.include_router(api.router)
     app.add_exception_handler(HTTPException, reraise_http_exception)
     app.add_exception_handler(RequestValidationError, reraise_validation_error)
-    app.add_middleware(RequestMiddleware, services, Keyring(settings.api_key, settings.keys))
+    app.add_middleware(RequestMiddleware, services)
     if settings.cors_origin:
         # Outermost, so that a page can read errors too.
         app.add_middleware(

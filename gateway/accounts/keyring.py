@@ -28,7 +28,11 @@ class Keyring:
         self._load()
 
     def find(self, secret: str) -> Key | None:
-        """Return the key with this secret, or None. Reload the file first if it has changed."""
+        """Return the key with this secret, or None."""
+        return self.with_hash(digest(secret))
+
+    def with_hash(self, sha256: str) -> Key | None:
+        """Return the key with this hash, or None. Reload the file first if it has changed."""
         if self._path and (now := time.monotonic()) > self._next_check:
             self._next_check = now + _RECHECK_SECONDS
             if (version := self._file_version()) != self._seen_version:
@@ -37,7 +41,7 @@ class Keyring:
                     self._load()
                 except SetupError as error:
                     log.error("%s The keys that it held before stay valid.", error)
-        return self._keys.get(digest(secret))
+        return self._keys.get(sha256)
 
     def _load(self) -> None:
         listed = KeyFile.read(self._path).keys if self._path else []

@@ -1,5 +1,6 @@
 """The objects that all of a gateway's requests share."""
 
+from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.accounts.ledger import Ledger
 from corral.gateway.accounts.quotas import Quotas
 from corral.gateway.constraints.pool import CompilerPool
@@ -17,6 +18,7 @@ class Services:
 
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
+        self.keyring = Keyring(settings.api_key, settings.keys)
         self.redis = connect(settings.redis) if settings.redis else None
         self.quotas = Quotas(Ledger(self.redis), settings.quota_wait)
         self.fleet = Fleet(settings.routing)

@@ -11,11 +11,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.errors import BodyTimedOut, Unauthorized
-from corral.gateway.accounts.keyring import Keyring
-from corral.gateway.accounts.keys import Key
+from corral.errors import BodyTimedOut
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
+from corral.gateway.http.authentication import authenticate
 from corral.gateway.http.errors import error_reply
 from corral.gateway.http.uploads import Uploads
 
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
-_OPEN_PATHS = ("/health", "/ready")
 _CLIENT_LEFT = 499
 _CANCEL_AGAIN_SECONDS = 0.1
 _CONTEXT = "corral.context"
@@ -41,9 +39,8 @@ class RequestMiddleware:
     It is pure ASGI, because Starlette's HTTP middleware is slow per event and hides disconnects.
     """
 
-    def __init__(self, app: ASGIApp, services: Services, keyring: Keyring) -> None:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
-        self._keyring = keyring
         self._services = services
         self._uploads = Uploads(services.settings)
 
@@ -58,7 +55,7 @@ class RequestMiddleware:
         context = scope[_CONTEXT] = RequestContext(self._services, request_id)
         reply = _Reply(send, context)
         try:
-            context.key = self._authenticate(scope["path"], headers)
+            context.key = authenticate(self._services.keyring, scope["path"], headers)
             body = await self._uploads.receive(context, headers, receive)
             context.size = len(body)
             await self._serve_until_disconnect(scope, body, receive, reply)
@@ -73,20 +70,6 @@ class RequestMiddleware:
             self._uploads.release(context)
             del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
-
-    def _authenticate(self, path: str, headers: Headers) -> Key | None:
-        keyring = self._keyring
-        if not keyring.is_locked or path in _OPEN_PATHS:
-            return None
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        if key := next(filter(None, map(keyring.find, given)), None):
-            return key
-        raise Unauthorized(
-            "The API key is not valid."
-            if any(given)
-            else "An API key is needed, as Authorization: Bearer KEY."
-        )
 
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
         """Count and log the request. Nothing that a client wrote goes into a label or the log."""
