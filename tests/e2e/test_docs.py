@@ -78,7 +78,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_example_files_are_valid(tmp_path, monkeypatch):
     monkeypatch.setenv("TEAM_KEY", "secret")
     monkeypatch.setenv("REDIS_URL", "redis://127.0.0.1:1")
-    pages = {"cluster.yaml": "deploy.md", "fleet.yaml": "fleet.md", "keys.yaml": "operations.md"}
+    pages = {"cluster.yaml": "deploy.md", "fleet.yaml": "fleet.md", "keys.yaml": "keys.md"}
     for name, page in pages.items():
         (tmp_path / name).write_text(*blocks(page, "yaml"))
     assert len(read_cluster_file(tmp_path / "cluster.yaml").models) == 1
