@@ -1,11 +1,12 @@
 """Defines a record, and makes one from the fields of a row or an object."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from corral.errors import CorralError, quote
+from corral.records.columns import list_columns
 from corral.records.sharegpt import from_sharegpt, wrap_tools
 
 _STANDARD_NAMES = {
@@ -29,6 +30,14 @@ class RecordError(CorralError):
         return cls(f"line {line}: {problem}")
 
 
+class UnknownColumn(RecordError):
+    """A file has no column of a name that was asked for."""
+
+    def __init__(self, name: str, columns: Iterable[str]) -> None:
+        super().__init__(f"no column is called {quote(name)}. It has: {list_columns(columns)}.")
+        self.name = name
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """A raw prompt in `text`, a conversation in `messages`, or questions and answers in both."""
@@ -39,6 +48,8 @@ class Record:
     tools: Any = None
     uncounted: tuple[str, ...] = ()
     """Fields that mean nothing to a model, such as an id."""
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """All that the file holds for this record, under the file's own names."""
 
     def as_input(self, *, plain: bool) -> Any:
         """Return the record as an input of `/tokenlen`.
@@ -78,10 +89,26 @@ def is_conversation(value: Any) -> bool:
     )
 
 
+def own_fields(value: Any) -> dict[str, Any]:
+    """Return a value's fields. A bare string is the field `text`, and a bare chat `messages`."""
+    if isinstance(value, str):
+        return {"text": value}
+    if is_conversation(value):
+        return {"messages": value}
+    return value if isinstance(value, dict) else {}
+
+
+def make_row(value: Any, line: int) -> Record:
+    """Make a record that has only fields, whatever their names are."""
+    if not (fields := own_fields(value)):
+        raise RecordError.at(line, f"{quote(value)} is not a record. One is text, or has fields.")
+    return Record(line, fields=fields)
+
+
 def make_record(value: Any, line: int) -> Record:
     """Make a record from a string, a list of messages, or an object with known fields."""
     if isinstance(value, str):
-        return Record(line, text=value)
+        return Record(line, text=value, fields=own_fields(value))
     if is_conversation(value):
         value = {"messages": value}
     if not isinstance(value, dict):
@@ -101,7 +128,7 @@ def make_record(value: Any, line: int) -> Record:
         content = {"text": fields.take_text("text")}
     else:
         raise RecordError.at(line, f"a record has {EXPECTED}; this one has {quote(list(value))}.")
-    return Record(line, **content, uncounted=fields.unused_names())
+    return Record(line, **content, uncounted=fields.unused_names(), fields=value)
 
 
 class _Fields:

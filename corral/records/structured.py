@@ -2,59 +2,96 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import yaml
 
 from corral.errors import quote
-from corral.records.record import Record, RecordError, is_conversation, make_record, standard_name
+from corral.records.columns import missing_columns
+from corral.records.record import (
+    Record,
+    RecordError,
+    is_conversation,
+    make_record,
+    make_row,
+    own_fields,
+    standard_name,
+)
 
 # Joining files that each begin with a byte-order mark leaves marks between the values.
 _GAP = re.compile(r"[\s\ufeff]*")
 _ARRAY_GAP = re.compile(r"[\s,]*")
 
 
-def read_json(text: str) -> list[Record]:
+def read_json(text: str, columns: Sequence[str] | None = None) -> list[Record]:
     """Read records from any number of JSON values in a row, which also covers JSON Lines."""
+    make = make_record if columns is None else make_row
     records: list[Record] = []
     for value, start, end, line in _json_values(text, 0, len(text), 1, _GAP):
-        if isinstance(value, list) and not is_conversation(value):
+        if _is_list_of_records(value, columns):
             items = _json_values(text, start + 1, end - 1, line, _ARRAY_GAP)
-            records += (make_record(item, item_line) for item, _, _, item_line in items)
+            records += (make(item, item_line) for item, _, _, item_line in items)
         else:
-            records += _records_in(value, line)
+            is_alone = not records and bool(_GAP.fullmatch(text, end))
+            records += _records_in(value, line, columns, is_alone)
     return records
 
 
-def read_yaml(text: str) -> list[Record]:
+def read_yaml(text: str, columns: Sequence[str] | None = None) -> list[Record]:
     try:
-        documents = list(yaml.load_all(text, _TextLoader))
+        documents = list(filter(None, yaml.load_all(text, _TextLoader)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise RecordError.at(line, f"not valid YAML: {error.problem}.") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise RecordError.at(line, f"not valid YAML: {error.reason}.") from error
-    return [record for document in documents if document for record in _records_in(document, 1)]
+    return [
+        record
+        for document in documents
+        for record in _records_in(document, 1, columns, is_alone=len(documents) == 1)
+    ]
 
 
-def _records_in(value: Any, line: int) -> Iterator[Record]:
+def _records_in(
+    value: Any, line: int, columns: Sequence[str] | None, is_alone: bool
+) -> Iterator[Record]:
+    """Yield the records of one top-level value. `is_alone` says that the file has no other."""
+    make = make_record if columns is None else make_row
     key = _key_of_records(value) if isinstance(value, dict) else None
+    if key and columns:
+        # The object may itself be a record that holds a list, such as a post with its comments.
+        outer, inner = _count_columns(columns, [value]), _count_columns(columns, value[key])
+        if outer > inner or (outer == inner and not is_alone):
+            key = None
     items = value[key] if key else value
-    if not isinstance(items, list) or is_conversation(items):
+    if not _is_list_of_records(items, columns):
         items = [items]
     # InstructLab's other keys are known to be about the file.
     beside = tuple(name for name in value if name != key) if key and key != "seed_examples" else ()
     for number, item in enumerate(items, 1):
         try:
-            record = make_record(item, getattr(item, "line", line))
+            record = make(item, getattr(item, "line", line))
         except RecordError as error:
             raise (
                 RecordError(f"{error} (Item {number} of {quote(key)}.)") if key else error
             ) from None
         yield replace(record, uncounted=record.uncounted + beside)
+
+
+def _is_list_of_records(value: Any, columns: Sequence[str] | None) -> bool:
+    """Say whether a value is a list, and not one chat. Rows of staff also have a `role`."""
+    return isinstance(value, list) and (
+        not is_conversation(value) or bool(columns and _count_columns(columns, value))
+    )
+
+
+def _count_columns(columns: Sequence[str], items: Iterable[Any]) -> int:
+    """Return how many of the columns the items have."""
+    names = {name for item in items for name in own_fields(item)}
+    return len(columns) - len(missing_columns(columns, names))
 
 
 def _key_of_records(value: dict[str, Any]) -> str | None:
