@@ -74,6 +74,18 @@ class GatewayClient:
         ) as response:
             return json.loads(await response.read())
 
+    async def upload(self, name: str, content: bytes, purpose: str) -> str:
+        """Store a file at the gateway, and return its id."""
+        form = aiohttp.FormData({"purpose": purpose})
+        form.add_field("file", io.BytesIO(content), filename=name)
+        async with self._request("POST", "/v1/files", form, None) as response:
+            return str(json.loads(await response.read())["id"])
+
+    async def download(self, file_id: str) -> bytes:
+        """Return the content of a file that the gateway stores."""
+        async with self._request("GET", f"/v1/files/{file_id}/content", None, None) as response:
+            return await response.read()
+
     async def stream(
         self, path: str, body: Body, *, api_key: str | None = None
     ) -> AsyncGenerator[Any]:
@@ -90,7 +102,7 @@ class GatewayClient:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, method: str, path: str, body: Body | None, api_key: str | None
+        self, method: str, path: str, body: Body | aiohttp.FormData | None, api_key: str | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
         # A user and password in the URL take the header that the key would go in.
@@ -99,7 +111,7 @@ class GatewayClient:
             async with self._session.request(
                 method,
                 self.url + path,
-                data=None if body is None else _as_json(body),
+                data=_as_json(body) if isinstance(body, dict) else body,
                 headers={"authorization": f"Bearer {key}"} if key else None,
                 allow_redirects=False,
             ) as response:
