@@ -66,6 +66,12 @@ class Forbidden(CorralError):
     code = "model_not_allowed"
 
 
+class RouteForbidden(Forbidden):
+    """The API key's role does not include this route."""
+
+    code = "route_not_allowed"
+
+
 class NotFound(CorralError):
     """What the request refers to does not exist."""
 

@@ -1,21 +1,25 @@
-"""Reads the YAML file that lists keys, and adds to it."""
+"""Reads the YAML file that lists keys, and adds and removes its entries."""
 
 import io
+import json
 import re
 import shutil
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import yaml
 from msgspec import Struct
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from corral.errors import SetupError, first_line
+from corral.gateway.accounts.expiry import parse_time
 from corral.gateway.accounts.keys import Key
 
 # The `---` that may open a file, with the comments above it.
 _OPENING = re.compile(rb"(?:#.*\n|\r?\n)*---\r?\n")
+_DASH_LINE = re.compile(r"^ *-\s", re.MULTILINE)
 
 
 class KeyFile(Struct, forbid_unknown_fields=True):
@@ -35,7 +39,7 @@ class KeyFile(Struct, forbid_unknown_fields=True):
     @classmethod
     def read(cls, path: Path) -> "KeyFile":
         try:
-            return msgspec.yaml.decode(path.read_bytes(), type=cls)
+            return _decode(path.read_bytes())
         except OSError as error:
             raise SetupError(
                 f"Cannot read {path}: {error.strerror}. `corral key NAME --keys {path}` makes it."
@@ -55,11 +59,80 @@ def add_key(path: Path, entry: dict[str, Any]) -> None:
         key = msgspec.convert(entry, Key)
         wanted = KeyFile(1, [*(listed or ()), key])  # Refuses a name that is taken.
         content = _with_key(path.read_bytes() if path.exists() else b"version: 1", key)
-        if msgspec.yaml.decode(content, type=KeyFile) != wanted:
+        if _decode(content) != wanted:
             raise ValueError("rewriting it would change its other keys")
         _replace(path.resolve(), content)  # A link may lead to another file system.
     except (ValueError, msgspec.DecodeError, YAMLError, OSError) as error:
         raise SetupError(f"Cannot add {entry['name']} to {path}: {first_line(error)}.") from error
+
+
+def remove_key(path: Path, name: str) -> None:
+    """Remove a key's entry from the file, and leave the rest of its text as it is."""
+    listed = KeyFile.read(path).keys or []
+    names = [key.name for key in listed]
+    if name not in names:
+        raise SetupError(
+            f"{path} has no key named {name}. `corral key --list --keys {path}` shows its keys."
+        )
+    try:
+        content = _without_entry(path.read_bytes(), names.index(name))
+        if (_decode(content).keys or []) != [key for key in listed if key.name != name]:
+            raise ValueError("rewriting it would change its other keys")
+        _replace(path.resolve(), content)
+    except OSError as error:
+        raise SetupError(f"Cannot revoke {name} in {path}: {first_line(error)}.") from error
+    except (ValueError, LookupError, msgspec.DecodeError, yaml.YAMLError) as error:
+        raise SetupError(
+            f"Cannot revoke {name} in {path} without changing its other keys, which may refer to "
+            "that entry. Delete it by hand."
+        ) from error
+
+
+def _decode(content: bytes) -> KeyFile:
+    """Return a file's keys. Each `expires` may be a YAML date or time, or a text."""
+    try:
+        document = msgspec.yaml.decode(content)
+    except (msgspec.DecodeError, ValueError) as error:
+        if isinstance(error.__cause__, yaml.YAMLError):
+            raise
+        # YAML takes 2031-02-30 for a date, and then fails to make one without saying where.
+        raise msgspec.ValidationError("it has a date, time or number that does not exist") from None
+    entries = document.get("keys") if isinstance(document, dict) else None
+    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        if isinstance(entry, dict) and entry.get("expires") is not None:
+            try:
+                entry["expires"] = parse_time(entry["expires"])
+            except ValueError:
+                raise msgspec.ValidationError(
+                    "Expected a date such as 2031-01-31, or a time such as 2031-01-31T18:00:00Z "
+                    f"- at `$.keys[{index}].expires`"
+                ) from None
+    return msgspec.convert(document, KeyFile)
+
+
+def _without_entry(content: bytes, index: int) -> bytes:
+    """Return the file's content without one of its entries.
+
+    It cuts the text, because a YAML editor would drop the comments that follow the entry too.
+    """
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding)
+    document = yaml.compose(text)
+    assert document  # It has been read as a key file.
+    entries = {field.value: value for field, value in document.value}["keys"]
+    if entries.flow_style:
+        entry = entries.value[index]
+        rest = re.sub(r"\A\s*, *", "", text[entry.end_mark.index :])
+        return (text[: entry.start_mark.index] + rest).encode(encoding)
+    # An entry's text runs from the line of its dash to that of the next entry's.
+    dash_lines = [found.start() for found in _DASH_LINE.finditer(text)]
+    start, end, *_ = [
+        max(line for line in dash_lines if line < entry.start_mark.index)
+        for entry in entries.value[index : index + 2]
+    ] + [entries.end_mark.index]
+    lines = text[start:end].splitlines(keepends=True)
+    comments = "".join(line for line in lines if line.strip()[:1] in ("", "#"))
+    return (text[:start] + comments + text[end:]).encode(encoding)
 
 
 def _with_key(content: bytes, key: Key) -> bytes:

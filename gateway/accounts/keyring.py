@@ -28,11 +28,11 @@ class Keyring:
         self._load()
 
     def find(self, secret: str) -> Key | None:
-        """Return the key with this secret, or None."""
+        """Return the key with this secret, expired or not, or None."""
         return self.with_hash(digest(secret))
 
     def with_hash(self, sha256: str) -> Key | None:
-        """Return the key with this hash, or None. Reload the file first if it has changed."""
+        """Return the key with this hash, expired or not, or None. Reload a changed file first."""
         if self._path and (now := time.monotonic()) > self._next_check:
             self._next_check = now + _RECHECK_SECONDS
             if (version := self._file_version()) != self._seen_version:

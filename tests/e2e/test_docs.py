@@ -51,6 +51,8 @@ def test_shell_examples_run(line, granite, tmp_path):
         # A load test at its real size would take minutes.
         env |= {"CORRAL_URL": granite.url, "CORRAL_MODEL": granite.model, "CORRAL_CHATS": "1"}
         env |= {"CORRAL_MAX_TOKENS": "2", "CORRAL_PROMPT_WORDS": "2"}
+    if line.startswith("corral key"):
+        env |= {"CORRAL_URL": granite.url}
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout or list(tmp_path.glob("*.json"))

@@ -38,7 +38,7 @@ def locked(tmp_path_factory):
             stack.add(name, models.profile(models.SMOL))
 
         def holder(name, *flags):
-            api = Api(stack.url, "smol", new_key(path, name, *flags))
+            api = Api(stack.url, "smol", new_key(path, name, f"--url={stack.url}", *flags))
             wait_until(lambda: api.http.get("/status").is_success)
             return api
 
