@@ -1,0 +1,179 @@
+"""The flags of `corral batch`, and its steps from the input to the report."""
+
+import asyncio
+import codecs
+import math
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from corral.cli.batch.columns import Column, answer_columns, embedding_columns, free_names
+from corral.cli.batch.inputs import parse_records, read_file, read_schema
+from corral.cli.batch.output import OutputFile
+from corral.cli.batch.requests import EMBEDDINGS, Model, RequestBuilder
+from corral.cli.batch.results import Result
+from corral.cli.batch.template import Template
+from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
+from corral.errors import SetupError, quote
+from corral.records import Record, RecordError, column_names
+
+if TYPE_CHECKING:
+    from corral.cli.batch.runner import Runner
+
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_SILENCE_SECONDS = 120
+_FAILURES_NAMED = 5
+
+
+def batch(
+    file: Annotated[
+        str, typer.Argument(help="Text, JSON, JSON Lines, CSV, TSV or YAML; - is standard input.")
+    ],
+    output: Annotated[str, typer.Option(help="The file to write: .jsonl, .ndjson, .csv or .tsv.")],
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="A template, as in 'Sum up: {review}'. Default: each record as it is."),
+    ] = None,
+    schema: Annotated[
+        str | None, typer.Option(help="A file with a JSON Schema that each answer follows.")
+    ] = None,
+    url: GatewayUrl = DEFAULT_URL,
+    api_key: ApiKey = None,
+    model: Annotated[
+        str | None, typer.Option(help="Default: the first that generates text.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")
+    ] = None,
+    format: Annotated[
+        Literal["text", "json", "yaml", "csv"] | None,
+        typer.Option(help="Of the input. Default: by its ending.", case_sensitive=False),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="For files that are not Unicode, such as cp1252.")
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Get new answers, instead of an earlier run's.")
+    ] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Cancel the batch that the same command started.")
+    ] = False,
+) -> None:
+    """Run each record of a file as a batch. Exits 1 if a record fails, and 2 on an error."""
+    from corral.cli.batch.runner import Runner
+    from corral.cli.calls import call
+    from corral.client.gateway import GatewayClient
+
+    if file == "-" and not format:
+        raise SetupError(
+            "Standard input has no file ending to go by. Say what it holds with --format."
+        )
+    if temperature is not None and not math.isfinite(temperature):
+        raise SetupError(f"--temperature is {temperature}; it should be a number, such as 0.7.")
+    target = OutputFile(output, file)
+    template = None if prompt is None else Template(prompt)
+    json_schema = None if schema is None else read_schema(schema)
+    content = read_file(file)
+    records = parse_records(file, content, format, encoding, template)
+
+    client = GatewayClient(
+        gateway_root(url), check_key(api_key), use_proxy=True, silence_seconds=_SILENCE_SECONDS
+    )
+    served = Model.choose(call(client, "/status")["models"], model)
+    builder = RequestBuilder(served, template, system, json_schema, max_tokens, temperature)
+    try:
+        lines = builder.lines(records)
+    except RecordError as error:
+        raise RecordError(f"{file}, {error}") from error
+    runner = Runner(
+        client, served.endpoint, lines, builder.digest(lines), as_json=schema is not None
+    )
+    if cancel:
+        _cancel(runner)
+        return
+    for note in builder.notes(records):
+        _say(f"{file}: {note}")
+    results = _run(runner, file, records, again)
+
+    columns = (
+        embedding_columns(results)
+        if served.endpoint == EMBEDDINGS
+        else answer_columns(results, spread=json_schema if target.is_table else None)
+    )
+    # Without the mark, a spreadsheet would take the output for the input's old code page.
+    _write(target, records, columns, bool(encoding) or content.startswith(_BYTE_ORDER_MARKS))
+    failed = _report_problems(file, records, results)
+    print(
+        f"{served.name} answered {len(records) - failed} of {len(records)} records. See {output}."
+    )
+    raise typer.Exit(1 if failed else 0)
+
+
+def _cancel(runner: "Runner") -> None:
+    if asyncio.run(runner.cancel()):
+        print(
+            "Cancelled. The answers so far are kept, and a run without --cancel goes on from them."
+        )
+    else:
+        print("No batch is running for this file with these flags, so none was cancelled.")
+
+
+def _run(runner: "Runner", file: str, records: list[Record], again: bool) -> list[Result]:
+    from corral.cli.batch.runner import BatchFailed
+
+    try:
+        return asyncio.run(runner.run(again=again))
+    except BatchFailed as error:
+        place = file if error.index is None else _place(file, records, error.index)
+        raise SetupError(f"{place}: {error}") from error
+    except KeyboardInterrupt:
+        _say(
+            "Interrupted. The batch goes on at the gateway. Run the same command"
+            f"{' without --again' if again else ''} to get its answers, or add --cancel to stop it."
+            if runner.has_batch
+            else "Interrupted before a batch was started."
+        )
+        raise typer.Exit(130) from None
+
+
+def _write(
+    target: OutputFile, records: list[Record], columns: list[Column], byte_order_mark: bool
+) -> None:
+    own = column_names(records)
+    names = free_names(columns, own)
+    for name, (wanted, _) in zip(names, columns, strict=True):
+        if name != wanted:
+            _say(f"The name {quote(wanted)} is taken, so the new column is {quote(name)}.")
+    added = zip(*(values for _, values in columns), strict=True)
+    rows = (
+        {**record.fields, **dict(zip(names, values, strict=True))}
+        for record, values in zip(records, added, strict=True)
+    )
+    target.write([*own, *names], rows, byte_order_mark=byte_order_mark)
+
+
+def _report_problems(file: str, records: list[Record], results: list[Result]) -> int:
+    """Name the first records that failed, and return how many did."""
+    if cut := sum(result.finish_reason == "length" and not result.error for result in results):
+        _say(f"{cut} of {len(results)} answers were cut at the token limit. See --max-tokens.")
+    failed = [index for index, result in enumerate(results) if result.error]
+    for index in failed[:_FAILURES_NAMED]:
+        _say(f"{_place(file, records, index)}: {results[index].error}")
+    if failed:
+        _say(
+            f"{len(failed)} of {len(results)} records failed, and the output says why for each. "
+            "Running this again retries only those."
+        )
+    return len(failed)
+
+
+def _place(file: str, records: list[Record], index: int) -> str:
+    # JSON may have all its records on one line.
+    return f"{file}, line {records[index].line} (record {index + 1})"
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,73 @@
+"""Reads the file of records and the schema."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from corral.cli.batch.template import Template
+from corral.errors import SetupError, quote
+from corral.records import Record, RecordError, UnknownColumn, column_names, read_records
+from corral.records.columns import list_columns
+from corral.records.decoding import decode
+
+
+def read_file(name: str) -> bytes:
+    """Return a file's bytes, or for `-` those of standard input."""
+    try:
+        return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    except OSError as error:
+        raise SetupError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def parse_records(
+    name: str, content: bytes, format: str | None, encoding: str | None, template: Template | None
+) -> list[Record]:
+    """Return a file's records: any rows for a template, or else what `corral count` reads."""
+    if template is None:
+        try:
+            return read_records(name, content, format, encoding)
+        except RecordError as error:
+            if _has_rows(name, content, format, encoding):
+                raise RecordError(
+                    f"{error} For columns of any name, pass a --prompt that has them in braces."
+                ) from error
+            raise
+    try:
+        records = read_records(name, content, format, encoding, template.columns)
+    except UnknownColumn as error:
+        braced = f"{{{error.name}}}"
+        raise RecordError(
+            f"{name}: {error} Correct {braced} in --prompt, or write \\{braced} to send it as text."
+        ) from error
+    if not template.columns:
+        raise SetupError(
+            "--prompt names no column, so every record would get the same prompt. Write a "
+            f"column's name in braces. {name} has: {list_columns(column_names(records))}."
+        )
+    return records
+
+
+def read_schema(name: str) -> dict[str, Any]:
+    """Return the JSON Schema in a file, which may be wrapped as in OpenAI's `response_format`."""
+    try:
+        schema = json.loads(decode(read_file(name)))
+    except (ValueError, RecursionError, RecordError) as error:
+        raise SetupError(f"--schema {name} is not valid JSON: {error}") from error
+    # Taken for a schema itself, the wrapper would allow any answer.
+    for wrapper in ("response_format", "json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            schema = schema[wrapper]
+    if not isinstance(schema, dict):
+        raise SetupError(
+            f'--schema {name} should hold a JSON Schema, such as {{"type": "object"}}; '
+            f"it holds {quote(schema)}."
+        )
+    return schema
+
+
+def _has_rows(name: str, content: bytes, format: str | None, encoding: str | None) -> bool:
+    try:
+        return bool(read_records(name, content, format, encoding, columns=()))
+    except RecordError:
+        return False

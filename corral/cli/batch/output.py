@@ -1,0 +1,98 @@
+"""Writes the output file, as JSON Lines, CSV or TSV."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.cli.batch.template import as_text
+from corral.errors import SetupError
+
+_DELIMITERS = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
+# Spreadsheets may skip leading space, and in East Asian locales they take the wide signs too.
+_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@－＝＋＠]")
+_NUMBER = re.compile(r" *[-+](\d+([.,]\d+)*|\.\d+)([eE][-+]?\d+)?%?", re.ASCII)
+# Wider than the csv module's rule: a spreadsheet may also split at a semicolon or a tab, and what
+# followed one would begin a cell.
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
+
+
+class OutputFile:
+    """The file that --output names. Making one checks that it can be written."""
+
+    def __init__(self, name: str, input_name: str) -> None:
+        self.name = name
+        suffix = Path(name).suffix.lower()
+        if suffix not in _DELIMITERS:
+            raise SetupError(
+                f"--output {name} should end in one of {', '.join(_DELIMITERS)}, "
+                "which says what to write."
+            )
+        self._delimiter = _DELIMITERS[suffix]
+        self.is_table = self._delimiter is not None
+        self._path = Path(os.path.realpath(name))
+        self._temporary = self._path.with_name(f".corral-batch-{os.getpid()}.tmp")
+        with self._explaining("Pass another --output."):
+            if self._path.exists():
+                if _is_input(self._path, input_name):
+                    raise SetupError(f"--output {name} is the input file. Choose another name.")
+                if not (self._path.is_file() and os.access(self._path, os.W_OK)):
+                    raise SetupError(f"--output {name} is read-only or not a file. Pass another.")
+            self._temporary.touch()
+
+    def write(
+        self, header: list[str], rows: Iterable[Mapping[str, Any]], *, byte_order_mark: bool
+    ) -> None:
+        """Replace the file in one step, so that it is never half written."""
+        if self._delimiter is None:
+            lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        else:
+            cells = ([row.get(name) for name in header] for row in rows)
+            lines = (
+                _table_line(row, self._delimiter) for rows in ([header], cells) for row in rows
+            )
+        encoding = "utf-8-sig" if byte_order_mark and self.is_table else "utf-8"
+        with self._explaining("The gateway keeps the answers: mend that, and run this again."):
+            with self._temporary.open(
+                "w", encoding=encoding, errors="backslashreplace", newline=""
+            ) as file:
+                if self._path.exists():
+                    shutil.copymode(self._path, self._temporary)
+                file.writelines(lines)
+            self._temporary.replace(self._path)
+
+    @contextlib.contextmanager
+    def _explaining(self, remedy: str) -> Iterator[None]:
+        """Turn the system's error into a message, and leave no temporary file behind."""
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(f"Cannot write {self.name}: {error.strerror}. {remedy}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                self._temporary.unlink()
+
+
+def _is_input(path: Path, input_name: str) -> bool:
+    try:
+        source = os.fstat(sys.stdin.fileno()) if input_name == "-" else Path(input_name).stat()
+    except OSError:
+        return False
+    return os.path.samestat(source, path.stat())
+
+
+def _table_line(values: list[Any], delimiter: str) -> str:
+    return delimiter.join(map(_cell, values)) + "\r\n"
+
+
+def _cell(value: Any) -> str:
+    """Return a value as a table's cell. An apostrophe keeps text from being read as a formula."""
+    text = as_text(value)
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
