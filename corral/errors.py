@@ -52,6 +52,13 @@ class BodyTimedOut(InvalidRequest):
     code = "request_timeout"
 
 
+class StorageFull(InvalidRequest):
+    """The key stores as much as it may."""
+
+    status = 413
+    code = "storage_full"
+
+
 class Unauthorized(CorralError):
     """The API key is missing or not valid."""
 
@@ -83,6 +90,13 @@ class ModelNotFound(NotFound):
     """No model has the requested name."""
 
     code = "model_not_found"
+
+
+class Conflict(CorralError):
+    """What the request refers to is in a state that rules it out."""
+
+    status = 409
+    code = "conflict"
 
 
 class RevisionConflict(CorralError):
@@ -126,6 +140,8 @@ class QuotaSpent(Overloaded):
     """The API key has used up a quota."""
 
     code = "rate_limit_exceeded"
+    can_ever_pass = True
+    """False for a request that needs more than the whole quota."""
 
 
 class WorkerFailed(CorralError):

@@ -11,6 +11,9 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 REMOTE_KEY_VARIABLE = "CORRAL_REMOTE_KEY"
 """Holds the key of the remote engine's server. It has no flag, because `ps` shows flags."""
 
+NO_DATABASE = "none"
+"""The value of --database with which a gateway stores nothing on disk."""
+
 Settings = TypeVar("Settings")
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 
@@ -136,6 +139,9 @@ class WorkerSettings:
     max_waiting: Annotated[
         int, Flag("Sequences that may queue at a worker before it answers busy.", minimum=1)
     ] = 256
+    min_batch_sequences: Annotated[
+        int, Flag("Batches' sequences that may run beside any live request.", minimum=1)
+    ] = 1
     drain_seconds: DrainSeconds = 30
     profile: ProfileSettings = field(default_factory=ProfileSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
@@ -195,6 +201,36 @@ class ImageSettings:
 
 
 @dataclass(frozen=True)
+class StorageSettings:
+    """A gateway's database, and the bounds on the files and jobs in it."""
+
+    database: Annotated[
+        str | None,
+        Flag("postgresql://..., sqlite:///FILE or none. Default: SQLite in your data folder."),
+    ] = field(default=None, repr=False)
+    max_file_bytes: Annotated[int, Flag("Size of an uploaded file.", minimum=1)] = 2**30
+    max_storage_bytes: Annotated[
+        int, Flag("Room for each key's files, batches and background responses.", minimum=0)
+    ] = 10 * 2**30
+    file_seconds: Annotated[int, Flag("How long files and batches are kept.", minimum=1)] = (
+        30 * 86400
+    )
+    max_batch_lines: Annotated[int, Flag("Requests in a batch.", minimum=1)] = 1_000_000
+    batch_concurrency: Annotated[
+        int, Flag("Lines of one batch that are sent at once, for each worker.", minimum=1)
+    ] = 32
+    max_jobs: Annotated[
+        int, Flag("Unfinished batches and background responses of one key.", minimum=1)
+    ] = 10_000
+    job_seconds: Annotated[
+        int, Flag("Time in which a batch or a background response must end.", minimum=1)
+    ] = 86400
+    lease_seconds: Annotated[
+        float, Flag("Seconds after which a dead gateway's jobs are taken over.", minimum=1)
+    ] = 10
+
+
+@dataclass(frozen=True)
 class GatewaySettings:
     """All the settings of a gateway, including its limits."""
 
@@ -239,6 +275,7 @@ class GatewaySettings:
     ] = 64 * 2**20
     store_seconds: Annotated[int, Flag("How long a response is stored.", minimum=1)] = 7 * 86400
     drain_seconds: DrainSeconds = 30
+    storage: StorageSettings = field(default_factory=StorageSettings)
     images: ImageSettings = field(default_factory=ImageSettings)
     limits: Limits = field(default_factory=Limits)
 

@@ -112,7 +112,11 @@ def _explain(fault: Fault, lines: dict[Location, int]) -> str:
             return f"{where}: {key} needs {fault.location[-1]}."
         case "inconsistent":
             return f"{where}: {key} {fault.problems[0]}."
-    value = "" if key in ("api_key", "remote_key", "redis") else f"; it is {quote(fault.value)}"
+    value = (
+        ""
+        if key in ("api_key", "remote_key", "redis", "database")
+        else f"; it is {quote(fault.value)}"
+    )
     hint = " To load on demand, write {min: 0, max: 1}." * ((key, fault.value) == ("replicas", 0))
     return f"{where}: {key} should {fault.problems[0]}{value}.{hint}"
 
@@ -158,6 +162,8 @@ def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
 
     for name in {"keys", "tls_cert", "tls_key"} & cluster.gateway.model_fields_set:
         setattr(cluster.gateway, name, resolved(getattr(cluster.gateway, name)))
+    if cluster.database and cluster.database.startswith(sqlite := "sqlite:///"):
+        cluster.database = sqlite + resolved(cluster.database.removeprefix(sqlite))
     for model in cluster.models:
         if model.chat_template and model.chat_template not in FORMATS:
             model.chat_template = resolved(model.chat_template)

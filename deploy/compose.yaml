@@ -18,6 +18,13 @@ services:
   redis:
     image: redis:7-alpine
     restart: unless-stopped
+  postgres:
+    image: postgres:17-alpine
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: corral
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-corral}  # No port is published.
+    volumes: ["database:/var/lib/postgresql/data"]
   controller:
     <<: *corral
     command: [corral, controller]
@@ -33,7 +40,10 @@ services:
     environment:
       <<: *environment
       CORRAL_API_KEY: ${CORRAL_API_KEY:?Set it to the key that clients will send}
+      CORRAL_DATABASE: postgresql://corral@postgres/corral
+      PGPASSWORD: ${POSTGRES_PASSWORD:-corral}
     ports: ["8000:8000"]
 
 volumes:
+  database: {}
   models: {}

@@ -23,6 +23,15 @@ _IMPLICIT_SECRETS = {
     "worker": ["HF_TOKEN"],
     "gateway": ["CORRAL_API_KEY"],
 }
+_TRACING_VARIABLES = [
+    *(
+        f"OTEL_EXPORTER_OTLP_{signal}{name}"
+        for signal in ("", "TRACES_")
+        for name in ("ENDPOINT", "HEADERS", "PROTOCOL")
+    ),
+    *(f"OTEL_TRACES_{name}" for name in ("EXPORTER", "SAMPLER", "SAMPLER_ARG")),
+    "OTEL_RESOURCE_ATTRIBUTES",
+]
 
 
 def put(key: str, value: str, *, overwrite: bool = True) -> None:
@@ -94,6 +103,8 @@ def _secrets_of(args: dict[str, Any]) -> list[str]:
     ]
     if any(flag.startswith("--remote-url=") for flag in args.get("flags", ())):
         named.append(REMOTE_KEY_VARIABLE)
+    if args["role"] in ("gateway", "worker"):
+        named += _TRACING_VARIABLES
     return [TOKEN_VARIABLE, *_IMPLICIT_SECRETS.get(args["role"], ()), *named]
 
 

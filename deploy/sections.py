@@ -19,6 +19,7 @@ from pydantic import (
 
 from corral.errors import quote
 from corral.settings import (
+    NO_DATABASE,
     GatewaySettings,
     ProfileSettings,
     ServerSettings,
@@ -48,6 +49,15 @@ def _redis_url(value: str) -> str:
         or not urlsplit(value).scheme.startswith(("redis", "unix"))
         else value
     )
+
+
+def _database_url(value: str) -> str:
+    """Accept a database's URL that has no password. Anything else must be given as `env:NAME`."""
+    if value.lower() == NO_DATABASE:
+        return NO_DATABASE
+    if not (SECRET.fullmatch(value) or value.startswith(("postgres", "sqlite:///"))):
+        raise ValueError("is not postgresql://HOST/NAME, sqlite:///FILE, none or env:NAME")
+    return _secret(value) if re.search(r"//[^@]*:.*@|password=", value) else value
 
 
 class _Section(BaseModel):
@@ -107,6 +117,7 @@ Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Text = Annotated[str, Field(min_length=1)]
 Secret = Annotated[str, AfterValidator(_secret)]
+DatabaseUrl = Annotated[str, AfterValidator(_database_url)]
 
 
 class Autoscaling(_Section):
@@ -221,12 +232,19 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
         return self
 
 
-class GatewaySection(_with_flags(GatewaySettings, ServerSettings, without=("redis", "api_key"))):  # type: ignore[misc]
+_GatewayFlags = _with_flags(
+    GatewaySettings, ServerSettings, without=("redis", "database", "api_key")
+)
+
+
+class GatewaySection(_GatewayFlags):  # type: ignore[misc, valid-type]
     """The `gateway` section: its port, replicas and flags."""
 
     port: Port = 8000
     replicas: Count = 1
     api_key: Secret | None = None
+    database: DatabaseUrl | None = None
+    """It may stand here, as the gateway's other flags do, or at the top beside `redis`."""
 
 
 class ControllerSection(_Section):
@@ -274,6 +292,7 @@ class ClusterFile(_Section):
     gateway: GatewaySection = GatewaySection()
     ui: bool | UiSection = False
     redis: Annotated[str, AfterValidator(_redis_url)] | None = None
+    database: DatabaseUrl | None = None
     max_memory: Memory | None = None
     """Only `corral serve` uses it."""
     models: Annotated[list[ModelSection], Field(min_length=1), AfterValidator(_check_names)]
@@ -282,4 +301,7 @@ class ClusterFile(_Section):
     def _consistent(self) -> Self:
         if self.controller.replicas > 1 and not self.redis:
             raise ValueError("needs redis for its several controllers")
+        if self.database and self.gateway.database:
+            raise ValueError("has a database both at the top and under gateway")
+        self.database = self.database or self.gateway.database
         return self

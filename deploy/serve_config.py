@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from corral.deploy.sections import Autoscaling, ClusterFile, ModelSection, UiSection
-from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, as_flags
+from corral.settings import NO_DATABASE, REMOTE_KEY_VARIABLE, WorkerSettings, as_flags
 
 PREFIX = "corral-"
 CONTROLLER, GATEWAY = f"{PREFIX}controller", f"{PREFIX}gateway"
@@ -23,8 +23,11 @@ def applications(cluster: ClusterFile) -> list[App]:
     """Return the Serve applications of the controller, the gateway, the UI and each model."""
     gateway, redis = cluster.gateway, {"CORRAL_REDIS": cluster.redis} if cluster.redis else {}
     gateway_env = redis | ({"CORRAL_API_KEY": gateway.api_key} if gateway.api_key else {})
-    # Several gateways without Redis store no responses: a client would find one only by chance.
-    unshared = {"store_bytes": 0} if gateway.replicas > 1 and not cluster.redis else {}
+    # Several gateways store only what they share: a client would find the rest only by chance.
+    database = cluster.database or (NO_DATABASE if gateway.replicas > 1 else None)
+    gateway_env |= {"CORRAL_DATABASE": database} if database else {}
+    shares_nothing = gateway.replicas > 1 and not cluster.redis and database == NO_DATABASE
+    unshared = {"store_bytes": 0} if shares_nothing else {}
     apps = [
         _app(
             "controller",

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -13,14 +14,22 @@ from starlette.types import ASGIApp
 
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
-from corral.gateway.api.native import choose, counting, rerank, status, tokens
-from corral.gateway.api.openai import chat, completions, embeddings, models
+from corral.gateway.api.native import choose, counting, rerank, status, tokens, usage
+from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.responses import routes as responses
+from corral.gateway.api.responses.background import BackgroundResponses
+from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.generation.services import Services
+from corral.gateway.http.endpoints import call_endpoint
 from corral.gateway.http.errors import reraise_http_exception, reraise_validation_error
 from corral.gateway.http.middleware import RequestMiddleware
+from corral.gateway.jobs.batch_lines import Endpoint
+from corral.gateway.jobs.batches import run_batch
+from corral.gateway.jobs.leases import Kind
+from corral.gateway.jobs.runner import Handler, JobRunner
+from corral.gateway.jobs.upkeep import keep_up, open_database
 from corral.runtime.server import Listener, Stop, serving
 from corral.settings import GatewaySettings
 
@@ -39,6 +48,9 @@ _APIS = (
     counting,
     models,
     status,
+    files,
+    batches,
+    usage,
 )
 
 
@@ -47,8 +59,11 @@ def create_app(services: Services) -> FastAPI:
     settings = services.settings
     app = FastAPI(title="Corral", version=__version__, redoc_url=None)
     app.state.responses = ResponseStore(
-        services.redis, settings.store_bytes, settings.store_seconds
+        services.redis, services.database, settings.store_bytes, settings.store_seconds
     )
+    app.state.jobs = JobRunner(services)
+    app.state.background = BackgroundResponses(services, app.state.responses, app.state.jobs)
+    services.metrics.expose(app.state.jobs)
     for api in _APIS:
         app.include_router(api.router)
     app.add_exception_handler(HTTPException, reraise_http_exception)
@@ -66,6 +81,22 @@ def create_app(services: Services) -> FastAPI:
     return app
 
 
+def _job_handlers(app: FastAPI, services: Services) -> dict[Kind, Handler]:
+    """Return what runs each kind of job. A batch's lines enter at their routes' functions."""
+    respond = partial(responses.respond, store=app.state.responses)
+    endpoints: dict[str, Endpoint] = {
+        "/v1/chat/completions": partial(call_endpoint, chat.ChatRequest, chat.chat_completions),
+        "/v1/completions": partial(
+            call_endpoint, completions.CompletionRequest, completions.completions
+        ),
+        "/v1/embeddings": partial(
+            call_endpoint, embeddings.EmbeddingRequest, embeddings.embeddings
+        ),
+        "/v1/responses": partial(call_endpoint, ResponsesRequest, respond),
+    }
+    return {"batch": partial(run_batch, services, endpoints), "response": app.state.background.run}
+
+
 @contextlib.asynccontextmanager
 async def running_gateway(
     listener: Listener,
@@ -77,6 +108,7 @@ async def running_gateway(
     """Run a gateway for the duration of the block.
 
     On exit, running answers get the time that `stop` allows, and then end with a clear error.
+    Jobs are left to other gateways at once.
     """
     async with (
         contextlib.aclosing(Services(settings)) as services,
@@ -87,10 +119,20 @@ async def running_gateway(
         gc.freeze()
         watching = group.create_task(services.fleet.watch(controllers))
         # Clients wait in the socket's queue meanwhile, which is better than a 503.
+        if services.database.exists:
+            await open_database(services)
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
+        jobs, upkeep = [], []
+        if services.database.exists:
+            jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
+            upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))
         async with serving(wrap(app) if wrap else app, listener, int(settings.drain_seconds) + 3):
             yield services.fleet
+            app.state.background.events.close()
+            for task in jobs:
+                task.cancel()
             asyncio.get_running_loop().call_later(
                 stop.grace(settings.drain_seconds), watching.cancel
             )
-        watching.cancel()
+        for task in (watching, *upkeep):
+            task.cancel()

@@ -19,9 +19,9 @@ _GAPS_AT_ONCE = 128
 
 
 class Metrics:
-    """The counters and histograms of one gateway, exposed together with the given gauges."""
+    """The counters and histograms of one gateway."""
 
-    def __init__(self, gauges: Collector) -> None:
+    def __init__(self) -> None:
         disable_created_metrics()
         own = self._exposed = CollectorRegistry()
         self.requests = Counter(
@@ -57,6 +57,9 @@ class Metrics:
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             self._exposed = CollectorRegistry()
             MultiProcessCollector(self._exposed)
+
+    def expose(self, gauges: Collector) -> None:
+        """Add gauges, which are read at each scrape."""
         self._exposed.register(gauges)
 
     def exposition(self) -> bytes:

@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import signal
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness.api import served
+from harness.postgres import Postgres
 from harness.processes import call
 from harness.released import install_released
 from tests.support import installs, models
@@ -49,6 +51,34 @@ def _free_references():
     yield
     if models.reference_model.cache_info().currsize:
         models.free_references()
+
+
+@pytest.fixture(autouse=True)
+def _own_data_folder(monkeypatch, tmp_path_factory):
+    """Quotas and jobs outlast a gateway, and must not reach the next test's."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / secrets.token_hex(8)))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/corral.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request):
+    """The URL of an empty database of each kind."""
+    return request.getfixturevalue(f"{request.param}_url")
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,11 @@ from corral.protocol.features import missing_feature
 from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Output, Step, Submit
 from corral.runtime.cluster_guard import ClusterGuard
+from corral.settings import WorkerSettings
 from corral.workers.engines.base import Engine
 from corral.workers.shares import Shares
+from corral.workers.spans import SequenceSpans
+from corral.workers.spare import SpareCapacity
 
 Outbox = asyncio.Queue[list[Output]]
 
@@ -26,9 +29,12 @@ Outbox = asyncio.Queue[list[Output]]
 class LinkServer:
     """Serves a WebSocket to each gateway, and connects them all to one engine."""
 
-    def __init__(self, worker_id: str, engine: Engine, max_waiting: int) -> None:
+    def __init__(self, worker_id: str, engine: Engine, settings: WorkerSettings) -> None:
         self._engine = engine
-        self._shares = Shares(max_waiting)
+        self._max_waiting = settings.max_waiting
+        self._shares = Shares(settings.max_waiting)
+        self._spare = SpareCapacity(settings.min_batch_sequences)
+        self.spans = SequenceSpans(worker_id, engine.name)
         self._pausing: int | None = None
         self._outboxes: set[Outbox] = set()
         self._owners: dict[int, Outbox] = {}
@@ -54,10 +60,14 @@ class LinkServer:
             by_outbox: defaultdict[Outbox, list[Output]] = defaultdict(list)
             for output in outputs:
                 by_outbox[self._owners[output.id]].append(output)
+                if output.id in self._shares:
+                    self._shares.note_output(output.id)
+                else:
+                    output.queue_seconds += self._spare.note_output(output.id)
+                if self.spans.open:
+                    self.spans.note_output(output)
                 if output.finish:
                     self._end(output)
-                else:
-                    self._shares.note_output(output.id)
             self._make_room()
             self.delivered += len(outputs)
             for outbox in self._outboxes:
@@ -68,6 +78,8 @@ class LinkServer:
     async def drain(self, seconds: float) -> None:
         """Take no new work, and wait for what is running. Gateways move what is left after that."""
         self._draining = True
+        for submit_id in list(self._owners):
+            self._drop_if_held(submit_id, "busy")
         for outbox in self._outboxes:
             outbox.put_nowait([])
         with contextlib.suppress(TimeoutError):
@@ -105,9 +117,8 @@ class LinkServer:
             for task in (writer, reader, suspended):
                 task.cancel()
             self._outboxes.remove(outbox)
-            for submit_id, owner in self._owners.items():
-                if owner is outbox:
-                    self._engine.cancel(submit_id)
+            for submit_id in [key for key, owner in self._owners.items() if owner is outbox]:
+                self._cancel(submit_id)
 
     async def _read(self, socket: WebSocket, outbox: Outbox) -> None:
         images = SentImages()
@@ -129,34 +140,68 @@ class LinkServer:
     def _handle_command(self, command: Submit | Cancel, outbox: Outbox) -> None:
         if isinstance(command, Cancel):
             if command.id in self._owners:
-                self._engine.cancel(command.id)
+                self._cancel(command.id)
         elif refusal := self._refusal(command):
             outbox.put_nowait([refusal])
         else:
             self._owners[command.id] = outbox
-            self._shares.add(command.id, command.tenant)
-            self._engine.submit(command)
+            self.spans.begin(command)
+            if command.is_batch:
+                self._spare.hold(command)
+            else:
+                self._shares.add(command.id, command.tenant)
+                self._engine.submit(command)
+            self._rebalance_batches()
+
+    def _cancel(self, submit_id: int) -> None:
+        if not self._drop_if_held(submit_id, "cancelled"):
+            self._engine.cancel(submit_id)
+
+    def _drop_if_held(self, submit_id: int, finish: wire.Finish) -> bool:
+        """End a batch's sequence that the engine has not been given. Return whether it was one."""
+        if was_held := self._spare.drop(submit_id):
+            self.spans.note_output(output := Output(submit_id, finish=finish))
+            self._owners.pop(submit_id).put_nowait([output])
+        return was_held
+
+    def _rebalance_batches(self) -> None:
+        to_start, to_pause = self._spare.rebalance(len(self._shares), engine=self._engine)
+        for submit_id in to_pause:
+            self._engine.cancel(submit_id)
+        for submit in to_start:
+            self._engine.submit(submit)
 
     def _make_room(self) -> None:
         """If the engine is full and a tenant waits under its share, pause another's sequence."""
-        if self._pausing is None and self._engine.is_full and not self._draining:
+        self._rebalance_batches()
+        if (
+            self._pausing is None
+            and self._engine.is_full
+            and not (self._draining or self._spare.running)
+        ):
             self._pausing = self._shares.to_pause()
             if self._pausing is not None:
                 self._engine.cancel(self._pausing)
 
     def _end(self, output: Output) -> None:
         del self._owners[output.id]
-        self._shares.remove(output.id)
-        if output.id == self._pausing:
+        if output.id in self._shares:
+            self._shares.remove(output.id)
+        if was_pausing := output.id == self._pausing:
             self._pausing = None
-            if output.finish == "cancelled":
-                output.finish = "paused"
+        if (self._spare.end(output.id) or was_pausing) and output.finish == "cancelled":
+            output.finish = "paused"
+
+    def _has_room_for(self, submit: Submit) -> bool:
+        if submit.is_batch:
+            return self._spare.held < self._max_waiting
+        running = max(self._engine.load.running - self._spare.running, 0)
+        is_resumed = bool(submit.resume_ids)
+        return self._shares.has_room_for(submit.tenant, running=running, is_resumed=is_resumed)
 
     def _refusal(self, submit: Submit) -> Output | None:
         """Return the output that refuses a submit as busy or invalid, or None to accept it."""
-        if self._draining or not self._shares.has_room_for(
-            submit.tenant, running=self._engine.load.running, is_resumed=bool(submit.resume_ids)
-        ):
+        if self._draining or not self._has_room_for(submit):
             return Output(submit.id, finish="busy")
         size, context = len(submit.prompt_ids) + submit.max_tokens, self._engine.context_length
         highest = max(

@@ -13,6 +13,12 @@ class Shares:
         """In the order in which they started."""
         self._counts, self._running_counts = Counter[str](), Counter[str]()
 
+    def __len__(self) -> int:
+        return len(self._tenants)
+
+    def __contains__(self, submit_id: int) -> bool:
+        return submit_id in self._tenants
+
     def add(self, submit_id: int, tenant: str) -> None:
         self._tenants[submit_id] = tenant
         self._counts[tenant] += 1

@@ -50,7 +50,7 @@ async def run_worker(
         adapters=adapters,
     )
     heartbeat = Heartbeat(controllers, worker, profile)
-    links = LinkServer(worker.id, engine, settings.max_waiting)
+    links = LinkServer(worker.id, engine, settings)
     closing = (
         contextlib.aclosing(engine)
         if isinstance(engine, ExternalEngine)
@@ -106,6 +106,7 @@ async def run_worker(
                     task.cancel()
         loading.cancel()
         beating.cancel()
+    await asyncio.to_thread(links.spans.close)
 
 
 async def _announce(worker: WorkerInfo, heartbeat: Heartbeat, links: LinkServer) -> None:

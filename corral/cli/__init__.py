@@ -9,6 +9,7 @@ from typing import NoReturn
 import typer
 
 from corral.cli import (
+    batch,
     bench,
     chat,
     choose,
@@ -22,6 +23,7 @@ from corral.cli import (
     serve,
     status,
     ui,
+    usage,
 )
 from corral.cli.flags import register
 from corral.cli.terminal import set_up_output
@@ -45,9 +47,11 @@ register(
     chat.chat,
     choose.choose,
     count.count,
+    batch.batch,
     inspect.inspect,
     bench.bench,
     key.key,
+    usage.usage,
     ui.ui,
     cluster.up,
     cluster.scale,

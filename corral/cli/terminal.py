@@ -53,8 +53,16 @@ def stop_on_signal() -> "Stop":
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        fields = (f"{key}={value}" for key, value in getattr(record, "fields", {}).items())
+        fields = (
+            f"{key}={_as_word(value)}" for key, value in getattr(record, "fields", {}).items()
+        )
         return " ".join([super().formatMessage(record), *fields])
+
+
+def _as_word(value: object) -> str:
+    """Return a field's value so that it cannot be taken for another field or line."""
+    text = ",".join(value) if isinstance(value, list) else str(value)
+    return text if text.isprintable() and " " not in text else json.dumps(text, ensure_ascii=False)
 
 
 class _JsonFormatter(logging.Formatter):

@@ -76,6 +76,10 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     second_segment: int | None = None
     """For a reranker: the position from which tokens have the type 1."""
     images: tuple[Image, ...] = ()
+    is_batch: bool = False
+    """It runs only on the capacity that live requests leave."""
+    trace_context: dict[str, str] = {}
+    """W3C's `traceparent` and `tracestate`, if the request is traced."""
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -110,6 +114,8 @@ class Output(Struct, omit_defaults=True, gc=False):
     """All of them, on the first output."""
     cached_tokens: int = 0
     """On the first output."""
+    queue_seconds: float = 0.0
+    """On the first output: how long it waited at the worker before it was computed."""
     embedding: bytes = b""
     """float32. A reranker's is its one logit."""
     finish: Finish | None = None

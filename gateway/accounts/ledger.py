@@ -59,10 +59,10 @@ class Ledger:
     While Redis is unreachable, this gateway's own counts decide.
     """
 
-    def __init__(self, redis: "Redis | None") -> None:
+    def __init__(self, redis: "Redis | None", local: MemoryStorage) -> None:
         self._redis = redis
         self._gateway_id = secrets.token_hex(8).encode()
-        self._local = FixedWindowRateLimiter(MemoryStorage())
+        self._local = FixedWindowRateLimiter(local)
         if redis:
             pool: Any = redis.connection_pool
             storage = RedisStorage(

@@ -33,7 +33,7 @@ class AllowedModels:
         """Return the name, or refuse it if it is unknown or not allowed."""
         if name not in self.fleet.names:
             raise ModelNotFound(
-                f"The model {quote(name)} is not served. {_served(self._names())}", param="model"
+                f"The model {quote(name)} is not served. {_served(self.names())}", param="model"
             )
         if not self.allows(name):
             raise Forbidden(f"This key may not use the model {name}.", param="model")
@@ -45,13 +45,13 @@ class AllowedModels:
             raise Forbidden(f"{action} needs a key that may use every model.")
 
     def _only_name(self) -> str:
-        names = self._names()
+        names = self.names()
         names = [name for name in names if not self.fleet.fault(name)] or names
         if len(names) != 1:
             raise InvalidRequest(f"model is required. {_served(names)}", param="model")
         return names[0]
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         if not self.fleet.is_informed:
             raise Unavailable("The gateway has not reached its controller yet.")
         return sorted(filter(self.allows, self.fleet.names))

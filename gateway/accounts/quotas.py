@@ -38,6 +38,8 @@ class Reservation:
 
     demand: Demand
     usage: Usage
+    is_for_job: bool = False
+    """Then nothing is charged through it, and it never waits, which would hold up live requests."""
     charged: int = 0
     final: int | None = None
     """The tokens that it pays for, once it has ended."""
@@ -49,6 +51,8 @@ class Reservation:
     @property
     def due(self) -> int:
         """The tokens to charge now. Until the first is made, the request may yet be refused."""
+        if self.is_for_job:
+            return 0
         so_far = self.usage.total_tokens if self.usage.completion_tokens else 0
         return max((so_far if self.final is None else self.final) - self.charged, 0)
 
@@ -84,7 +88,7 @@ class Account:
 
         If only the key's running requests are in the way, wait for them, in order of arrival.
         """
-        deadline = time.monotonic() + self._wait_seconds
+        deadline = time.monotonic() + (0 if reservation.is_for_job else self._wait_seconds)
         async with self._line:
             while True:
                 self._freed.clear()
@@ -197,12 +201,14 @@ def _spent(standings: list[Standing]) -> QuotaSpent | None:
 def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
     for standing in standings:
         if standing.unit == "tokens" and standing.remaining <= demand.excess:
-            return _until_renewal(
+            refusal = _until_renewal(
                 standing,
                 f"This request may use {demand.total} tokens, and {standing.remaining} are left "
                 f"of this key's quota, {standing.quota}. Send fewer inputs, or lower n or "
                 "max_tokens.",
             )
+            refusal.can_ever_pass = standing.quota.amount > demand.excess
+            return refusal
     return None
 
 

@@ -19,6 +19,7 @@ from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.routing import routed_ids
 from corral.gateway.fleet.sequence import Sequence
+from corral.gateway.fleet.timeline import Timeline
 from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
@@ -52,12 +53,14 @@ class Dispatcher:
         fleet: Fleet,
         settings: GatewaySettings,
         metrics: Metrics,
+        timeline: Timeline,
     ) -> None:
         self._pool = pool
         self._upcoming = enumerate(submits)
         self._feed = feed
         self._fleet = fleet
         self._settings = settings
+        self._timeline = timeline
         self._resumes = metrics.resumes
         self._gaps = GapTimer(metrics.between_tokens.labels(pool.name))
 
@@ -114,7 +117,7 @@ class Dispatcher:
     def close(self) -> None:
         """Cancel the sequences that still run."""
         for sequence in list(self._sequences.values()):
-            self._end(sequence)
+            self._end(sequence, "cancelled")
         self._set_awaits_load(False)
         self._gaps.report()
 
@@ -197,7 +200,8 @@ class Dispatcher:
             self._resumes.inc()
         receiver = functools.partial(self._receive, sequence, link)
         sequence.link = link
-        sequence.submit_id = link.submit(sequence.remainder(link), receiver)
+        submit = sequence.remainder(link, trace_context=self._timeline.note_sent(sequence, link))
+        sequence.submit_id = link.submit(submit, receiver)
 
     async def _sleep(self, flush: Flush | None) -> None:
         """Wait for an output or, if a sequence has no worker, until it is time to try again."""
@@ -246,23 +250,25 @@ class Dispatcher:
                 case "invalid":
                     raise InvalidRequest(output.error)
                 case "error":
+                    self._timeline.note_worker(link)
                     raise WorkerFailed(output.error)
                 case "busy":
                     sequence.found_busy.add(link)
-                    self._unplace(sequence)
+                    self._unplace(sequence, "busy")
                 case "unable":
                     sequence.found_unable[link] = output.error
-                    self._unplace(sequence)
+                    self._unplace(sequence, "unable")
                 case "lost" | "cancelled":
+                    self._unplace(sequence, "lost")
                     self._note_loss(sequence, link)
-                    self._unplace(sequence)
                 case "paused":
-                    self._unplace(sequence)
+                    self._unplace(sequence, "paused")
 
     def _accept(self, sequence: Sequence, link: Link, output: Output) -> bool:
         """Keep an output's ids for a resume, and feed it. Return whether the worker goes on."""
-        if not self.worker_id:
-            self._admitted, self.worker_id = True, link.worker.id
+        if sequence.sent_at:
+            self._timeline.note_begun(sequence, link, output)
+            self._admitted, self.worker_id = True, self.worker_id or link.worker.id
         sequence.generated += output.token_ids
         self._unflushed = True
         verdict = self._feed(sequence.index, output)
@@ -270,7 +276,7 @@ class Dispatcher:
             self._interrupt(sequence, link, verdict)
             return False
         if verdict or output.finish:
-            self._end(sequence)
+            self._end(sequence, output.finish or "stop")
             return False
         return True
 
@@ -282,15 +288,17 @@ class Dispatcher:
         output = Output(sequence.submit_id, ids, finish="length" if len(ids) == room else None)
         if self._accept(sequence, link, output):
             link.cancel(sequence.submit_id)
-            self._unplace(sequence)
+            self._unplace(sequence, "interrupted")
 
-    def _end(self, sequence: Sequence) -> None:
+    def _end(self, sequence: Sequence, finish: str) -> None:
+        self._timeline.note_left(sequence, finish)
         del self._sequences[sequence.index]
         if sequence.link:
             sequence.link.cancel(sequence.submit_id)
             sequence.link = None
 
-    def _unplace(self, sequence: Sequence) -> None:
+    def _unplace(self, sequence: Sequence, finish: str) -> None:
+        self._timeline.note_left(sequence, finish)
         sequence.link = None
         self._unplaced.append(sequence)
 
@@ -299,6 +307,7 @@ class Dispatcher:
         self._deadline, self._unflushed = None, False
 
     def _note_loss(self, sequence: Sequence, link: Link) -> None:
+        self._timeline.note_worker(link)
         self._admitted = sequence.is_resuming = True
         self._deadline = None  # It had a worker until now.
         # A worker that said goodbye was not killed by this request.

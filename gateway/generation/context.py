@@ -2,13 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from opentelemetry.trace import SpanKind
 
 from corral.errors import CorralError, Overloaded, Unavailable
-from corral.gateway.accounts.billing import Bill
+from corral.gateway.accounts.billing import ANYONE, Bill
 from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
+from corral.gateway.fleet.timeline import Timeline
 from corral.gateway.generation.services import Services
 from corral.gateway.prompt.content import LoadedImage
 from corral.gateway.threads import Threads
@@ -21,10 +24,15 @@ _MAX_IGNORED = 2000
 class RequestContext:
     """Who sent a request, and what it has started. Whoever makes one must `close` it."""
 
-    def __init__(self, services: Services, request_id: str) -> None:
+    def __init__(
+        self, services: Services, request_id: str, *, job_id: str = "", is_batch: bool = False
+    ) -> None:
         self.services = services
         self.limits = services.settings.limits
         self.request_id = request_id
+        self.job_id = job_id
+        """The batch or background response that it runs for, if any."""
+        self.is_batch = is_batch
         self.arrived = time.monotonic()
         self.key: Key | None = None
         self.size = 0
@@ -34,7 +42,10 @@ class RequestContext:
         self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None
-        self.bill = Bill(services.quotas, services.metrics)
+        self.bill = Bill(services.accounts, only_reserves=bool(job_id))
+        self.timeline = Timeline(services.tracer)
+        self.finishes: dict[str, None] = {}
+        """The reasons for which its answers have ended."""
         self.dispatchers: list[Dispatcher] = []
 
     @property
@@ -53,7 +64,7 @@ class RequestContext:
     @property
     def owner(self) -> str:
         """The name under which things are stored for this key."""
-        return self.key.sha256 if self.key else "anyone"
+        return self.key.sha256 if self.key else ANYONE
 
     @property
     def worker_id(self) -> str:
@@ -64,6 +75,11 @@ class RequestContext:
     def awaited_worker_id(self) -> str:
         """The worker that has the request now, or "" if none has."""
         return self.dispatchers[-1].awaited_worker_id if self.dispatchers else ""
+
+    def trace(self, parent: Mapping[str, str]) -> None:
+        """Begin the request's span if tracing is on. `report` ends it."""
+        if self.services.tracer.is_on:
+            self.timeline.span = self.services.tracer.start("request", SpanKind.SERVER, parent)
 
     def ignore(self, fields: Iterable[str]) -> None:
         """Note fields as ignored. No reply could name more than the first thousands."""

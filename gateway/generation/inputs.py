@@ -78,8 +78,10 @@ async def chat_input(
     if not (constraint and use) or use.required or chooses_itself:
         return prepared
 
-    async def without_calls_unless_wanted() -> ModelInput:
-        if await _wants_to_call(context, pool, prompt, syntax):
+    async def without_calls_unless_wanted(wants_to_call: bool | None) -> ModelInput:
+        if wants_to_call is None:
+            wants_to_call = await _wants_to_call(context, pool, prompt, syntax)
+        if wants_to_call:
             return prepared
         no_calls = replace(form, tool_use=None)
         return await _prepare(context, [prompt], no_calls, space_first=space_first)

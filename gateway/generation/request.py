@@ -31,8 +31,8 @@ class ModelInput:
     """The compiled grammar that enforces `format`, if it needs one."""
     checked: dict[str, Criterion] = field(default_factory=dict)
     """The constraints that the grammar does not enforce whole, by their place in the request."""
-    choose_call_or_answer: "Callable[[], Awaitable[ModelInput]] | None" = None
-    """Asks a worker whether the model wants to call a tool, and returns the input for that."""
+    choose_call_or_answer: "Callable[[bool | None], Awaitable[ModelInput]] | None" = None
+    """Returns the input with or without tool calls. Given None, it asks what the model wants."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,7 @@ class GenerationRequest:
     """How many alternatives to report for each token. None reports no log-probabilities."""
     logprobs_of_text_alone: bool = False
     echo: bool = False
+    call_seed: str | None = None
     input: ModelInput
     """Dialects prepare it last, so that any other wrong field is refused before that work."""
 
@@ -114,6 +115,17 @@ class GenerationRequest:
             one_answer=max(prompt + answer for prompt, answer in sizes),
         )
 
+    def span_attributes(self) -> dict[str, int | float]:
+        """Return the request's settings under the names of OpenTelemetry's GenAI conventions."""
+        sampling = self.sampling
+        values = {
+            "max_tokens": self.max_tokens,
+            "temperature": float(sampling.temperature),
+            "top_p": float(sampling.top_p),
+            "choice.count": self.n if self.n > 1 else None,
+        }
+        return {f"gen_ai.request.{k}": value for k, value in values.items() if value is not None}
+
     def output_options(self) -> OutputOptions:
         return OutputOptions(
             format=self.input.format,
@@ -122,6 +134,7 @@ class GenerationRequest:
             echo=self.echo,
             with_logprobs=self.logprobs is not None,
             logprobs_of_text_alone=self.logprobs_of_text_alone,
+            call_seed=self.call_seed,
         )
 
     def _submit(self, index: int) -> Submit:

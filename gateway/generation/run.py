@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.checking import find_invalid_value
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.interruption import Interruption
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.stream import Draft, OutputStream, Usage
 from corral.gateway.threads import Threads
@@ -44,10 +45,27 @@ class Generation:
         self._context = context
         self._build = build
         self._dispatcher: Dispatcher
+        self._resume_ids: list[int] = []
+        self._recorded: list[Output] | None = None
 
     @property
     def usage(self) -> Usage:
         return self.output.usage
+
+    def resume(self, earlier: Iterable[Output]) -> None:
+        """Read the outputs of an earlier run of this request's one answer, and go on from there.
+
+        From then on, `take_recorded` returns the outputs that a later run would need.
+        """
+        self._recorded = []
+        for output in earlier:
+            self._resume_ids += output.token_ids
+            if isinstance(verdict := self.output.feed(0, output), Interruption):
+                del self._resume_ids[-verdict.unread :]
+
+    def take_recorded(self) -> list[Output]:
+        recorded, self._recorded = self._recorded, []
+        return recorded or []
 
     async def start(self) -> None:
         """Send the work, and return at its first token, by when any refusal has been raised."""
@@ -58,8 +76,9 @@ class Generation:
                 break
             except ModelReplaced:
                 self.request, self.output = await _prepare(context, self._build)
-        waited = time.monotonic() - context.arrived
-        context.services.metrics.first_token.labels(self.request.pool.name).observe(waited)
+        if not context.is_batch:
+            waited = time.monotonic() - context.arrived
+            context.services.metrics.first_token.labels(self.request.pool.name).observe(waited)
 
     def threads(self, delta: Delta | None = None) -> Threads:
         """Return the threads for writing a delta, or else the whole reply."""
@@ -98,11 +117,25 @@ class Generation:
     async def _send(self) -> None:
         context, pool = self._context, self.request.pool
         if choose := self.request.input.choose_call_or_answer:
-            self.request = dataclasses.replace(self.request, input=await choose())
+            self.request = dataclasses.replace(self.request, input=await choose(None))
             self.output = _output_stream(self.request)
-        await context.bill.open(context.key, pool.name, self.usage, self.request.demand())
-        self._dispatcher = _dispatch(context, pool, self.request.submits(), self.output.feed)
+        submits, feed = self.request.submits(), self.output.feed
+        if self._recorded is not None:
+            submits, feed = (
+                iter([replace(next(submits), resume_ids=self._resume_ids)]),
+                self._record,
+            )
+        context.finishes = self.output.finishes
+        if context.timeline.span:
+            context.timeline.span.set_attributes(self.request.span_attributes())
+        demand = self.request.demand()
+        self._dispatcher = await _dispatch(context, pool, self.usage, demand, submits, feed)
         await self.wait()
+
+    def _record(self, index: int, output: Output) -> bool | Interruption:
+        assert self._recorded is not None
+        self._recorded.append(replace(output, id=0))
+        return self.output.feed(index, output)
 
     def _can_seed(self) -> bool:
         links = self._context.services.fleet.ready_links(self.request.pool)
@@ -117,6 +150,8 @@ class Generation:
             reason = f"It was generated again {allowed} times, the limit (--max-schema-retries)."
         elif submit := self.request.retry(index, draft.attempts, draft.tokens):
             self.output.discard(index)
+            if self._recorded:
+                self._recorded.clear()
             if self.request.sampling.seed is None and not self._can_seed():
                 submit = replace(submit, sampling=replace(submit.sampling, seed=None))
             self._dispatcher.restart(index, _addressed(self._context, self.request.pool, submit))
@@ -169,17 +204,24 @@ async def evaluate(
         return True
 
     demand = Demand(usage.total_tokens, one_answer=min(usage.total_tokens, pool.context_length))
-    await context.bill.open(context.key, pool.name, usage, demand)
-    dispatcher = _dispatch(context, pool, submits, keep)
+    dispatcher = await _dispatch(context, pool, usage, demand, submits, keep)
     while await dispatcher.deliver():
         pass
     return [results[index] for index in range(len(results))]
 
 
-def _dispatch(
-    context: RequestContext, pool: Pool, submits: Iterator[Submit], feed: Feed
+async def _dispatch(
+    context: RequestContext,
+    pool: Pool,
+    usage: Usage,
+    demand: Demand,
+    submits: Iterator[Submit],
+    feed: Feed,
 ) -> Dispatcher:
+    """Admit the work under its key's quotas, and return its dispatcher."""
     services = context.services
+    context.timeline.note_ready()
+    await context.bill.open(context.key, pool.name, usage, demand)
     dispatcher = Dispatcher(
         pool,
         (_addressed(context, pool, submit) for submit in submits),
@@ -187,6 +229,7 @@ def _dispatch(
         fleet=services.fleet,
         settings=services.settings,
         metrics=services.metrics,
+        timeline=context.timeline,
     )
     context.dispatchers.append(dispatcher)
     return dispatcher
@@ -197,4 +240,10 @@ def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
     key, shares_cache = context.key, context.services.settings.share_cache
     salt = key.cache_salt if key and not shares_cache else ""
     salt += pool.adapter.digest if pool.adapter else ""
-    return replace(submit, tenant=context.tenant, cache_salt=salt, adapter=pool.adapter)
+    return replace(
+        submit,
+        tenant=context.tenant,
+        cache_salt=salt,
+        adapter=pool.adapter,
+        is_batch=context.is_batch,
+    )

@@ -1,15 +1,19 @@
 """The objects that all of a gateway's requests share."""
 
+import asyncio
+
+from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.keyring import Keyring
-from corral.gateway.accounts.ledger import Ledger
-from corral.gateway.accounts.quotas import Quotas
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.gauges import FleetGauges
 from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
+from corral.gateway.storage import schema
 from corral.gateway.threads import ThreadPools
+from corral.runtime.database import Database
 from corral.runtime.redis import connect
+from corral.runtime.tracing import Tracer
 from corral.settings import GatewaySettings
 
 
@@ -20,17 +24,22 @@ class Services:
         self.settings = settings
         self.keyring = Keyring(settings.api_key, settings.keys)
         self.redis = connect(settings.redis) if settings.redis else None
-        self.quotas = Quotas(Ledger(self.redis), settings.quota_wait)
+        self.database = Database(settings.storage.database, schema.is_current, schema.migrate)
+        self.metrics = Metrics()
+        self.tracer = Tracer("corral-gateway")
+        self.accounts = Accounts(self.database, self.redis, self.metrics, settings.quota_wait)
         self.fleet = Fleet(settings.routing)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
         self.threads = ThreadPools()
-        self.metrics = Metrics(FleetGauges(self.fleet))
+        self.metrics.expose(FleetGauges(self.fleet))
 
     async def aclose(self) -> None:
         self.threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
-        await self.quotas.aclose()
+        await self.accounts.quotas.aclose()
+        await self.database.aclose()
+        await asyncio.to_thread(self.tracer.close)
         if self.redis:
             await self.redis.aclose()

@@ -1,10 +1,8 @@
 """Wraps every request: its id, key and body, its errors, its log line, and a client that leaves."""
 
 import asyncio
-import logging
 import re
 import secrets
-import time
 from urllib.parse import quote as percent_encode
 
 from starlette.datastructures import Headers
@@ -13,15 +11,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.errors import BodyTimedOut
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.report import report
 from corral.gateway.generation.services import Services
 from corral.gateway.http.authentication import authenticate
 from corral.gateway.http.errors import error_reply
 from corral.gateway.http.uploads import Uploads
 
-log = logging.getLogger(__name__)
-
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
+_FILE_UPLOAD = "POST", "/v1/files"
 _CLIENT_LEFT = 499
 _CANCEL_AGAIN_SECONDS = 0.1
 _CONTEXT = "corral.context"
@@ -54,11 +52,17 @@ class RequestMiddleware:
             request_id = secrets.token_hex(12)
         context = scope[_CONTEXT] = RequestContext(self._services, request_id)
         reply = _Reply(send, context)
+        if scope["method"] == "POST":
+            context.trace(headers)
         try:
             context.key = authenticate(self._services.keyring, scope["path"], headers)
-            body = await self._uploads.receive(context, headers, receive)
-            context.size = len(body)
-            await self._serve_until_disconnect(scope, body, receive, reply)
+            if (scope["method"], scope["path"]) == _FILE_UPLOAD:
+                async with self._uploads.file(context, headers, receive) as receive_part:
+                    await self._app(scope, receive_part, reply.send)
+            else:
+                body = await self._uploads.receive(context, headers, receive)
+                context.size = len(body)
+                await self._serve_until_disconnect(scope, body, receive, reply)
         except ClientDisconnect:
             pass
         except Exception as cause:
@@ -72,30 +76,15 @@ class RequestMiddleware:
         self._record(scope, context, reply)
 
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
-        """Count and log the request. Nothing that a client wrote goes into a label or the log."""
+        """Count and log the request. Nothing that a client wrote goes into a label."""
         route = getattr(scope.get("route"), "path", "other")
-        metrics, usage, error = self._services.metrics, context.bill.usage, context.error
+        metrics, error = self._services.metrics, context.error
         status = reply.recorded_status()
         metrics.requests.labels(route, status).inc()
         if error:
             metrics.errors.labels(error.code).inc()
         if scope["method"] == "POST" or (error and route != "/ready"):
-            fields = {
-                "request_id": context.request_id,
-                "route": route,
-                "status": status,
-                "error": error and error.code,
-                "key": context.key and context.key.name,
-                "model": context.bill.model,
-                "worker": context.worker_id,
-                "prompt_tokens": usage and usage.prompt_tokens,
-                "completion_tokens": usage and usage.completion_tokens,
-                "ms": round((time.monotonic() - context.arrived) * 1000),
-            }
-            log.info(
-                "request",
-                extra={"fields": {k: v for k, v in fields.items() if v not in (None, "")}},
-            )
+            report(context, route, status)
 
     async def _serve_until_disconnect(
         self, scope: Scope, body: bytes, receive: Receive, reply: "_Reply"

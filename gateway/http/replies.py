@@ -1,7 +1,7 @@
 """JSON replies. An iterator in one stands for a list, whose items are made as it is written."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from msgspec import Raw, json
@@ -31,6 +31,13 @@ def sized_reply(content: Any, threads: Threads) -> Response:
     return json_reply(content) if threads.is_small else _BigReply(content, threads)
 
 
+async def whole_body(reply: Response) -> bytes:
+    """Return all of a reply that `json_reply` or `sized_reply` made."""
+    if isinstance(reply, _BigReply):
+        return b"".join([part async for part in reply.parts()])
+    return bytes(reply.body)
+
+
 class _BigReply(Response):
     """JSON that threads encode a part at a time, no faster than the client reads."""
 
@@ -42,9 +49,13 @@ class _BigReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        while part := await self._threads.run(self._next_part):
+        async for part in self.parts():
             await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body"})
+
+    async def parts(self) -> AsyncIterator[bytes]:
+        while part := await self._threads.run(self._next_part):
+            yield part
 
     def _next_part(self) -> bytes:
         part = bytearray()

@@ -15,6 +15,12 @@ from corral.gateway.http.replies import PART_BYTES, encode
 from corral.gateway.output.delta import Delta
 from corral.runtime.connection import HttpConnection
 
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
 
 def event(data: Any) -> bytes:
     """Return an event that has data and no name."""
@@ -24,6 +30,11 @@ def event(data: Any) -> bytes:
 def named_event(name: str, /, **data: Any) -> bytes:
     """Return an event whose name is also the `type` of its data."""
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **data}))
+
+
+def event_data(named: bytes) -> bytes:
+    """Return the JSON of an event that `named_event` made."""
+    return named.partition(b"\ndata: ")[2]
 
 
 class EventWriter(Protocol):
@@ -58,11 +69,7 @@ class EventStream(Response):
         self._unsent = b""
         self._last_sent = 0.0
         self.status_code, self.background = 200, None
-        self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
+        self.init_headers(STREAM_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = context_of(scope)

@@ -51,3 +51,5 @@ class OutputOptions:
     with_logprobs: bool
     logprobs_of_text_alone: bool = False
     """Whether to leave out those of reasoning, calls and markers."""
+    call_seed: str | None = None
+    """With one, the calls of an answer that is read again get the same ids."""

@@ -1,5 +1,6 @@
 """Puts the reasoning, text and tool calls of a chat's reply into deltas."""
 
+import hashlib
 import secrets
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ class ReplyReader:
     def __init__(self, turn: ChatTurn, options: OutputOptions) -> None:
         form = self._form = options.format
         self._syntax = turn.syntax
+        self._call_seed = options.call_seed
         tools = form.tool_use.tools.values() if form.tool_use else ()
         self._tools = {name: tool for tool in tools for name in tool.names}
         expected = Expectation(
@@ -103,5 +105,7 @@ class ReplyReader:
 
     def _new_id(self, name: str) -> str:
         index, self._call_count = self._form.earlier_calls + self._call_count, self._call_count + 1
+        seed = f"{self._call_seed or secrets.token_hex(12)} {index}"
+        new_id = f"call_{hashlib.sha256(seed.encode()).hexdigest()[:24]}"
         # Kimi finds a result by the id that it wrote, and its template shows the client's.
-        return self._syntax.form.calls[0].own_id(name, index) or f"call_{secrets.token_hex(12)}"
+        return self._syntax.form.calls[0].own_id(name, index) or new_id

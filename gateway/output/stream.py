@@ -26,6 +26,12 @@ class Usage:
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
+    def add(self, other: "Usage") -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.completion_tokens += other.completion_tokens
+        self.cached_tokens += other.cached_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+
 
 @dataclass(slots=True)
 class Draft:
@@ -73,6 +79,8 @@ class OutputStream:
         self._held: dict[int, Delta] = {}
         self.usage = Usage(sum(len(prompt.ids) for prompt in prompts))
         self.unfinished = len(prompts) * n
+        self.finishes: dict[str, None] = {}
+        """The reasons for which answers have ended."""
 
     def feed(self, index: int, output: Output) -> bool | Interruption:
         """Read a sequence's next output. Return whether its answer has ended, or how it goes on."""
@@ -89,6 +97,7 @@ class OutputStream:
             self._deltas[index] = delta
         if delta.finish:
             self.usage.reasoning_tokens += reader.reasoning_tokens
+            self.finishes[delta.finish] = None
             del self._readers[index]
             if self._needs_check and delta.finish != "length":
                 self._held[index] = self._deltas.pop(index)

@@ -9,6 +9,7 @@ from corral.settings import ProfileSettings
 from harness import models
 
 for name in (
+    "alembic.command",
     "corral.cli",
     "corral.controller.app",
     "corral.gateway.app",

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import tempfile
 import threading
+from dataclasses import replace
 
 from corral.controller.app import running_controller
 from corral.gateway.app import running_gateway
@@ -138,7 +140,11 @@ class Stack(Api):
         self._workers = []
         self._loop = asyncio.new_event_loop()
         self._stop = Stop()
-        serve = self._serve(private, public, settings or GatewaySettings())
+        self._folder = tempfile.TemporaryDirectory()
+        settings = settings or GatewaySettings()
+        self.database = settings.storage.database or f"sqlite:///{self._folder.name}/corral.db"
+        settings = replace(settings, storage=replace(settings.storage, database=self.database))
+        serve = self._serve(private, public, settings)
         self._thread = threading.Thread(
             target=self._loop.run_until_complete, args=[serve], daemon=True
         )
@@ -199,6 +205,7 @@ class Stack(Api):
                 engine.life.result(60)
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join(60)
+        self._folder.cleanup()
 
 
 @contextlib.contextmanager

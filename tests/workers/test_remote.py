@@ -324,7 +324,9 @@ def test_a_refusal_reaches_the_client_without_the_servers_words(server, stack, c
     with pytest.raises(openai.BadRequestError, match="frequency_penalty with a constraint"):
         recital(stack, frequency_penalty=1, guided_regex="[a-z ]+")
     # A released gateway knows no features, and sends it all the same.
-    refusal = LinkServer("w", engine, 9)._refusal(Submit([9], 1, sampling=Sampling(seed=1)))
+    refusal = LinkServer("w", engine, WorkerSettings())._refusal(
+        Submit([9], 1, sampling=Sampling(seed=1))
+    )
     assert (refusal.finish, refusal.error) == ("invalid", "This worker cannot sample with a seed.")
 
 

@@ -1,6 +1,7 @@
 """An engine with no weights, for load tests: it recites one text at a set pace."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
@@ -43,6 +44,7 @@ class SyntheticEngine:
         self.cache_tokens = 0
         self._waiting = FairQueue[Submit]()
         self._running: dict[int, tuple[Submit, int]] = {}
+        self._arrivals: dict[int, float] = {}
         self._cancelled: set[int] = set()
         self._has_work = asyncio.Event()
 
@@ -65,11 +67,13 @@ class SyntheticEngine:
 
     def submit(self, submit: Submit) -> None:
         self._waiting.add(submit.id, submit.tenant, submit)
+        self._arrivals[submit.id] = time.monotonic()
         self._has_work.set()
 
     def cancel(self, submit_id: int) -> None:
         if self._waiting.remove(submit_id) or submit_id in self._running:
             self._running.pop(submit_id, None)
+            self._arrivals.pop(submit_id, None)
             self._cancelled.add(submit_id)
 
     async def steps(self) -> AsyncIterator[list[Output]]:
@@ -97,6 +101,8 @@ class SyntheticEngine:
     def _advance(self, submit: Submit, position: int) -> Output:
         token = self._script[position % len(self._script)]
         output = Output(submit.id, [token] if submit.max_tokens else [])
+        if arrived := self._arrivals.pop(submit.id, None):
+            output.queue_seconds = time.monotonic() - arrived
         if submit.grammar or submit.score_from is not None:
             output = Output(
                 submit.id,

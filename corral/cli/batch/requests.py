@@ -34,10 +34,11 @@ class Model:
                 if models
                 else "The gateway has no model yet. `corral status` shows its workers."
             )
+        revision = model["revision"] + (model.get("adapter_digest") or "")
         if model["kind"] == "embedding":
-            return cls(model["id"], model["revision"], EMBEDDINGS)
+            return cls(model["id"], revision, EMBEDDINGS)
         if model["kind"] == "generation":
-            return cls(model["id"], model["revision"], CHAT if model["chat"] else COMPLETIONS)
+            return cls(model["id"], revision, CHAT if model["chat"] else COMPLETIONS)
         raise SetupError(
             model["error"]
             or f"{model['id']} is a {model['kind']} model. "

@@ -47,6 +47,8 @@ def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:
         values["api_key"] = secret_value(cluster.gateway.api_key).split()
     if cluster.redis and "redis" not in flags:
         values["redis"] = secret_value(cluster.redis)
+    if cluster.database and "database" not in flags:
+        values["database"] = secret_value(cluster.database)
     return values
 
 

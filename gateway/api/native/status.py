@@ -26,6 +26,8 @@ class ModelStatus(TypedDict):
     """Whether a request starts a worker if there is none."""
     base: str | None
     """For an adapter: the model whose workers serve it."""
+    adapter_digest: str | None
+    """For an adapter: the digest of its settings and weights."""
     error: str | None
     """Why the gateway cannot use the model, or why it last failed to load."""
 
@@ -113,6 +115,7 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
             workers=0,
             on_demand=False,
             base=known.base or None,
+            adapter_digest=None,
             error=str(error),
         )
     return ModelStatus(
@@ -125,5 +128,6 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         workers=len(fleet.ready_links(pool)),
         on_demand=known.on_demand,
         base=known.base or None,
+        adapter_digest=pool.adapter.digest if pool.adapter else None,
         error=f"{name} failed to load: {known.error}" if known.error else None,
     )

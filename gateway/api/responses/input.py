@@ -149,6 +149,11 @@ class ResponsesInput(Body):
         owner, earlier = context.owner, {}
         if self.previous_response_id is not None:
             record = await store.get(owner, self.previous_response_id, "previous_response_id")
+            if record.response.get("status") in ("queued", "in_progress"):
+                raise InvalidRequest(
+                    "previous_response_id names a response that has not ended yet.",
+                    param="previous_response_id",
+                )
             for index, stored in enumerate(record.input + record.response["output"]):
                 earlier[f"previous_response_id[{index}]"] = stored
         if isinstance(self.input, str):

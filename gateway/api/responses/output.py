@@ -1,8 +1,7 @@
 """Writes an answer for OpenAI's Responses API, as one response or as a stream of typed events."""
 
-import itertools
-import secrets
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from msgspec import Raw
 
 from corral.errors import CorralError
 from corral.gateway.api.fields.logprobs import entries
+from corral.gateway.api.fields.usage import response_usage_body
 from corral.gateway.api.responses.items import (
     CustomCallItem,
     Event,
@@ -31,13 +31,41 @@ Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 """Stores a finished response, and says whether there was room."""
 
 
+def new_response(response_id: str, echo: dict[str, Any], *, is_stored: bool) -> dict[str, Any]:
+    """Return the fields that a response has from its start."""
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "error": None,
+        "incomplete_details": None,
+        "store": is_stored,
+        **echo,
+    }
+
+
+def status_event(kind: str, response: dict[str, Any], number: int) -> bytes:
+    return named_event(f"response.{kind}", sequence_number=number, response=response)
+
+
+def failure_events(
+    response: dict[str, Any], error: CorralError, number: int
+) -> tuple[dict[str, Any], bytes]:
+    """Return the response as failed, and the two events for that. Clients look for either one."""
+    message, code = str(error), _FAILURE_CODES.get(error.status, "server_error")
+    failed = response | {"status": "failed", "error": {"code": code, "message": message}}
+    return failed, named_event(
+        "error", code=error.code, message=message, param=error.param, sequence_number=number
+    ) + status_event("failed", failed, number + 1)
+
+
 class ResponseWriter:
     """Writes a generation as one response, or as the events that build it."""
 
     def __init__(
         self,
         generation: Generation,
-        echo: dict[str, Any],
+        head: dict[str, Any],
         origins: dict[str, Origin],
         keep: Keep | None,
         *,
@@ -48,19 +76,16 @@ class ResponseWriter:
         self._generation = generation
         self._keep = keep
         self._tokenizer = generation.request.pool.model.tokenizer
-        self._id = f"resp_{secrets.token_hex(16)}"
-        self._head = {
-            "id": self._id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "error": None,
-            "incomplete_details": None,
-            "store": keep is not None,
-            **echo,
-        }
+        self._head, self._id = head, head["id"]
         self._sections = Sections()
         self._items: list[Item] = []
-        self._numbers = itertools.count()
+        self.next_number = 0
+
+    def go_on_after(self, sent: list[Delta], next_number: int) -> None:
+        """Take up a stream whose events for these deltas have been written before."""
+        for delta in sent:
+            deque(self._events(delta), maxlen=0)
+        self.next_number = next_number
 
     async def whole(self) -> dict[str, Any]:
         (answer,) = await self._generation.whole()
@@ -68,7 +93,7 @@ class ResponseWriter:
         return await self._final_response()
 
     def opening(self) -> bytes:
-        response = self._response()
+        response = self.response()
         return self._event("created", response=response) + self._status(response)
 
     def events(self, delta: Delta) -> bytes:
@@ -76,32 +101,26 @@ class ResponseWriter:
 
     def keep_alive(self) -> bytes:
         # A comment would not do: Codex counts only events.
-        return self._status(self._response())
+        return self._status(self.response())
 
     async def closing(self) -> bytes:
         response = await self._final_response()
         return await self._generation.threads().run_unless_small(lambda: self._status(response))
 
     def failure(self, error: CorralError) -> bytes:
-        """Return an `error` event and a `response.failed` event. Clients look for either one."""
-        message, number = str(error), next(self._numbers)
-        code = _FAILURE_CODES.get(error.status, "server_error")
-        failed = {"status": "failed", "store": False, "error": {"code": code, "message": message}}
-        return named_event(
-            "error", code=error.code, message=message, param=error.param, sequence_number=number
-        ) + self._status(self._response() | failed)
+        return failure_events(self.response() | {"store": False}, error, self.next_number)[1]
 
     async def _final_response(self) -> dict[str, Any]:
         """Return the final response, after storing it if that was asked for.
 
         It is stored before the client gets it, so that the client's next request finds it.
         """
-        response = self._response()
+        response = self.response()
         if self._keep:
             response["store"] = await self._keep(response)
         return response
 
-    def _response(self) -> dict[str, Any]:
+    def response(self) -> dict[str, Any]:
         """Return the response object as it stands now."""
         end, usage = self._sections.end, self._generation.usage
         output = [item.body() for item in self._items]
@@ -112,16 +131,7 @@ class ResponseWriter:
         elif end.finish:
             response.update(status="completed", completed_at=int(time.time()))
         if end.finish:
-            response["usage"] = {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.total_tokens,
-            }
+            response["usage"] = response_usage_body(usage)
         return response
 
     def _status(self, response: dict[str, Any]) -> bytes:
@@ -149,4 +159,5 @@ class ResponseWriter:
         return MessageItem(self._id, section)
 
     def _event(self, kind: str, **data: Any) -> bytes:
-        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **data)
+        self.next_number += 1
+        return named_event(f"response.{kind}", sequence_number=self.next_number - 1, **data)

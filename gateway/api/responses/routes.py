@@ -1,34 +1,28 @@
 """OpenAI's Responses API."""
 
+import functools
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import InvalidRequest, quote
-from corral.gateway.api.fields.constraints import FlatFormat
-from corral.gateway.api.fields.generation import GenerationFields, budget
-from corral.gateway.api.fields.logprobs import Alternatives, alternatives
-from corral.gateway.api.responses.input import InputItem, ResponsesInput
-from corral.gateway.api.responses.output import ResponseWriter
-from corral.gateway.api.responses.store import Record, ResponseStore
-from corral.gateway.api.responses.tools import ResponsesToolChoice
-from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_input, chat_tokens
-from corral.gateway.generation.request import GenerationRequest
+from corral.errors import InvalidRequest
+from corral.gateway.api.responses.background import BackgroundResponses
+from corral.gateway.api.responses.input import ResponsesInput
+from corral.gateway.api.responses.listing import list_items
+from corral.gateway.api.responses.output import ResponseWriter, new_response
+from corral.gateway.api.responses.request import ResponsesRequest
+from corral.gateway.api.responses.store import Record, ResponseStore, is_background, new_response_id
+from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import prepare_generation
-from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.prompt.encoding import count
+from corral.gateway.storage.owned import Page
 
 router = new_router("OpenAI")
-
-_LOGPROBS = "message.output_text.logprobs"
-_ENCRYPTED_CONTENT = "reasoning.encrypted_content"
 
 
 async def _store(request: Request) -> ResponseStore:
@@ -36,72 +30,13 @@ async def _store(request: Request) -> ResponseStore:
     return store
 
 
+async def _background(request: Request) -> BackgroundResponses:
+    background: BackgroundResponses = request.app.state.background
+    return background
+
+
 Store = Annotated[ResponseStore, Depends(_store)]
-
-
-class TextOptions(Body):
-    format: FlatFormat = FlatFormat(type="text")
-
-
-class ResponsesRequest(ResponsesInput, GenerationFields):
-    refused = {
-        **GenerationFields.refused,
-        **ResponsesInput.refused,
-        "background": (False,),
-        "messages": (),
-        "moderation": (),
-    }
-
-    text: TextOptions = TextOptions()
-    tool_choice: ResponsesToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    include: list[str] = []
-    top_logprobs: Alternatives = 0
-    store: bool | None = None
-    metadata: dict[str, str] = {}
-
-    async def to_request(
-        self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
-    ) -> GenerationRequest:
-        limits = context.limits
-        limits.check("max_inputs", "metadata", len(self.metadata), "entries")
-        return GenerationRequest(
-            pool=pool,
-            stops=self.stops(pool.model, limits, in_chat=True),
-            sampling=self.sampling(pool.model),
-            max_tokens=budget(self.max_output_tokens, "max_output_tokens"),
-            logprobs=alternatives(
-                self.top_logprobs,
-                limits,
-                asked=_LOGPROBS in self.include,
-                how=f"{_LOGPROBS} in include",
-            ),
-            logprobs_of_text_alone=True,
-            input=await chat_input(
-                context,
-                pool,
-                await self.conversation(context, pool, items),
-                self.tool_set.choice(self.tool_choice, parallel=self.parallel_tool_calls),
-                self.constraint(limits, *self.text.format.parts("text.format")),
-            ),
-        )
-
-    def echo(self, request: GenerationRequest) -> dict[str, Any]:
-        """Return the fields in which a response repeats how it was asked for."""
-        form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
-        same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
-        same |= {"parallel_tool_calls", "top_logprobs", "truncation"}
-        return (
-            self.model_dump(include=same)
-            | self.model_dump(include={"tool_choice"}, exclude_none=True)
-            | {
-                "model": request.pool.name,
-                "temperature": request.sampling.temperature,
-                "top_p": request.sampling.top_p,
-                "text": {"format": {"name": "response"} | form if "schema" in form else form},
-                "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
-            }
-        )
+Background = Annotated[BackgroundResponses, Depends(_background)]
 
 
 class InputTokens(TypedDict):
@@ -116,22 +51,26 @@ class Deleted(TypedDict):
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, context: Context, store: Store) -> Response:
+async def create_response(
+    body: ResponsesRequest, context: Context, store: Store, background: Background
+) -> Response:
     """Generate a response, whole or as a stream of events.
 
     Unless `store` is false, it is stored if there is room, so that `previous_response_id` can
-    continue from it.
+    continue from it. With `background`, it runs whether or not a client is attached.
     """
+    if not body.background:
+        return await respond(body, context, store)
+    response = await background.create(body, context)
+    return background.stream(context, response["id"], -1) if body.stream else json_reply(response)
+
+
+async def respond(body: ResponsesRequest, context: Context, store: ResponseStore) -> Response:
+    """Generate a response for the request that waits for it."""
     context.models.find(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
-    context.ignore(
-        f"include.{name}" for name in body.include if name not in (_LOGPROBS, _ENCRYPTED_CONTENT)
-    )
     items = await body.items(context, store)
-
-    async def to_request(context: RequestContext) -> GenerationRequest:
-        return await body.to_request(context, context.models.find(body.model, "generation"), items)
 
     async def keep(response: dict[str, Any]) -> bool:
         history = await context.threads.run_unless_small(
@@ -139,13 +78,15 @@ async def create_response(body: ResponsesRequest, context: Context, store: Store
         )
         return await store.put(context.owner, Record(1, response, history))
 
-    generation = await prepare_generation(context, to_request)
+    # A batch's responses would push all others out of the key's room.
+    is_stored = not context.is_batch if body.store is None else body.store
+    generation = await prepare_generation(context, functools.partial(body.to_request, items))
     writer = ResponseWriter(
         generation,
-        body.echo(generation.request),
+        new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored),
         body.tool_set.origins,
-        None if body.store is False else keep,
-        encodes_reasoning=_ENCRYPTED_CONTENT in body.include or body.store is False,
+        keep if is_stored else None,
+        encodes_reasoning=body.encodes_reasoning,
     )
     return await generation_reply(generation, writer, stream=body.stream)
 
@@ -162,19 +103,59 @@ async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> 
 
 @router.get("/v1/responses/{response_id}")
 async def get_response(
-    response_id: str, context: Context, store: Store, stream: str = "false"
+    response_id: str,
+    context: Context,
+    store: Store,
+    background: Background,
+    stream: bool = False,
+    starting_after: Annotated[int | None, Query(ge=-1, lt=2**53)] = None,
 ) -> Response:
-    """Return a stored response. Only the key that made it can read it."""
-    if stream.lower() != "false":
-        raise InvalidRequest(
-            f"stream is {quote(stream)}, but a stored response is only sent whole.", param="stream"
-        )
+    """Return a stored response, or stream a background one. Only the key that made it can."""
     record = await store.get(context.owner, response_id, "response_id")
-    return json_reply(record.response)
+    if not stream:
+        context.ignore(["starting_after"] * (starting_after is not None))
+        return json_reply(record.response)
+    if not is_background(response_id):
+        raise InvalidRequest(
+            "stream is true, but only a background response can be streamed again.", param="stream"
+        )
+    return background.stream(context, response_id, -1 if starting_after is None else starting_after)
+
+
+@router.get("/v1/responses/{response_id}/input_items")
+async def list_input_items(
+    response_id: str,
+    context: Context,
+    store: Store,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+    after: str | None = None,
+) -> Response:
+    """List the whole conversation before a stored response."""
+    record = await store.get(context.owner, response_id, "response_id")
+    return json_reply(list_items(record, Page(limit, after, order)))
+
+
+@router.post("/v1/responses/{response_id}/cancel")
+async def cancel_response(
+    response_id: str, context: Context, store: Store, background: Background
+) -> Response:
+    """Stop a background response. It keeps its output so far, and one that has ended stays so."""
+    await store.get(context.owner, response_id, "response_id")
+    if not is_background(response_id):
+        raise InvalidRequest("Only a background response can be cancelled.", param="response_id")
+    await background.cancel(response_id)
+    return json_reply((await store.get(context.owner, response_id, "response_id")).response)
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, context: Context, store: Store) -> Deleted:
-    """Delete a stored response. Only the key that made it can delete it."""
-    await store.delete(context.owner, response_id)
+async def delete_response(
+    response_id: str, context: Context, store: Store, background: Background
+) -> Deleted:
+    """Delete a stored response, and stop it if it runs. Only the key that made it can."""
+    if is_background(response_id):
+        await store.get(context.owner, response_id, "response_id")
+        await background.cancel(response_id, and_delete=True)
+    else:
+        await store.delete(context.owner, response_id)
     return Deleted(id=response_id, object="response", deleted=True)

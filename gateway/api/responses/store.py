@@ -1,54 +1,29 @@
 """Stores responses, for `previous_response_id` to continue from. Each key sees only its own."""
 
 import asyncio
+import itertools
 import logging
+import secrets
 from collections import defaultdict
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from cachetools import TTLCache
 from msgspec import DecodeError, Struct, json
 
-from corral.errors import NotFound, StoreUnavailable, Unavailable, quote
-from corral.runtime.redis import KEY_PREFIX, asking_redis
+from corral.errors import NotFound, StoreUnavailable, quote
+from corral.gateway.api.responses import sql_records
+from corral.gateway.api.responses.redis_records import RedisRecords
+from corral.runtime.database import Database
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# Beside the records, Redis holds for each owner a list of their names, oldest first (KEYS[2]), and
-# a hash of their sizes with the total (KEYS[3]).
-_FORGET = """
-local function forget(name)
-    redis.call('LREM', KEYS[2], 1, name)
-    local size = redis.call('HGET', KEYS[3], name)
-    if size then
-        redis.call('HDEL', KEYS[3], name)
-        redis.call('HINCRBY', KEYS[3], 'total', -size)
-    end
-    return redis.call('DEL', name)
-end
-"""
-_DELETE = _FORGET + "return forget(KEYS[1])"
-_PUT = (
-    _FORGET
-    + """
-local record, room, seconds = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-while redis.call('LLEN', KEYS[2]) > 0
-    and (redis.call('HGET', KEYS[3], 'total') or 0) + #record > room do
-    forget(redis.call('LINDEX', KEYS[2], 0))
-end
-redis.call('SET', KEYS[1], record, 'EX', seconds)
-redis.call('RPUSH', KEYS[2], KEYS[1])
-redis.call('HSET', KEYS[3], KEYS[1], #record)
-redis.call('HINCRBY', KEYS[3], 'total', #record)
-redis.call('EXPIRE', KEYS[2], seconds)
-redis.call('EXPIRE', KEYS[3], seconds)
-"""
-)
+# The longest that a reply waits for the database. It then goes out, and is stored later.
+_WRITE_SECONDS = 0.5
+_SAVED_AT_ONCE = 100
+_BACKGROUND_PREFIX = "resp_bg"
 
 
 class Record(Struct):
@@ -60,23 +35,38 @@ class Record(Struct):
     """The whole conversation before it, so that it does not depend on older records."""
 
 
+def new_response_id(*, in_background: bool = False) -> str:
+    return (_BACKGROUND_PREFIX if in_background else "resp_") + secrets.token_hex(16)
+
+
+def is_background(response_id: str) -> bool:
+    return response_id.startswith(_BACKGROUND_PREFIX)
+
+
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """Return an output item's id. It holds the response's id, so finding it needs no index."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 class ResponseStore:
-    """Keeps responses in Redis if there is one.
+    """Keeps responses in Redis if there is one, and otherwise in the database.
 
     A response that cannot be written there is kept in memory, where only this gateway finds it.
+    Background responses are always in the database.
     """
 
-    def __init__(self, redis: "Redis | None", room: int, seconds: int) -> None:
-        self._redis = redis
-        self.room, self._seconds = room, seconds
+    def __init__(self, redis: "Redis | None", database: Database, room: int, seconds: int) -> None:
+        self.room, self.seconds = room, seconds
+        self._database = database
+        self._redis = RedisRecords(redis, room, seconds) if redis else None
         self._local = defaultdict[str, TTLCache[str, bytes]](
             lambda: TTLCache(room, seconds, getsizeof=len)
         )
+        self._unsaved: dict[tuple[str, str], None] = {}
+        self._saving = asyncio.Lock()
+        self._is_stuck = False
+        """A write is overdue, so replies do not wait for theirs."""
+        self._saves: set[asyncio.Task[None]] = set()
 
     async def put(self, owner: str, record: Record) -> bool:
         """Store a record. Return False if it is larger than all of the owner's room."""
@@ -85,19 +75,45 @@ class ResponseStore:
             return False
         if self._redis:
             try:
-                await self._run(_PUT, owner, response_id, encoded, self.room, self._seconds)
+                await self._redis.put(owner, response_id, encoded)
                 return True
             except StoreUnavailable:
                 log.warning("Redis did not take a response, so only this gateway has it")
         self._local[owner][response_id] = encoded
+        if self._database.exists and not self._redis:
+            self._unsaved[owner, response_id] = None
+            if self._database.is_up and not self._is_stuck:
+                self._saves.add(saving := asyncio.create_task(self.save()))
+                saving.add_done_callback(self._saves.discard)
+                self._is_stuck = not (await asyncio.wait([saving], timeout=_WRITE_SECONDS))[0]
         return True
+
+    async def save(self) -> None:
+        """Move the responses that wait in memory to the database, if it takes them."""
+        async with self._saving:
+            while keys := list(itertools.islice(self._unsaved, _SAVED_AT_ONCE)):
+                held = [(*key, self._local[key[0]].get(key[1])) for key in keys]
+                try:
+                    await self._database.write(sql_records.put, held, self.room, self.seconds)
+                except StoreUnavailable:
+                    self._unsaved = {(o, i): None for o, i in self._unsaved if i in self._local[o]}
+                    return
+                for owner, response_id in keys:
+                    del self._unsaved[owner, response_id]
+                    self._local[owner].pop(response_id, None)
+            self._is_stuck = False
 
     async def get(self, owner: str, response_id: str, param: str) -> Record:
         encoded: bytes | str | None = self._local[owner].get(response_id)
-        if encoded is None and self._redis:
-            encoded = await _await_redis(self._redis.get(_keys(owner, response_id)[0]))
+        if encoded is None and is_background(response_id) and self._database.exists:
+            encoded = await self._database.read(sql_records.get_background, owner, response_id)
+        elif encoded is None:
+            if self._redis:
+                encoded = await self._redis.get(owner, response_id)
+            elif self._database.exists:
+                encoded = await self._database.read(sql_records.get, owner, response_id)
         if encoded is None:
-            raise self._missing(response_id, param)
+            raise self.missing(response_id, param)
         try:
             return json.decode(encoded, type=Record)
         except DecodeError as error:
@@ -121,45 +137,28 @@ class ResponseStore:
                     await asyncio.sleep(0)  # Records can be large, and streams are waiting.
                 items[param] = outputs[response_id][name]
             except (NotFound, KeyError):
-                raise self._missing(name, param) from None
+                raise self.missing(name, param) from None
         return items
 
     async def delete(self, owner: str, response_id: str) -> None:
-        was_here = self._local[owner].pop(response_id, None) is not None
+        """Delete a response that did not run in the background."""
+        was_here, was_shared = self._local[owner].pop(response_id, None) is not None, False
         try:
-            was_shared = self._redis and await self._run(_DELETE, owner, response_id)
+            if self._redis:
+                was_shared = await self._redis.delete(owner, response_id)
+            elif self._database.exists:
+                was_shared = await self._database.write(sql_records.delete, owner, response_id)
         except StoreUnavailable:
             if not was_here:
                 raise
         if not (was_here or was_shared):
-            raise self._missing(response_id, "response_id")
+            raise self.missing(response_id, "response_id")
 
-    async def _run(self, script: str, owner: str, response_id: str, *arguments: Any) -> Any:
-        assert self._redis
-        return await _await_redis(
-            self._redis.register_script(script)(_keys(owner, response_id), arguments)
-        )
-
-    def _missing(self, wanted: str, param: str) -> NotFound:
+    def missing(self, wanted: str, param: str) -> NotFound:
         rule = (
-            f"Responses are kept for the key that made them, for {self._seconds} seconds "
+            f"Responses are kept for the key that made them, for {self.seconds} seconds "
             f"(--store-seconds) and within {self.room} bytes (--store-bytes)."
             if self.room
-            else "This gateway stores none: --store-bytes is 0, or it has copies and no Redis."
+            else "This gateway stores none: --store-bytes is 0, or its copies share no store."
         )
         return NotFound(f"{param} is {quote(wanted)}, which is not stored. {rule}", param=param)
-
-
-def _keys(owner: str, response_id: str) -> list[str]:
-    return [f"{KEY_PREFIX}:responses:{owner}:{end}" for end in (f"id:{response_id}", "age", "size")]
-
-
-async def _await_redis(request: Awaitable[T]) -> T:
-    """Await a Redis call. Raise `StoreUnavailable` if it fails or takes too long."""
-    try:
-        async with asking_redis():
-            return await request
-    except Unavailable as error:
-        raise StoreUnavailable(
-            "Redis, which holds the stored responses, does not answer."
-        ) from error

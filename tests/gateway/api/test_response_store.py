@@ -1,4 +1,4 @@
-"""One suite for the store of responses, in memory and on a real Redis."""
+"""One suite for the store of responses, in memory, on a real Redis and in both databases."""
 
 import asyncio
 
@@ -7,6 +7,8 @@ import pytest
 from corral.errors import NotFound, StoreUnavailable
 from corral.gateway.api.responses.input import InputItem
 from corral.gateway.api.responses.store import Record, ResponseStore
+from corral.gateway.storage import schema
+from corral.runtime.database import Database
 from corral.runtime.redis import connect
 from harness.cluster import Cluster, ready, redis_server
 from harness.processes import free_port
@@ -22,17 +24,21 @@ def redis_url():
         yield f"redis://127.0.0.1:{port}"
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "sqlite", "postgres"])
 def url(request):
-    return request.getfixturevalue("redis_url") if request.param == "redis" else None
+    return "none" if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
 
 
 def with_store(url, scenario, room=1000, seconds=60):
     async def run():
-        redis = url and connect(url)
+        redis = connect(url) if url.startswith("redis") else None
+        database = Database("none" if redis else url, schema.is_current, schema.migrate)
         try:
-            await scenario(ResponseStore(redis, room, seconds), redis)
+            if database.exists:
+                await database.open()
+            await scenario(ResponseStore(redis, database, room, seconds), redis)
         finally:
+            await database.aclose()
             if redis:
                 await redis.aclose()
 
@@ -64,6 +70,24 @@ def test_the_oldest_make_room_and_only_among_the_owners_own(url):
         assert await held(store, "bob", "bz") == "z"
 
     with_store(url, scenario)
+
+
+@pytest.mark.parametrize(
+    ("evicted", "kept"), [("age", "bcd"), ("size", "bcd"), ("id:b", "acd"), ("id:a", "bcd")]
+)
+def test_a_key_that_redis_evicts_costs_no_room(redis_url, evicted, kept):
+    async def scenario(store, redis):
+        for name in "abc":
+            await store.put(evicted, record(name))
+            await asyncio.sleep(0.002)  # Without their list, records are ordered by their expiry.
+        assert await redis.delete(f"corral:v1:responses:{evicted}:{evicted}")
+        await store.put(evicted, record("d"))
+        assert await held(store, evicted, "abcd") == kept
+        for name in "efg":
+            await store.put(evicted, record(name))
+        assert await held(store, evicted, "abcdefg") == "efg"
+
+    with_store(redis_url, scenario)
 
 
 def test_responses_expire_and_leave_nothing_behind(url):

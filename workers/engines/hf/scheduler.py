@@ -1,5 +1,6 @@
 """Decides what each step computes: continuous batching, chunked prefill, preemption, drafts."""
 
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -146,6 +147,7 @@ class Scheduler:
             )
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            sequence.queue_seconds = time.monotonic() - sequence.arrived
         self._running.append(
             self._preempted.pop() if self._preempted else self._waiting.pop(running)
         )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +35,8 @@ class Sequence(History[list[int]]):
         self.latest_snapshot = b""
         self.stock_cache: Any = None
         self.cached_tokens: int | None = None
+        self.arrived = time.monotonic()
+        self.queue_seconds = 0.0
         self.prompt_logprobs: list[Logprob] = []
         self._reported = False
         self._known = len(self.tokens)
@@ -95,6 +98,7 @@ class Sequence(History[list[int]]):
             self._reported = True
             output.prompt_logprobs = self.prompt_logprobs
             output.cached_tokens = min(self.cached_tokens or 0, len(submit.prompt_ids))
+            output.queue_seconds = self.queue_seconds
         return output
 
 

@@ -47,6 +47,8 @@ async def generate(
             submit.id, list(delta.token_ids), _logprobs(delta.token_ids, delta.logprobs, submit)
         )
         if first:
+            if times := result.metrics:  # vLLM keeps them only with its statistics on.
+                output.queue_seconds = max(times.scheduled_ts - times.queued_ts, 0.0)
             output.cached_tokens = min(result.num_cached_tokens or 0, len(submit.prompt_ids))
             if (start := submit.score_from) is not None:
                 output.prompt_logprobs = _logprobs(

@@ -1,0 +1,64 @@
+"""`corral usage`: who has used how much."""
+
+import sys
+from csv import DictWriter
+from json import dumps
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+import typer
+
+from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.errors import SetupError
+
+_COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+
+
+def usage(
+    since: Annotated[
+        str, typer.Option(help="The first day, in UTC: a date, today, yesterday, or such as 7d.")
+    ] = "",
+    until: Annotated[str, typer.Option(help="The last day.")] = "",
+    by: Annotated[str, typer.Option(help="Some of key, model and day, with commas.")] = "key,model",
+    url: GatewayUrl = DEFAULT_URL,
+    api_key: ApiKey = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV instead of a table.")] = False,
+) -> None:
+    """Show your key's requests and tokens, or with an admin key everyone's."""
+    from corral.cli.calls import call, client_for
+
+    if json and csv:
+        raise SetupError("Pass either --json or --csv.")
+    query = urlencode({"since": since, "until": until, "by": by})
+    reply = call(client_for(url, api_key), f"/usage?{query}")
+    rows = reply["rows"]
+    if json:
+        print(dumps(reply, indent=2, ensure_ascii=False))
+    elif csv:
+        writer = DictWriter(sys.stdout, rows[0] if rows else _COUNTS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    else:
+        print(*_table(rows) if rows else ["No usage is recorded."], sep="\n")
+        if days := [f"{name} {reply[name]}" for name in ("since", "until") if reply[name]]:
+            print(f"\nWhole days in UTC, {' '.join(days)}.")
+
+
+def _table(rows: list[dict[str, Any]]) -> list[str]:
+    """Return the table's lines, with a total. Nothing is cut to fit a terminal."""
+    names = list(rows[0])
+    total = dict.fromkeys(names, " ") | {names[0]: "total"}
+    totals = {name: sum(row[name] for row in rows) for name in _COUNTS}
+    cells = [[name.replace("_", " ") for name in names]] + [
+        [f"{row[name]:,}" if name in _COUNTS else row[name] or "-" for name in names]
+        for row in (*rows, total | totals)
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if name in _COUNTS else cell.ljust(width)
+            for name, cell, width in zip(names, line, widths, strict=True)
+        )
+        for line in cells
+    ]

@@ -1,0 +1,25 @@
+"""What the routes that start jobs share."""
+
+import time
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.jobs.leases import Job, Kind
+from corral.gateway.jobs.runner import JobRunner
+
+
+async def _runner(request: Request) -> JobRunner:
+    runner: JobRunner = request.app.state.jobs
+    return runner
+
+
+Runner = Annotated[JobRunner, Depends(_runner)]
+
+
+def new_job(context: RequestContext, job_id: str, kind: Kind, models: list[str]) -> Job:
+    """Return a job for the key that sent this request."""
+    context.job_id = job_id
+    deadline = time.time() + context.services.settings.storage.job_seconds
+    return Job(job_id, kind, context.owner, context.tenant, models, deadline)

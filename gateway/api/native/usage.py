@@ -1,0 +1,67 @@
+"""Who has used how much."""
+
+import contextlib
+import re
+from datetime import UTC, date, datetime, timedelta
+
+from starlette.responses import Response
+
+from corral.errors import InvalidRequest, StoreUnavailable, quote
+from corral.gateway.accounts.usage import read_usage
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
+
+router = new_router("Fleet")
+
+_GROUPS = ("day", "key", "model")
+_AGO = re.compile(r"(\d{1,6}) ?([mhdw])")
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_NAMED = {"today": "0d", "yesterday": "1d"}
+_UNIX_TIME = re.compile(r"\d{9,11}(\.\d+)?|0")
+
+
+@router.get("/usage")
+async def usage(context: Context, since: str = "", until: str = "", by: str = "") -> Response:
+    """Return the key's usage, or to an admin key everyone's.
+
+    It is kept by the day in UTC. `since` and `until` are both included, and the reply names the
+    days that they were taken as.
+    """
+    first, last, groups = _day(since, "since"), _day(until, "until"), _groups(by or "key,model")
+    if first and last and first > last:
+        raise InvalidRequest(f"since is {first}, which is after until, {last}.", param="since")
+    services, key = context.services, context.key
+    if services.database.exists:
+        with contextlib.suppress(StoreUnavailable):  # A full database can still be read.
+            await services.accounts.save()
+    owner = None if key and key.admin else context.owner
+    rows = await services.database.read(read_usage, owner, first, last, groups)
+    return json_reply({"since": first, "until": last, "rows": rows})
+
+
+def _groups(by: str) -> list[str]:
+    groups = list(dict.fromkeys(name.strip().lower() for name in by.split(",")))
+    if not set(groups) <= set(_GROUPS):
+        raise InvalidRequest(
+            f"by should list some of key, model and day, with commas; it was {quote(by)}.",
+            param="by",
+        )
+    return groups
+
+
+def _day(when: str, param: str) -> date | None:
+    if not (text := when.strip()):
+        return None
+    try:
+        if ago := _AGO.fullmatch(_NAMED.get(text.lower(), text.lower())):
+            return (datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})).date()
+        if _UNIX_TIME.fullmatch(text):
+            return datetime.fromtimestamp(float(text), UTC).date()
+        moment = datetime.fromisoformat(text)
+        return (moment.astimezone(UTC) if moment.tzinfo else moment).date()
+    except (ValueError, OverflowError):
+        raise InvalidRequest(
+            f"{param} should be a date such as 2026-01-31, today, yesterday, or a time ago such "
+            f"as 7d; it was {quote(when)}.",
+            param=param,
+        ) from None

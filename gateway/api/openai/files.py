@@ -1,0 +1,159 @@
+"""OpenAI's files: the input and the output of batches."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Request
+from sqlalchemy import Connection, Row
+from starlette.datastructures import FormData, UploadFile
+from starlette.responses import Response, StreamingResponse
+
+from corral.errors import BodyTooLarge, InvalidRequest, StoreUnavailable, quote
+from corral.gateway.api.fields.lists import list_body
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.replies import json_reply
+from corral.gateway.http.routing import Context, new_router
+from corral.gateway.jobs import files
+from corral.gateway.storage.owned import Page, check_room
+
+router = new_router("OpenAI")
+
+_SECONDS, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
+_MAX_NAME = 1024
+_FORM = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+}
+
+
+@router.post(
+    "/v1/files",
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
+)
+async def upload_file(request: Request, context: Context) -> Response:
+    """Store a batch's input: JSON Lines, with one request in each."""
+    database, storage = context.services.database, context.services.settings.storage
+    # Refuses before the file is sent, if the database is away or the key's room is gone.
+    await database.read(check_room, context.owner, 0, storage.max_storage_bytes)
+    async with _form(request) as form:
+        upload, seconds = _upload(form, context), _lifetime(form, storage.file_seconds)
+        writer = files.FileWriter(database, context.owner, upload.filename or "", "batch")
+
+        def begin(connection: Connection) -> None:
+            check_room(connection, context.owner, upload.size or 0, storage.max_storage_bytes)
+            writer.begin(connection, upload.size or 0)
+
+        await database.write(begin)
+        try:
+            while part := await upload.read(files.PART_BYTES):
+                await writer.write(part)
+            return json_reply(_file_body(await database.write(writer.finish, seconds)))
+        except StoreUnavailable:
+            await writer.abandon()
+            raise
+
+
+@router.get("/v1/files")
+async def list_files(
+    context: Context,
+    purpose: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    after: str | None = None,
+) -> Response:
+    """List the key's files."""
+    page = Page(limit, after, order)
+    rows, has_more = await context.services.database.read(
+        files.list_files, context.owner, purpose, page
+    )
+    return json_reply(list_body([_file_body(row) for row in rows], has_more))
+
+
+@router.get("/v1/files/{file_id}")
+async def get_file(file_id: str, context: Context) -> Response:
+    """Describe a file."""
+    return json_reply(_file_body(await _find(context, file_id)))
+
+
+@router.get("/v1/files/{file_id}/content")
+async def get_file_content(file_id: str, context: Context) -> Response:
+    """Return a file's bytes."""
+    size = (await _find(context, file_id)).size
+    # With its length, a client can tell a download that the database has cut short.
+    return StreamingResponse(
+        files.read_file(context.services.database, file_id, size),
+        headers={"content-length": str(size), "content-type": "application/octet-stream"},
+    )
+
+
+@router.delete("/v1/files/{file_id}")
+async def delete_file(file_id: str, context: Context) -> Response:
+    """Delete a file. A batch that was made from it goes on."""
+    await context.services.database.write(files.delete_file, context.owner, file_id)
+    return json_reply({"id": file_id, "object": "file", "deleted": True})
+
+
+async def _find(context: RequestContext, file_id: str) -> Row[Any]:
+    return await context.services.database.read(files.find_file, context.owner, file_id, "file_id")
+
+
+@contextlib.asynccontextmanager
+async def _form(request: Request) -> AsyncIterator[FormData]:
+    """Receive a form. Starlette keeps its file on disk."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidRequest("The body must be multipart/form-data, with file and purpose.")
+    try:
+        form = await request.form(max_files=1, max_fields=16, max_part_size=_MAX_NAME)
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid multipart/form-data: {error}.") from error
+    except OSError as error:
+        raise StoreUnavailable(f"The gateway cannot hold the file: {error.strerror}.") from error
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+def _upload(form: FormData, context: RequestContext) -> UploadFile:
+    context.ignore(name for name in form if name not in ("file", "purpose", _SECONDS, _ANCHOR))
+    upload, limit = form.get("file"), context.services.settings.storage.max_file_bytes
+    if not isinstance(upload, UploadFile):
+        raise InvalidRequest("file is required, as a whole part with a file name.", param="file")
+    if (purpose := form.get("purpose")) != "batch":
+        raise InvalidRequest(f"purpose should be batch; it was {quote(purpose)}.", param="purpose")
+    if (upload.size or 0) > limit:
+        raise BodyTooLarge(
+            f"file has {upload.size} bytes; the limit is {limit} (--max-file-bytes).", param="file"
+        )
+    if len(upload.filename or "") > _MAX_NAME:
+        raise InvalidRequest(f"file has a name of more than {_MAX_NAME} characters.", param="file")
+    return upload
+
+
+def _lifetime(form: FormData, longest: int) -> int:
+    if (anchor := form.get(_ANCHOR, "created_at")) != "created_at":
+        raise InvalidRequest(
+            f"{_ANCHOR} should be created_at; it was {quote(anchor)}.", param=_ANCHOR
+        )
+    seconds = str(form.get(_SECONDS, longest))
+    if not (seconds.isdecimal() and 1 <= int(seconds) <= longest):
+        raise InvalidRequest(
+            f"{_SECONDS} should be from 1 to {longest} (--file-seconds); it was {quote(seconds)}.",
+            param=_SECONDS,
+        )
+    return int(seconds)
+
+
+def _file_body(row: Row[Any]) -> dict[str, Any]:
+    return {
+        "id": row.id,
+        "object": "file",
+        "bytes": row.size,
+        "created_at": int(row.created),
+        "expires_at": int(row.expires),
+        "filename": row.name,
+        "purpose": row.purpose,
+        "status": "processed",
+    }

@@ -1,0 +1,119 @@
+"""Responses that run with no client attached, and outlive their gateway."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from sqlalchemy import Connection
+from starlette.responses import Response, StreamingResponse
+
+from corral.errors import CorralError, InvalidRequest, Unavailable
+from corral.gateway.api.fields.jobs import new_job
+from corral.gateway.api.responses.background_end import Ended, Ending
+from corral.gateway.api.responses.background_run import BackgroundRun
+from corral.gateway.api.responses.background_state import Stored, add_response
+from corral.gateway.api.responses.output import new_response, status_event
+from corral.gateway.api.responses.request import ResponsesRequest
+from corral.gateway.api.responses.store import ResponseStore, new_response_id
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.run import prepare_generation
+from corral.gateway.generation.services import Services
+from corral.gateway.http.errors import openai_error
+from corral.gateway.http.replies import encode
+from corral.gateway.http.sse import STREAM_HEADERS, named_event
+from corral.gateway.jobs.attempts import Attempts
+from corral.gateway.jobs.events import Chunk, EventLog
+from corral.gateway.jobs.leases import Job, hold, seize
+from corral.gateway.jobs.runner import JobRunner
+from corral.gateway.storage.sweeping import discard
+from corral.gateway.storage.tables import background_responses
+
+_RECHECK_SECONDS = 10
+
+
+class BackgroundResponses:
+    """Starts, runs, streams and cancels them."""
+
+    def __init__(self, services: Services, store: ResponseStore, runner: JobRunner) -> None:
+        self._services, self._store, self._runner = services, store, runner
+        self._database = services.database
+        self.events = EventLog(services.database)
+        self._ending = Ending(services, self.events, store.seconds)
+
+    async def create(self, body: ResponsesRequest, context: RequestContext) -> dict[str, Any]:
+        """Check a request as if it were to run now, and queue it. Return the response."""
+        model = context.models.find(body.model, "generation").name
+        if body.store is False or not self._store.room:
+            reason = "store is false" if self._store.room else "this gateway stores no responses"
+            raise InvalidRequest(f"background is true, but {reason}.", param="background")
+        await context.bill.check(context.key)
+        items = await body.items(context, self._store)
+        generation = await prepare_generation(context, lambda _: body.to_request(items, context))
+
+        job = new_job(context, new_response_id(in_background=True), "response", [model])
+        response = new_response(job.id, body.echo(generation.request), is_stored=True)
+        response |= {"background": True, "status": "queued", "output": []}
+        opening = status_event("created", response, 0) + status_event("queued", response, 1)
+
+        def to_store() -> Stored:
+            fields = body.model_dump(by_alias=True, exclude_unset=True, exclude={"input"})
+            history = [item.model_dump(exclude_unset=True) for item in items.values()]
+            request = encode(fields | {"model": model})
+            return Stored(response, request, encode(history), [Chunk(job.id, 0, opening)])
+
+        stored = await context.threads.run_unless_small(to_store)
+        storage = self._services.settings.storage
+        await self._database.write(add_response, job, stored, storage, self._store.seconds)
+        self._runner.wake()
+        return response
+
+    async def run(self, job: Job) -> None:
+        """Run a response to its end, which may be a failure."""
+        attempts = Attempts(self._services, job, "/v1/responses")
+        try:
+            if job.seconds_left <= 0:
+                raise TimeoutError
+            async with asyncio.timeout(job.seconds_left):
+                await attempts.run(BackgroundRun(job, self.events, self._ending, attempts))
+        except TimeoutError:
+            late = f"The response did not end in time (--job-seconds). {attempts.waiting_for or ''}"
+            await self._fail(job, Unavailable(late.strip()))
+        except CorralError as error:
+            await self._fail(job, error)
+
+    async def cancel(self, response_id: str, *, and_delete: bool = False) -> None:
+        """End a response at its last stored event, whichever gateway runs it."""
+
+        def cancel(connection: Connection) -> Ended | None:
+            job = seize(connection, response_id)
+            ended = self._ending.cut_short(connection, job, None) if job else None
+            if and_delete:
+                discard(connection, background_responses, response_id)
+            return ended
+
+        await self._ending.commit(cancel)
+        self._runner.wake()
+
+    def stream(self, context: RequestContext, response_id: str, after: int) -> Response:
+        """Return the stream of a response's events after a sequence number."""
+        keep_alive = self._services.settings.keep_alive_seconds
+
+        async def events() -> AsyncIterator[bytes]:
+            try:
+                async for some in self.events.follow(
+                    response_id, after, keep_alive or _RECHECK_SECONDS
+                ):
+                    # A comment, because every gateway must give the same events the same numbers.
+                    yield some or b": keep-alive\n\n" * bool(keep_alive)
+            except CorralError as error:
+                # The stream's own error, not the response's, so it has no number.
+                yield named_event("error", **openai_error(context.fail(error)))
+
+        return StreamingResponse(events(), headers=STREAM_HEADERS)
+
+    async def _fail(self, job: Job, error: CorralError) -> None:
+        def fail(connection: Connection) -> Ended:
+            hold(connection, job)
+            return self._ending.cut_short(connection, job, error)
+
+        await self._ending.commit(fail)

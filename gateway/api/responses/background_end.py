@@ -1,0 +1,106 @@
+"""Ends background responses: completed, failed or cancelled."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from msgspec import json
+from sqlalchemy import Connection, func, select, update
+
+from corral.errors import CorralError
+from corral.gateway.api.fields.usage import response_usage_body
+from corral.gateway.api.responses.background_state import read_response
+from corral.gateway.api.responses.output import failure_events, status_event
+from corral.gateway.generation.services import Services
+from corral.gateway.http.sse import event_data
+from corral.gateway.jobs.events import Chunk, EventLog, add_chunks
+from corral.gateway.jobs.leases import Job, remove_job
+from corral.gateway.output.stream import Usage
+from corral.gateway.storage.tables import background_responses as table
+from corral.gateway.storage.tables import response_events
+
+
+class Ended(NamedTuple):
+    """A response that has ended, and what it has used."""
+
+    job: Job
+    usage: Usage | None
+
+
+class Ending:
+    """A response's last events, its final state and its usage go into one transaction."""
+
+    def __init__(self, services: Services, events: EventLog, seconds: int) -> None:
+        self._services, self._events = services, events
+        self._seconds = seconds
+        """How long a response is kept from its end."""
+
+    async def commit(self, end: Callable[[Connection], Ended | None]) -> None:
+        """Run the transaction that ends a response, and then charge its key's quota."""
+
+        async def write_and_charge() -> None:
+            services = self._services
+            ended = await services.database.write(end)
+            self._events.note_stored()
+            if ended and ended.usage:
+                key = services.keyring.with_hash(ended.job.owner)
+                await services.accounts.charge(key, ended.job.models[0], ended.usage)
+
+        await asyncio.shield(write_and_charge())  # No cancellation may come between the two.
+
+    def finish(
+        self, connection: Connection, job: Job, response: bytes, last: Chunk, usage: Usage | None
+    ) -> Ended:
+        add_chunks(connection, last._replace(is_last=True))
+        is_its = response_events.c.id == job.id
+        events = select(func.sum(func.length(response_events.c.events))).where(is_its)
+        size = func.length(table.c.input) + len(response) + events.scalar_subquery()
+        final = {"response": response, "request": None, "expires": time.time() + self._seconds}
+        connection.execute(update(table).where(table.c.id == job.id).values(size=size, **final))
+        if usage:
+            self._services.accounts.usage.add(connection, [(job.entry(job.models[0]), usage)])
+        remove_job(connection, job)
+        return Ended(job, usage)
+
+    def cut_short(self, connection: Connection, job: Job, error: CorralError | None) -> Ended:
+        """End a response where its stored events end: as failed, or with no error as cancelled.
+
+        That takes neither its model nor the gateway that ran it.
+        """
+        stored = read_response(connection, job)
+        usage = next((progress.usage for progress in reversed(stored.progress())), None)
+        response = stored.response | {"output": _output_of(stored.chunks)}
+        response |= {"usage": response_usage_body(usage)} if usage else {}
+        if error:
+            response, events = failure_events(response, error, stored.next_number)
+        else:
+            response["status"] = "cancelled"
+            # OpenAI has no event for this, and a stream should not end as if it were cut.
+            events = status_event("incomplete", response, stored.next_number)
+        last = Chunk(job.id, stored.next_number, events)
+        return self.finish(connection, job, json.encode(response), last, usage)
+
+
+def _output_of(chunks: Iterable[Chunk]) -> list[dict[str, Any]]:
+    """Return the output items that these events have built. An open one is incomplete."""
+    items: list[dict[str, Any]] = []
+    for text in (event for chunk in chunks for event in chunk.each_event()):
+        event = json.decode(event_data(text))
+        match event["type"].split(".")[1:]:
+            case ["output_item", "added"]:
+                items.append(event["item"] | {"status": "incomplete"})
+            case ["output_item", "done"]:
+                items[-1] = event["item"]
+            case ["content_part", "added"]:
+                items[-1]["content"] = [event["part"]]
+            case ["function_call_arguments", "delta"]:
+                items[-1]["arguments"] += event["delta"]
+            case ["custom_tool_call_input", "delta"]:
+                items[-1]["input"] += event["delta"]
+            case [_, "delta"]:
+                (part,) = items[-1]["content"]
+                part["text"] += event["delta"]
+                if "logprobs" in event:
+                    part["logprobs"] += event["logprobs"]
+    return items

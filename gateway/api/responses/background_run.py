@@ -1,0 +1,142 @@
+"""Generates a background response, from its start or from where another gateway left it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from msgspec import Raw, Struct, json, msgpack
+from sqlalchemy import Connection
+
+from corral.errors import Conflict
+from corral.gateway.api.responses.background_end import Ended, Ending
+from corral.gateway.api.responses.background_state import (
+    Origin,
+    Progress,
+    Stored,
+    begin_response,
+    read_response,
+)
+from corral.gateway.api.responses.input import InputItem
+from corral.gateway.api.responses.output import ResponseWriter
+from corral.gateway.api.responses.request import ResponsesRequest
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.generation.run import Generation, prepare_generation
+from corral.gateway.http.replies import encode
+from corral.gateway.http.sse import event_data
+from corral.gateway.jobs.attempts import Attempts
+from corral.gateway.jobs.events import Chunk, EventLog
+from corral.gateway.jobs.leases import Job, hold
+
+
+class _Closing(Struct):
+    response: Raw
+
+
+class BackgroundRun:
+    """One attempt at a background response. All that it knows comes from the database."""
+
+    def __init__(self, job: Job, events: EventLog, ending: Ending, attempts: Attempts) -> None:
+        self._job, self._events, self._ending, self._attempts = job, events, ending, attempts
+
+    async def __call__(self, context: RequestContext) -> None:
+        database, job = context.services.database, self._job
+        stored = await database.read(read_response, job)
+        context.size = len(stored.request) + len(stored.input)
+        body, items = await context.threads.run_unless_small(lambda: _read_request(stored))
+        progress = stored.progress()
+        origin = progress[0].origin if progress else None
+
+        generation = await prepare_generation(
+            context, functools.partial(self._build, body, items, origin)
+        )
+        outputs = (output for each in progress for output in each.outputs)
+        replaying = context.threads.for_size(sum(len(chunk.events) for chunk in stored.chunks))
+        await replaying.run_unless_small(lambda: generation.resume(outputs))
+        sent = generation.output.take()
+        await generation.start()
+
+        writer = ResponseWriter(
+            generation,
+            stored.response,
+            body.tool_set.origins,
+            None,
+            encodes_reasoning=body.encodes_reasoning,
+        )
+        writer.go_on_after(sent, stored.next_number)
+        if generation.request.input.checked and not body.stream:
+            # Nothing is stored before the check, so that an invalid value can be generated again.
+            while generation.output.unfinished:
+                await generation.wait(flush=lambda: True)
+        await self._write(context, generation, writer, is_new=not origin)
+
+    async def _build(
+        self,
+        body: ResponsesRequest,
+        items: dict[str, InputItem],
+        origin: Origin | None,
+        context: RequestContext,
+    ) -> GenerationRequest:
+        request = await body.to_request(items, context)
+        now = _origin_of(request)
+        if origin and not (now.identities & origin.identities and now.adapter == origin.adapter):
+            raise Conflict(f"{request.pool.name} was replaced by another revision in mid-answer.")
+        if choose := request.input.choose_call_or_answer:
+            request = dataclasses.replace(
+                request, input=await choose(origin.may_call if origin else None)
+            )
+        return dataclasses.replace(request, call_seed=self._job.id)
+
+    async def _write(
+        self,
+        context: RequestContext,
+        generation: Generation,
+        writer: ResponseWriter,
+        *,
+        is_new: bool,
+    ) -> None:
+        """Store the events as they come, each with the outputs that it was made from."""
+        database, job = context.services.database, self._job
+        while True:
+            number, opened = writer.next_number, encode(writer.response()) if is_new else b""
+            deltas = generation.output.take()
+            events = writer.keep_alive() if is_new and deltas else b""
+            for delta in deltas:
+                write = functools.partial(writer.events, delta)
+                events += await generation.threads(delta).run_unless_small(write)
+            if not generation.output.unfinished:
+                break
+            if events:
+                origin = _origin_of(generation.request) if is_new else None
+                progress = Progress(generation.take_recorded(), generation.usage, origin)
+                chunk = Chunk(job.id, number, events, msgpack.encode(progress))
+                if is_new:
+                    await database.write(begin_response, job, opened, chunk)
+                    self._events.note_stored()
+                else:
+                    await self._events.append(job, chunk)
+                self._attempts.note_progress()
+                is_new = False
+            await generation.wait()
+        last = Chunk(job.id, number, events + await writer.closing())
+        # From the event, because a response made anew could have a later `completed_at`.
+        response = bytes(json.decode(event_data(last.each_event()[-1]), type=_Closing).response)
+
+        def finish(connection: Connection) -> Ended:
+            hold(connection, job)
+            return self._ending.finish(connection, job, response, last, generation.usage)
+
+        await self._ending.commit(finish)
+
+
+def _read_request(stored: Stored) -> tuple[ResponsesRequest, dict[str, InputItem]]:
+    items: list[dict[str, Any]] = json.decode(stored.input)
+    return ResponsesRequest.model_validate(json.decode(stored.request)), {
+        f"input[{index}]": InputItem.from_stored(item) for index, item in enumerate(items)
+    }
+
+
+def _origin_of(request: GenerationRequest) -> Origin:
+    pool = request.pool
+    may_call = request.input.format.tool_use is not None
+    return Origin(pool.identities, pool.adapter.digest if pool.adapter else None, may_call)

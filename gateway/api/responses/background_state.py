@@ -1,0 +1,84 @@
+"""What is stored of a background response while it runs."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct, json, msgpack
+from sqlalchemy import Connection, insert, select, update
+
+from corral.gateway.jobs.events import Chunk, add_chunks, read_chunks
+from corral.gateway.jobs.leases import Job, LeaseLost, add_job, hold
+from corral.gateway.output.stream import Usage
+from corral.gateway.storage.owned import check_room
+from corral.gateway.storage.tables import background_responses as table
+from corral.protocol.wire import Output
+from corral.settings import StorageSettings
+
+
+class Origin(Struct):
+    """What an answer began on, and must stay with."""
+
+    identities: frozenset[str]
+    adapter: str | None
+    may_call: bool
+
+
+class Progress(Struct):
+    """What a chunk of events was made from. Only the first has an `origin`."""
+
+    outputs: list[Output]
+    usage: Usage
+    origin: Origin | None = None
+
+
+@dataclass
+class Stored:
+    """An unfinished response."""
+
+    response: dict[str, Any]
+    request: bytes
+    input: bytes
+    chunks: list[Chunk]
+
+    @property
+    def next_number(self) -> int:
+        return self.chunks[-1].next_number
+
+    def progress(self) -> list[Progress]:
+        return [
+            msgpack.decode(each.progress, type=Progress) for each in self.chunks if each.progress
+        ]
+
+
+def add_response(
+    connection: Connection, job: Job, stored: Stored, settings: StorageSettings, seconds: int
+) -> None:
+    row = {
+        "response": json.encode(stored.response),
+        "request": stored.request,
+        "input": stored.input,
+    }
+    size = sum(map(len, row.values()))
+    check_room(connection, job.owner, size, settings.max_storage_bytes)
+    add_job(connection, job, settings.max_jobs)
+    times = {"created": time.time(), "expires": job.deadline + seconds}
+    connection.execute(
+        insert(table), row | times | {"id": job.id, "owner": job.owner, "size": size}
+    )
+    add_chunks(connection, *stored.chunks)
+
+
+def read_response(connection: Connection, job: Job) -> Stored:
+    row = connection.execute(select(table).where(table.c.id == job.id)).first()
+    if not (row and row.request):
+        raise LeaseLost
+    return Stored(
+        json.decode(row.response), row.request, row.input, read_chunks(connection, job.id)
+    )
+
+
+def begin_response(connection: Connection, job: Job, response: bytes, first: Chunk) -> None:
+    hold(connection, job)
+    connection.execute(update(table).where(table.c.id == job.id).values(response=response))
+    add_chunks(connection, first)

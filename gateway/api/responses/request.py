@@ -1,0 +1,91 @@
+"""A request of OpenAI's Responses API."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from corral.gateway.api.fields.constraints import FlatFormat
+from corral.gateway.api.fields.generation import GenerationFields, budget
+from corral.gateway.api.fields.logprobs import Alternatives, alternatives
+from corral.gateway.api.responses.input import InputItem, ResponsesInput
+from corral.gateway.api.responses.tools import ResponsesToolChoice
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.inputs import chat_input
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.http.bodies import Body
+
+_LOGPROBS = "message.output_text.logprobs"
+_ENCRYPTED_CONTENT = "reasoning.encrypted_content"
+
+
+class TextOptions(Body):
+    format: FlatFormat = FlatFormat(type="text")
+
+
+class ResponsesRequest(ResponsesInput, GenerationFields):
+    refused = {
+        **GenerationFields.refused,
+        **ResponsesInput.refused,
+        "messages": (),
+        "moderation": (),
+    }
+
+    text: TextOptions = TextOptions()
+    tool_choice: ResponsesToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include: list[str] = []
+    top_logprobs: Alternatives = 0
+    store: bool | None = None
+    background: bool = False
+    metadata: dict[str, str] = {}
+
+    @property
+    def encodes_reasoning(self) -> bool:
+        return _ENCRYPTED_CONTENT in self.include or self.store is False
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        yield from super().unknown_fields(prefix)
+        known = (_LOGPROBS, _ENCRYPTED_CONTENT)
+        yield from (f"include.{name}" for name in self.include if name not in known)
+
+    async def to_request(
+        self, items: dict[str, InputItem], context: RequestContext
+    ) -> GenerationRequest:
+        pool, limits = context.models.find(self.model, "generation"), context.limits
+        limits.check("max_inputs", "metadata", len(self.metadata), "entries")
+        return GenerationRequest(
+            pool=pool,
+            stops=self.stops(pool.model, limits, in_chat=True),
+            sampling=self.sampling(pool.model),
+            max_tokens=budget(self.max_output_tokens, "max_output_tokens"),
+            logprobs=alternatives(
+                self.top_logprobs,
+                limits,
+                asked=_LOGPROBS in self.include,
+                how=f"{_LOGPROBS} in include",
+            ),
+            logprobs_of_text_alone=True,
+            input=await chat_input(
+                context,
+                pool,
+                await self.conversation(context, pool, items),
+                self.tool_set.choice(self.tool_choice, parallel=self.parallel_tool_calls),
+                self.constraint(limits, *self.text.format.parts("text.format")),
+            ),
+        )
+
+    def echo(self, request: GenerationRequest) -> dict[str, Any]:
+        """Return the fields in which a response repeats how it was asked for."""
+        form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
+        same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
+        same |= {"parallel_tool_calls", "top_logprobs", "truncation"}
+        return (
+            self.model_dump(include=same)
+            | self.model_dump(include={"tool_choice"}, exclude_none=True)
+            | {
+                "model": request.pool.name,
+                "temperature": request.sampling.temperature,
+                "top_p": request.sampling.top_p,
+                "text": {"format": {"name": "response"} | form if "schema" in form else form},
+                "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
+            }
+        )

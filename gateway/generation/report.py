@@ -1,0 +1,96 @@
+"""Explains a finished request in its log line and its span, without any of its user's text."""
+
+import logging
+import re
+import time
+from typing import Any
+
+from opentelemetry.trace import Span
+
+from corral.errors import CorralError
+from corral.gateway.generation.context import RequestContext
+from corral.runtime.tracing import end_span
+
+log = logging.getLogger(__name__)
+
+_OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+}
+_GEN_AI_NAMES = {
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "route": "http.route",
+    "status": "http.response.status_code",
+}
+
+_QUOTED_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
+# Where a message goes on with a value, or with a library's words about one.
+_VALUE = re.compile(r"""["`{]|(?<!\w)['\[]""")
+_DETAILS = re.compile(r": ")
+
+
+def report(context: RequestContext, route: str, status: int) -> None:
+    """Log a request, and end its span."""
+    usage, error, timeline = context.bill.usage, context.error, context.timeline
+    first_output = timeline.first_output_at
+    fields = {
+        "request_id": context.request_id,
+        "route": route,
+        "status": status,
+        "error": error and error.code,
+        "param": error and error.param and _without_values(error.param),
+        "cause": error and cause_of(error),
+        "key": context.key and context.key.name,
+        "model": context.bill.model,
+        "job": context.job_id,
+        "worker": next(reversed(timeline.workers), None),
+        "workers": list(timeline.workers),
+        "prompt_tokens": usage and usage.prompt_tokens,
+        "cached_tokens": usage and usage.cached_tokens,
+        "completion_tokens": usage and usage.completion_tokens,
+        "finish_reason": ",".join(context.finishes),
+        "queue_ms": _milliseconds(timeline.queue_seconds),
+        "ttft_ms": _milliseconds(first_output and first_output - context.arrived),
+        "ms": _milliseconds(time.monotonic() - context.arrived),
+    }
+    known = {name: value for name, value in fields.items() if value not in (None, "", [])}
+    log.info("request", extra={"fields": known})
+    if timeline.span:
+        _end(timeline.span, known)
+
+
+def cause_of(error: CorralError) -> str:
+    """Return an error's message without the values that it quotes from the request."""
+    cause = _without_values(str(error))
+    return _DETAILS.split(cause)[0] if error.status < 500 else cause
+
+
+def _without_values(text: str) -> str:
+    before, *after = _VALUE.split(_QUOTED_TEXT.sub("…", text), maxsplit=1)
+    return before[:300] + "…" * len(after)
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
+
+
+def _end(span: Span, fields: dict[str, Any]) -> None:
+    """End a span with the log line's fields, under the names of the GenAI conventions."""
+    fields = dict(fields)
+    route, model = fields["route"], fields.pop("model", None)
+    if operation := _OPERATIONS.get(route):
+        span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.provider.name": "corral"})
+    span.update_name(f"{operation} {model or ''}".strip() if operation else f"POST {route}")
+    if model:
+        span.set_attributes({"gen_ai.request.model": model, "gen_ai.response.model": model})
+    if finishes := fields.pop("finish_reason", None):
+        span.set_attribute("gen_ai.response.finish_reasons", finishes.split(","))
+    error, cause = fields.pop("error", None), fields.pop("cause", None)
+    for name, value in fields.items():
+        span.set_attribute(_GEN_AI_NAMES.get(name, f"corral.{name}"), value)
+    end_span(span, error, cause)

@@ -1,0 +1,1 @@
+"""Work that runs with no client attached, and outlives its gateway: batches and responses."""

@@ -1,0 +1,89 @@
+"""Runs a job's request, again and again while only its circumstances are in the way."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from corral.errors import (
+    CorralError,
+    ModelNotFound,
+    Overloaded,
+    QuotaSpent,
+    Unavailable,
+    WorkerFailed,
+)
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.report import report
+from corral.gateway.generation.services import Services
+from corral.gateway.jobs.leases import Job, LeaseLost
+
+T = TypeVar("T")
+
+_MAX_PAUSE_SECONDS = 5
+# A request may be what kills its workers.
+_MAX_WORKER_FAILURES = 2
+
+
+class Attempts:
+    """The attempts at one request of a job."""
+
+    def __init__(self, services: Services, job: Job, route: str) -> None:
+        self._services, self._job, self._route = services, job, route
+        self._worker_failures = 0
+        self.waiting_for: str | None = None
+        """Why the last attempt has to be repeated."""
+        self.context: RequestContext
+        """That of the last attempt."""
+
+    def note_progress(self) -> None:
+        self._worker_failures, self.waiting_for = 0, None
+
+    async def run(self, attempt: Callable[[RequestContext], Awaitable[T]]) -> T:
+        """Return the result of the attempt that succeeds, or raise the error that is final."""
+        pause = 0.25
+        while True:
+            context = self.context = self._new_context()
+            try:
+                result = await attempt(context)
+            except LeaseLost:
+                raise
+            except Exception as cause:
+                error = context.fail(cause)
+                if not self._may_pass(error):
+                    report(context, self._route, error.status)
+                    raise error from None
+                if not self.waiting_for:
+                    report(context, self._route, error.status)
+                self.waiting_for = str(error)
+            else:
+                report(context, self._route, 200)
+                return result
+            finally:
+                context.close()
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+
+    def _new_context(self) -> RequestContext:
+        job, services = self._job, self._services
+        context = RequestContext(
+            services, secrets.token_hex(12), job_id=job.id, is_batch=job.kind == "batch"
+        )
+        context.key = services.keyring.with_hash(job.owner)
+        if services.keyring.is_locked and not context.key:
+            raise LeaseLost  # Revoked. Without its key, the request would have no limits.
+        context.trace({})
+        return context
+
+    def _may_pass(self, error: CorralError) -> bool:
+        """Return whether a later attempt may be spared this error."""
+        match error:
+            case QuotaSpent():
+                return error.can_ever_pass
+            case ModelNotFound():  # A controller may have restarted empty.
+                return not set(self._job.models) <= set(self._services.fleet.names)
+            case WorkerFailed():
+                self._worker_failures += 1
+                return self._worker_failures < _MAX_WORKER_FAILURES
+        return isinstance(error, Overloaded | Unavailable)

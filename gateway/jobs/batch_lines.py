@@ -1,0 +1,139 @@
+"""A batch's second stage: runs the lines that have no result yet."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from msgspec import Raw, json
+from sqlalchemy import Connection, Row, bindparam, select, update
+
+from corral.errors import CorralError, Unavailable
+from corral.gateway.accounts.keys import Key
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.services import Services
+from corral.gateway.http.errors import openai_error
+from corral.gateway.jobs.attempts import Attempts
+from corral.gateway.jobs.batch_input import Request
+from corral.gateway.jobs.batch_results import encode_result, line_error
+from corral.gateway.jobs.batch_state import Batch, save_batch
+from corral.gateway.jobs.leases import Job, hold
+from corral.gateway.output.stream import Usage
+from corral.gateway.storage.tables import batch_lines
+
+Endpoint = Callable[[RequestContext, bytes], Awaitable[bytes]]
+"""Returns the JSON that a route answers to a body."""
+
+
+class _Outcome(NamedTuple):
+    number: int
+    result: bytes
+    has_failed: bool
+    key: Key | None
+    model: str
+    usage: Usage | None
+
+
+class LineRunner:
+    """Keeps a bounded number of a batch's lines running, and stores their results."""
+
+    def __init__(self, services: Services, job: Job, batch: Batch, endpoint: Endpoint) -> None:
+        self._services, self._job, self._batch, self._endpoint = services, job, batch, endpoint
+        self._running: dict[asyncio.Task[_Outcome], Attempts] = {}
+        self._upcoming = deque[Row[Any]]()
+        self._last_read = 0
+
+    async def run(self) -> None:
+        """Return when every line has its result, or at the batch's deadline."""
+        try:
+            while self._job.seconds_left > 0 and await self._top_up():
+                done, _ = await asyncio.wait(
+                    self._running, timeout=1, return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in done:
+                    del self._running[task]
+                # Shielded, or a cancellation could come between storing and charging.
+                await asyncio.shield(self._store([task.result() for task in done]))
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _top_up(self) -> bool:
+        """Start further lines while there is room. Return whether any line runs."""
+        while len(self._running) < (room := self._room()):
+            if not self._upcoming:
+                rows = await self._services.database.read(
+                    _unanswered, self._job.id, self._last_read, room
+                )
+                if not rows:
+                    break
+                self._upcoming, self._last_read = deque(rows), rows[-1].number
+            attempts = Attempts(self._services, self._job, self._batch.endpoint)
+            task = asyncio.create_task(self._answer(self._upcoming.popleft(), attempts))
+            self._running[task] = attempts
+            await asyncio.sleep(0)  # Its prompt is built now, and live requests get their turn.
+        return bool(self._running)
+
+    def _room(self) -> int:
+        fleet, workers = self._services.fleet, set()
+        for name in set(self._job.models) & set(fleet.names):
+            with contextlib.suppress(Unavailable):
+                workers |= set(fleet.ready_links(fleet.pool(name)))
+        return self._services.settings.storage.batch_concurrency * max(len(workers), 1)
+
+    async def _answer(self, row: Row[Any], attempts: Attempts) -> _Outcome:
+        request, error = json.decode(row.request, type=Request), None
+        try:
+            reply = await attempts.run(lambda context: self._endpoint(context, bytes(request.body)))
+            status, body = 200, Raw(reply)
+        except CorralError as failure:
+            status, body = failure.status, Raw(json.encode(openai_error(failure)))
+            error = line_error(row.number, failure.code, str(failure), failure.param)
+        context = attempts.context
+        response = {"status_code": status, "request_id": context.request_id, "body": body}
+        if context.ignored:
+            response["ignored"] = list(context.ignored)
+        result = encode_result(row.number, request.custom_id, response, error)
+        bill = context.bill
+        return _Outcome(row.number, result, bool(error), context.key, bill.model, bill.usage)
+
+    async def _store(self, outcomes: list[_Outcome]) -> None:
+        reasons = (attempts.waiting_for for attempts in self._running.values())
+        waiting_for = None if outcomes else next(filter(None, reasons), None)
+        if outcomes or waiting_for != self._batch.waiting_for:
+            self._batch.waiting_for = waiting_for
+            await self._services.database.write(self._write, outcomes)
+        for outcome in outcomes:
+            if outcome.usage:
+                await self._services.accounts.charge(outcome.key, outcome.model, outcome.usage)
+
+    def _write(self, connection: Connection, outcomes: list[_Outcome]) -> None:
+        """Store results and their usage together, so that each is there once or not at all."""
+        job, batch = self._job, self._batch
+        hold(connection, job)
+        if outcomes:
+            is_its = (batch_lines.c.id == job.id) & (batch_lines.c.number == bindparam("line"))
+            connection.execute(
+                update(batch_lines).where(is_its).values(request=None),
+                [
+                    {"line": o.number, "result": o.result, "has_failed": o.has_failed}
+                    for o in outcomes
+                ],
+            )
+        charges = [(job.entry(each.model), each.usage) for each in outcomes if each.usage]
+        self._services.accounts.usage.add(connection, charges)
+        for _, usage in charges:
+            batch.usage.add(usage)
+        batch.failed += sum(each.has_failed for each in outcomes)
+        batch.completed += sum(not each.has_failed for each in outcomes)
+        save_batch(connection, batch)
+
+
+def _unanswered(connection: Connection, batch_id: str, after: int, count: int) -> list[Row[Any]]:
+    columns = batch_lines.c
+    query = select(columns.number, columns.request).where(
+        columns.id == batch_id, columns.number > after, columns.result.is_(None)
+    )
+    return list(connection.execute(query.order_by(columns.number).limit(count)))

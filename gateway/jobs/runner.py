@@ -1,0 +1,123 @@
+"""Takes the jobs that this gateway can run, and keeps their leases."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from corral.errors import StoreUnavailable
+from corral.gateway.accounts.billing import ANYONE
+from corral.gateway.generation.services import Services
+from corral.gateway.jobs import leases
+from corral.gateway.jobs.leases import Job, Kind, LeaseLost
+from corral.runtime.waiting import wait_at_most
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[Job], Awaitable[None]]
+"""Runs a job, or its next stage, from what is stored of it."""
+
+_POLL_SECONDS = 1
+_AT_ONCE_FOR_A_KEY: dict[Kind, int] = {"batch": 4, "response": 256}
+
+
+class JobRunner(Collector):
+    """Runs each job that it has leased in a task of its own."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._database = services.database
+        self._lease_seconds = services.settings.storage.lease_seconds
+        self._running: dict[asyncio.Task[None], Job] = {}
+        self._to_release: list[Job] = []
+        self._next_renewal = 0.0
+        self._wake = asyncio.Event()
+
+    def wake(self) -> None:
+        """Look at the jobs now, because one is new or has been cancelled."""
+        self._next_renewal = 0.0
+        self._wake.set()
+
+    async def run(self, handlers: Mapping[Kind, Handler]) -> None:
+        """Run jobs until cancelled, and then hand them back, so that others go on at once."""
+        try:
+            while True:
+                self._wake.clear()
+                with contextlib.suppress(StoreUnavailable):  # The database has logged it.
+                    await self._keep_leases()
+                    await self._take_jobs(handlers)
+                await wait_at_most(min(_POLL_SECONDS, self._lease_seconds / 4), self._wake.wait())
+        finally:
+            self._to_release += self._running.values()
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+            with contextlib.suppress(StoreUnavailable):
+                await wait_at_most(_POLL_SECONDS, self._release())
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        if not self._database.exists:
+            return
+        yield GaugeMetricFamily(
+            "corral_database_up", "1 if the database works.", value=self._database.is_up
+        )
+        jobs = GaugeMetricFamily("corral_jobs", "Jobs that this process runs.", labels=["kind"])
+        for kind in _AT_ONCE_FOR_A_KEY:
+            jobs.add_metric([kind], sum(job.kind == kind for job in self._running.values()))
+        yield jobs
+
+    async def _keep_leases(self) -> None:
+        """Renew the leases, and stop the jobs that are no longer this gateway's to run."""
+        await self._release()
+        if not self._running or time.monotonic() < self._next_renewal:
+            return
+        self._next_renewal = time.monotonic() + min(_POLL_SECONDS, self._lease_seconds / 4)
+        running = dict(self._running)
+        held = await self._database.write(leases.renew, running.values(), self._lease_seconds)
+        for task, job in running.items():
+            if not (job.id in held and self._can_run(job)):
+                task.cancel()
+                self._to_release.append(job)
+
+    async def _release(self) -> None:
+        released, self._to_release = self._to_release, []
+        if released:
+            await self._database.write(leases.renew, released, -self._lease_seconds)
+
+    async def _take_jobs(self, handlers: Mapping[Kind, Handler]) -> None:
+        counts = Counter((job.owner, job.kind) for job in self._running.values())
+        ours, wanted = {job.id for job in self._running.values()}, []
+        for job in await self._database.read(leases.free_jobs):
+            has_room = counts[job.owner, job.kind] < _AT_ONCE_FOR_A_KEY[job.kind]
+            if job.id not in ours and (has_room or job.seconds_left <= 0) and self._can_run(job):
+                counts[job.owner, job.kind] += 1
+                wanted.append(job.id)
+        if wanted:
+            for job in await self._database.write(leases.claim, wanted, self._lease_seconds):
+                task = asyncio.create_task(self._run_job(handlers[job.kind], job))
+                self._running[task] = job
+                task.add_done_callback(self._running.pop)
+
+    def _can_run(self, job: Job) -> bool:
+        """Return whether the job's key and models are known here, or it is overdue."""
+        keyring = self._services.keyring
+        key = keyring.with_hash(job.owner)
+        knows_owner = (key and not key.is_expired) if keyring.is_locked else job.owner == ANYONE
+        has_models = set(job.models) <= set(self._services.fleet.names)
+        return job.seconds_left <= 0 or bool(knows_owner and has_models)
+
+    async def _run_job(self, handler: Handler, job: Job) -> None:
+        """Run a job. After a failure its lease runs out, which is the pause before the next try."""
+        try:
+            await handler(job)
+            self._to_release.append(job)
+            self._wake.set()
+        except (LeaseLost, StoreUnavailable):
+            pass
+        except Exception:
+            log.exception("Job %s failed, and will be tried again", job.id)

@@ -1,0 +1,55 @@
+"""What a gateway does for its database as time passes."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from corral.errors import SetupError, StoreUnavailable
+from corral.gateway.generation.services import Services
+from corral.gateway.storage.sweeping import sweep
+from corral.runtime.waiting import wait_at_most
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 5
+_SAVE_SECONDS = 1
+_SWEEP_SECONDS = 10
+
+
+async def open_database(services: Services) -> None:
+    """Migrate, and restore the quotas' counts. A database that is away does not stop a start."""
+    with contextlib.suppress(StoreUnavailable, TimeoutError):
+        async with asyncio.timeout(_START_SECONDS):
+            await services.database.open()
+            await services.accounts.save()
+
+
+async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]]) -> None:
+    """Save what is held in memory and remove what has expired, until cancelled."""
+
+    async def save() -> None:
+        for each in (services.accounts.save, *also_save):
+            await each()
+
+    async def check_and_sweep() -> None:
+        await services.database.open()  # A newer gateway may have migrated it meanwhile.
+        await sweep(services.database)
+
+    try:
+        await asyncio.gather(_repeat(save, _SAVE_SECONDS), _repeat(check_and_sweep, _SWEEP_SECONDS))
+    finally:
+        await services.accounts.quotas.aclose()
+        with contextlib.suppress(StoreUnavailable):
+            await wait_at_most(_START_SECONDS, save())
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await work()
+        except StoreUnavailable:
+            pass  # The database has logged it.
+        except SetupError as error:
+            log.error("%s", error)

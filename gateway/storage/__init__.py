@@ -1,0 +1,1 @@
+"""The gateway's tables, their migrations, and the removal of what has expired."""

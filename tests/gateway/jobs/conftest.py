@@ -1,0 +1,22 @@
+import pytest
+
+from tests.support.lasting import as_key, gateway_on
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def _shared(request, tmp_path_factory):
+    url = (
+        request.getfixturevalue("postgres").new_database()
+        if request.param == "postgres"
+        else f"sqlite:///{tmp_path_factory.mktemp('data')}/corral.db"
+    )
+    with gateway_on(url, api_key=["unused", "bob"], max_file_bytes=3 * 2**20) as api:
+        api.bob = as_key(api, "bob")
+        yield api
+
+
+@pytest.fixture
+def api(_shared):
+    """A gateway on each kind of database, with a second key in `api.bob`."""
+    _shared.engine.reset()
+    return _shared
