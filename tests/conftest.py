@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
         if engine == "remote-vllm":
             engine = "hf"  # That process has computed the reference answers already.
         server = "granite" if "granite" in item.fixturenames else engine
+        if {"database", "postgres", "_lasting"} & set(item.fixturenames):
+            server = "postgres"
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
     # Quick files go last, so that no process waits at the end for another's slow one.

@@ -49,6 +49,9 @@ def apps_of(tmp_path):
         (MODEL + "redis: redis://:hunter2@host\n", "line 3: redis is a secret"),
         (MODEL + "redis: redis://host?password=hunter2\n", "line 3: redis is a secret"),
         (MODEL + "    gpus: 2\n    engine_args: {pipeline_parallel_size: 4}\n", "do not divide"),
+        (MODEL + "database: postgresql://ann:hunter2@host/db\n", "line 3: database is a secret"),
+        (MODEL + "database: corral.db\n", "line 3: database is not postgresql://"),
+        (MODEL + "database: none\ngateway: {database: none}\n", "both at the top and under"),
         (MODEL + "controller: {replicas: 2}\n", "needs redis"),
         (MODEL + "\tcpus: 1\n", "line 3: not valid YAML"),
         (MODEL + "    lora: {a/b: ./x}\n", "two models named a/b"),
@@ -118,6 +121,22 @@ def test_what_is_missing_is_named(apps_of):
     assert "replica 3 of a/b" in missing("gpus: 1\n    replicas: 3")
     assert "no GPU of type H100" in missing("gpus: 1\n    accelerator_type: H100")
     assert "there are 2 nodes" in missing("cpus: 1\ngateway: {replicas: 3}")
+
+
+@pytest.mark.parametrize(
+    ("text", "database"),
+    [
+        ("", None),
+        ("database: postgresql://ann@host/db", "postgresql://ann@host/db"),
+        ("gateway: {database: 'env:URL', replicas: 2}", "env:URL"),
+        ("database: sqlite:///data/a.db", "sqlite:///{folder}/data/a.db"),
+        ("gateway: {replicas: 2}", "none"),
+    ],
+)
+def test_gateways_on_ray_get_a_database_that_all_of_them_see(tmp_path, text, database):
+    (path := tmp_path / "cluster.yaml").write_text(MODEL + text)
+    gateway = applications(read_cluster_file(path))[1]["args"]
+    assert gateway["env"].get("CORRAL_DATABASE") == (database and database.format(folder=tmp_path))
 
 
 def test_the_dry_run_is_a_serve_config_and_holds_no_secret(tmp_path):

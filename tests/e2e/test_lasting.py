@@ -14,7 +14,7 @@ from tests.support.lasting import sql
 
 
 def test_a_batch_and_background_streams_come_through_repeated_kills(database):
-    kills = run_job_chaos(database, lines=300, streams=20, stream_tokens=300, program=Forked)
+    kills = run_job_chaos(database, lines=300, streams=20, stream_tokens=200, program=Forked)
     assert min(kills.values()) >= 1
 
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from harness.batches import batch_when, lines_of, results_in, start_batch
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.scripted import real_worker
@@ -38,6 +39,16 @@ def test_embeddings_equal_sentence_transformers_alone_and_batched(embedder):
     assert vectors(embedder, "pear") == pytest.approx(expected[:1], abs=1e-4)
     counts = embedder.ok("/tokenlen", inputs=TEXTS)["results"]
     assert reply.usage.prompt_tokens == sum(count["count"] for count in counts)
+
+
+def test_the_lines_of_a_batch_get_the_same_embeddings(embedder):
+    content = lines_of([{"input": text} for text in TEXTS * 20], PATH)
+    batch = batch_when(embedder.client, start_batch(embedder.client, content, PATH))
+    bodies = [
+        each["response"]["body"] for each in results_in(embedder.client, batch.output_file_id)
+    ]
+    found = np.array([body["data"][0]["embedding"] for body in bodies])
+    assert found == pytest.approx(reference().encode(TEXTS * 20), abs=1e-4)
 
 
 def test_a_large_batch_keeps_its_order(embedder):

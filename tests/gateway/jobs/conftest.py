@@ -4,7 +4,7 @@ from tests.support.lasting import as_key, gateway_on
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def _shared(request, tmp_path_factory):
+def _lasting(request, tmp_path_factory):
     url = (
         request.getfixturevalue("postgres").new_database()
         if request.param == "postgres"
@@ -16,7 +16,7 @@ def _shared(request, tmp_path_factory):
 
 
 @pytest.fixture
-def api(_shared):
+def api(_lasting):
     """A gateway on each kind of database, with a second key in `api.bob`."""
-    _shared.engine.reset()
-    return _shared
+    _lasting.engine.reset()
+    return _lasting
