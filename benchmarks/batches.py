@@ -88,10 +88,11 @@ def memory():
             batch = batch_when(api.client, start_batch(api.client, content), seconds=3000)
             results = api.client.files.content(batch.output_file_id).content
             assert results.count(b"\n") == lines
+            rate = lines / (time.perf_counter() - start)
             peaks.append(idle + growth() / 1e6)
             print(
-                f"{lines} lines, {len(content) / 1e6:.0f} MB: the gateway's peak is {peaks[-1]:.0f} "
-                f"MB, from {idle:.0f} idle; {lines / (time.perf_counter() - start):.0f} lines a second"
+                f"{lines} lines, {len(content) / 1e6:.0f} MB, {rate:.0f} lines a second: "
+                f"the gateway's peak is {peaks[-1]:.0f} MB, from {idle:.0f} idle"
             )
     print(f"ratio of the peaks: {peaks[1] / peaks[0]:.2f}")
 

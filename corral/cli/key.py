@@ -58,7 +58,7 @@ def key(
 ) -> None:
     """Print a new API key, and add its hash to a key file. Or list or revoke keys."""
     from corral.cli.model_check import check_models
-    from corral.gateway.accounts.key_file import KeyFile, add_key, remove_key
+    from corral.gateway.accounts.key_file import KeyFile, add_key, editing, remove_key
     from corral.gateway.accounts.keys import digest
 
     _check_flags(context)
@@ -66,7 +66,8 @@ def key(
         _print_keys(KeyFile.read(keys).keys or [])
         return
     if revoke:
-        remove_key(keys, name)
+        with editing(keys):
+            remove_key(keys, name)
         _note(f"Revoked {name}. Gateways that read {keys} refuse the key within a second.")
         return
 
@@ -80,7 +81,8 @@ def key(
     }
     if not monitor:
         entry |= {"models": model, "requests": requests, "tokens": tokens}
-    add_key(keys, entry)
+    with editing(keys):
+        add_key(keys, entry)
     print(secret, flush=True)
     _note(f"Added {name} to {keys}. The key is shown only this once.")
     if model and not monitor:

@@ -49,6 +49,11 @@ class Database:
         return self._engine is not None
 
     @property
+    def label(self) -> str:
+        """Where it is, without a password."""
+        return (self._engine and self._engine.url.database) or "PostgreSQL"
+
+    @property
     def is_up(self) -> bool:
         """Whether the last read and the last write succeeded."""
         return self._is_open and not self._failing

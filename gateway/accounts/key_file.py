@@ -1,9 +1,13 @@
 """Reads the YAML file that lists keys, and adds and removes its entries."""
 
+import contextlib
+import fcntl
 import io
 import json
+import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,6 +54,18 @@ class KeyFile(Struct, forbid_unknown_fields=True):
             # Not the parser's message, which quotes a line that may hold a key.
             line = getattr(getattr(error.__cause__, "problem_mark", None), "line", 0) + 1
             raise SetupError(f"{path} is not valid YAML, at line {line}.") from None
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """Keep other commands from changing a key file, or one of two changes would be lost."""
+    with contextlib.ExitStack() as stack:
+        # The folder is locked, because the file is replaced. A missing one fails the edit itself.
+        with contextlib.suppress(OSError):
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def add_key(path: Path, entry: dict[str, Any]) -> None:

@@ -115,7 +115,7 @@ class EventLog:
             failure: Exception = LeaseLost()
             try:
                 held = await self._database.write(_append, [entry[:2] for entry in batch])
-            except StoreUnavailable as error:
+            except Exception as error:  # It is raised in those who wait.
                 held, failure = set(), error
             for job, _, stored in batch:
                 if stored.cancelled():

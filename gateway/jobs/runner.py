@@ -48,9 +48,13 @@ class JobRunner(Collector):
         try:
             while True:
                 self._wake.clear()
-                with contextlib.suppress(StoreUnavailable):  # The database has logged it.
+                try:
                     await self._keep_leases()
                     await self._take_jobs(handlers)
+                except StoreUnavailable:
+                    pass  # The database has logged it.
+                except Exception:  # Ordinary requests need no jobs, so the gateway goes on.
+                    log.exception("Looking for jobs failed")
                 await wait_at_most(min(_POLL_SECONDS, self._lease_seconds / 4), self._wake.wait())
         finally:
             self._to_release += self._running.values()

@@ -19,6 +19,7 @@ _SWEEP_SECONDS = 10
 
 async def open_database(services: Services) -> None:
     """Migrate, and restore the quotas' counts. A database that is away does not stop a start."""
+    log.info("Usage, files and jobs are kept in %s", services.database.label)
     with contextlib.suppress(StoreUnavailable, TimeoutError):
         async with asyncio.timeout(_START_SECONDS):
             await services.database.open()
@@ -53,3 +54,5 @@ async def _repeat(work: Callable[[], Awaitable[None]], seconds: float) -> None:
             pass  # The database has logged it.
         except SetupError as error:
             log.error("%s", error)
+        except Exception:  # Ordinary requests need none of this, so the gateway goes on.
+            log.exception("Keeping up the database failed")

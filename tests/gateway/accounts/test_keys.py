@@ -1,5 +1,6 @@
 """Keys, their file, their permissions and their quotas."""
 
+import contextlib
 import signal
 import stat
 from pathlib import Path
@@ -14,7 +15,7 @@ from corral.gateway.generation.services import Services
 from corral.settings import GatewaySettings
 from harness.api import Api
 from harness.cluster import Cluster, ready
-from harness.processes import run, wait_until
+from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.forks import Forked
@@ -195,3 +196,14 @@ def test_gateways_share_quotas_through_redis_and_keep_their_own_without_it(tmp_p
         assert statuses(first, first, second, second) == [200, 200, 200, 429]
         cluster.redis.stop(signal.SIGKILL)
         assert statuses(first, first) == [200, 429]
+
+
+def test_keys_that_are_made_at_the_same_moment_are_all_kept(tmp_path):
+    path, names = tmp_path / "keys.yaml", [f"k{number}" for number in range(8)]
+    with contextlib.ExitStack() as stack:
+        making = [
+            stack.enter_context(Process("key", name, "--keys", path, program=Forked))
+            for name in names
+        ]
+        assert [each.popen.wait(60) for each in making] == [0] * 8
+    assert sorted(key.name for key in KeyFile.read(path).keys) == names
