@@ -27,15 +27,20 @@ _MAX_WORKER_FAILURES = 2
 
 
 class Attempts:
-    """The attempts at one request of a job."""
+    """The attempts at one request of a job. The last keeps its reservation until `close`."""
 
     def __init__(self, services: Services, job: Job, route: str) -> None:
         self._services, self._job, self._route = services, job, route
         self._worker_failures = 0
         self.waiting_for: str | None = None
         """Why the last attempt has to be repeated."""
-        self.context: RequestContext
+        self.context: RequestContext | None = None
         """That of the last attempt."""
+
+    def close(self) -> None:
+        """Call this once the tokens are charged, or other requests could spend them too."""
+        if self.context:
+            self.context.close()
 
     def note_progress(self) -> None:
         self._worker_failures, self.waiting_for = 0, None
@@ -60,8 +65,7 @@ class Attempts:
             else:
                 report(context, self._route, 200)
                 return result
-            finally:
-                context.close()
+            context.close()
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 

@@ -51,14 +51,16 @@ class LineRunner:
                 done, _ = await asyncio.wait(
                     self._running, timeout=1, return_when=asyncio.FIRST_COMPLETED
                 )
-                for task in done:
-                    del self._running[task]
                 # Shielded, or a cancellation could come between storing and charging.
                 await asyncio.shield(self._store([task.result() for task in done]))
+                for task in done:
+                    self._running.pop(task).close()
         finally:
             for task in self._running:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
+            for attempts in self._running.values():
+                attempts.close()
 
     async def _top_up(self) -> bool:
         """Start further lines while there is room. Return whether any line runs."""
@@ -92,6 +94,7 @@ class LineRunner:
             status, body = failure.status, Raw(json.encode(openai_error(failure)))
             error = line_error(row.number, failure.code, str(failure), failure.param)
         context = attempts.context
+        assert context
         response = {"status_code": status, "request_id": context.request_id, "body": body}
         if context.ignored:
             response["ignored"] = list(context.ignored)

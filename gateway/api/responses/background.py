@@ -80,6 +80,8 @@ class BackgroundResponses:
             await self._fail(job, Unavailable(late.strip()))
         except CorralError as error:
             await self._fail(job, error)
+        finally:
+            attempts.close()
 
     async def cancel(self, response_id: str, *, and_delete: bool = False) -> None:
         """End a response at its last stored event, whichever gateway runs it."""

@@ -117,7 +117,8 @@ async def get_response(
         return json_reply(record.response)
     if not is_background(response_id):
         raise InvalidRequest(
-            "stream is true, but only a background response can be streamed again.", param="stream"
+            "stream is true, but a response is only sent whole unless it ran in the background.",
+            param="stream",
         )
     return background.stream(context, response_id, -1 if starting_after is None else starting_after)
 

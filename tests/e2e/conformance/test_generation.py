@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from harness.batches import batch_when, lines_of, results_in, start_batch
 from harness.processes import wait_until
 from tests.support import models
-from tests.support.greedy import TOPICS, answer, answer_all, ask, expected, spelling_of
+from tests.support.greedy import LENGTH, TOPICS, answer, answer_all, ask, expected, spelling_of
 from tests.support.models import SMOL
 
 pytestmark = pytest.mark.slow
@@ -22,6 +23,17 @@ def test_greedy_equals_generate_alone_and_after_a_cache_hit(api):
 
 def test_greedy_equals_generate_among_sixteen(api):
     assert answer_all(api) == [expected(SMOL, topic) for topic in TOPICS]
+
+
+def test_a_batch_beside_a_live_request_equals_generate(api):
+    topics = TOPICS[:4]
+    bodies = [{"messages": ask(topic), "max_tokens": LENGTH, "temperature": 0} for topic in topics]
+    batch = start_batch(api.client, lines_of(bodies))
+    batch_when(api.client, batch, lambda now: api.load()[0] or now.request_counts.completed)
+    assert answer(api, "tea")[0] == expected(SMOL, "tea")
+    results = results_in(api.client, batch_when(api.client, batch).output_file_id)
+    texts = [each["response"]["body"]["choices"][0]["message"]["content"] for each in results]
+    assert texts == [expected(SMOL, topic)[1] for topic in topics]
 
 
 def test_repetition_penalty_equals_transformers(api):

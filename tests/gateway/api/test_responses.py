@@ -152,7 +152,7 @@ def test_a_gateway_that_stores_nothing_says_so():
         ({"system": "Be brief."}, "system"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"input": []}, "input is empty"),
-        ({"background": True}, "background"),
+        ({"background": True, "store": False}, "background"),
         ({"truncation": "middle"}, "truncation"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
