@@ -140,7 +140,7 @@ class QuotaSpent(Overloaded):
     """The API key has used up a quota."""
 
     code = "rate_limit_exceeded"
-    can_ever_pass = True
+    is_retryable = True
     """False for a request that needs more than the whole quota."""
 
 
@@ -169,7 +169,11 @@ class StoreUnavailable(Unavailable):
     code = "store_unavailable"
 
 
-class CompilerFailed(Unavailable):
+class HelperFailed(Unavailable):
+    """One of the gateway's helper processes crashed on the request."""
+
+
+class CompilerFailed(HelperFailed):
     """The process that compiles constraints crashed."""
 
     code = "compiler_failed"

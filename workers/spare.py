@@ -70,13 +70,18 @@ class SpareCapacity:
             return [], []
         is_full = engine.is_full
         if now < self._live_until:
-            allowed = 0 if live and is_full else max(self._floor, live // _LIVE_FOR_EACH)
+            live_waits = live and is_full and engine.load.waiting > len(self._starting)
+            allowed = 0 if live_waits else max(self._floor, live // _LIVE_FOR_EACH)
         to_start, to_pause = [], []
         while len(self._running) > allowed:
             to_pause.append(self._running.popitem()[0])
         self._pausing.update(to_pause)
         # An engine may say that it is full until its next step.
-        while self._held and len(self._running) < allowed and not (is_full and self._running):
+        while (
+            self._held
+            and len(self._running) < allowed
+            and not (is_full and (live or self._running))
+        ):
             if sum(tokens for _, tokens in self._starting.values()) >= _MAX_STARTING_TOKENS:
                 break
             to_start.append(submit := self._held.pop())

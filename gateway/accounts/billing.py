@@ -67,12 +67,14 @@ class Bill:
         self._account: Account | None = None
         self._reservation: Reservation | None = None
         self._standings: list[Standing] = []
+        self.is_counted = False
+        """Whether the request has been counted against its key's quota of requests."""
         self.model = ""
         self.usage: Usage | None = None
 
     async def check(self, key: Key | None) -> None:
         """Raise `QuotaSpent` for a key that would be refused, before costly work is done for it."""
-        if self.usage is None and (account := self._accounts.quotas.account(key)):
+        if not self.is_counted and (account := self._accounts.quotas.account(key)):
             self._accept(await account.check())
 
     async def open(self, key: Key | None, model: str, usage: Usage, demand: Demand) -> None:
@@ -81,13 +83,12 @@ class Bill:
         `usage` may grow until the bill is settled. A request that sends work twice is counted
         once, and pays for the later work alone.
         """
-        is_new_request = self.usage is None
         self.waive()
         if account := self._accounts.quotas.account(key):
             self._account = account
             self._reservation = Reservation(demand, usage, is_for_job=self._only_reserves)
-            self._accept(await account.admit(self._reservation, is_new_request=is_new_request))
-        self.model, self.usage = model, usage
+            self._accept(await account.admit(self._reservation, is_new_request=not self.is_counted))
+        self.model, self.usage, self.is_counted = model, usage, True
         if not self._only_reserves:
             owner, name = (key.sha256, key.name) if key else (ANYONE, "")
             self._accounts.usage.begin(self, Entry.today(owner, name, model), usage)

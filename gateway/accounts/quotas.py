@@ -119,7 +119,11 @@ class Account:
         unspent = [each for each in unspent if is_new or each.unit == "tokens"]
         free = [each.less(reserved, "tokens") for each in unspent]
         final = _spent(unspent) or _too_big(unspent, wanted.demand)
-        refusal = final or self._all_reserved(free, wanted.demand)
+        refusal = (
+            final
+            or _past_half(unspent, reserved, wanted)
+            or self._all_reserved(free, wanted.demand)
+        )
         if not refusal and is_new and not await self._ledger.spend(self.key, "requests", 1):
             # Another gateway has taken the last one meanwhile.
             free = await self._ledger.standings(self.key)
@@ -207,8 +211,16 @@ def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
                 f"of this key's quota, {standing.quota}. Send fewer inputs, or lower n or "
                 "max_tokens.",
             )
-            refusal.can_ever_pass = standing.quota.amount > demand.excess
+            refusal.is_retryable = standing.quota.amount > demand.excess
             return refusal
+    return None
+
+
+def _past_half(standings: list[Standing], reserved: int, wanted: Reservation) -> QuotaSpent | None:
+    """Keep half of the unspent tokens from jobs, for live requests. One may always run alone."""
+    unspent = [standing.remaining for standing in standings if standing.unit == "tokens"]
+    if wanted.is_for_job and reserved and 2 * (reserved + wanted.held) > min(unspent):
+        return QuotaSpent("Running requests reserve half of the tokens that this key has left.")
     return None
 
 

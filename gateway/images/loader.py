@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 from cachetools import LRUCache
 
-from corral.errors import InvalidRequest, Unavailable
+from corral.errors import HelperFailed, InvalidRequest
 from corral.gateway.helpers import Crashed, Helpers, TooCostly
 from corral.gateway.images.messages import Answer, Expansion, Question, Refused, Unknown
 from corral.gateway.images.sources import Fetcher, is_data_url, read_data_url
@@ -79,7 +79,7 @@ class ImageLoader:
             raise _unusable(part, "the gateway has too little memory to decode it") from None
         except (Crashed, OSError) as crash:
             log.error("The reader of images crashed: %s", crash)
-            raise Unavailable(
+            raise HelperFailed(
                 f"The gateway's reader of images crashed on {part.param}. Its log has the cause."
             ) from None
         if isinstance(answer, Refused) and answer.blames_model:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from corral.errors import (
     CorralError,
+    HelperFailed,
     ModelNotFound,
     Overloaded,
     QuotaSpent,
@@ -22,8 +23,9 @@ from corral.gateway.jobs.leases import Job, LeaseLost
 T = TypeVar("T")
 
 _MAX_PAUSE_SECONDS = 5
-# A request may be what kills its workers.
-_MAX_WORKER_FAILURES = 2
+# The request itself may be the cause of these.
+_CRASHES = WorkerFailed, HelperFailed
+_MAX_CRASHES = 2
 
 
 class Attempts:
@@ -31,7 +33,7 @@ class Attempts:
 
     def __init__(self, services: Services, job: Job, route: str) -> None:
         self._services, self._job, self._route = services, job, route
-        self._worker_failures = 0
+        self._crashes = 0
         self.waiting_for: str | None = None
         """Why the last attempt has to be repeated."""
         self.context: RequestContext | None = None
@@ -43,7 +45,7 @@ class Attempts:
             self.context.close()
 
     def note_progress(self) -> None:
-        self._worker_failures, self.waiting_for = 0, None
+        self._crashes, self.waiting_for = 0, None
 
     async def run(self, attempt: Callable[[RequestContext], Awaitable[T]]) -> T:
         """Return the result of the attempt that succeeds, or raise the error that is final."""
@@ -56,7 +58,8 @@ class Attempts:
                 raise
             except Exception as cause:
                 error = context.fail(cause)
-                if not self._may_pass(error):
+                self._crashes += isinstance(error, _CRASHES)
+                if not self._is_retryable(error):
                     report(context, self._route, error.status)
                     raise error from None
                 if not self.waiting_for:
@@ -77,17 +80,17 @@ class Attempts:
         context.key = services.keyring.with_hash(job.owner)
         if services.keyring.is_locked and not context.key:
             raise LeaseLost  # Revoked. Without its key, the request would have no limits.
+        context.bill.is_counted = bool(self.context and self.context.bill.is_counted)
         context.trace({})
         return context
 
-    def _may_pass(self, error: CorralError) -> bool:
+    def _is_retryable(self, error: CorralError) -> bool:
         """Return whether a later attempt may be spared this error."""
         match error:
             case QuotaSpent():
-                return error.can_ever_pass
+                return error.is_retryable
             case ModelNotFound():  # A controller may have restarted empty.
                 return not set(self._job.models) <= set(self._services.fleet.names)
-            case WorkerFailed():
-                self._worker_failures += 1
-                return self._worker_failures < _MAX_WORKER_FAILURES
+        if isinstance(error, _CRASHES):
+            return self._crashes < _MAX_CRASHES
         return isinstance(error, Overloaded | Unavailable)

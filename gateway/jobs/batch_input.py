@@ -29,7 +29,7 @@ _MAX_ID_BYTES = 2**16
 _SHAPE = 'Each line is one object, such as {"custom_id": "1", "body": {...}}.'
 
 
-class Request(Struct, forbid_unknown_fields=True):
+class _Request(Struct, forbid_unknown_fields=True):
     """One line of a batch's file."""
 
     custom_id: str
@@ -44,7 +44,7 @@ class _Addressed(Struct):
 
 class _Line(NamedTuple):
     number: int
-    text: bytes
+    body: bytes
     custom_id: str | None
     model: str | None = None
     error: LineError | None = None
@@ -133,7 +133,7 @@ def _parse(number: int, text: bytes, endpoint: str, longest: int) -> _Line:
         return failed("body_too_large", f"it has more than {longest} bytes (--max-body-bytes).")
     text = text.removeprefix(codecs.BOM_UTF8)
     try:
-        request = msgspec.json.decode(text.decode(), type=Request)
+        request = msgspec.json.decode(text.decode(), type=_Request)
     except UnicodeDecodeError as error:
         return failed("invalid_json_line", f"byte {error.start + 1} is not UTF-8. Save it as that.")
     except (msgspec.DecodeError, RecursionError) as error:
@@ -148,11 +148,11 @@ def _parse(number: int, text: bytes, endpoint: str, longest: int) -> _Line:
     if request.url not in (None, endpoint):
         problem = f"url is {quote(request.url)}, but the batch's endpoint is {endpoint}."
         return failed("mismatched_url", problem, "url")
-    with contextlib.suppress(msgspec.DecodeError):  # Its route says what is wrong with a body.
-        return _Line(
-            number, text, custom_id, msgspec.json.decode(request.body, type=_Addressed).model
-        )
-    return _Line(number, text, custom_id)
+    model = None
+    # Its route says what is wrong with a body.
+    with contextlib.suppress(msgspec.DecodeError, RecursionError):
+        model = msgspec.json.decode(request.body, type=_Addressed).model
+    return _Line(number, bytes(request.body), custom_id, model)
 
 
 def _custom_id_of(text: bytes) -> str | None:
@@ -177,13 +177,15 @@ def _add_lines(connection: Connection, job: Job, lines: list[_Line]) -> list[Lin
         if not error and (first := first_uses.setdefault(digest, line.number)) != line.number:
             problem = f"custom_id {quote(line.custom_id)} is also that of line {first}."
             error = line_error(line.number, "duplicate_custom_id", problem, "custom_id")
-        row = {"id": job.id, "number": line.number, "has_failed": bool(error)}
+        row: dict[str, Any] = dict.fromkeys(columns.keys())
+        row |= {"id": job.id, "number": line.number, "has_failed": bool(error)}
         if error:
             errors.append(error)
-            result = encode_result(line.number, line.custom_id, error=error)
-            rows.append(row | {"custom_id_hash": None, "request": None, "result": result})
+            row["result"] = encode_result(line.number, line.custom_id, error=error)
         else:
-            rows.append(row | {"custom_id_hash": digest, "request": line.text, "result": None})
+            custom_id = (line.custom_id or "").encode()
+            row |= {"custom_id": custom_id, "custom_id_hash": digest, "body": line.body}
+        rows.append(row)
     if rows:
         connection.execute(insert(connection, batch_lines).on_conflict_do_nothing(), rows)
     return errors

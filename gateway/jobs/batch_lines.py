@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from msgspec import Raw, json
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, Row, bindparam, update
 
 from corral.errors import CorralError, Unavailable
 from corral.gateway.accounts.keys import Key
@@ -15,9 +15,8 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
 from corral.gateway.jobs.attempts import Attempts
-from corral.gateway.jobs.batch_input import Request
 from corral.gateway.jobs.batch_results import encode_result, line_error
-from corral.gateway.jobs.batch_state import Batch, save_batch
+from corral.gateway.jobs.batch_state import Batch, read_lines, save_batch
 from corral.gateway.jobs.leases import Job, hold
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.tables import batch_lines
@@ -67,7 +66,7 @@ class LineRunner:
         while len(self._running) < (room := self._room()):
             if not self._upcoming:
                 rows = await self._services.database.read(
-                    _unanswered, self._job.id, self._last_read, room
+                    read_lines, self._job.id, self._last_read, room, "body"
                 )
                 if not rows:
                     break
@@ -86,9 +85,9 @@ class LineRunner:
         return self._services.settings.storage.batch_concurrency * max(len(workers), 1)
 
     async def _answer(self, row: Row[Any], attempts: Attempts) -> _Outcome:
-        request, error = json.decode(row.request, type=Request), None
+        error = None
         try:
-            reply = await attempts.run(lambda context: self._endpoint(context, bytes(request.body)))
+            reply = await attempts.run(lambda context: self._endpoint(context, row.body))
             status, body = 200, Raw(reply)
         except CorralError as failure:
             status, body = failure.status, Raw(json.encode(openai_error(failure)))
@@ -98,7 +97,7 @@ class LineRunner:
         response = {"status_code": status, "request_id": context.request_id, "body": body}
         if context.ignored:
             response["ignored"] = list(context.ignored)
-        result = encode_result(row.number, request.custom_id, response, error)
+        result = encode_result(row.number, row.custom_id.decode(), response, error)
         bill = context.bill
         return _Outcome(row.number, result, bool(error), context.key, bill.model, bill.usage)
 
@@ -119,7 +118,7 @@ class LineRunner:
         if outcomes:
             is_its = (batch_lines.c.id == job.id) & (batch_lines.c.number == bindparam("line"))
             connection.execute(
-                update(batch_lines).where(is_its).values(request=None),
+                update(batch_lines).where(is_its).values(body=None),
                 [
                     {"line": o.number, "result": o.result, "has_failed": o.has_failed}
                     for o in outcomes
@@ -132,11 +131,3 @@ class LineRunner:
         batch.failed += sum(each.has_failed for each in outcomes)
         batch.completed += sum(not each.has_failed for each in outcomes)
         save_batch(connection, batch)
-
-
-def _unanswered(connection: Connection, batch_id: str, after: int, count: int) -> list[Row[Any]]:
-    columns = batch_lines.c
-    query = select(columns.number, columns.request).where(
-        columns.id == batch_id, columns.number > after, columns.result.is_(None)
-    )
-    return list(connection.execute(query.order_by(columns.number).limit(count)))

@@ -4,16 +4,14 @@ import time
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row
 
 from corral.gateway.generation.services import Services
-from corral.gateway.jobs.batch_input import Request
 from corral.gateway.jobs.batch_results import encode_result, line_error
-from corral.gateway.jobs.batch_state import Batch, Status, save_batch
+from corral.gateway.jobs.batch_state import Batch, Status, read_lines, save_batch
 from corral.gateway.jobs.files import FileWriter
 from corral.gateway.jobs.leases import Job, hold, remove_job
 from corral.gateway.storage.sweeping import discard_parts
-from corral.gateway.storage.tables import batch_lines
 
 _LINES_AT_ONCE = 200
 
@@ -22,7 +20,9 @@ async def write_output(services: Services, job: Job, batch: Batch) -> None:
     """End a batch. Its results are stored even if its key has no room left."""
     database, status, last = services.database, _final_status(batch), 0
     writers: dict[str, FileWriter] = {}
-    while batch.total and (rows := await database.read(_rows_after, job.id, last)):
+    while batch.total and (
+        rows := await database.read(read_lines, job.id, last, _LINES_AT_ONCE, "result")
+    ):
         last = rows[-1].number
         for row in rows:
             if not (row.result or status == "expired"):
@@ -44,7 +44,7 @@ async def write_output(services: Services, job: Job, batch: Batch) -> None:
             batch.failed = batch.total - batch.completed
         batch.enter(status)
         kept_until = time.time() + services.settings.storage.file_seconds
-        save_batch(connection, batch, size=0, expires=kept_until)
+        save_batch(connection, batch, size=len(json.encode(batch)), expires=kept_until)
         discard_parts(connection, job.id)
         remove_job(connection, job)
 
@@ -61,10 +61,4 @@ def _final_status(batch: Batch) -> Status:
 
 def _expired(row: Row[Any]) -> bytes:
     error = line_error(row.number, "batch_expired", "the batch's time ran out (--job-seconds).")
-    return encode_result(row.number, json.decode(row.request, type=Request).custom_id, error=error)
-
-
-def _rows_after(connection: Connection, batch_id: str, number: int) -> list[Row[Any]]:
-    columns = batch_lines.c
-    query = select(batch_lines).where(columns.id == batch_id, columns.number > number)
-    return list(connection.execute(query.order_by(columns.number).limit(_LINES_AT_ONCE)))
+    return encode_result(row.number, row.custom_id.decode(), error=error)

@@ -4,14 +4,14 @@ import time
 from typing import Any, Literal
 
 from msgspec import Struct, field, json
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, Row, func, insert, select, update
 
 from corral.errors import Conflict, InvalidRequest, NotFound, quote
 from corral.gateway.jobs.files import find_file
 from corral.gateway.jobs.leases import Job, add_job, seize
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.owned import Page, check_room, list_page, owned_by
-from corral.gateway.storage.tables import batches
+from corral.gateway.storage.tables import batch_lines, batches
 from corral.settings import StorageSettings
 
 Status = Literal[
@@ -26,6 +26,7 @@ Status = Literal[
 ]
 
 _NEVER = 1e18
+_BYTES_AT_ONCE = 2**22
 
 
 class LineError(Struct):
@@ -114,3 +115,25 @@ def cancel_batch(connection: Connection, owner: str, batch_id: str) -> Batch:
     batch.enter("cancelling")
     save_batch(connection, batch)
     return batch
+
+
+def read_lines(
+    connection: Connection, batch_id: str, after: int, count: int, part: Literal["body", "result"]
+) -> list[Row[Any]]:
+    """Return the next lines with their `part`, but no more of them than fill a few megabytes.
+
+    A line has a body until it has a result. With `body`, only those that have one are returned.
+    """
+    columns = batch_lines.c
+    are_next = (columns.id == batch_id) & (columns.number > after)
+    if part == "body":
+        are_next &= columns.body.is_not(None)
+    sizes = select(columns.number, func.length(columns[part])).where(are_next)
+    last, total = after, 0
+    for number, size in connection.execute(sizes.order_by(columns.number).limit(count)).all():
+        if total < _BYTES_AT_ONCE:
+            last, total = number, total + (size or 0)
+    query = select(columns.number, columns.custom_id, columns.has_failed, columns[part])
+    return list(
+        connection.execute(query.where(are_next, columns.number <= last).order_by(columns.number))
+    )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, insert, select, tuple_
 
 from corral.errors import NotFound, StoreUnavailable
-from corral.gateway.jobs.leases import Job, LeaseLost, renew
+from corral.gateway.jobs.leases import Job, LeaseLost, lock
 from corral.gateway.storage.tables import response_events
 from corral.runtime.database import Database
 from corral.runtime.waiting import wait_at_most
@@ -159,7 +159,7 @@ class EventLog:
 
 
 def _append(connection: Connection, entries: list[tuple[Job, Chunk]]) -> set[str]:
-    held = renew(connection, [job for job, _ in entries], None)
+    held = lock(connection, [job for job, _ in entries])
     if chunks := [chunk for job, chunk in entries if job.id in held]:
         add_chunks(connection, *chunks)
     return held

@@ -1,7 +1,7 @@
 """Jobs as rows, and the leases by which one gateway at a time runs each.
 
-Every write for a job begins with `hold`. So a gateway that has lost its lease writes nothing
-more, however late it notices and whatever its clock says.
+Every write for a job begins with `hold` or `lock`. So a gateway that has lost its lease writes
+nothing more, however late it notices and whatever its clock says.
 """
 
 import secrets
@@ -40,6 +40,11 @@ class Job:
     lease: str | None = None
 
     @property
+    def queue(self) -> tuple[str, ...]:
+        """Jobs wait only behind those of the same key, kind and models."""
+        return self.owner, self.kind, *self.models
+
+    @property
     def seconds_left(self) -> float:
         return self.deadline - time.time()
 
@@ -59,10 +64,14 @@ def add_job(connection: Connection, job: Job, max_jobs: int, file_id: str | None
     connection.execute(insert(jobs), row | {"created": time.time(), "leased_until": 0})
 
 
-def free_jobs(connection: Connection) -> list[Job]:
-    """Return the jobs that no gateway runs, oldest first."""
-    free = select(jobs).where(jobs.c.leased_until < time.time()).order_by(jobs.c.created)
-    return [_job(row) for row in connection.execute(free)]
+def free_jobs(connection: Connection, limit: int) -> list[Job]:
+    """Return jobs that no gateway runs: the oldest `limit` of each queue, and as many overdue."""
+    now, columns = time.time(), jobs.c
+    queue = columns.owner, columns.kind, columns.models, columns.deadline < now
+    place = func.row_number().over(partition_by=queue, order_by=columns.created).label("place")
+    free = select(jobs, place).where(columns.leased_until < now).subquery()
+    first = select(free).where(free.c.place <= limit).order_by(free.c.created)
+    return [_job(row) for row in connection.execute(first)]
 
 
 def claim(connection: Connection, ids: Collection[str], seconds: float) -> list[Job]:
@@ -74,19 +83,23 @@ def claim(connection: Connection, ids: Collection[str], seconds: float) -> list[
     return [_job(row) for row in connection.execute(leased.returning(jobs))]
 
 
-def renew(connection: Connection, held: Collection[Job], seconds: float | None) -> set[str]:
-    """Lock the jobs whose leases still hold, and return their ids.
+def renew(connection: Connection, held: Collection[Job], seconds: float) -> set[str]:
+    """Extend the leases that still hold, and return their jobs' ids."""
+    return _update_held(connection, held, time.time() + seconds)
 
-    With `seconds`, the leases end that long from now.
-    """
-    until = jobs.c.leased_until if seconds is None else time.time() + seconds
-    still_held = update(jobs).where(jobs.c.lease.in_([job.lease for job in held]))
-    return set(connection.scalars(still_held.values(leased_until=until).returning(jobs.c.id)))
+
+def release(connection: Connection, held: Collection[Job]) -> None:
+    _update_held(connection, held, 0)
+
+
+def lock(connection: Connection, held: Collection[Job]) -> set[str]:
+    """Lock the jobs whose leases still hold for the rest of the transaction. Return their ids."""
+    return _update_held(connection, held, jobs.c.leased_until)
 
 
 def hold(connection: Connection, job: Job) -> None:
-    """Lock a job for the rest of the transaction, or raise `LeaseLost`."""
-    if not renew(connection, [job], None):
+    """Lock one job, or raise `LeaseLost`."""
+    if not lock(connection, [job]):
         raise LeaseLost
 
 
@@ -105,6 +118,11 @@ def set_models(connection: Connection, job: Job, models: list[str]) -> None:
 
 def remove_job(connection: Connection, job: Job) -> None:
     connection.execute(delete(jobs).where(jobs.c.id == job.id))
+
+
+def _update_held(connection: Connection, held: Collection[Job], until: Any) -> set[str]:
+    still_held = update(jobs).where(jobs.c.lease.in_([job.lease for job in held]))
+    return set(connection.scalars(still_held.values(leased_until=until).returning(jobs.c.id)))
 
 
 def _job(row: Any) -> Job:

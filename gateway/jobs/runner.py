@@ -23,7 +23,7 @@ Handler = Callable[[Job], Awaitable[None]]
 """Runs a job, or its next stage, from what is stored of it."""
 
 _POLL_SECONDS = 1
-_AT_ONCE_FOR_A_KEY: dict[Kind, int] = {"batch": 4, "response": 256}
+_AT_ONCE_IN_A_QUEUE: dict[Kind, int] = {"batch": 4, "response": 256}
 
 
 class JobRunner(Collector):
@@ -71,7 +71,7 @@ class JobRunner(Collector):
             "corral_database_up", "1 if the database works.", value=self._database.is_up
         )
         jobs = GaugeMetricFamily("corral_jobs", "Jobs that this process runs.", labels=["kind"])
-        for kind in _AT_ONCE_FOR_A_KEY:
+        for kind in _AT_ONCE_IN_A_QUEUE:
             jobs.add_metric([kind], sum(job.kind == kind for job in self._running.values()))
         yield jobs
 
@@ -91,15 +91,15 @@ class JobRunner(Collector):
     async def _release(self) -> None:
         released, self._to_release = self._to_release, []
         if released:
-            await self._database.write(leases.renew, released, -self._lease_seconds)
+            await self._database.write(leases.release, released)
 
     async def _take_jobs(self, handlers: Mapping[Kind, Handler]) -> None:
-        counts = Counter((job.owner, job.kind) for job in self._running.values())
+        counts = Counter(job.queue for job in self._running.values())
         ours, wanted = {job.id for job in self._running.values()}, []
-        for job in await self._database.read(leases.free_jobs):
-            has_room = counts[job.owner, job.kind] < _AT_ONCE_FOR_A_KEY[job.kind]
+        for job in await self._database.read(leases.free_jobs, max(_AT_ONCE_IN_A_QUEUE.values())):
+            has_room = counts[job.queue] < _AT_ONCE_IN_A_QUEUE[job.kind]
             if job.id not in ours and (has_room or job.seconds_left <= 0) and self._can_run(job):
-                counts[job.owner, job.kind] += 1
+                counts[job.queue] += 1
                 wanted.append(job.id)
         if wanted:
             for job in await self._database.write(leases.claim, wanted, self._lease_seconds):

@@ -2,7 +2,7 @@
 
 import time
 
-from sqlalchemy import Connection, Table, delete, select
+from sqlalchemy import Connection, Table, delete, exists, or_, select
 
 from corral.gateway.storage import tables
 from corral.gateway.storage.tables import discarded, insert, jobs
@@ -26,9 +26,18 @@ def discard(connection: Connection, table: Table, thing_id: str) -> None:
 
 async def sweep(database: Database) -> None:
     """Remove everything that is due."""
+    # An empty write would succeed on a full disk, and report the database as working.
+    if not await database.read(_is_anything_due):
+        return
     for step in (_discard_expired, _remove_parts):
         while await database.write(step):
             pass
+
+
+def _is_anything_due(connection: Connection) -> bool:
+    expiring = (*_WITH_PARTS, tables.responses, tables.quota_counts)
+    expired = (exists().where(table.c.expires < time.time()) for table in expiring)
+    return bool(connection.scalar(select(or_(select(discarded).exists(), *expired))))
 
 
 def _discard_expired(connection: Connection) -> bool:

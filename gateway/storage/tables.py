@@ -114,8 +114,9 @@ file_parts = _parts("file_parts", Column("data", LargeBinary, nullable=False))
 batches = _owned("batches", Column("state", LargeBinary, nullable=False))
 batch_lines = _parts(
     "batch_lines",
+    Column("custom_id", LargeBinary),
     Column("custom_id_hash", LargeBinary),
-    Column("request", LargeBinary),
+    Column("body", LargeBinary),
     Column("result", LargeBinary),
     Column("has_failed", Boolean, nullable=False),
     Index("ix_batch_lines_custom_id", "id", "custom_id_hash"),

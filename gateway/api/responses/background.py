@@ -9,9 +9,9 @@ from starlette.responses import Response, StreamingResponse
 
 from corral.errors import CorralError, InvalidRequest, Unavailable
 from corral.gateway.api.fields.jobs import new_job
-from corral.gateway.api.responses.background_end import Ended, Ending
+from corral.gateway.api.responses.background_end import FinalUsage, ResponseFinisher
 from corral.gateway.api.responses.background_run import BackgroundRun
-from corral.gateway.api.responses.background_state import Stored, add_response
+from corral.gateway.api.responses.background_state import UnfinishedResponse, add_response
 from corral.gateway.api.responses.output import new_response, status_event
 from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.api.responses.store import ResponseStore, new_response_id
@@ -38,7 +38,7 @@ class BackgroundResponses:
         self._services, self._store, self._runner = services, store, runner
         self._database = services.database
         self.events = EventLog(services.database)
-        self._ending = Ending(services, self.events, store.seconds)
+        self._finisher = ResponseFinisher(services, self.events, store.seconds)
 
     async def create(self, body: ResponsesRequest, context: RequestContext) -> dict[str, Any]:
         """Check a request as if it were to run now, and queue it. Return the response."""
@@ -55,11 +55,13 @@ class BackgroundResponses:
         response |= {"background": True, "status": "queued", "output": []}
         opening = status_event("created", response, 0) + status_event("queued", response, 1)
 
-        def to_store() -> Stored:
+        def to_store() -> UnfinishedResponse:
             fields = body.model_dump(by_alias=True, exclude_unset=True, exclude={"input"})
             history = [item.model_dump(exclude_unset=True) for item in items.values()]
             request = encode(fields | {"model": model})
-            return Stored(response, request, encode(history), [Chunk(job.id, 0, opening)])
+            return UnfinishedResponse(
+                response, request, encode(history), [Chunk(job.id, 0, opening)]
+            )
 
         stored = await context.threads.run_unless_small(to_store)
         storage = self._services.settings.storage
@@ -74,26 +76,26 @@ class BackgroundResponses:
             if job.seconds_left <= 0:
                 raise TimeoutError
             async with asyncio.timeout(job.seconds_left):
-                await attempts.run(BackgroundRun(job, self.events, self._ending, attempts))
+                await attempts.run(BackgroundRun(job, self.events, self._finisher, attempts))
         except TimeoutError:
             late = f"The response did not end in time (--job-seconds). {attempts.waiting_for or ''}"
-            await self._fail(job, Unavailable(late.strip()))
+            await self._fail(job, Unavailable(late.strip()), attempts)
         except CorralError as error:
-            await self._fail(job, error)
+            await self._fail(job, error, attempts)
         finally:
             attempts.close()
 
     async def cancel(self, response_id: str, *, and_delete: bool = False) -> None:
         """End a response at its last stored event, whichever gateway runs it."""
 
-        def cancel(connection: Connection) -> Ended | None:
+        def cancel(connection: Connection) -> FinalUsage | None:
             job = seize(connection, response_id)
-            ended = self._ending.cut_short(connection, job, None) if job else None
+            ended = self._finisher.cut_short(connection, job) if job else None
             if and_delete:
                 discard(connection, background_responses, response_id)
             return ended
 
-        await self._ending.commit(cancel)
+        await self._finisher.commit(cancel)
         self._runner.wake()
 
     def stream(self, context: RequestContext, response_id: str, after: int) -> Response:
@@ -113,9 +115,11 @@ class BackgroundResponses:
 
         return StreamingResponse(events(), headers=STREAM_HEADERS)
 
-    async def _fail(self, job: Job, error: CorralError) -> None:
-        def fail(connection: Connection) -> Ended:
-            hold(connection, job)
-            return self._ending.cut_short(connection, job, error)
+    async def _fail(self, job: Job, error: CorralError, attempts: Attempts) -> None:
+        usage = attempts.context.bill.usage if attempts.context else None
 
-        await self._ending.commit(fail)
+        def fail(connection: Connection) -> FinalUsage:
+            hold(connection, job)
+            return self._finisher.cut_short(connection, job, error, usage)
+
+        await self._finisher.commit(fail)

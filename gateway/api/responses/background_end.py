@@ -21,14 +21,14 @@ from corral.gateway.storage.tables import background_responses as table
 from corral.gateway.storage.tables import response_events
 
 
-class Ended(NamedTuple):
+class FinalUsage(NamedTuple):
     """A response that has ended, and what it has used."""
 
     job: Job
     usage: Usage | None
 
 
-class Ending:
+class ResponseFinisher:
     """A response's last events, its final state and its usage go into one transaction."""
 
     def __init__(self, services: Services, events: EventLog, seconds: int) -> None:
@@ -36,7 +36,7 @@ class Ending:
         self._seconds = seconds
         """How long a response is kept from its end."""
 
-    async def commit(self, end: Callable[[Connection], Ended | None]) -> None:
+    async def commit(self, end: Callable[[Connection], FinalUsage | None]) -> None:
         """Run the transaction that ends a response, and then charge its key's quota."""
 
         async def write_and_charge() -> None:
@@ -51,7 +51,7 @@ class Ending:
 
     def finish(
         self, connection: Connection, job: Job, response: bytes, last: Chunk, usage: Usage | None
-    ) -> Ended:
+    ) -> FinalUsage:
         add_chunks(connection, last._replace(is_last=True))
         is_its = response_events.c.id == job.id
         events = select(func.sum(func.length(response_events.c.events))).where(is_its)
@@ -61,15 +61,22 @@ class Ending:
         if usage:
             self._services.accounts.usage.add(connection, [(job.entry(job.models[0]), usage)])
         remove_job(connection, job)
-        return Ended(job, usage)
+        return FinalUsage(job, usage)
 
-    def cut_short(self, connection: Connection, job: Job, error: CorralError | None) -> Ended:
+    def cut_short(
+        self,
+        connection: Connection,
+        job: Job,
+        error: CorralError | None = None,
+        usage: Usage | None = None,
+    ) -> FinalUsage:
         """End a response where its stored events end: as failed, or with no error as cancelled.
 
-        That takes neither its model nor the gateway that ran it.
+        That takes neither its model nor the gateway that ran it, which may know a later `usage`.
         """
         stored = read_response(connection, job)
-        usage = next((progress.usage for progress in reversed(stored.progress())), None)
+        if not (usage and usage.completion_tokens):
+            usage = next((progress.usage for progress in reversed(stored.progress())), None)
         response = stored.response | {"output": _output_of(stored.chunks)}
         response |= {"usage": response_usage_body(usage)} if usage else {}
         if error:

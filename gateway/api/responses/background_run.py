@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import time
 from typing import Any
 
 from msgspec import Raw, Struct, json, msgpack
 from sqlalchemy import Connection
 
 from corral.errors import Conflict
-from corral.gateway.api.responses.background_end import Ended, Ending
+from corral.gateway.api.responses.background_end import FinalUsage, ResponseFinisher
 from corral.gateway.api.responses.background_state import (
     Origin,
     Progress,
-    Stored,
-    begin_response,
+    UnfinishedResponse,
+    mark_in_progress,
     read_response,
 )
 from corral.gateway.api.responses.input import InputItem
@@ -28,6 +29,8 @@ from corral.gateway.jobs.attempts import Attempts
 from corral.gateway.jobs.events import Chunk, EventLog
 from corral.gateway.jobs.leases import Job, hold
 
+_USAGE_SECONDS = 1
+
 
 class _Closing(Struct):
     response: Raw
@@ -36,8 +39,10 @@ class _Closing(Struct):
 class BackgroundRun:
     """One attempt at a background response. All that it knows comes from the database."""
 
-    def __init__(self, job: Job, events: EventLog, ending: Ending, attempts: Attempts) -> None:
-        self._job, self._events, self._ending, self._attempts = job, events, ending, attempts
+    def __init__(
+        self, job: Job, events: EventLog, finisher: ResponseFinisher, attempts: Attempts
+    ) -> None:
+        self._job, self._events, self._finisher, self._attempts = job, events, finisher, attempts
 
     async def __call__(self, context: RequestContext) -> None:
         database, job = context.services.database, self._job
@@ -45,7 +50,8 @@ class BackgroundRun:
         context.size = len(stored.request) + len(stored.input)
         body, items = await context.threads.run_unless_small(lambda: _read_request(stored))
         progress = stored.progress()
-        origin = progress[0].origin if progress else None
+        origin = next((each.origin for each in progress if each.origin), None)
+        context.bill.is_counted |= bool(progress)
 
         generation = await prepare_generation(
             context, functools.partial(self._build, body, items, origin)
@@ -65,9 +71,7 @@ class BackgroundRun:
         )
         writer.go_on_after(sent, stored.next_number)
         if generation.request.input.checked and not body.stream:
-            # Nothing is stored before the check, so that an invalid value can be generated again.
-            while generation.output.unfinished:
-                await generation.wait(flush=lambda: True)
+            await self._wait_for_check(context, generation, writer)
         await self._write(context, generation, writer, is_new=not origin)
 
     async def _build(
@@ -86,6 +90,28 @@ class BackgroundRun:
                 request, input=await choose(origin.may_call if origin else None)
             )
         return dataclasses.replace(request, call_seed=self._job.id)
+
+    async def _wait_for_check(
+        self, context: RequestContext, generation: Generation, writer: ResponseWriter
+    ) -> None:
+        """Store none of the answer before its check, so that it can be generated again.
+
+        Its usage is stored as it grows, because a cancellation charges what is stored.
+        """
+        job, due = self._job, 0.0
+
+        def is_early() -> bool:
+            return time.monotonic() < due
+
+        while generation.output.unfinished:
+            if not is_early():
+                progress = msgpack.encode(Progress([], generation.usage))
+                chunk = Chunk(job.id, writer.next_number, writer.keep_alive(), progress)
+                await context.services.database.write(
+                    mark_in_progress, job, encode(writer.response()), chunk
+                )
+                due = time.monotonic() + _USAGE_SECONDS
+            await generation.wait(flush=is_early)
 
     async def _write(
         self,
@@ -111,7 +137,7 @@ class BackgroundRun:
                 progress = Progress(generation.take_recorded(), generation.usage, origin)
                 chunk = Chunk(job.id, number, events, msgpack.encode(progress))
                 if is_new:
-                    await database.write(begin_response, job, opened, chunk)
+                    await database.write(mark_in_progress, job, opened, chunk)
                     self._events.note_stored()
                 else:
                     await self._events.append(job, chunk)
@@ -122,14 +148,14 @@ class BackgroundRun:
         # From the event, because a response made anew could have a later `completed_at`.
         response = bytes(json.decode(event_data(last.each_event()[-1]), type=_Closing).response)
 
-        def finish(connection: Connection) -> Ended:
+        def finish(connection: Connection) -> FinalUsage:
             hold(connection, job)
-            return self._ending.finish(connection, job, response, last, generation.usage)
+            return self._finisher.finish(connection, job, response, last, generation.usage)
 
-        await self._ending.commit(finish)
+        await self._finisher.commit(finish)
 
 
-def _read_request(stored: Stored) -> tuple[ResponsesRequest, dict[str, InputItem]]:
+def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[str, InputItem]]:
     items: list[dict[str, Any]] = json.decode(stored.input)
     return ResponsesRequest.model_validate(json.decode(stored.request)), {
         f"input[{index}]": InputItem.from_stored(item) for index, item in enumerate(items)

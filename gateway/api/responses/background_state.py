@@ -25,7 +25,7 @@ class Origin(Struct):
 
 
 class Progress(Struct):
-    """What a chunk of events was made from. Only the first has an `origin`."""
+    """What a chunk of events was made from. The first with outputs has the `origin`."""
 
     outputs: list[Output]
     usage: Usage
@@ -33,7 +33,7 @@ class Progress(Struct):
 
 
 @dataclass
-class Stored:
+class UnfinishedResponse:
     """An unfinished response."""
 
     response: dict[str, Any]
@@ -52,7 +52,11 @@ class Stored:
 
 
 def add_response(
-    connection: Connection, job: Job, stored: Stored, settings: StorageSettings, seconds: int
+    connection: Connection,
+    job: Job,
+    stored: UnfinishedResponse,
+    settings: StorageSettings,
+    seconds: int,
 ) -> None:
     row = {
         "response": json.encode(stored.response),
@@ -69,16 +73,16 @@ def add_response(
     add_chunks(connection, *stored.chunks)
 
 
-def read_response(connection: Connection, job: Job) -> Stored:
+def read_response(connection: Connection, job: Job) -> UnfinishedResponse:
     row = connection.execute(select(table).where(table.c.id == job.id)).first()
     if not (row and row.request):
         raise LeaseLost
-    return Stored(
+    return UnfinishedResponse(
         json.decode(row.response), row.request, row.input, read_chunks(connection, job.id)
     )
 
 
-def begin_response(connection: Connection, job: Job, response: bytes, first: Chunk) -> None:
+def mark_in_progress(connection: Connection, job: Job, response: bytes, chunk: Chunk) -> None:
     hold(connection, job)
     connection.execute(update(table).where(table.c.id == job.id).values(response=response))
-    add_chunks(connection, first)
+    add_chunks(connection, chunk)

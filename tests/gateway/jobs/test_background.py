@@ -121,6 +121,20 @@ def test_a_failure_is_stored_with_its_cause(api):
     assert events[-1]["response"]["error"]["message"] == "It failed, as scripted."
 
 
+def test_a_checked_answer_is_charged_though_it_fails_or_is_cancelled(api):
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    checked = {"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}
+    api.engine.will_say("[", "1", ",", "1", "]")
+    failed = stream(api, start(api, **checked))[-1]["response"]
+    assert "uniqueItems" in failed["error"]["message"]
+    assert (failed["output"], failed["usage"]["output_tokens"]) == ([], 4 * 6)
+
+    api.engine.stall_after = 1
+    response_id = start(api, **checked)
+    wait_until(lambda: get(api, response_id)["status"] == "in_progress")
+    assert api.client.responses.cancel(response_id).usage.output_tokens == 1
+
+
 @pytest.mark.parametrize(
     ("pieces", "fields", "stall", "shown"),
     [

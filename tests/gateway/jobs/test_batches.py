@@ -3,6 +3,7 @@
 import codecs
 import json
 import random
+import re
 
 import openai
 import pytest
@@ -167,6 +168,16 @@ def test_a_bad_line_fails_alone_with_its_number(api):
     assert [each["custom_id"] for each in errors[:4]] == [None, "latin", "half", None]
 
 
+def test_no_depth_of_nesting_stops_a_batch(api):
+    lines = (
+        b'{"custom_id":"%d","body":{"a":%b%b}}' % (n, b"[" * n, b"]" * n)
+        for n in range(900, 1100, 3)
+    )
+    batch, _, errors = run_batch(api, b"\n".join(lines))
+    assert batch.status == "completed" and [each["line"] for each in errors] == list(range(1, 68))
+    assert all(re.search("nest|recursion", each["error"]["message"]) for each in errors)
+
+
 def test_lines_cross_the_parts_of_a_file_and_a_deleted_input_is_still_read(api):
     bodies = [HI | {"user": "x" * 1500}] * 3 + [HI | {"user": "x" * 700_000}] * 4
     batch = start_batch(api.client, lines_of(bodies))
@@ -246,6 +257,33 @@ def test_a_batch_keeps_to_its_keys_models_quota_and_limits(sqlite_url, tmp_path)
         assert batch.request_counts.completed == 3 and batch.usage.total_tokens == 102
         with pytest.raises(openai.RateLimitError, match="--max-jobs"):
             start_batch(api.client, lines_of([HI]))
+
+
+def test_a_batch_leaves_its_keys_live_requests_half_of_the_quota(sqlite_url, tmp_path):
+    quotas = {"tokens": "10000/day", "requests": "50/day"}
+    add_key(keys := tmp_path / "keys.yaml", {"name": "ann", "sha256": digest("unused"), **quotas})
+    with gateway_on(sqlite_url, worker={"drain_seconds": 0}, keys=str(keys), quota_wait=0) as api:
+        api.engine.stall_after = 1
+        batch = start_batch(api.client, lines_of([HI | {"max_tokens": 1000}] * 20))
+        batch_when(api.client, batch, lambda now: "half" in getattr(now, "waiting_for", ""))
+        assert len(api.engine.submits) == 4
+        reply = api.post(CHAT, **HI, max_tokens=1)
+        assert (reply.status_code, reply.headers["x-ratelimit-remaining-requests"]) == (200, "45")
+
+
+def test_batches_that_wait_for_a_worker_spend_no_quota_and_hold_up_no_other(sqlite_url, tmp_path):
+    add_key(
+        keys := tmp_path / "keys.yaml",
+        {"name": "ann", "sha256": digest("unused"), "requests": "6/day"},
+    )
+    with gateway_on(sqlite_url, keys=str(keys)) as api:
+        api.add("gone", models.profile(models.SMOL)).stop()
+        wait_until(lambda: len(api.workers()) == 1)
+        for batch in [start_batch(api.client, lines_of([chat_body("gone")])) for _ in range(4)]:
+            batch_when(
+                api.client, batch, lambda now: "no ready worker" in getattr(now, "waiting_for", "")
+            )
+        assert run_batch(api, lines_of([HI] * 2))[0].request_counts.completed == 2
 
 
 def test_a_batch_gives_way_to_a_live_request_and_loses_no_token(sqlite_url):

@@ -38,7 +38,7 @@ def upgrade() -> None:
     _create_parts(
         "batch_lines",
         *_required(Boolean, "has_failed"),
-        *(Column(name, LargeBinary) for name in ("custom_id_hash", "request", "result")),
+        *(Column(name, LargeBinary) for name in ("custom_id", "custom_id_hash", "body", "result")),
     )
     op.create_index("ix_batch_lines_custom_id", "batch_lines", ["id", "custom_id_hash"])
     _create_owned("responses", *_required(LargeBinary, "record"))

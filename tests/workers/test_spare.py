@@ -1,0 +1,34 @@
+"""How many sequences of batches a worker runs."""
+
+from types import SimpleNamespace
+
+from corral.protocol.wire import Load, Submit
+from corral.workers.spare import SpareCapacity
+
+ROOMY = SimpleNamespace(is_full=False, load=Load())
+
+
+def running(count, tokens=10):
+    spare = SpareCapacity(floor=1)
+    for number in range(count):
+        spare.hold(Submit([0] * tokens, 1, id=number))
+    started, _ = spare.rebalance(0, ROOMY)
+    for submit in started:
+        spare.note_output(submit.id)
+    return spare
+
+
+def test_only_a_bounded_prefill_starts_at_once():
+    assert (running(8).running, running(8, tokens=1024).running) == (8, 2)
+
+
+def test_the_youngest_are_paused_down_to_a_quarter_of_the_live_ones():
+    spare = running(5)
+    assert spare.rebalance(12, ROOMY) == ([], [4, 3])
+    assert spare.rebalance(1, ROOMY) == ([], [2, 1])
+
+
+def test_the_last_is_paused_only_for_a_live_one_that_waits():
+    spare = running(1)
+    assert spare.rebalance(1, SimpleNamespace(is_full=True, load=Load(2, 0))) == ([], [])
+    assert spare.rebalance(2, SimpleNamespace(is_full=True, load=Load(2, 1))) == ([], [0])
