@@ -229,6 +229,10 @@ class StorageSettings:
         float, Flag("Seconds after which a dead gateway's jobs are taken over.", minimum=1)
     ] = 10
 
+    @property
+    def has_database(self) -> bool:
+        return (self.database or "").lower() != NO_DATABASE
+
 
 @dataclass(frozen=True)
 class GatewaySettings:

@@ -112,11 +112,8 @@ def _explain(fault: Fault, lines: dict[Location, int]) -> str:
             return f"{where}: {key} needs {fault.location[-1]}."
         case "inconsistent":
             return f"{where}: {key} {fault.problems[0]}."
-    value = (
-        ""
-        if key in ("api_key", "remote_key", "redis", "database")
-        else f"; it is {quote(fault.value)}"
-    )
+    is_secret = key in ("api_key", "remote_key", "redis", "database") or "://" in str(fault.value)
+    value = "" if is_secret else f"; it is {quote(fault.value)}"
     hint = " To load on demand, write {min: 0, max: 1}." * ((key, fault.value) == ("replicas", 0))
     return f"{where}: {key} should {fault.problems[0]}{value}.{hint}"
 

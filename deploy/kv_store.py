@@ -21,7 +21,7 @@ _NAMESPACE = b"corral-v1"
 _IMPLICIT_SECRETS = {
     "controller": ["HF_TOKEN"],
     "worker": ["HF_TOKEN"],
-    "gateway": ["CORRAL_API_KEY"],
+    "gateway": ["CORRAL_API_KEY", "PGPASSWORD"],
 }
 _TRACING_VARIABLES = [
     *(
@@ -31,6 +31,7 @@ _TRACING_VARIABLES = [
     ),
     *(f"OTEL_TRACES_{name}" for name in ("EXPORTER", "SAMPLER", "SAMPLER_ARG")),
     "OTEL_RESOURCE_ATTRIBUTES",
+    "OTEL_SDK_DISABLED",
 ]
 
 

@@ -29,6 +29,9 @@ from corral.settings import (
 
 SECRET = re.compile(r"env:([A-Za-z_]\w*)")
 
+# The only colon after the scheme's, outside an IPv6 address, is that of a port.
+_WITHOUT_PASSWORD = re.compile(r"[^:]*://[^:]*?(\[[\da-fA-F:]+\])?(:\d{1,5})?([/?][^:@]*)?")
+
 USABLE_GPU_MEMORY = 0.9
 """The part of a shared GPU that is divided. The rest is for CUDA's own use in each process."""
 
@@ -55,9 +58,13 @@ def _database_url(value: str) -> str:
     """Accept a database's URL that has no password. Anything else must be given as `env:NAME`."""
     if value.lower() == NO_DATABASE:
         return NO_DATABASE
-    if not (SECRET.fullmatch(value) or value.startswith(("postgres", "sqlite:///"))):
+    if SECRET.fullmatch(value) or value.startswith("sqlite:///"):
+        return value
+    if not re.match(r"postgres(ql)?(\+\w+)?://", value):
         raise ValueError("is not postgresql://HOST/NAME, sqlite:///FILE, none or env:NAME")
-    return _secret(value) if re.search(r"//[^@]*:.*@|password=", value) else value
+    return (
+        value if _WITHOUT_PASSWORD.fullmatch(value) and "password=" not in value else _secret(value)
+    )
 
 
 class _Section(BaseModel):

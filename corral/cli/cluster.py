@@ -47,6 +47,8 @@ def up(
     cluster = read_cluster_file(file)
     if cluster.max_memory or cluster.controller.model_fields_set & {"host", "port"}:
         log.warning("Only `corral serve` uses max_memory, controller.host and controller.port")
+    if os.environ.get("CORRAL_DATABASE") and not cluster.database:
+        cluster.database = "env:CORRAL_DATABASE"
     apps = applications(cluster)
     if dry_run:
         print(yaml.safe_dump(serve_config(apps), sort_keys=False), end="")

@@ -85,6 +85,9 @@ def key(
         add_key(keys, entry)
     print(secret, flush=True)
     _note(f"Added {name} to {keys}. The key is shown only this once.")
+    for flag in ("admin", "monitor", "expires"):
+        if context.params[flag] and not _is_typed(context, flag):
+            _note(f"It has {flag_name(flag)}, because {_spelling(context, flag)} is set.")
     if model and not monitor:
         if not _is_typed(context, "model"):
             _note(f"It may use only {', '.join(model)}, because CORRAL_MODEL is set.")

@@ -15,7 +15,6 @@ from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 from corral.runtime.child import tell_parent
 from corral.settings import (
-    NO_DATABASE,
     ControllerSettings,
     GatewaySettings,
     ProfileSettings,
@@ -73,7 +72,7 @@ def gateway(
         raise SetupError(
             "With --processes, --keys needs --redis, or each process would allow a whole quota."
         )
-    if processes > 1 and not settings.redis and settings.storage.database == NO_DATABASE:
+    if processes > 1 and not settings.redis and not settings.storage.has_database:
         log.info("Responses are not stored: the processes share neither Redis nor a database")
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else controller_urls(controller)

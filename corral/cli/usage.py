@@ -36,7 +36,7 @@ def usage(
     if json:
         print(dumps(reply, indent=2, ensure_ascii=False))
     elif csv:
-        writer = DictWriter(sys.stdout, rows[0] if rows else _COUNTS, lineterminator="\n")
+        writer = DictWriter(sys.stdout, [*reply["by"], *_COUNTS], lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
     else:

@@ -35,7 +35,7 @@ class Database:
     def __init__(
         self, url: str | None, is_current: Query[[], bool], migrate: Query[[], None]
     ) -> None:
-        self._engine = None if url == NO_DATABASE else _create_engine(url)
+        self._engine = None if (url or "").lower() == NO_DATABASE else _create_engine(url)
         self._is_current, self._migrate = is_current, migrate
         self._is_open = False
         self._opening: asyncio.Task[None] | None = None
@@ -191,9 +191,12 @@ def _postgres_engine(url: str) -> AsyncEngine:
             return await asyncpg.connect(url, server_settings=settings)
         except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             raise ConnectionError(first_line(error)) from error
-        except ValueError as error:  # Its message may quote a part of the password.
+        except (
+            ValueError,
+            OverflowError,
+        ) as error:  # Its message may quote a part of the password.
             raise SetupError(
-                "--database is not a valid URL. Percent-encode the signs in its password."
+                "--database is not a valid URL. Check its port, and percent-encode its password."
             ) from error
 
     return create_async_engine(

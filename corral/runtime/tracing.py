@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
@@ -11,19 +12,22 @@ from opentelemetry.trace import Span, SpanKind
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from corral import __version__
-from corral.errors import SetupError
+from corral.errors import SetupError, first_line
 
 log = logging.getLogger(__name__)
 
 _PROPAGATOR = TraceContextTextMapPropagator()
-_FLUSH_MILLISECONDS = 3000
+_FLUSH_SECONDS = 2
 
 
 class Tracer:
     """Starts one role's spans. It leaves the global provider to the libraries that use that."""
 
     def __init__(self, service: str) -> None:
-        self._provider = _provider(service)
+        try:
+            self._provider = _provider(service)
+        except ValueError as error:
+            raise SetupError(f"An OTEL_* variable is wrong: {first_line(error)}") from error
         self._tracer = self._provider and self._provider.get_tracer("corral", __version__)
 
     @property
@@ -36,10 +40,11 @@ class Tracer:
         return span
 
     def close(self) -> None:
-        """Send the spans that still wait."""
+        """Send the spans that still wait, but do not wait long for a collector that is away."""
         if self._provider:
-            self._provider.force_flush(_FLUSH_MILLISECONDS)
-            self._provider.shutdown()
+            sending = threading.Thread(target=self._provider.shutdown, daemon=True)
+            sending.start()
+            sending.join(_FLUSH_SECONDS)
 
 
 def trace_context(span: Span) -> dict[str, str]:
@@ -68,7 +73,9 @@ def _provider(service: str) -> Any:
         log.warning("No spans are sent. %s", SetupError.missing_extra("Tracing", "otel"))
         return None
     ours = Resource.create({"service.name": service, "service.version": __version__})
-    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+    provider = TracerProvider(
+        resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+    )
     installed = entry_points(group="opentelemetry_traces_exporter")
     for name in names:
         if name in installed.names:

@@ -71,9 +71,14 @@ def editing(path: Path) -> Iterator[None]:
 def add_key(path: Path, entry: dict[str, Any]) -> None:
     """Add a key's entry to the file, which is made if need be and keeps its comments."""
     listed = KeyFile.read(path).keys if path.exists() else None
+    if any(key.name == entry["name"] for key in listed or ()):
+        raise SetupError(
+            f"Cannot add {entry['name']} to {path}: it has a key of the same name. Choose another "
+            "name, or remove that key with --revoke."
+        )
     try:
         key = msgspec.convert(entry, Key)
-        wanted = KeyFile(1, [*(listed or ()), key])  # Refuses a name that is taken.
+        wanted = KeyFile(1, [*(listed or ()), key])
         content = _with_key(path.read_bytes() if path.exists() else b"version: 1", key)
         if _decode(content) != wanted:
             raise ValueError("rewriting it would change its other keys")

@@ -28,10 +28,10 @@ _GEN_AI_NAMES = {
     "status": "http.response.status_code",
 }
 
-_QUOTED_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
-# Where a message goes on with a value, or with a library's words about one.
-_VALUE = re.compile(r"""["`{]|(?<!\w)['\[]""")
-_DETAILS = re.compile(r": ")
+# One that `quote` has cut short has no end, so all that follows it is left out.
+_QUOTED_TEXT = re.compile(r'"(?:[^"\\…]|\\.)*"')
+# Where a message goes on with another kind of value, or with a place in a schema.
+_VALUE = re.compile(r"""["`{#]|(?<!\w)['\[]|(?<=it was )|(?<=, not )""")
 
 
 def report(context: RequestContext, route: str, status: int) -> None:
@@ -44,7 +44,7 @@ def report(context: RequestContext, route: str, status: int) -> None:
         "status": status,
         "error": error and error.code,
         "param": error and error.param and _without_values(error.param),
-        "cause": error and cause_of(error),
+        "cause": error and _cause(error),
         "key": context.key and context.key.name,
         "model": context.bill.model,
         "job": context.job_id,
@@ -64,10 +64,14 @@ def report(context: RequestContext, route: str, status: int) -> None:
         _end(timeline.span, known)
 
 
-def cause_of(error: CorralError) -> str:
+def _cause(error: CorralError) -> str:
     """Return an error's message without the values that it quotes from the request."""
     cause = _without_values(str(error))
-    return _DETAILS.split(cause)[0] if error.status < 500 else cause
+    if error.status >= 500 or ": " not in cause:
+        return cause
+    # After a colon come lists of names, or a library's words about a value.
+    opening = cause.partition(": ")[0]
+    return opening.rpartition(". ")[0] or opening
 
 
 def _without_values(text: str) -> str:

@@ -249,6 +249,25 @@ def test_answers_are_reused_until_again_is_passed_or_they_are_gone(scripted, bat
     assert answers_when_the_model_says("three") == {"two"}
     assert answers_when_the_model_says("four", "--again") == {"four"}
     assert answers_when_the_model_says("five") == {"four"}
+    scripted.engine.failure = "It failed."
+    assert batch("in.csv", "--output=out.jsonl", ASK, "--again")[0] == 1
+    scripted.engine.failure = None
+    assert answers_when_the_model_says("six") == {"six"}
+
+
+def test_what_would_not_constrain_an_answer_is_named(scripted, batch):
+    Path("schema.json").write_text('{"stars": "integer"}')
+    with pytest.raises(CorralError, match="has none of the keywords"):
+        batch("in.csv", "--output=out.jsonl", ASK, "--schema=schema.json")
+    scripted.engine.will_say('"a"')
+    Path("schema.json").write_text('{"type": "string", "format": "colour"}')
+    assert "did not use" in batch("in.csv", "--output=out.jsonl", ASK, "--schema=schema.json")[1]
+
+
+def test_json_lines_are_valid_whatever_numbers_the_input_had():
+    rows = [{"a": [float("nan"), float("inf"), 1.5]}]
+    OutputFile("out.jsonl", "in.csv").write(["a"], rows, byte_order_mark=False)
+    assert json_lines("out.jsonl") == [{"a": ["NaN", "Infinity", 1.5]}]
 
 
 def test_the_command_waits_for_a_gateway_that_is_away(scripted, batch, monkeypatch):

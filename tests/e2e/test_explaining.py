@@ -147,9 +147,22 @@ def schema(value):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"temperature": SECRET}, "temperature", "temperature should be a valid number; it was …."),
+        ({"temperature": SECRET}, "temperature", "temperature should be a valid number; it was …"),
         ({"temperature": [SECRET, {SECRET: 1}]}, "temperature", "temperature should"),
         ({"temperature": f'{SECRET} " \n' * 50}, "temperature", "temperature should"),
+        (
+            {"messages": [{"role": "user", "content": 4111111111}]},
+            "messages[0].content",
+            "it was …",
+        ),
+        (
+            {
+                "tools": [{"type": "function", "function": {"name": SECRET}}],
+                "tool_choice": {"function": {"name": "x" * 100}},
+            },
+            "tool_choice",
+            "tool_choice names …",
+        ),
         ({"model": SECRET}, "model", "The model … is not served"),
         ({"messages": [{"role": SECRET, "content": SECRET}]}, "messages[0].role", "should be"),
         ({"messages": [{"role": "user", "content": f"{SECRET} " * 9000}]}, None, "leaves no room"),
@@ -173,4 +186,4 @@ def test_a_failure_is_logged_with_its_field_and_cause_but_no_text(
             lambda: [each.fields for each in caplog.records if hasattr(each, "fields")]
         )
     assert logged.get("param") == param and cause in logged["cause"]
-    assert SECRET not in str(logged)
+    assert SECRET not in str(logged) and "4111" not in logged["cause"]

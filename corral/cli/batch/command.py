@@ -159,6 +159,8 @@ def _report_problems(file: str, records: list[Record], results: list[Result]) ->
     """Name the first records that failed, and return how many did."""
     if cut := sum(result.finish_reason == "length" and not result.error for result in results):
         _say(f"{cut} of {len(results)} answers were cut at the token limit. See --max-tokens.")
+    if ignored := dict.fromkeys(name for result in results for name in result.ignored):
+        _say(f"The gateway did not use: {', '.join(ignored)}")
     failed = [index for index, result in enumerate(results) if result.error]
     for index in failed[:_FAILURES_NAMED]:
         _say(f"{_place(file, records, index)}: {results[index].error}")

@@ -11,6 +11,19 @@ from corral.records import Record, RecordError, UnknownColumn, column_names, rea
 from corral.records.columns import list_columns
 from corral.records.decoding import decode
 
+_CONSTRAINING = (
+    "type",
+    "properties",
+    "items",
+    "enum",
+    "const",
+    "pattern",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+
 
 def read_file(name: str) -> bytes:
     """Return a file's bytes, or for `-` those of standard input."""
@@ -62,6 +75,11 @@ def read_schema(name: str) -> dict[str, Any]:
         raise SetupError(
             f'--schema {name} should hold a JSON Schema, such as {{"type": "object"}}; '
             f"it holds {quote(schema)}."
+        )
+    if schema and not schema.keys() & _CONSTRAINING:
+        raise SetupError(
+            f"--schema {name} has none of the keywords {', '.join(_CONSTRAINING)}, so it does not "
+            'describe an answer. Write an object as {"type": "object", "properties": {...}}.'
         )
     return schema
 

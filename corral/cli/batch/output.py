@@ -49,8 +49,9 @@ class OutputFile:
         self, header: list[str], rows: Iterable[Mapping[str, Any]], *, byte_order_mark: bool
     ) -> None:
         """Replace the file in one step, so that it is never half written."""
+        lines: Iterable[str]
         if self._delimiter is None:
-            lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            lines = map(_json_line, rows)
         else:
             cells = ([row.get(name) for name in header] for row in rows)
             lines = (
@@ -84,6 +85,12 @@ def _is_input(path: Path, input_name: str) -> bool:
     except OSError:
         return False
     return os.path.samestat(source, path.stat())
+
+
+def _json_line(row: Mapping[str, Any]) -> str:
+    """Return a row as JSON. That has no NaN or Infinity, so an input's are written as text."""
+    strict = json.loads(json.dumps(row), parse_constant=str)
+    return json.dumps(strict, ensure_ascii=False) + "\n"
 
 
 def _table_line(values: list[Any], delimiter: str) -> str:

@@ -16,6 +16,8 @@ class Result:
     error: str | None = None
     reasoning: str | None = None
     tool_calls: list[Any] | None = None
+    ignored: tuple[str, ...] = ()
+    """What the gateway accepted of the request but did not use."""
 
 
 def read_result(line: dict[str, Any], *, as_json: bool) -> Result:
@@ -30,7 +32,8 @@ def read_result(line: dict[str, Any], *, as_json: bool) -> Result:
     answer, calls = message.get("content"), message.get("tool_calls")
     if as_json and not calls:
         answer, error = _parse(answer or "", choice["finish_reason"])
-    return Result(answer, choice["finish_reason"], error, message.get("reasoning_content"), calls)
+    reasoning, ignored = message.get("reasoning_content"), line["response"].get("ignored", ())
+    return Result(answer, choice["finish_reason"], error, reasoning, calls, tuple(ignored))
 
 
 def without_line_number(message: str) -> str:

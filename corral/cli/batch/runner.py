@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ Batch = dict[str, Any]
 T = TypeVar("T")
 
 _DIGEST_KEY = "corral_batch_digest"
+_ROUND_KEY = "corral_batch_round"
 _RUNNING = ("validating", "in_progress", "finalizing")
 _UNFINISHED = (*_RUNNING, "cancelling")
 # A larger file goes as several batches, so that each is within OpenAI's usual limits.
@@ -52,6 +54,8 @@ class Runner:
         self._endpoint = endpoint
         self._lines = lines
         self._digest = digest
+        self._round = secrets.token_hex(8)
+        """A run with --again begins a new one, so that older answers are never mixed in."""
         self._progress = Progress(len(lines))
         self._as_json = as_json
         self._results: dict[int, Result] = {}
@@ -80,13 +84,17 @@ class Runner:
     async def _resume(self) -> bool:
         """Take the results of earlier runs. Say whether a batch was cancelled during the wait."""
         earlier = await self._earlier_batches()
-        self.has_batch = bool(earlier)
+        if earlier:
+            self.has_batch, self._round = True, earlier[0]["metadata"].get(_ROUND_KEY, "")
+        earlier = [
+            batch for batch in earlier if batch["metadata"].get(_ROUND_KEY, "") == self._round
+        ]
         unfinished = [batch for batch in earlier if batch["status"] in _UNFINISHED]
         running_ids = {batch["id"] for batch in earlier if batch["status"] in _RUNNING}
         for batch in unfinished:
             self._progress.say(f"Going on with {batch['id']}, from an earlier run.")
         ended = {batch["id"]: batch for batch in await self._wait(unfinished)}
-        for batch in earlier:  # Newest first, so the answers of a run with --again win.
+        for batch in earlier:
             if self._unanswered():
                 await self._collect(ended.get(batch["id"], batch), sent=None)
         if kept := len(self._lines) - len(self._unanswered()):
@@ -141,7 +149,7 @@ class Runner:
             "input_file_id": await self._client.upload("corral-batch.jsonl", content, "batch"),
             "endpoint": self._endpoint,
             "completion_window": "24h",
-            "metadata": {_DIGEST_KEY: self._digest},
+            "metadata": {_DIGEST_KEY: self._digest, _ROUND_KEY: self._round},
         }
         self.has_batch = True
         try:

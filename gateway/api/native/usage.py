@@ -36,7 +36,7 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
             await services.accounts.save()
     owner = None if key and key.admin else context.owner
     rows = await services.database.read(read_usage, owner, first, last, groups)
-    return json_reply({"since": first, "until": last, "rows": rows})
+    return json_reply({"since": first, "until": last, "by": groups, "rows": rows})
 
 
 def _groups(by: str) -> list[str]:
