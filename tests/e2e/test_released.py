@@ -168,8 +168,11 @@ def test_every_route_keeps_its_methods_and_its_requests_fields(gateways):
         def fields(operation):
             if "requestBody" not in operation:
                 return [parameter["name"] for parameter in operation.get("parameters", ())]
-            reference = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]
-            return document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
+            ((media_type, body),) = operation["requestBody"]["content"].items()
+            schema = body["schema"]
+            if "$ref" in schema:
+                schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+            return [media_type, *schema["properties"]]
 
         return {
             path: {method: dict.fromkeys(fields(operation)) for method, operation in route.items()}
