@@ -20,7 +20,6 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
-    """Counted when an answer ends."""
 
     @property
     def total_tokens(self) -> int:
@@ -86,9 +85,10 @@ class OutputStream:
         """Read a sequence's next output. Return whether its answer has ended, or how it goes on."""
         is_first = index not in self._readers
         reader = self._start_reader(index, output) if is_first else self._readers[index]
-        counted = reader.token_count
+        counted, reasoned = reader.token_count, reader.reasoning_tokens
         delta = reader.feed(output)
         self.usage.completion_tokens += reader.token_count - counted
+        self.usage.reasoning_tokens += reader.reasoning_tokens - reasoned
         if self._needs_check:
             self._add_to_draft(delta, reader.token_count - counted, is_first)
         if index in self._deltas:
@@ -96,7 +96,6 @@ class OutputStream:
         elif delta:
             self._deltas[index] = delta
         if delta.finish:
-            self.usage.reasoning_tokens += reader.reasoning_tokens
             self.finishes[delta.finish] = None
             del self._readers[index]
             if self._needs_check and delta.finish != "length":

@@ -113,6 +113,14 @@ def test_cancel_keeps_the_output_so_far_charges_it_and_ends_the_stream(api):
     assert (row["requests"], row["completion_tokens"]) == (2, 4)
 
 
+def test_an_answer_that_is_cancelled_while_it_reasons_counts_that_reasoning(api):
+    api.engine.will_say("<think>", "Hm", " well", "</think>", "Yes")
+    api.engine.stall_after = len(api.engine.script) - 5
+    read_until(api, response_id := start(api), "Hm")
+    usage = api.client.responses.cancel(response_id).usage
+    assert usage.output_tokens_details.reasoning_tokens == usage.output_tokens > 0
+
+
 def test_a_failure_is_stored_with_its_cause(api):
     api.engine.fail_after = 1
     events = stream(api, response_id := start(api))
