@@ -49,6 +49,11 @@ def up(
         log.warning("Only `corral serve` uses max_memory, controller.host and controller.port")
     if os.environ.get("CORRAL_DATABASE") and not cluster.database:
         cluster.database = "env:CORRAL_DATABASE"
+    if cluster.gateway.replicas > 1 and (cluster.database or "").startswith("sqlite:"):
+        log.warning(
+            "Gateways on different machines cannot share a SQLite file, so each would find only "
+            "its own files, batches and usage. Name a PostgreSQL in database."
+        )
     apps = applications(cluster)
     if dry_run:
         print(yaml.safe_dump(serve_config(apps), sort_keys=False), end="")

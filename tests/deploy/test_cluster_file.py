@@ -143,6 +143,12 @@ def test_gateways_on_ray_get_a_database_that_all_of_them_see(tmp_path, text, dat
     assert gateway["env"].get("CORRAL_DATABASE") == (database and database.format(folder=tmp_path))
 
 
+def test_several_gateways_on_a_sqlite_file_get_a_warning(tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"{MODEL}database: sqlite:///a.db\ngateway: {{replicas: 2}}\n")
+    assert "cannot share a SQLite file" in run("up", path, "--dry-run").stderr
+
+
 def test_the_dry_run_is_a_serve_config_and_holds_no_secret(tmp_path):
     path = tmp_path / "cluster.yaml"
     path.write_text(
