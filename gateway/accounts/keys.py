@@ -1,6 +1,7 @@
 """An API key with its permissions and quotas. Corral keeps its hash, never the key."""
 
 import hashlib
+import re
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -11,8 +12,8 @@ from msgspec import Meta, Struct
 class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """An API key's name and hash, what it may do and until when, and its quotas."""
 
-    name: Annotated[str, Meta(pattern=r"^[\w.@-]{1,64}\Z")]
-    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    name: str
+    sha256: str
     models: list[str] | None = None
     """The models that it may use. None allows all."""
     requests: str | None = None
@@ -26,6 +27,11 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The time from which it is refused."""
 
     def __post_init__(self) -> None:
+        # Neither is quoted, because the key itself may have been put there.
+        if not re.fullmatch(r"[\w.@-]{1,64}", self.name):
+            raise ValueError("a name has 1 to 64 letters, digits or characters of _.@-")
+        if not re.fullmatch(r"[0-9a-f]{64}", self.sha256):
+            raise ValueError("sha256 should be the key's hash, as 64 characters of 0-9 and a-f")
         for quota in (self.requests, self.tokens):
             try:
                 limits.parse_many("1/day" if quota is None else quota)

@@ -13,7 +13,7 @@ from corral.errors import BodyTimedOut
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.report import report
 from corral.gateway.generation.services import Services
-from corral.gateway.http.authentication import authenticate
+from corral.gateway.http.authentication import authenticate, authorize
 from corral.gateway.http.errors import error_reply
 from corral.gateway.http.uploads import Uploads
 
@@ -56,6 +56,8 @@ class RequestMiddleware:
             context.trace(headers)
         try:
             context.key = authenticate(self._services.keyring, scope["path"], headers)
+            if context.key:  # Only now, so that the log of a refusal names the key.
+                authorize(context.key, scope["path"])
             if (scope["method"], scope["path"]) == _FILE_UPLOAD:
                 async with self._uploads.file(context, headers, receive) as receive_part:
                     await self._app(scope, receive_part, reply.send)

@@ -1,5 +1,6 @@
 """Listing and revoking keys, their roles and their expiry, and the check of their models."""
 
+import logging
 import socket
 from datetime import UTC, datetime, timedelta
 
@@ -87,6 +88,25 @@ def test_an_expired_key_is_told_when_it_expired(gateway):
     assert error["code"] == "invalid_api_key"
     assert "expired at 2020-01-31T18:00:00Z" in error["message"]
     assert api.http.get("/status", headers={"x-api-key": "unused"}).is_success
+
+
+def test_the_log_of_a_refusal_names_the_key(gateway, caplog):
+    def refused():
+        lines = (getattr(record, "fields", {}) for record in caplog.records)
+        return {(line.get("key"), line["status"]) for line in lines if line.get("error")}
+
+    monitor = holder(gateway, "scraper", "--monitor")
+    with caplog.at_level(logging.INFO, "corral"):
+        monitor.refusal("/tokenize", 403, prompt="Hi")
+        Api(gateway.url, "smol", "old").refusal("/tokenize", 401, prompt="Hi")
+        assert wait_until(lambda: refused() >= {("scraper", 403), ("old", 401)})
+
+
+@pytest.mark.parametrize("name", ["Ann Lee", "", "a" * 65, "ann\n"])
+def test_a_bad_name_is_told_what_a_name_may_hold(path, name):
+    with pytest.raises(SetupError, match="a name has 1 to 64 letters"):
+        key(path, name)
+    assert not path.exists()
 
 
 @pytest.mark.parametrize(("text", "hours"), [("30d", 720), ("1h30m", 1.5), ("2w", 336)])
