@@ -11,4 +11,5 @@ with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:
         "PostgreSQL": postgres.new_database(),
     }.items():
         kills = run_job_chaos(url, lines=2000, streams=200, stream_tokens=2000, pause=2)
+        assert min(kills["gateways"], kills["workers"]) >= 2, f"The work ended too soon: {kills}"
         print(f"{name}: every result is whole and counted once, with {kills}", flush=True)

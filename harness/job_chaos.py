@@ -1,8 +1,10 @@
 """A batch and background streams, while their two gateways and their workers are killed."""
 
+import contextlib
 import itertools
 import random
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +21,13 @@ _LINE_TOKENS = 40
 def run_job_chaos(database, *, lines, streams, stream_tokens, program=CORRAL, pause=1.0):
     """Kill a process every `pause` seconds until all work has ended. Assert that none is lost."""
     flags, chance = [f"--database={database}", "--lease-seconds=2"], random.Random(0)
-    with Cluster(program=program) as cluster, ThreadPoolExecutor(streams + 1) as threads:
+    # The clients begin together. Beside those that already parse events, starting the other threads
+    # can take as long as the streams do, and leave nothing to interrupt.
+    together = threading.Barrier(streams + 1, timeout=60)
+    with (
+        Cluster(program=program) as cluster,
+        ThreadPoolExecutor(streams + 1, initializer=together.wait) as threads,
+    ):
         workers = [cluster.worker("--min-batch-sequences=32") for _ in range(2)]
         gateways = [cluster.gateway(*flags) for _ in range(2)]
         for gateway in gateways:
@@ -32,8 +40,9 @@ def run_job_chaos(database, *, lines, streams, stream_tokens, program=CORRAL, pa
             gateways[n % 2].client.responses.create(**asked, background=True).id
             for n in range(streams)
         ]
-        following = [threads.submit(_follow, gateways, each) for each in ids]
-        waiting = threads.submit(_wait_for_batch, gateways, batch.id)
+        refusals = []
+        following = [threads.submit(_follow, gateways, each, refusals) for each in ids]
+        waiting = threads.submit(_wait_for_batch, gateways, batch.id, refusals)
 
         kills = {"gateways": 0, "workers": 0}
         for turn in itertools.count():
@@ -57,7 +66,8 @@ def run_job_chaos(database, *, lines, streams, stream_tokens, program=CORRAL, pa
         (row,) = api.http.get("/usage").json()["rows"]
         counted = [row["requests"], row["prompt_tokens"], row["completion_tokens"]]
         assert counted == [lines + streams, *map(sum, zip(*used, strict=True))]
-    return kills | {"reconnections": sum(each.result()[1] for each in following)}
+    reconnections = sum(each.result()[1] for each in following)
+    return kills | {"reconnections": reconnections, "refusals": len(refusals)}
 
 
 def _any_client(gateways, seconds=1200):
@@ -69,27 +79,36 @@ def _any_client(gateways, seconds=1200):
     raise TimeoutError
 
 
-def _follow(gateways, response_id):
+@contextlib.contextmanager
+def _may_be_away(refusals):
+    """Let a call fail as those do that a client tries again, and note each 503."""
+    try:
+        yield
+    except (openai.APIConnectionError, httpx.TransportError):
+        pass
+    except openai.InternalServerError as error:
+        if error.status_code != 503:
+            raise
+        refusals.append(error)
+
+
+def _follow(gateways, response_id, refusals):
     """Return a response's events, and how often its stream had to be opened again."""
     events = []
     for attempt, client in enumerate(_any_client(gateways)):
         after = events[-1].sequence_number if events else openai.omit
-        try:
+        with _may_be_away(refusals):
             for event in client.responses.retrieve(response_id, stream=True, starting_after=after):
                 events.append(event)
             return events, attempt
-        except (openai.APIConnectionError, httpx.TransportError):
-            pass
     raise AssertionError
 
 
-def _wait_for_batch(gateways, batch_id):
+def _wait_for_batch(gateways, batch_id, refusals):
     for client in _any_client(gateways):
-        try:
+        with _may_be_away(refusals):
             if (batch := client.batches.retrieve(batch_id)).status in ENDED:
                 return batch
-        except openai.APIConnectionError:
-            pass
     raise AssertionError
 
 

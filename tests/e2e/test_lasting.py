@@ -15,7 +15,7 @@ from tests.support.lasting import sql
 
 def test_a_batch_and_background_streams_come_through_repeated_kills(database):
     kills = run_job_chaos(database, lines=300, streams=20, stream_tokens=200, program=Forked)
-    assert min(kills.values()) >= 1
+    assert kills.pop("refusals") == 0 and min(kills.values()) >= 1
 
 
 def test_quotas_usage_and_responses_survive_a_kill_with_no_set_up(tmp_path):
