@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
+from corral.gateway.api.arena import routes as arena
 from corral.gateway.api.native import choose, counting, rerank, status, tokens, usage
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.responses import routes as responses
@@ -51,6 +52,7 @@ _APIS = (
     files,
     batches,
     usage,
+    arena,
 )
 
 
@@ -122,7 +124,7 @@ async def running_gateway(
         if services.database.exists:
             await open_database(services)
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
-        jobs, upkeep = [], []
+        jobs, upkeep = [], [group.create_task(services.history.record())]
         if services.database.exists:
             jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
             upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))

@@ -6,8 +6,10 @@ from corral.errors import CorralError, SetupError
 class Refused(CorralError):
     """The gateway sent an error, as its reply or in the middle of a stream."""
 
-    def __init__(self, message: str, code: str, http_status: int | None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, code: str, http_status: int | None, param: str | None = None
+    ) -> None:
+        super().__init__(message, param=param)
         self.code = code
         self.http_status = http_status
         """None if the error came in the middle of a stream."""

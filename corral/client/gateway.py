@@ -161,7 +161,7 @@ def _refusal(reply: Any, http_status: int | None) -> Refused:
     error = reply["error"]
     if not isinstance(error, dict):  # Some of the servers that `corral bench` measures.
         error = {"message": error}
-    return Refused(str(error["message"]), str(error.get("code")), http_status)
+    return Refused(str(error["message"]), str(error.get("code")), http_status, error.get("param"))
 
 
 def _why_broken(error: Exception) -> str:

@@ -109,6 +109,11 @@ class Fleet:
     def ready_links(self, pool: Pool) -> list[Link]:
         return [link for link in self.all_links(pool) if link.ready]
 
+    def load(self, pool: Pool) -> tuple[int, int]:
+        """Return how many sequences run on a pool's ready workers, and how many wait there."""
+        loads = [link.load for link in self.ready_links(pool)]
+        return sum(load.running for load in loads), sum(load.waiting for load in loads)
+
     def has_successor(self, pool: Pool) -> bool:
         """Return whether a pool without ready workers has lost its name to one that has some."""
         with contextlib.suppress(Unavailable):

@@ -23,8 +23,7 @@ class FleetGauges(Collector):
             "corral_waiting", "Sequences in workers' queues.", labels=["model"]
         )
         for pool in self._fleet.pools():
-            links = self._fleet.ready_links(pool)
-            workers.add_metric([pool.name], len(links))
-            running.add_metric([pool.name], sum(link.load.running for link in links))
-            waiting.add_metric([pool.name], sum(link.load.waiting for link in links))
+            workers.add_metric([pool.name], len(self._fleet.ready_links(pool)))
+            for gauge, sequences in zip((running, waiting), self._fleet.load(pool), strict=True):
+                gauge.add_metric([pool.name], sequences)
         yield from (workers, running, waiting)

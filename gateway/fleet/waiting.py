@@ -19,6 +19,9 @@ class WaitingRequests:
         self._counts = Counter[str]()
         self._wakers: list[asyncio.Event] = []
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._counts
+
     def add(self, name: str, change: int) -> None:
         """Change a name's count. Its first and its last waiting request are reported at once."""
         was_awaited = name in self._counts

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from opentelemetry.trace import SpanKind
 
@@ -42,6 +42,8 @@ class RequestContext:
         self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None
+        self.conceal: Callable[[CorralError], CorralError] | None = None
+        """Set if the client must not learn the model. It rewords errors, and hides the worker."""
         self.bill = Bill(services.accounts, only_reserves=bool(job_id))
         self.timeline = Timeline(services.tracer)
         self.finishes: dict[str, None] = {}
@@ -98,7 +100,7 @@ class RequestContext:
         # Its frames hold the request's text and this context, a cycle that would stay for long.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         self.error = error
-        return error
+        return self.conceal(error) if self.conceal else error
 
     def close(self) -> None:
         """Stop what still runs, and charge for what was done, however the request ended."""

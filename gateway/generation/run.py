@@ -77,8 +77,9 @@ class Generation:
             except ModelReplaced:
                 self.request, self.output = await _prepare(context, self._build)
         if not context.is_batch:
-            waited = time.monotonic() - context.arrived
-            context.services.metrics.first_token.labels(self.request.pool.name).observe(waited)
+            model, waited = self.request.pool.name, time.monotonic() - context.arrived
+            context.services.metrics.first_token.labels(model).observe(waited)
+            context.services.history.note_first_token(model, waited)
 
     def threads(self, delta: Delta | None = None) -> Threads:
         """Return the threads for writing a delta, or else the whole reply."""

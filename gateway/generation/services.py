@@ -7,6 +7,7 @@ from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.gauges import FleetGauges
+from corral.gateway.fleet.history import History
 from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
 from corral.gateway.storage import schema
@@ -29,6 +30,7 @@ class Services:
         self.tracer = Tracer("corral-gateway")
         self.accounts = Accounts(self.database, self.redis, self.metrics, settings.quota_wait)
         self.fleet = Fleet(settings.routing)
+        self.history = History(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
         self.threads = ThreadPools()

@@ -150,10 +150,11 @@ class _Reply:
         ignored = ", ".join(percent_encode(name[:100], safe="/[]") for name in context.ignored)
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
+        worker = context.worker_id or context.awaited_worker_id
         headers = {
             b"x-request-id": context.request_id,
             b"request-id": context.request_id,  # Anthropic's name for it.
-            b"x-corral-worker": context.worker_id or context.awaited_worker_id,
+            b"x-corral-worker": "" if context.conceal else worker,
             b"x-corral-ignored": ignored,
         }
         for standing in context.bill.tightest_quotas():

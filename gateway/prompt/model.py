@@ -27,6 +27,7 @@ class Model:
         self.kind, self._lowercase = profile.kind, profile.lowercase
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
         self.has_template = bool(profile.chat_template)
+        self.can_chat = self.has_template and self.kind == "generation"
         self.tokenizer = load_tokenizer(profile.tokenizer)
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)

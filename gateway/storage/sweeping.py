@@ -9,6 +9,7 @@ from corral.gateway.storage.tables import discarded, insert, jobs
 from corral.runtime.database import Database
 
 _WITH_PARTS = (tables.files, tables.batches, tables.background_responses)
+_WITH_IDS = (*_WITH_PARTS, tables.responses, tables.battles)
 _PARTS_IN_A_STEP = {tables.file_parts: 16, tables.batch_lines: 1000, tables.response_events: 1000}
 _ROWS_IN_A_STEP = 200
 
@@ -35,7 +36,7 @@ async def sweep(database: Database) -> None:
 
 
 def _is_anything_due(connection: Connection) -> bool:
-    expiring = (*_WITH_PARTS, tables.responses, tables.quota_counts)
+    expiring = (*_WITH_IDS, tables.quota_counts)
     expired = (exists().where(table.c.expires < time.time()) for table in expiring)
     return bool(connection.scalar(select(or_(select(discarded).exists(), *expired))))
 
@@ -43,7 +44,7 @@ def _is_anything_due(connection: Connection) -> bool:
 def _discard_expired(connection: Connection) -> bool:
     now, found = time.time(), False
     connection.execute(delete(tables.quota_counts).where(tables.quota_counts.c.expires < now))
-    for table in (*_WITH_PARTS, tables.responses):
+    for table in _WITH_IDS:
         expired = select(table.c.id).where(
             table.c.expires < now, table.c.id.not_in(select(jobs.c.id))
         )

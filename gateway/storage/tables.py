@@ -138,5 +138,20 @@ response_events = _parts(
     Column("is_last", Boolean, nullable=False),
 )
 
+# A vote sets `winner`, and clears `expires`.
+battles = Table(
+    "battles",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("owner", Name, nullable=False),
+    Column("model_a", Name, nullable=False),
+    Column("model_b", Name, nullable=False),
+    Column("answered_a", Boolean, nullable=False),
+    Column("answered_b", Boolean, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("expires", Double, index=True),
+    Column("winner", Name),
+)
+
 # Things whose parts are still to be removed.
 discarded = Table("discarded", metadata, Column("id", Name, primary_key=True))

@@ -161,11 +161,11 @@ class Stack(Api):
         """Start a worker, and make its model the one that this client asks for."""
         return self.run(ScriptedEngine(profile, context_length), name, profile, wait, **settings)
 
-    def run(self, engine, /, name, profile, wait=True, **settings):
+    def run(self, engine, /, name, profile, wait=True, aliases=(), **settings):
         """Like `add`, for an engine of any kind."""
         listener, stop = listen(), Stop()
         known = {worker["id"] for worker in self.workers()}
-        settings = WorkerSettings(name=[name], **settings)
+        settings = WorkerSettings(name=[name, *aliases], **settings)
         pairs = parse_pairs(settings.adapters.lora).items()
         worker = run_worker(
             engine,

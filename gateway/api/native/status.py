@@ -1,13 +1,19 @@
 """The routes for operators: health, readiness, status and metrics."""
 
+from typing import Literal
+
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
 from corral.errors import Unavailable
 from corral.gateway.fleet.fleet import Fleet
+from corral.gateway.fleet.history import Point
+from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
 
 router = new_router("Fleet")
+
+ModelState = Literal["ready", "loading", "failed", "unloaded", "unavailable"]
 
 
 class Health(TypedDict):
@@ -21,6 +27,10 @@ class ModelStatus(TypedDict):
     kind: str
     chat: bool
     stop_ids: list[int]
+    images: bool
+    """Whether it takes images."""
+    state: ModelState
+    """Without a worker, a model is `unloaded` if it loads on demand, and else `unavailable`."""
     workers: int
     on_demand: bool
     """Whether a request starts a worker if there is none."""
@@ -50,6 +60,10 @@ class WorkerStatus(TypedDict):
 class Status(TypedDict):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
+
+
+class StatusHistory(TypedDict):
+    points: list[Point]
 
 
 @router.get("/health")
@@ -93,6 +107,13 @@ async def status(context: Context) -> Status:
     return Status(models=models, workers=workers)
 
 
+@router.get("/status/history")
+async def history(context: Context) -> StatusHistory:
+    """Return the load and latency of the key's models over the last half hour, oldest first."""
+    points = context.services.history.points()
+    return StatusHistory(points=[each for each in points if context.models.allows(each["model"])])
+
+
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
     """Return the metrics in Prometheus' text format."""
@@ -112,6 +133,8 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
             kind="unknown",
             chat=False,
             stop_ids=[],
+            images=False,
+            state="failed" if fleet.fault(name) else "loading",
             workers=0,
             on_demand=False,
             base=known.base or None,
@@ -125,9 +148,22 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         kind=pool.model.kind,
         chat=pool.model.has_template,
         stop_ids=sorted(pool.model.stop_ids),
+        images=fleet.takes_images(pool),
+        state=_state(fleet, pool),
         workers=len(fleet.ready_links(pool)),
         on_demand=known.on_demand,
         base=known.base or None,
         adapter_digest=pool.adapter.digest if pool.adapter else None,
         error=f"{name} failed to load: {known.error}" if known.error else None,
     )
+
+
+def _state(fleet: Fleet, pool: Pool) -> ModelState:
+    states, known = {link.state for link in fleet.all_links(pool)}, fleet.known[pool.name]
+    if "ready" in states:
+        return "ready"
+    if states & {"loading", "connecting"} or pool.name in fleet.waiting:
+        return "loading"
+    if known.error:
+        return "failed"
+    return "unloaded" if known.on_demand else "unavailable"

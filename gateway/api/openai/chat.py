@@ -106,8 +106,8 @@ class ChatWriter(ChoicesWriter):
 
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, generation: Generation, *, streams_usage: bool) -> None:
-        super().__init__(generation, streams_usage=streams_usage)
+    def __init__(self, generation: Generation, *, streams_usage: bool, model: str = "") -> None:
+        super().__init__(generation, streams_usage=streams_usage, model=model)
         self._call_ids: dict[int, list[str]] = {}
         """The calls that have begun, for each answer that has."""
 

@@ -21,7 +21,7 @@ class ChoicesWriter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, *, streams_usage: bool) -> None:
+    def __init__(self, generation: Generation, *, streams_usage: bool, model: str = "") -> None:
         request = generation.request
         self._generation = generation
         self._streams_usage = streams_usage
@@ -31,7 +31,7 @@ class ChoicesWriter(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": request.pool.name,
+            "model": model or request.pool.name,
         }
         # All chunks are the same but for their choice, so the rest is encoded once.
         before = b'data: %b,"choices":[' % encode(self._head)[:-1]

@@ -75,9 +75,7 @@ async def list_models(
         last_id=page[-1].name if page else None,
     )
     if client_version is not None:
-        chats = (
-            pool for pool in page if pool.model.kind == "generation" and pool.model.has_template
-        )
+        chats = (pool for pool in page if pool.model.can_chat)
         listing["models"] = [catalog_entry(pool, _modalities(pool, fleet)) for pool in chats]
     return listing
 

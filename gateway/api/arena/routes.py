@@ -1,0 +1,90 @@
+"""The arena's routes."""
+
+from functools import partial
+
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from corral.errors import InvalidRequest
+from corral.gateway.api.arena import battles
+from corral.gateway.api.arena.battles import Battle, Side, Winner
+from corral.gateway.api.arena.blind import BlindWriter, conceal
+from corral.gateway.api.arena.ratings import Rating, rate
+from corral.gateway.api.openai.chat import ChatRequest
+from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import Body
+from corral.gateway.http.generations import generation_reply
+from corral.gateway.http.routing import Context, new_router
+
+router = new_router("Arena")
+
+
+class Vote(Body):
+    winner: Winner
+
+
+class BattleBody(TypedDict):
+    id: str
+    winner: Winner | None
+    models: dict[Side, str] | None
+    """Null until the vote."""
+
+
+class Leaderboard(TypedDict):
+    votes: int
+    models: list[Rating]
+
+
+@router.post("/arena/battles")
+async def create_battle(context: Context) -> BattleBody:
+    """Draw two of the key's chat models at random, and keep their names secret."""
+    battle = battles.pair(context.services.fleet, context.models.all())
+    await context.services.database.write(battles.add_battle, context.owner, battle)
+    return _body(battle)
+
+
+@router.get("/arena/battles/{battle_id}")
+async def get_battle(battle_id: str, context: Context) -> BattleBody:
+    """Return a battle. Once it has a vote, that includes its models."""
+    return _body(
+        await context.services.database.read(battles.find_battle, context.owner, battle_id)
+    )
+
+
+@router.post("/arena/battles/{battle_id}/{side}/chat/completions")
+async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context) -> Response:
+    """Have one side of a battle answer. This is a chat completion without `model` and usage."""
+    if body.logprobs:
+        raise InvalidRequest("logprobs would give a battle's model away.", param="logprobs")
+    database, label = context.services.database, f"Model {side.upper()}"
+    battle = await database.read(battles.find_battle, context.owner, battle_id)
+    context.ignore(["model"] * bool(body.model) + ["stream_options"] * body.streams_usage)
+    context.conceal = partial(conceal, label=label)
+    request = body.model_copy(update={"model": battle.models[side]})
+    generation = await prepare_generation(context, request.to_request)
+    on_answer = partial(database.write, battles.note_answer, battle.id, side)
+    writer = BlindWriter(generation, label, on_answer)
+    return await generation_reply(generation, writer, stream=body.stream)
+
+
+@router.post("/arena/battles/{battle_id}/vote")
+async def vote(battle_id: str, body: Vote, context: Context) -> BattleBody:
+    """Vote once both sides have answered, and learn their names."""
+    database = context.services.database
+    return _body(await database.write(battles.add_vote, context.owner, battle_id, body.winner))
+
+
+@router.get("/arena/leaderboard")
+async def leaderboard(context: Context) -> Leaderboard:
+    """Rate the models from everyone's votes, and list those that the key may use, best first."""
+    votes = await context.services.database.read(battles.count_votes)
+    ratings = await context.threads.run(lambda: rate(votes))
+    return Leaderboard(
+        votes=sum(votes.values()),
+        models=[rating for rating in ratings if context.models.allows(rating["model"])],
+    )
+
+
+def _body(battle: Battle) -> BattleBody:
+    models = battle.models if battle.winner else None
+    return BattleBody(id=battle.id, winner=battle.winner, models=models)

@@ -1,0 +1,63 @@
+"""Remembers each model's load and latency over the last half hour, for plots."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+
+import numpy as np
+from typing_extensions import TypedDict
+
+from corral.gateway.fleet.fleet import Fleet
+
+_SAMPLE_SECONDS, _SAMPLES_IN_A_STEP, _STEPS = 1, 5, 360
+
+
+class Point(TypedDict):
+    """One model during one step of five seconds."""
+
+    time: int
+    model: str
+    running: int
+    """The most sequences that its workers ran, when looked at each second."""
+    waiting: int
+    first_token_median: float | None
+    """In seconds, of this gateway's requests. Null if there were none."""
+    first_token_p95: float | None
+
+
+class History:
+    """One gateway's recent points. They are lost when it stops; Prometheus keeps longer ones."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._steps = deque[list[Point]](maxlen=_STEPS)
+        self._waits = defaultdict[str, list[float]](list)
+
+    def points(self) -> list[Point]:
+        return [point for step in self._steps for point in step]
+
+    def note_first_token(self, model: str, seconds: float) -> None:
+        self._waits[model].append(seconds)
+
+    async def record(self) -> None:
+        """Add a step every few seconds, until cancelled."""
+        while True:
+            loads = defaultdict[str, list[tuple[int, int]]](list)
+            for _ in range(_SAMPLES_IN_A_STEP):
+                await asyncio.sleep(_SAMPLE_SECONDS)
+                for pool in self._fleet.pools():
+                    loads[pool.name].append(self._fleet.load(pool))
+            self._steps.append([self._point(model, samples) for model, samples in loads.items()])
+            self._waits.clear()
+
+    def _point(self, model: str, loads: list[tuple[int, int]]) -> Point:
+        waits = self._waits[model]
+        median, p95 = np.percentile(waits, [50, 95]).tolist() if waits else (None, None)
+        return Point(
+            time=int(time.time()),
+            model=model,
+            running=max(running for running, _ in loads),
+            waiting=max(waiting for _, waiting in loads),
+            first_token_median=median,
+            first_token_p95=p95,
+        )
