@@ -6,13 +6,15 @@ from typing import Annotated
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.client.options import with_spaces
 
 
 def choose(
     prompt: Annotated[str, typer.Argument(help="The text that the options continue.")],
-    options: Annotated[
-        list[str], typer.Argument(help="A space goes before each, unless there is one.")
-    ],
+    options: Annotated[list[str], typer.Argument(help="Each is scored as a whole.")],
+    space: Annotated[
+        bool, typer.Option(help="Put a space between PROMPT and an option, unless there is one.")
+    ] = True,
     chat: Annotated[
         bool,
         typer.Option("--chat", help="PROMPT is a user's message, and each option a whole answer."),
@@ -28,16 +30,13 @@ def choose(
     """Score whole options, and show how much of the model's probability they cover."""
     from corral.cli.calls import call, client_for, default_model
 
-    client = client_for(url, api_key)
+    client, given = client_for(url, api_key), options
     if chat:
         question = {"messages": [{"role": "user", "content": prompt}], "options": options}
     else:
         # A shell eats the space between the prompt and an option.
-        spaced = [
-            option if prompt[-1:].isspace() or option[:1].isspace() else f" {option}"
-            for option in options
-        ]
-        question = {"prompt": prompt, "options": spaced}
+        options = with_spaces(prompt, options) if space else options
+        question = {"prompt": prompt, "options": options}
     reply = call(
         client,
         "/v1/choose",
@@ -48,7 +47,8 @@ def choose(
     else:
         for option in reply["options"]:
             bar = "█" * round(option["probability"] * 20)
-            print(f"{option['probability']:7.1%}  {bar:<20}  {option['text'].strip()}")
+            scored = dumps(option["text"], ensure_ascii=False)
+            print(f"{option['probability']:7.1%}  {bar:<20}  {scored}")
         verdict = (
             "none, below --min-coverage" if reply["choice"] is None else reply["choice"].strip()
         )
@@ -56,4 +56,6 @@ def choose(
             f"\nchoice: {verdict}\n"
             f"coverage: {reply['coverage'] * 100:.3g}% of the model's probability"
         )
+        if options != given:
+            print("A space was put before the options. --no-space scores them as they are.")
     raise typer.Exit(1 if reply["choice"] is None else 0)
