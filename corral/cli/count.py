@@ -1,7 +1,6 @@
 """`corral count`: whether each record of a file fits a model's context."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterator
 from json import dumps
@@ -15,13 +14,11 @@ from rich.progress import track
 from corral.cli.flags import ApiKey
 from corral.errors import CorralError, SetupError
 from corral.records import Record, RecordError, read_records
+from corral.records.inputs import in_batches, locate
 from corral.settings import DEFAULT_MODEL, ProfileSettings
 
 if TYPE_CHECKING:
     from corral.cli.counters import Counter
-
-_BATCH_RECORDS = 200
-_BATCH_CHARS = 1_000_000
 
 
 def count(
@@ -138,7 +135,7 @@ def _read(name: str) -> bytes:
 
 
 def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -> Iterator[int]:
-    for batch in _batches(records):
+    for batch in in_batches(records):
         inputs = [record.as_input(plain=plain) for record in batch]
         try:
             yield from counter.count(inputs)
@@ -150,21 +147,8 @@ def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -
                 try:
                     yield from counter.count([given])
                 except CorralError as error:
-                    problem = re.sub(r"^inputs\[0\](: |\.)", "", str(error))
+                    _, problem = locate(error)
                     raise RecordError(f"{name}, line {record.line}: {problem}") from error
-
-
-def _batches(records: list[Record]) -> Iterator[list[Record]]:
-    batch: list[Record] = []
-    size = 0
-    for record in records:
-        batch.append(record)
-        size += len(record.text or str(record.messages))
-        if len(batch) == _BATCH_RECORDS or size > _BATCH_CHARS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _table(rows: list[dict[str, Any]]) -> Iterator[str]:

@@ -23,8 +23,6 @@ _SUFFIXES = {
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
 }
-# How ZIP (and so xlsx and docx), gzip, PDF, Parquet and old Office files begin.
-_BINARY_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
 
 
 def read_records(
@@ -39,11 +37,6 @@ def read_records(
     With `columns`, the file must have those and may have any others, and only the records' `fields`
     are read. A name that it lacks raises `UnknownColumn`, whose message leaves out the file's name.
     """
-    if content.startswith(_BINARY_SIGNATURES):
-        raise RecordError(
-            f"{name}, line 1: this is an archive or a document, not text. "
-            "Export it as text, CSV or JSON."
-        )
     read = _READERS[format or _SUFFIXES.get(Path(name).suffix.lower(), "text")]
     try:
         records = read(decode(content, encoding), columns)

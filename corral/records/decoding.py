@@ -7,11 +7,17 @@ from corral.errors import SetupError
 from corral.records.record import RecordError
 
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+# How ZIP (and so xlsx and docx), gzip, PDF, Parquet and old Office files begin.
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
 _LINE_END = re.compile(r"\r+\n|\r")
 
 
 def decode(content: bytes, encoding: str | None = None) -> str:
     """Return a file's text with Unix line ends. A byte-order mark outranks `encoding`."""
+    if content.startswith(_BINARY_SIGNATURES):
+        raise RecordError.at(
+            1, "this is an archive or a document, not text. Export it as text, CSV or JSON."
+        )
     # No statistical detector is used, because those take some short files for UTF-16.
     detected = json.detect_encoding(content)
     if not encoding or detected in _WITH_BYTE_ORDER_MARK:
