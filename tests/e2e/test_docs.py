@@ -1,5 +1,6 @@
 """The manual's examples run, and its commands and links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
@@ -10,16 +11,20 @@ from pathlib import Path
 import pytest
 import typer
 
+from corral import vllm_flags
 from corral.cli import app
 from corral.deploy.cluster_file import read_cluster_file
 from corral.gateway.accounts.keyring import Keyring
-from harness.processes import call
+from harness.processes import Process, call, free_port
 from harness.programs import ROOT
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands
 # The others start servers, which their own tests do.
 RUNS_AND_ENDS = ("corral bench", "corral choose", "corral count", "corral inspect", "corral key")
+# Its commands build on one another, so one test follows them in order.
+WALK_THROUGH = "team.md"
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 def blocks(page, language):
@@ -41,12 +46,18 @@ def test_python_examples_run(page, granite):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "line", [line for page in PAGES for line in shell_lines(page) if line.startswith(RUNS_AND_ENDS)]
+    "line",
+    [
+        line
+        for page in PAGES
+        for line in shell_lines(page)
+        if line.startswith(RUNS_AND_ENDS) and page != WALK_THROUGH
+    ],
 )
 def test_shell_examples_run(line, granite, tmp_path):
     (tmp_path / "qna.yaml").write_text("seed_examples:\n- question: Why?\n  answer: Because.\n")
     (tmp_path / "train.jsonl").write_text('{"text": "Flamingos are pink."}\n')
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env = os.environ | {"PATH": PATH}
     if line.startswith(("corral bench", "corral choose")):
         # A load test at its real size would take minutes.
         env |= {"CORRAL_URL": granite.url, "CORRAL_MODEL": granite.model, "CORRAL_CHATS": "1"}
@@ -56,6 +67,43 @@ def test_shell_examples_run(line, granite, tmp_path):
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout or list(tmp_path.glob("*.json"))
+
+
+@pytest.mark.slow
+def test_the_counting_example_runs(granite):
+    example = blocks("counting.md", "bash")[0].replace("http://127.0.0.1:8000", granite.url)
+    assert json.loads(call("sh", "-c", example))["results"][0]["fits"]
+
+
+@pytest.mark.slow
+def test_the_walk_through_works_on_one_machine(tmp_path):
+    """Steps 2 to 7, on the synthetic engine. That cannot embed, so the `curl` is left out."""
+    first_file, further_model, _ = blocks(WALK_THROUGH, "yaml")
+    _, start, status, keys, ask, ask_further, usage, revoke, *_ = blocks(WALK_THROUGH, "bash")
+    port = free_port()
+    env = {"PATH": PATH, "XDG_DATA_HOME": str(tmp_path), "CORRAL_URL": f"http://127.0.0.1:{port}"}
+    env |= {"CORRAL_PORT": str(port), "CORRAL_ENGINE": "synthetic", "CORRAL_MAX_TOKENS": "2"}
+    export = status.splitlines()[0]
+
+    def shell(*lines):
+        variables = [f"{name}={value}" for name, value in env.items()]
+        return call("env", *variables, "sh", "-ec", "\n".join(lines), cwd=tmp_path)
+
+    (tmp_path / "team.yaml").write_text(first_file)
+    *preparation, serve = start.splitlines()
+    shell(*preparation)
+    with Process(*serve.split()[1:], "--no-ui", env=env, cwd=tmp_path) as server:
+        ready = blocks(WALK_THROUGH, "text")[0].replace("8000", str(port))
+        server.wait_for(re.escape(ready))
+        assert "on demand" in shell(status)
+        assert "support" in shell(export, keys)
+        assert "one" in shell(export, ask.splitlines()[0])
+        (tmp_path / "team.yaml").write_text(first_file + further_model)
+        server.wait_for("Applied team.yaml")
+        assert "one" in shell(export, ask_further)
+        assert re.search(r"support +chat +1 ", shell(export, usage))
+        shell(export, revoke)
+    assert "search" not in (tmp_path / "keys.yaml").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -85,4 +133,23 @@ def test_the_example_files_are_valid(tmp_path, monkeypatch):
         (tmp_path / name).write_text(*blocks(page, "yaml"))
     assert len(read_cluster_file(tmp_path / "cluster.yaml").models) == 1
     assert len(read_cluster_file(tmp_path / "fleet.yaml").models) == 3
-    assert Keyring([], str(tmp_path / "keys.yaml")).find("test").name == "ann"
+    assert Keyring([], str(tmp_path / "keys.yaml")).find("test").name == "support"
+
+
+def test_the_files_for_newcomers_are_valid(tmp_path):
+    as_in_ollama, _, as_in_litellm = blocks("migrating.md", "yaml")
+    first_file, further_model, open_gateway = blocks(WALK_THROUGH, "yaml")
+    last_file = open_gateway + first_file[first_file.index("ui:") :] + further_model
+    for text, count in ((as_in_ollama, 2), (as_in_litellm, 2), (last_file, 3)):
+        (tmp_path / "file.yaml").write_text(text)
+        assert len(read_cluster_file(tmp_path / "file.yaml").models) == count
+
+
+def test_vllms_flags_are_taken_or_answered_as_the_manual_says():
+    text = PAGES["migrating.md"].read_text()
+    taken, answered = re.search(r"work as they are:(.*?)\n\n(.*?)###", text, re.DOTALL).groups()
+    known = {flag for param in COMMANDS["serve"].params for flag in param.opts}
+    assert set(re.findall(r"`(--[\w-]+)", taken)) <= known
+    theirs = re.findall(r"`--([\w-]+)", "".join(re.findall(r"^\|[^|]*", answered, re.MULTILINE)))
+    advised = {*vllm_flags.ENGINE_ARGS, *vllm_flags.OTHERWISE}
+    assert theirs and {flag.replace("-", "_") for flag in theirs} <= advised
