@@ -6,29 +6,32 @@ from importlib.resources import files
 
 import gradio as gr
 from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.client.gateway import GatewayClient
-from corral.webui import markup
-from corral.webui.answers import Streams
-from corral.webui.chat import ChatTab
 from corral.webui.choose import choose_tab
-from corral.webui.compare import compare_tab
 from corral.webui.fleet import fleet_tab
-from corral.webui.page import Page, model_picker
+from corral.webui.katex import katex_tags
+from corral.webui.page import Page, component
+from corral.webui.routes import script_routes
 from corral.webui.tokens import tokens_tab
 
 # This content security policy makes the browser refuse to load anything from another host.
-_POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _HOUR = 3600
 
 
 @contextlib.asynccontextmanager
 async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
-    """Yield the UI as an ASGI app that serves under `path`."""
-    assets = files("corral.webui")
-    app = gr.mount_gradio_app(
-        FastAPI(openapi_url=None),
+    """Yield the UI as an ASGI app that serves under `path`. The caller opens the client."""
+    static, own = files("corral.webui") / "static", f"{path.rstrip('/')}/corral"
+    app = FastAPI(openapi_url=None)
+    app.mount(f"{own}/static", StaticFiles(directory=str(static)))
+    app.mount(own, script_routes(gateway))
+    gr.mount_gradio_app(
+        app,
         _blocks(gateway),
         path,
         theme=gr.themes.Default(
@@ -36,8 +39,10 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
             font=["system-ui", "sans-serif"],
             font_mono=["ui-monospace", "monospace"],
         ),
-        css=(assets / "page.css").read_text("utf-8"),
-        head=f"<script>{(assets / 'page.js').read_text('utf-8')}</script>",
+        css="".join(
+            (static / f"{sheet}.css").read_text("utf-8") for sheet in ("page", "chat", "answer")
+        ),
+        head=katex_tags(),
         footer_links=[],
         run_history=False,
         max_file_size="32mb",
@@ -45,49 +50,38 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
         show_error=False,
     )
 
-    async def with_policy(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
+    async def with_headers(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"content-security-policy", _POLICY)]
+                headers = MutableHeaders(scope=message)
+                headers.append("content-security-policy", _POLICY)
+                if scope["path"].startswith(f"{own}/"):
+                    headers["cache-control"] = "no-cache"  # Or an upgrade would mix old scripts in.
             await send(message)
 
-        await app(scope, receive, send_with_policy)
+        await app(scope, receive, send_with_headers)
 
-    async with gateway, app.router.lifespan_context(app):
-        yield with_policy
+    async with app.router.lifespan_context(app):
+        yield with_headers
 
 
 def _blocks(gateway: GatewayClient) -> gr.Blocks:
-    blocks = gr.Blocks(title="Corral", analytics_enabled=False, delete_cache=(_HOUR, _HOUR))
+    # With a gr.State or an unload event, each page would hold a connection that delays a stop.
+    blocks = gr.Blocks(
+        title="Corral", analytics_enabled=False, delete_cache=(_HOUR, _HOUR), fill_width=True
+    )
     with blocks:
-        with gr.Row(elem_id="top"):
-            gr.HTML("<h1>Corral</h1>", min_width=110, scale=0)
-            model = model_picker("Model", container=False)
-            key = gr.Textbox(
-                label="API key",
-                placeholder="API key",
-                type="password",
-                container=False,
-                visible=False,
-            )
-        # Outside the tabs: inside one, it would tick only once that tab had been opened.
-        banner, timer = markup.panel(), gr.Timer(2)
-        page = Page(blocks, gateway, Streams(gateway), key, model)
-        with gr.Tab("Chat"):
-            ChatTab(page)
-        with gr.Tab("Compare"):
-            compare_tab(page)
-        with gr.Tab("Tokens"):
-            tokens_tab(page)
-        with gr.Tab("Choose"):
-            choose_tab(page)
-        with gr.Tab("Fleet"):
-            fleet_tab(page, banner, timer)
-
-        async def leave(visitor: gr.Request) -> None:
-            page.streams.stop(visitor)
-
-        blocks.unload(leave)
+        page = Page(blocks, gateway, key=component("header"))
+        # Tabs are built at once: one that is built as it opens can drop what is typed first.
+        with gr.Tabs(elem_id="tabs"):
+            for name in ("Chat", "Compare", "Arena"):
+                with gr.Tab(name, render_children=True):
+                    component(name.lower())
+            for name, build in (("Tokens", tokens_tab), ("Choose", choose_tab)):
+                with gr.Tab(name, render_children=True, elem_classes="form-tab"):
+                    build(page)
+            with gr.Tab("Fleet", elem_classes="report-tab"):
+                fleet_tab(page)
     # Gradio's defaults would make visitors wait for each other, though every handler is async.
     blocks.max_threads = 1024
     blocks.queue(default_concurrency_limit=None, api_open=False)

@@ -1,28 +1,45 @@
 """Explains errors to a visitor, who has a page and no command line."""
 
+import re
+
 from corral.client.errors import ConnectionBroken, StreamCut, UnexpectedReply, Unreachable
-from corral.errors import CorralError, Unavailable
+from corral.errors import CorralError
 
-NO_MODEL = "No model is ready yet. Models appear here by themselves once a worker is up."
-NO_ANSWER = "The gateway does not answer. This page will keep trying."
+LABELS = {
+    "temperature": "Temperature",
+    "top_p": "Top p",
+    "max_tokens": "Max tokens",
+    "structured_outputs.choice": "The list of choices",
+    "structured_outputs.regex": "The regex",
+    "structured_outputs.json": "The JSON Schema",
+    "options": "Options",
+}
+"""What the page calls a request's fields."""
+
+_IMAGE = re.compile(r"messages\[\d+\]\.content\[\d+\][\w.]*")
+# Advice that only someone at a command line can follow.
+_FOR_OPERATORS = re.compile(
+    r" \(--[\w-]+\)| `corral [^.]*\.|, or [^.,]*(, as in)? --encoding[^.]*(?=\.)"
+)
 
 
-def explain(error: CorralError) -> str:
-    """Return what the page says about an error."""
+def is_lost_connection(error: CorralError) -> bool:
+    return isinstance(error, Unreachable | ConnectionBroken | UnexpectedReply | StreamCut)
+
+
+def explain(error: CorralError, *, has_key: bool = True) -> str:
+    """Return what the page says about an error. It stays true after the cause has passed."""
+    if is_lost_connection(error):
+        return "The gateway did not answer. Try again."
+    message = _IMAGE.sub("An attached image", _FOR_OPERATORS.sub("", str(error)))
     match error:
-        case Unreachable() | ConnectionBroken() | UnexpectedReply():
-            return NO_ANSWER
-        case StreamCut():
-            return "The gateway went away in the middle of the answer."
         case CorralError(code="invalid_api_key"):
-            return "This gateway needs a valid API key. Enter yours at the top of the page."
+            cause = message if has_key else "This gateway needs an API key."
+            return f"{cause} Enter yours under Key, at the top of the page."
         case CorralError(code="context_length_exceeded"):
-            return f"The context is full. Start a new chat, or shorten the text. {error}"
-    return str(error)
-
-
-def require_model(model: str | None) -> str:
-    """Return the value of a model picker, which is empty until a model is ready."""
-    if not model:
-        raise Unavailable(NO_MODEL)
-    return model
+            return f"The context is full. {message}"
+    for field, label in LABELS.items():
+        if (error.param or "").startswith(field):
+            named = message.replace(field, label, 1) if message.startswith(field) else ""
+            return (named or f"{label}: {message}").replace(field, label.lower())
+    return message

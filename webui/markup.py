@@ -1,20 +1,17 @@
 """Builds HTML from untrusted text, so that none of that text can become markup."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
 import gradio as gr
-from markdown_it import MarkdownIt
 
-from corral.errors import CorralError
-from corral.webui.errors import explain
-
-# With the image rule off, an image becomes a link, so the browser does not load it.
-_MARKDOWN = MarkdownIt("js-default", {"breaks": True, "html": False}).disable("image")
 # Gradio reads a value as a template of its own, so its template characters are escaped.
 _TEMPLATE_ESCAPES = str.maketrans({"{": "&#123;", "}": "&#125;", "$": "&#36;", "`": "&#96;"})
+
+
+class Html(str):
+    """Markup that is safe already."""
 
 
 def panel(js_on_load: str | None = None, **options: Any) -> gr.HTML:
@@ -24,17 +21,11 @@ def panel(js_on_load: str | None = None, **options: Any) -> gr.HTML:
 
 def text(value: object) -> str:
     """Escape a value for HTML and for Gradio's templates."""
-    return escape(str(value)).translate(_TEMPLATE_ESCAPES)
+    return value if isinstance(value, Html) else escape(str(value)).translate(_TEMPLATE_ESCAPES)
 
 
-@functools.lru_cache(maxsize=256)
-def markdown(source: str) -> str:
-    """Render Markdown with no raw HTML or images, and with a copy button on each code block."""
-    html: str = _MARKDOWN.render(source).translate(_TEMPLATE_ESCAPES)
-    html = html.replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
-    return html.replace("<pre>", '<div class="code"><button data-copy>Copy</button><pre>').replace(
-        "</pre>", "</pre></div>"
-    )
+def heading(title: str) -> str:
+    return f'<h2 class="heading">{text(title)}</h2>'
 
 
 def notice(message: object) -> str:
@@ -42,39 +33,30 @@ def notice(message: object) -> str:
     return f'<p class="notice" role="alert">{text(message)}</p>'
 
 
-def failure(error: CorralError) -> str:
-    """Return the HTML of an alert that explains an error."""
-    return notice(explain(error))
-
-
 def remark(message: object) -> str:
     """Return the HTML of a side note."""
     return f'<p class="remark">{text(message)}</p>'
 
 
+def progress(message: str, share: float | None = None) -> str:
+    """Return the HTML that stands in a result's place while it is being worked out."""
+    value = "" if share is None else f' value="{share:.3f}"'
+    return f'<p class="working" role="status"><progress{value}></progress>{text(message)}</p>'
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    head = "".join(f"<th>{text(heading)}</th>" for heading in headings)
-    body = "".join(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
-    return (
-        f'<div class="grid"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
-        "</div>"
-    )
+    """Return the HTML of a table. On a phone, each row becomes a card with its own headings."""
+    head = "".join(f"<th>{text(name)}</th>" for name in headings)
+    body = "".join(f"<tr>{''.join(map(_cell, headings, row))}</tr>" for row in rows)
+    return f'<table class="report"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
-def bar(share: float) -> str:
-    """Return the HTML of a bar that is filled to `share`, from 0 to 1."""
-    return f'<span class="bar"><span style="width: {min(share, 1):.1%}"></span></span>'
+def _cell(name: str, value: object) -> str:
+    shown = f"{value:,}" if isinstance(value, int) else value
+    return f'<td data-heading="{text(name)}"><span>{text(shown)}</span></td>'
 
 
-def answer(message: dict[str, Any]) -> str:
-    """Return the HTML of an assistant's message, with its reasoning and its figures."""
-    parts = []
-    if reasoning := message.get("reasoning_content"):
-        parts.append(f"<details><summary>Reasoning</summary>{markdown(reasoning)}</details>")
-    content = message["content"]
-    # A constrained answer is data, which Markdown would alter.
-    parts.append(
-        f'<pre class="data">{text(content)}</pre>' if message.get("verbatim") else markdown(content)
-    )
-    parts.append(remark(message.get("figures") or "…"))
-    return f'<div class="turn assistant">{"".join(parts)}</div>'
+def bar(end: float, start: float = 0) -> Html:
+    """Return the HTML of a bar that is filled from `start` to `end`, both from 0 to 1."""
+    style = f"margin-left: {start:.1%}; width: {min(end, 1) - start:.1%}"
+    return Html(f'<span class="share"><span style="{style}"></span></span>')

@@ -50,7 +50,8 @@ async def running_ui(listener: "Listener", client: "GatewayClient") -> AsyncIter
     """Serve the UI on a port of its own during the block."""
     from corral.runtime.server import serving
 
-    async with _page(client, "/") as app, serving(app, listener, grace=0):
+    # The client closes first. That ends what waits for the gateway, so the server stops at once.
+    async with _page(client, "/") as app, serving(app, listener), client:
         yield
 
 
@@ -70,7 +71,7 @@ async def gateway_wrapper(client: "GatewayClient") -> AsyncIterator["Callable[[A
 
     The UI's page needs no API key; its calls do.
     """
-    async with _page(client, "/ui") as page:
+    async with client, _page(client, "/ui") as page:
 
         def wrap(api: "ASGIApp") -> "ASGIApp":
             async def route(scope: "Scope", receive: "Receive", send: "Send") -> None:

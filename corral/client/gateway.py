@@ -105,6 +105,8 @@ class GatewayClient:
         self, method: str, path: str, body: Body | aiohttp.FormData | None, api_key: str | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
+        if self._session.closed:
+            raise ConnectionBroken(f"The client of {self.url} is closed.")
         # A user and password in the URL take the header that the key would go in.
         key = "" if self._url_has_login else (api_key or self._api_key or "").strip()
         try:

@@ -1,0 +1,78 @@
+"""Finds the formulas in Markdown, and marks them for the browser to typeset.
+
+The usual plugins take prices and shell variables, such as `$HOME/$USER`, for formulas.
+"""
+
+import re
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+
+_MAX_LINES = 60
+_INLINE = re.compile(
+    r"""
+      \\\( (.{1,1000}?) \\\)
+    | \\\[ \s (.{1,4000}?) \\\]
+    | \$\$ ([^$`]{1,4000}) \$\$ (?!\w)
+    | (?<![A-Za-z0-9\\$]) \$ (?![\s("'{]) ([^$`\n]{1,1000}) (?<![\s\\/:"'(]) \$ (?![A-Za-z0-9_({])
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_DISPLAY_GROUPS = (2, 3)
+_CLOSERS = {"$$": "$$", "\\[": "\\]"}
+
+
+def plugin(parser: MarkdownIt) -> None:
+    parser.inline.ruler.before("escape", "formula", _inline)
+    parser.block.ruler.before("fence", "formula", _block, {"alt": ["paragraph", "list"]})
+    parser.add_render_rule("formula", _render)
+
+
+def _inline(state: StateInline, silent: bool) -> bool:
+    if not (found := _INLINE.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        token = state.push("formula", "span", 0)
+        token.content, token.markup = found[found.lastindex or 0], found[0]
+        token.meta["is_display"] = found.lastindex in _DISPLAY_GROUPS
+    state.pos = found.end()
+    return True
+
+
+def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Read a formula on lines of its own, which may look like lists or tables."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] : state.eMarks[number]].strip()
+
+    if state.is_code_block(start) or not (closer := _CLOSERS.get(line(start)[:2])):
+        return False
+    lines = []
+    for number in range(start, min(end, start + _MAX_LINES)):
+        lines.append(line(number))
+        source = "\n".join(lines)
+        tex, is_closed, rest = source[2:].partition(closer)
+        if is_closed:
+            break
+    if not is_closed or rest or not tex.strip():
+        return False
+    if not silent:
+        token = state.push("formula", "div", 0)
+        token.content, token.markup, token.meta["is_display"] = tex, source, True
+        state.line = number + 1
+    return True
+
+
+def _render(renderer: Any, tokens: Sequence[Token], at: int, *_: Any) -> str:
+    """Return the formula as the model wrote it. That stays if it cannot be typeset."""
+    token = tokens[at]
+    kind = "formula display" if token.meta["is_display"] else "formula"
+    return (
+        f'<{token.tag} class="{kind}" data-tex="{escape(token.content)}">'
+        f"{escape(token.markup)}</{token.tag}>"
+    )

@@ -1,0 +1,132 @@
+// Receives an answer, and draws its body: the reasoning, the rendered text, and the formulas.
+import { copy, fill, h } from "./dom.js";
+import { forRequest, hasText } from "./messages.js";
+import { call, frames } from "./server.js";
+
+const bodies = new WeakMap();
+let unrendered = [];
+let katex;
+
+/** Return the element that shows an answer. It is the same one for as long as the text is. */
+export function bodyOf(message) {
+  if (!bodies.has(message)) {
+    bodies.set(message, new Body(message));
+    if (message.content && !message.verbatim && unrendered.push(message) === 1) queueMicrotask(render);
+  }
+  return bodies.get(message).node;
+}
+
+async function render() {
+  const messages = unrendered;
+  unrendered = [];
+  try {
+    const rendered = await call("render", messages.map((message) => message.content));
+    messages.forEach((message, at) => bodies.get(message).setBlocks(0, rendered[at]));
+  } catch {
+    messages.forEach((message) => bodies.delete(message)); // They stay plain text for now.
+  }
+}
+
+/**
+ * Stream the answer to `history` into `message`, which has an `error` afterwards if it failed.
+ * Return whether there is an answer, whole or in part.
+ */
+export async function receive(message, history, { route, request, signal, onFrame = () => {} }) {
+  bodyOf(message);
+  const body = bodies.get(message);
+  body.setWaiting(true);
+  try {
+    const messages = await forRequest(history);
+    for await (const frame of frames(route, { ...request, messages }, signal)) {
+      message.content += frame.content;
+      if (frame.reasoning_content) {
+        message.reasoning_content = (message.reasoning_content ?? "") + frame.reasoning_content;
+      }
+      message.verbatim = !frame.blocks;
+      Object.assign(message, frame.end);
+      body.update(frame);
+      onFrame();
+    }
+  } catch (error) {
+    Object.assign(message, signal.aborted ? { figures: "stopped" } : { figures: "failed", error: error.message });
+  }
+  body.setWaiting(false);
+  return hasText(message) || !(message.error || signal.aborted);
+}
+
+/** An answer that has not begun. Until it ends, its figures say what a closed page leaves of it. */
+export const newAnswer = (model) => ({ role: "assistant", content: "", model, figures: "interrupted" });
+
+class Body {
+  #timer;
+
+  constructor(message) {
+    this.message = message;
+    this.thoughts = h("p.plain");
+    this.reasoning = h("details.reasoning", {}, h("summary", {}, "Reasoning"), this.thoughts);
+    this.text = h("div.rendered", { onclick: copyCode });
+    this.waiting = h("p.working", { role: "status", hidden: true });
+    this.node = h("div", {}, this.reasoning, this.text, this.waiting);
+    this.update({});
+  }
+
+  update({ keep, blocks }) {
+    const { content, reasoning_content: reasoning, verbatim } = this.message;
+    this.reasoning.hidden = !reasoning;
+    if (this.thoughts.textContent !== (reasoning ?? "")) this.thoughts.textContent = reasoning;
+    if (content) this.setWaiting(false);
+    if (blocks) this.setBlocks(keep, blocks);
+    // A constrained answer is data, which Markdown would alter.
+    else fill(this.text, content && h(verbatim ? "pre.data" : "p.plain", {}, content));
+  }
+
+  /** Replace all but the first `keep` blocks, so that a selection in those stays. */
+  setBlocks(keep, blocks) {
+    [...this.text.children].slice(keep).forEach((block) => block.remove());
+    for (const html of blocks) {
+      const block = this.text.appendChild(h("div"));
+      block.innerHTML = html;
+      block.querySelectorAll(".formula").forEach(typeset);
+    }
+  }
+
+  setWaiting(isWaiting) {
+    clearInterval(this.#timer);
+    this.waiting.hidden = !isWaiting;
+    if (!isWaiting) return;
+    const start = Date.now();
+    const show = () => {
+      const doing = this.message.reasoning_content ? "Reasoning" : "Waiting for the first token";
+      this.waiting.textContent = `${doing}… ${Math.round((Date.now() - start) / 1000)} s`;
+    };
+    this.#timer = setInterval(show, 500);
+    show();
+  }
+}
+
+async function copyCode({ target }) {
+  if (!target.matches("[data-copy]")) return;
+  await copy(target.closest(".code").querySelector("pre").textContent);
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+}
+
+async function loadKatex() {
+  const url = (name) => `${window.gradio_config.root}/${document.querySelector(`meta[name="${name}"]`).content}`;
+  document.head.append(h("link", { rel: "stylesheet", href: url("katex.css") }));
+  return (await import(url("katex.js"))).default;
+}
+
+async function typeset(formula) {
+  try {
+    const displayMode = formula.matches(".display");
+    const { renderToString } = await (katex ??= loadKatex());
+    // To TeX, a bare % would start a comment and hide the rest.
+    const tex = formula.dataset.tex.replace(/(?<!\\)%/g, "\\%");
+    const html = renderToString(tex, { displayMode, strict: false, maxSize: 20 });
+    formula.title = formula.textContent;
+    formula.innerHTML = html;
+  } catch {
+    // It stays as the model wrote it.
+  }
+}

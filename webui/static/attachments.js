@@ -1,0 +1,38 @@
+// Reads the files that are attached to a message, and shows them.
+import { h, iconButton } from "./dom.js";
+import { readText } from "./server.js";
+import { files } from "./storage.js";
+
+const MAX_MEGABYTES = 20;
+
+/** Store an image or a text file, and return what a message keeps of it. */
+export async function attach(file) {
+  if (file.size > MAX_MEGABYTES * 2 ** 20) {
+    throw new Error(`${file.name} is too large to attach. The limit is ${MAX_MEGABYTES} MB.`);
+  }
+  if (!file.size) throw new Error(`${file.name} is empty.`);
+  if (file.type.startsWith("image/") && file.type !== "image/svg+xml") {
+    return files.add(file.name, "image", await dataUrl(file));
+  }
+  return files.add(file.name, "text", await readText(file));
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${file.name} could not be read.`));
+    reader.readAsDataURL(file);
+  });
+}
+
+/** Return the element that lists files. With `onRemove`, each has a button for that. */
+export function fileList(attached = [], onRemove = undefined) {
+  const items = attached.map((file) => {
+    const shown = file.kind === "image" ? h("img", { alt: file.name }) : h("span", {}, file.name);
+    if (file.kind === "image") files.read(file).then((url) => (shown.src = url), console.warn);
+    const remover = onRemove && iconButton("close", `Remove ${file.name}`, () => onRemove(file));
+    return h("div.attachment", {}, shown, remover);
+  });
+  return h("div.attachments", { hidden: !items.length }, items);
+}

@@ -1,0 +1,62 @@
+// Conversations live in localStorage, one under each key, as {version: 1, id, messages, updated}.
+// Newer ones may also have a title, a model, settings, and the time at which they were `deleted`.
+import { drafts } from "./composer.js";
+import { newId } from "./dom.js";
+import { kept, write } from "./storage.js";
+
+const PREFIX = "corral.v1.chat.";
+const TITLE_LENGTH = 60;
+export const DAYS_IN_TRASH = 30;
+
+export const blank = (model) => ({ version: 1, id: newId(), messages: [], model });
+
+export const isStored = (id) => localStorage.getItem(PREFIX + id) !== null;
+
+export const load = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
+
+/** Return all conversations, the deleted ones too, newest first. */
+export const all = () =>
+  Object.keys(localStorage)
+    .filter((key) => key.startsWith(PREFIX))
+    .map((key) => JSON.parse(localStorage[key]))
+    .sort((a, b) => b.updated - a.updated);
+
+/**
+ * Store a conversation, and return whether there was room.
+ * If another tab has gone on with it meanwhile, this one gets a new id, so that both are kept.
+ */
+export function save(chat) {
+  const stored = load(chat.id);
+  if (stored && stored.updated !== chat.updated) chat.id = newId();
+  const updated = Math.max(Date.now(), (chat.updated ?? 0) + 1);
+  const hasRoom = write(localStorage, PREFIX + chat.id, { ...chat, updated });
+  if (hasRoom) chat.updated = updated;
+  return hasRoom;
+}
+
+/** Change a stored conversation's title or deletion, which does not make it a newer one. */
+export function amend(id, changes) {
+  if (isStored(id)) write(localStorage, PREFIX + id, { ...load(id), ...changes });
+}
+
+export function remove(id) {
+  localStorage.removeItem(PREFIX + id);
+  kept.remove(`draft.${id}`);
+  kept.remove(`edit.${id}`);
+}
+
+export function emptyOldTrash() {
+  const limit = Date.now() - DAYS_IN_TRASH * 86_400_000;
+  all().forEach((chat) => chat.deleted < limit && remove(chat.id));
+}
+
+export function titleOf(chat) {
+  const first = chat.messages[0] ?? drafts.get(chat.id);
+  const opening = first.content.trim().slice(0, 2 * TITLE_LENGTH).replace(/\s+/g, " ");
+  return chat.title || [...opening].slice(0, TITLE_LENGTH).join("") || first.files?.[0]?.name || "New chat";
+}
+
+/** Call `watcher` when another tab changes a conversation. */
+export function watch(watcher) {
+  addEventListener("storage", ({ key }) => key?.startsWith(PREFIX) && watcher(key.slice(PREFIX.length)));
+}

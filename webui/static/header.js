@@ -1,0 +1,47 @@
+// The top of the page: the banner, and the API key, which is this component's value.
+import { button, fill, h, icon, notice } from "./dom.js";
+import { key, status, watchStatus } from "./server.js";
+import { files } from "./storage.js";
+
+export function mount(element, props) {
+  const banner = h("div.banner");
+  const box = h("input.field", { type: "password", ariaLabel: "API key", placeholder: "API key" });
+  const remember = h("input", { type: "checkbox", checked: key.isRemembered() });
+  const opener = h("button.action.plain.key-button", { ariaLabel: "Key" });
+  opener.innerHTML = `${icon("key")}<span>Key</span>`;
+  const form = h(
+    "form.key-form",
+    { hidden: true },
+    box,
+    h("label.check", {}, remember, "Remember on this device"),
+    button("Use this key", null, "primary"),
+    Object.assign(button("Forget the key", () => use("")), { type: "button" }),
+  );
+  const title = h("div.title-bar", {}, h("h1", {}, "Corral"), opener);
+  element.append(banner, form, title);
+
+  async function use(value) {
+    props.value = box.value = value;
+    await key.set(value, remember.checked);
+    form.hidden = !status.needsKey;
+  }
+
+  props.value = box.value = key.get();
+  opener.onclick = () => (form.hidden = !form.hidden);
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    use(box.value.trim());
+  };
+  watchStatus(() => {
+    if (banner.textContent !== status.trouble) fill(banner, notice(status.trouble));
+    if (status.needsKey) form.hidden = false;
+    opener.hidden = !(status.needsKey || key.get());
+    props.value = key.get(); // Another tab may have changed it.
+  });
+
+  // The tabs fill the height that the banner and the form leave.
+  new ResizeObserver(() => {
+    document.body.style.setProperty("--above-tabs", `${element.offsetHeight}px`);
+  }).observe(element);
+  files.removeUnused();
+}

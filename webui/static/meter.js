@@ -1,0 +1,35 @@
+// Shows the exact size of the next prompt.
+import { fill, h } from "./dom.js";
+import { forRequest } from "./messages.js";
+import { call } from "./server.js";
+
+const PAUSE_MS = 300;
+
+export class Meter {
+  node = h("p.remark.meter");
+  #timer;
+  #counting;
+
+  /** Count a question once typing pauses. An older count never replaces a newer one. */
+  measure({ model, settings, messages }) {
+    clearTimeout(this.#timer);
+    this.#counting?.abort();
+    const { signal } = (this.#counting = new AbortController());
+    this.node.classList.add("outdated");
+    this.#timer = setTimeout(async () => {
+      const count = await forRequest(messages)
+        .then((sent) => call("count", { model, settings, messages: sent }, signal))
+        .catch(() => null); // The error is shown when the message is sent.
+      if (!signal.aborted) this.#show(count);
+    }, PAUSE_MS);
+  }
+
+  #show(count) {
+    this.node.classList.remove("outdated");
+    if (!count) return fill(this.node);
+    const { used, context } = count;
+    const bar = h("span.share", {}, h("span", { style: `width: ${Math.min(100, (100 * used) / context)}%` }));
+    const full = used >= context ? " · the context is full" : "";
+    fill(this.node, bar, `${used.toLocaleString("en")} of ${context.toLocaleString("en")} tokens${full}`);
+  }
+}

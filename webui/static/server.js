@@ -1,0 +1,92 @@
+// Calls the routes of routes.py with the visitor's key, and follows the fleet's status.
+
+const KEY = "corral.v1.key";
+const POLL_MS = 2000;
+const STATUS_MS = 15_000;
+
+class NoServer extends Error {
+  message = "The page could not reach its server. Try again.";
+}
+
+/** The API key. It lasts as long as the tab, unless it is remembered. */
+export const key = {
+  get: () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY) ?? "",
+  isRemembered: () => localStorage.getItem(KEY) !== null,
+
+  set(value, remember) {
+    sessionStorage.removeItem(KEY);
+    localStorage.removeItem(KEY);
+    if (value) (remember ? localStorage : sessionStorage).setItem(KEY, value);
+    return refresh();
+  },
+};
+
+function noServer(error) {
+  throw error.name === "AbortError" ? error : new NoServer();
+}
+
+async function post(route, body, signal) {
+  const response = await fetch(new URL(`../${route}`, import.meta.url), {
+    method: "POST",
+    headers: { "content-type": "application/json", "x-corral-key": encodeURIComponent(key.get()) },
+    body: body instanceof Blob ? body : JSON.stringify(body),
+    signal,
+  }).catch(noServer);
+  if (response.ok) return response;
+  if (response.status === 413) throw new Error("That is too large to send. Remove an attachment.");
+  const { error } = await response.json().catch(() => ({}));
+  throw error ? new Error(error) : new NoServer();
+}
+
+/** Return a route's reply, or throw an error whose message is for the visitor. */
+export async function call(route, body = {}, signal = undefined) {
+  return (await post(route, body, signal)).json().catch(noServer);
+}
+
+export const readText = (file) => call(`text?name=${encodeURIComponent(file.name)}`, file);
+
+/** Yield the frames of an answer, up to the one that has `end`. */
+export async function* frames(route, body, signal) {
+  const reader = (await post(route, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+  let pending = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(noServer);
+    if (done) throw new NoServer();
+    const lines = (pending + value).split("\n");
+    pending = lines.pop();
+    for (const line of lines) {
+      const frame = JSON.parse(line);
+      yield frame;
+      if (frame.end) return;
+    }
+  }
+}
+
+/** The last known models, and what is wrong now. */
+export const status = { models: [], trouble: "", needsKey: false, isOnline: false };
+const watchers = [];
+let newest = 0;
+
+/** Call `watcher` now, and after each look at the status. */
+export function watchStatus(watcher) {
+  watchers.push(watcher);
+  watcher();
+}
+
+async function refresh() {
+  const mine = ++newest;
+  const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch(() => ({
+    trouble: "This page cannot reach its server, and will keep trying. What you type is kept.",
+    isOnline: false,
+  }));
+  if (mine !== newest) return; // It was asked with an older key.
+  Object.assign(status, { needsKey: false, isOnline: true }, news);
+  watchers.forEach((watcher) => watcher());
+}
+
+(async () => {
+  while (true) {
+    await refresh();
+    await new Promise((resume) => setTimeout(resume, POLL_MS));
+  }
+})();

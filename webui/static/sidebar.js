@@ -1,0 +1,118 @@
+// The list of conversations, with search, renaming, the trash, import and export.
+import * as conversations from "./conversations.js";
+import { button, filePicker, fill, h, iconButton, toast } from "./dom.js";
+import { download, read } from "./transfer.js";
+
+export class Sidebar {
+  #openId;
+
+  /** `onAmend(id, changes)` renames, deletes or restores a conversation. */
+  constructor({ onNew, onOpen, onAmend }) {
+    Object.assign(this, { onOpen, onAmend });
+    this.search = h("input.field", { type: "search", placeholder: "Search", ariaLabel: "Search chats" });
+    this.search.oninput = () => this.show();
+    this.list = h("ul.chats");
+    this.deleted = h("ul.chats");
+    const note = h("p.remark", {}, `These go for good after ${conversations.DAYS_IN_TRASH} days.`);
+    this.trash = h("details.trash", {}, h("summary", {}, "Deleted"), note, this.deleted);
+    const importer = filePicker(button("Import"), (files) => this.#import(files), { accept: ".json" });
+    const exportAll = () =>
+      download(conversations.all().filter((chat) => !chat.deleted)).catch((error) => toast(error.message));
+    this.node = h(
+      "nav.chat-list",
+      { ariaLabel: "Conversations" },
+      button("New chat", onNew, "primary"),
+      this.search,
+      h("div.lists", {}, this.list, this.trash),
+      h("div.buttons", {}, importer, button("Export all", exportAll)),
+    );
+  }
+
+  show(openId = this.#openId) {
+    this.#openId = openId;
+    if (this.list.querySelector("input")) return; // A new list would end the renaming.
+    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const found = conversations.all().filter((chat) => !words.length || mentions(chat, words));
+    const [live, deleted] = [false, true].map((is) => found.filter((chat) => Boolean(chat.deleted) === is));
+    const none = h("li.remark", {}, words.length ? "No chat has these words." : "There are no chats yet.");
+    fill(this.list, live.length ? live.map((chat) => this.#row(chat)) : none);
+    fill(this.deleted, deleted.map((chat) => this.#deletedRow(chat)));
+    this.trash.hidden = !deleted.length;
+  }
+
+  #row(chat) {
+    const title = conversations.titleOf(chat);
+    const opener = h("button.title", { title, onclick: () => this.onOpen(chat.id) }, title);
+    if (chat.id === this.#openId) opener.ariaCurrent = "true";
+    const remove = () => {
+      this.onAmend(chat.id, { deleted: Date.now() });
+      toast("The chat was deleted.", () => this.#restore(chat));
+    };
+    const row = h(
+      "li",
+      {},
+      opener,
+      iconButton("edit", "Rename", () => this.#rename(chat, row, title)),
+      iconButton("trash", "Delete", remove),
+    );
+    return row;
+  }
+
+  #deletedRow(chat) {
+    const title = conversations.titleOf(chat);
+    const removeForGood = () => {
+      if (confirm(`Delete "${title}" for good?`)) conversations.remove(chat.id);
+      this.show();
+    };
+    return h(
+      "li",
+      {},
+      h("span.title", { title }, title),
+      iconButton("restore", "Restore", () => this.#restore(chat)),
+      iconButton("trash", "Delete for good", removeForGood),
+    );
+  }
+
+  #restore({ id }) {
+    this.onAmend(id, { deleted: undefined });
+    this.onOpen(id);
+  }
+
+  #rename(chat, row, title) {
+    const box = h("input.field", { value: title, ariaLabel: "Title" });
+    box.onblur = () => {
+      box.onblur = null;
+      box.remove();
+      this.onAmend(chat.id, box.value === title ? {} : { title: box.value.trim() });
+    };
+    box.onkeydown = ({ key, isComposing }) => {
+      if (key === "Escape") box.value = title;
+      if (key === "Escape" || (key === "Enter" && !isComposing)) box.blur();
+    };
+    fill(row, box);
+    box.focus();
+    box.select();
+  }
+
+  async #import(files) {
+    const problems = [];
+    for (const file of files) {
+      try {
+        // The file's first is saved last, and so stands at the top.
+        for (const chat of (await read(file)).reverse()) {
+          if (!conversations.save(chat)) throw new Error(`This browser has no room for all of ${file.name}.`);
+          this.onOpen(chat.id);
+        }
+      } catch (error) {
+        problems.push(error.message);
+      }
+    }
+    if (problems.length) toast(problems.join(" "));
+  }
+}
+
+function mentions(chat, words) {
+  const texts = [conversations.titleOf(chat), ...chat.messages.map((message) => message.content)];
+  const text = texts.join("\n").toLowerCase();
+  return words.every((word) => text.includes(word));
+}

@@ -1,0 +1,82 @@
+// Exports conversations with their messages as the API takes them, and imports those files.
+import * as conversations from "./conversations.js";
+import { h } from "./dom.js";
+import { contentOf, fromContent } from "./messages.js";
+import { readText } from "./server.js";
+import { DEFAULTS, OUTPUTS } from "./settings.js";
+
+const VERSION = 1;
+
+async function exported(chat) {
+  const { system, ...settings } = { ...DEFAULTS, ...chat.settings };
+  const turns = chat.messages.map(async (message) => ({
+    role: message.role,
+    content: await contentOf(message),
+    reasoning_content: message.reasoning_content,
+  }));
+  const messages = [...(system ? [{ role: "system", content: system }] : []), ...(await Promise.all(turns))];
+  const verbatim = chat.messages.flatMap((message, at) => (message.verbatim ? [at] : []));
+  const corral = { version: VERSION, title: conversations.titleOf(chat), settings, verbatim };
+  return { model: chat.model, messages, corral };
+}
+
+/** Save one conversation as a JSON object, or a list of them as a JSON list. */
+export async function download(chats) {
+  const isList = Array.isArray(chats);
+  const json = JSON.stringify(await (isList ? Promise.all(chats.map(exported)) : exported(chats)), null, 2);
+  const href = URL.createObjectURL(new Blob([json], { type: "application/json" }));
+  h("a", { href, download: isList ? "chats.json" : "chat.json" }).click();
+}
+
+const isText = (value) => typeof value === "string";
+const isPart = (part) => (part?.image_url ? /^data:image\//.test(part.image_url.url) : isText(part?.text));
+
+/** Return what keeps a value from being imported, if anything. */
+function problemOf(chat) {
+  if (!Array.isArray(chat?.messages)) return "it has no list of messages";
+  if (chat.corral?.version > VERSION) return "it is from a newer Corral";
+  for (const [at, message] of chat.messages.entries()) {
+    const { role, content, tool_calls: calls } = message ?? {};
+    const isFirstSystem = role === "system" && at === 0;
+    if (!(isFirstSystem || role === "user" || role === "assistant") || calls?.length) {
+      return `message ${at + 1} is not a user's text, an answer without tool calls, or a first system prompt`;
+    }
+    if (!(isText(content) || (role === "user" && Array.isArray(content) && content.every(isPart)))) {
+      return `message ${at + 1} holds something other than text and embedded images`;
+    }
+  }
+}
+
+async function imported({ model, messages, corral }) {
+  const system = messages[0]?.role === "system" ? messages.shift().content : "";
+  const settings = { ...DEFAULTS, system };
+  for (const name in DEFAULTS) settings[name] = String(corral?.settings?.[name] ?? settings[name]);
+  if (!Object.hasOwn(OUTPUTS, settings.output)) settings.output = DEFAULTS.output;
+  const turns = messages.map(async ({ role, content, reasoning_content: reasoning }, at) => ({
+    role,
+    ...(await fromContent(content)),
+    ...(isText(reasoning) && { reasoning_content: reasoning }),
+    ...(corral?.verbatim?.includes?.(at) && { verbatim: true }),
+  }));
+  const title = isText(corral?.title) ? corral.title : undefined;
+  const chat = conversations.blank(isText(model) ? model : undefined);
+  return { ...chat, title, settings, messages: await Promise.all(turns) };
+}
+
+/** Return the conversations in a file: one, a list of them, or a bare list of messages. */
+export async function read(file) {
+  const text = await readText(file);
+  let value;
+  try {
+    value = JSON.parse(text);
+  } catch (error) {
+    throw new Error(`${file.name} is not JSON: ${error.message}.`);
+  }
+  const chats = !Array.isArray(value) ? [value] : value[0]?.role ? [{ messages: value }] : value;
+  if (!chats.length) throw new Error(`${file.name} holds no conversation.`);
+  for (const [at, chat] of chats.entries()) {
+    const problem = problemOf(chat);
+    if (problem) throw new Error(`${file.name} was not imported. In conversation ${at + 1}, ${problem}.`);
+  }
+  return Promise.all(chats.map(imported));
+}
