@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -21,8 +22,8 @@ _COLOURS = ("#14b8a6", "#f59e0b", "#8b5cf6", "#ef4444", "#3b82f6", "#84cc16", "#
 def fleet_tab(page: Page) -> None:
     ticker = component("ticker")
     fleet = markup.panel(elem_id="fleet")
-    shared: dict[str, Any] = {"x": "time", "x_title": "Time", "color": "model", "y_lim": [0, None]}
-    shared |= {"color_title": "Model", "height": 300, "min_width": 300}
+    shared: dict[str, Any] = {"x": "time", "x_title": "Time", "color": "model"}
+    shared |= {"height": 300, "min_width": 300}
     with gr.Row():
         load = gr.LinePlot(
             y="load", label="Load", y_title="Running or waiting", elem_id="load", **shared
@@ -34,7 +35,7 @@ def fleet_tab(page: Page) -> None:
             elem_id="latency",
             **shared,
         )
-    usage, batches = markup.panel(elem_id="usage"), markup.panel(elem_id="batches")
+    legend, usage, batches = (markup.panel(elem_id=id) for id in ("legend", "usage", "batches"))
 
     async def refresh(key: str) -> list[Any]:
         visitor = Visitor(page.gateway, key)
@@ -44,15 +45,28 @@ def fleet_tab(page: Page) -> None:
             _section(visitor, "Usage", f"/usage?by=day,key&since={_USAGE_DAYS - 1}d", _draw_usage),
             _section(visitor, "Batches", "/v1/batches", _draw_batches),
         )
-        return [*sections, *(_plot(history, column) for column in (load.y, latency.y))]
+        colours = dict(zip(sorted(set(history["model"])), itertools.cycle(_COLOURS)))
+        plots = (_plot(history, column, colours) for column in (load.y, latency.y))
+        return [*sections, *plots, _draw_legend(colours)]
 
-    ticker.change(refresh, page.key, [fleet, usage, batches, load, latency], **QUIETLY)
+    ticker.change(refresh, page.key, [fleet, usage, batches, load, latency, legend], **QUIETLY)
 
 
-def _plot(history: pd.DataFrame, column: str | None) -> Any:
-    """Return a plot's update. A model has the same colour in both plots."""
-    colours = dict(zip(sorted(set(history["model"])), itertools.cycle(_COLOURS)))
-    return gr.update(value=history[["time", "model", column]].dropna(), color_map=colours)
+def _plot(history: pd.DataFrame, column: str | None, colours: dict[str, str]) -> Any:
+    """Return a plot's update. Both plots span the same time, and leave room above their points."""
+    points = history[["time", "model", column]].dropna()
+    times = [moment.timestamp() for moment in history["time"]] or [time.time()]
+    top = 1.15 * max(points[column], default=0) or 1
+    limits = {"x_lim": [min(times) - 5, max(times) + 5], "y_lim": [0, top]}
+    return gr.update(value=points, color_map=colours, **limits)
+
+
+def _draw_legend(colours: dict[str, str]) -> str:
+    entries = "".join(
+        f'<span><span style="color: {colour}">●</span> {markup.text(model)}</span>'
+        for model, colour in colours.items()
+    )
+    return f'<div class="legend">{entries}</div>'
 
 
 async def _section(visitor: Visitor, title: str, path: str, draw: Callable[[Any], str]) -> str:

@@ -40,7 +40,7 @@ def tokens_tab(page: Page) -> None:
         except CorralError as error:
             return markup.notice(visitor.explain(error))
 
-    inputs = [page.key, model, source, reading]
+    inputs: list[Any] = [page.key, model, source, reading]
     changes = [each.change for each in inputs]
     gr.on(changes, tokenize, inputs, split, trigger_mode="always_last", show_progress="minimal")
 

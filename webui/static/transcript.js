@@ -22,6 +22,9 @@ export class Transcript {
     for (const type of ["wheel", "touchmove", "keydown", "pointerdown"]) {
       this.scroller.addEventListener(type, () => (touched = performance.now()), { passive: true });
     }
+    // What a click opens, such as the reasoning or an editor, stays where it is.
+    const holdStill = () => (this.#follows &&= this.scroller.ariaBusy === "true");
+    this.scroller.addEventListener("click", holdStill, { capture: true });
     this.scroller.onscroll = () => {
       const { scrollTop, scrollHeight, clientHeight } = this.scroller;
       const isReaders = performance.now() < touched + SCROLL_MS || this.scroller.matches(":active");
