@@ -41,6 +41,8 @@ def pytest_collection_modifyitems(items):
         server = "granite" if "granite" in item.fixturenames else engine
         if {"database", "postgres", "_lasting"} & set(item.fixturenames):
             server = "postgres"
+        if "browser" in item.fixturenames:
+            server = "browser"
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server or item.path.stem))
     # Quick files go last, so that no process waits at the end for another's slow one.

@@ -38,7 +38,7 @@ def choose_tab(page: Page) -> None:
         elif not lines:
             yield markup.notice("Options is empty. Write one on each line.")
         else:
-            yield markup.progress(f"Scoring {len(lines):,} options…")
+            yield markup.progress("Scoring the options…")
             body: dict[str, Any] = (
                 {"messages": [{"role": "user", "content": text}], "options": lines}
                 if how == _ANSWERS

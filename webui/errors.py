@@ -31,7 +31,7 @@ def explain(error: CorralError, *, has_key: bool = True) -> str:
     """Return what the page says about an error. It stays true after the cause has passed."""
     if is_lost_connection(error):
         return "The gateway did not answer. Try again."
-    message = _IMAGE.sub("An attached image", _FOR_OPERATORS.sub("", str(error)))
+    message = _IMAGE.sub("An attachment", _FOR_OPERATORS.sub("", str(error)))
     match error:
         case CorralError(code="invalid_api_key"):
             cause = message if has_key else "This gateway needs an API key."

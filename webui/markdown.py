@@ -93,7 +93,8 @@ def _code(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> 
     return (
         f'<div class="code"><div class="code-head"><span>{escape(info)}</span>'
         '<button data-copy aria-label="Copy code">Copy</button></div>'
-        f"<pre>{_highlighted(tokens[at].content, info.partition(' ')[0])}</pre></div>"
+        # A browser drops the first line break after <pre>.
+        f"<pre>\n{_highlighted(tokens[at].content, info.partition(' ')[0])}</pre></div>"
     )
 
 

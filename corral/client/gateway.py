@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import urllib.request
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
 from http import HTTPStatus
 from typing import Any, Self
@@ -44,6 +45,7 @@ class GatewayClient:
         self._proxy = _proxy_for(url) if use_proxy else None
         self._verify_tls = verify_tls
         self._keep_alive = keep_alive
+        self._responses = weakref.WeakSet[aiohttp.ClientResponse]()
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -58,6 +60,9 @@ class GatewayClient:
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        # Closing the session alone would leave whoever reads a reply waiting.
+        for response in list(self._responses):
+            response.close()
         await self._session.close()
 
     async def call(
@@ -117,6 +122,7 @@ class GatewayClient:
                 headers={"authorization": f"Bearer {key}"} if key else None,
                 allow_redirects=False,
             ) as response:
+                self._responses.add(response)
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                     raise await self._failure(response)
                 yield response

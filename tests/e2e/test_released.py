@@ -1,7 +1,7 @@
 """What the released commit offered and stored works with today's code.
 
 The released program itself makes the files and replies that are compared. Its Serve config is
-deployed in `test_ray.py`, and its browser conversations are opened in `webui/test_ui.py`.
+deployed in `test_ray.py`, and its browser conversations are opened in `webui/test_chat.py`.
 """
 
 import json

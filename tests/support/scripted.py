@@ -48,7 +48,7 @@ class ScriptedEngine:
         self.die_after = self.stall_after = self.drop_after = self.length_cap = None
         self.reports_running = True
         self.interval = 0
-        self.all_at_once = False
+        self.all_at_once = self.is_paused = False
         self.after_resume = None
         """What a resumed sequence says, if not the rest of the script."""
         self.script_for = None
@@ -82,6 +82,8 @@ class ScriptedEngine:
     def _advance(self, submit, done):
         if submit.id in self.cancelled:
             return Output(submit.id, finish="cancelled")
+        if self.is_paused:
+            return None
         if done == self.drop_after and not submit.resume_ids:
             return Output(submit.id, finish="cancelled")
         if not submit.max_tokens:

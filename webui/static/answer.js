@@ -1,7 +1,7 @@
 // Receives an answer, and draws its body: the reasoning, the rendered text, and the formulas.
 import { copy, fill, h } from "./dom.js";
 import { forRequest, hasText } from "./messages.js";
-import { call, frames } from "./server.js";
+import { NoServer, call, frames } from "./server.js";
 
 const bodies = new WeakMap();
 let unrendered = [];
@@ -48,7 +48,10 @@ export async function receive(message, history, { route, request, signal, onFram
       onFrame();
     }
   } catch (error) {
-    Object.assign(message, signal.aborted ? { figures: "stopped" } : { figures: "failed", error: error.message });
+    // Leaving the page breaks the stream too, so that counts as an interruption and not as an error.
+    const isInterrupted = error instanceof NoServer && hasText(message);
+    if (signal.aborted) message.figures = "stopped";
+    else if (!isInterrupted) Object.assign(message, { figures: "failed", error: error.message });
   }
   body.setWaiting(false);
   return hasText(message) || !(message.error || signal.aborted);
@@ -93,7 +96,7 @@ class Body {
   setWaiting(isWaiting) {
     clearInterval(this.#timer);
     this.waiting.hidden = !isWaiting;
-    if (!isWaiting) return;
+    if (!isWaiting) return fill(this.waiting);
     const start = Date.now();
     const show = () => {
       const doing = this.message.reasoning_content ? "Reasoning" : "Waiting for the first token";

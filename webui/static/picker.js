@@ -52,7 +52,7 @@ export class ModelPicker {
 }
 
 export function mount(element, props) {
-  const name = element.closest(".picker-component").id;
+  const name = element.closest(".block").id;
   const picker = new ModelPicker("Model", (value, isChosen) => {
     props.value = value;
     if (isChosen) kept.set(name, value);

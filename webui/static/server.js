@@ -4,7 +4,7 @@ const KEY = "corral.v1.key";
 const POLL_MS = 2000;
 const STATUS_MS = 15_000;
 
-class NoServer extends Error {
+export class NoServer extends Error {
   message = "The page could not reach its server. Try again.";
 }
 

@@ -47,6 +47,18 @@ def waiting(stack):
     return httpx.get(f"{stack.controller}/v1/snapshot", trust_env=False).json()["waiting"]
 
 
+def test_the_status_follows_a_model_from_unloaded_through_loading_to_ready(stack):
+    def state():
+        return {model["id"]: model["state"] for model in stack.http.get("/status").json()["models"]}
+
+    with declared(stack) as pool:
+        assert state() == {"m": "unloaded", "acme": "unloaded"}
+        answer = pool.submit(stack.say)
+        wait_until(lambda: state()["m"] == "loading")
+        stack.add("m", models.profile(models.SMOL))
+        assert answer.result()[0] == "Hello there" and state()["m"] == "ready"
+
+
 def test_requests_that_wait_are_made_anew_for_the_revision_that_comes(stack):
     profile = models.profile(models.SMOL)
     other = replace(profile, revision="other", chat_template="New: {{ messages[0].content }}")

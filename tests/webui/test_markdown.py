@@ -1,0 +1,85 @@
+"""What an answer's Markdown becomes."""
+
+import html
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corral.webui.markdown import render_blocks
+
+
+def rendered(source):
+    return "".join(render_blocks(source))
+
+
+def shown(source):
+    return html.unescape(re.sub(r"<[^>]*>", "", rendered(source).replace("<br>", "\n"))).strip()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4 and 2**3**4, a*b + c*d, (a+b)*(c+d)*e, 2 * 3 * 4",
+        "__init__.py, __name__ == __main__, _private_ and snake_case_name",
+        "src/**/*.py, a/*/b/*/c, *.py and *.js*, COUNT(*) or COUNT(*)",
+        "f(*args, **kwargs) and g(*args, **kwargs)",
+        r"C:\Users\_me\.config, \\server\share, \d+\.\d+ and \[a-z\]",
+        "&amp; &lt; &#65; &copy;",
+        "It costs $5, or $10 to $20. $HOME/$USER and ${a}${b} and $(pwd)/$(date)",
+        "[1]: https://example.com/paper",
+        "Total\n=====",
+        "| a | b |\n| - | - |\n| 1 | 2 | 3 |",
+        "<b>bold</b> <!-- note --> <T>",
+        "> " * 120 + "deep",
+    ],
+)
+def test_text_is_shown_as_it_was_written(text):
+    assert shown(text) == text and "formula" not in rendered(text)
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        ("a **bold** word", "a <strong>bold</strong> word"),
+        ("**Note:** (*so*), ***all***.", "<strong>Note:</strong> (<em>so</em>), <em><strong>all"),
+        ("**`code`** and **.env**", "<strong><code>code</code></strong> and <strong>.env<"),
+        ("这是**重点**内容", "这是<strong>重点</strong>内容"),
+        ("3. a\n7. b", '<li value="7">b'),
+        ("| a |\n| - |\n| 1 |", "<td>1</td>"),
+        ("```python\n\nif x:\n```", '<pre>\n\n<span class="hl-k">if</span>'),
+        ("```nosuch <x>\n<y>\n```", "<span>nosuch &lt;x&gt;</span>"),
+        ("![p](http://host/p.png)", '!<a href="http://host/p.png" target="_blank"'),
+        ("[x](javascript:alert(1))", "[x](javascript:alert(1))"),
+    ],
+)
+def test_markdown_is_rendered(source, part):
+    assert part in rendered(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "tex", "is_display"),
+    [
+        (r"so \(x_1 * y_2 * z\).", "x_1 * y_2 * z", False),
+        ("so $a_1 < b$, and $5", "a_1 < b", False),
+        ("so $f(x)$.", "f(x)", False),
+        ("so $(a+b)^2$ and $f'$.", "(a+b)^2", False),
+        ("so $$a^2$$ it is", "a^2", True),
+        ("Then\n\\[\na\n- b\n\n= c\n\\]\nfollows.", "\na\n- b\n\n= c\n", True),
+        ("1. Step\n   $$\n   a\n   $$", "\na\n", True),
+    ],
+)
+def test_a_formula_reaches_the_browser_whole(source, tex, is_display):
+    kind, found = re.search(r'class="(formula.*?)" data-tex="([^"]*)"', rendered(source)).groups()
+    assert (html.unescape(found), "display" in kind) == (tex, is_display)
+
+
+PIECES = [*"*_`$|\\#>-=[]()<&!~ ", "\n", "\n\n", "**", "$$", "\\(", "\\)", "```", "|-|", "Q", "é"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=40).map("".join))
+def test_no_letter_is_lost_and_no_tag_is_made_up(source):
+    if "](" not in source:  # A link's address is in its tag.
+        assert shown(source).count("Q") == source.count("Q")
+    assert "<Q" not in rendered(source)

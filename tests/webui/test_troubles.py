@@ -1,0 +1,181 @@
+"""What a page does with a wrong key, a gateway that fails, and a server that goes away."""
+
+import re
+import signal
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from harness.processes import Process, run, wait_until
+from tests.support import models
+from tests.support.forks import Forked
+from tests.webui.browsing import (
+    KEY,
+    alerts,
+    box,
+    button,
+    open_tab,
+    picker,
+    send,
+    set_up,
+    submit,
+    turns,
+    ui_for,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    button(page, "Use this key").click()
+
+
+def assert_refused(page, text, words):
+    submit(page, text)
+    expect(alerts(page).last).to_contain_text(words)
+    expect(box(page)).to_have_value(text)
+
+
+def test_a_wrong_key_is_called_that_everywhere_and_a_right_one_is_remembered_if_asked(site, visit):
+    page = visit(site.page, key=None)
+    expect(alerts(page)).to_contain_text("needs an API key")
+    enter_key(page, "wrong 🦩")
+    expect(alerts(page)).to_contain_text("key is not valid")
+    assert_refused(page, "Hi", "key is not valid")
+    open_tab(page, "Tokens")
+    box(page, "Text to split").fill("Hi")
+    expect(alerts(page)).to_contain_text(["key is not valid"] * 2)
+    enter_key(page, f" {KEY} ")
+    expect(page.locator(".piece")).to_have_count(1)
+    open_tab(page, "Chat")
+    expect(alerts(page)).to_have_count(0)
+
+    def new_tab_has_a_key():
+        with page.context.new_page() as tab:
+            tab.goto(site.page)
+            expect(
+                alerts(tab).or_(tab.locator(".chat-bar .picker", has_text="smol"))
+            ).to_be_visible()
+            return not alerts(tab).count()
+
+    assert not new_tab_has_a_key()
+    button(page, "Key").click()
+    page.get_by_label("Remember on this device").check()
+    button(page, "Use this key").click()
+    assert new_tab_has_a_key()
+    button(page, "Key").click()
+    button(page, "Forget the key").click()
+    assert not new_tab_has_a_key()
+
+
+def test_an_error_names_the_field_as_the_page_does_and_keeps_the_text(page):
+    for settings, words in [
+        ({"Temperature": "0,7"}, "^Temperature should be a number"),
+        ({"Temperature": "-1"}, "^Temperature .*-1"),
+        ({"Temperature": "", "Top_p": "7"}, "^Top p .*7"),
+        ({"Top_p": "", "Max_tokens": "1.5"}, "^Max tokens .*1.5"),
+        ({"Max_tokens": "", "Output": "JSON Schema"}, "^The JSON Schema is empty"),
+        ({"Constraint": "{"}, "^The JSON Schema is not a JSON object"),
+        ({"Constraint": '{"type": "strin"}'}, "^The JSON Schema(?!.*structured_outputs).*strin"),
+        ({"Output": "Regex", "Constraint": "("}, "^The regex(?!.*structured_outputs)"),
+    ]:
+        set_up(page, **settings)
+        assert_refused(page, "Kept", re.compile(words))
+    set_up(page, Output="Free text")
+    picker(page).select_option("tiny")
+    assert_refused(page, "word " * 200, "The context is full")
+
+
+def test_a_gateway_that_fills_up_hangs_dies_and_returns(stack, visit, tmp_path):
+    keys = ["--keys", tmp_path / "keys.yaml"]
+    key = run("key", "team", *keys).stdout.strip()
+    spent = run("key", "spent", *keys, "--requests=1/hour").stdout.strip()
+
+    def start(port):
+        flags = [f"--port={port}", "--controller", stack.controller, *keys]
+        return Process("gateway", *flags, program=Forked)
+
+    with start(0) as gateway, ui_for(url := gateway.wait_for(r"listens at (\S+)/v1")[1]) as ui:
+        page = visit(ui.page, key=spent)
+        expect(alerts(page)).to_contain_text("No model is ready")
+        assert_refused(page, "Early", "No model is ready")
+        first, engine = (stack.add(name, models.profile(models.SMOL)) for name in ("a", "b"))
+        expect(picker(page).locator("option")).to_have_text(["a", "b"])
+        expect(alerts(page)).to_have_count(0)
+        first.stop()
+        expect(picker(page).locator("option:checked")).to_have_text("a (no ready worker)")
+        picker(page).select_option("b")
+        send(page, "Hi")
+        assert_refused(page, "Again", "quota of requests")
+        button(page, "Key").click()
+        enter_key(page, key)
+
+        gateway.popen.send_signal(signal.SIGSTOP)
+        submit(page, "Anyone?")
+        expect(alerts(page)).to_contain_text("will keep trying")
+        button(page, "Stop").click()
+        expect(box(page)).to_have_value("Anyone?")
+        gateway.popen.send_signal(signal.SIGCONT)
+        expect(alerts(page)).to_have_count(0)
+
+        engine.stall_after = 1
+        button(page, "Send").click()
+        expect(turns(page).last).to_contain_text("Hello")
+        gateway.stop(signal.SIGKILL)
+        expect(turns(page).last).to_contain_text(re.compile("Hello.*in the middle", re.DOTALL))
+        expect(alerts(page).first).to_contain_text("will keep trying")
+        assert_refused(page, "Still there?", "did not answer")
+        engine.reset()
+        with start(urlsplit(url).port):
+            expect(alerts(page)).to_have_text([re.compile("in the middle")])
+            send(page, "Back")
+            expect(turns(page).last).to_contain_text("Hello there")
+
+
+def test_nothing_typed_is_lost_offline_or_in_a_restart_and_the_server_stops_cleanly(site, visit):
+    def assert_all_is_kept(draft):
+        expect(box(page)).to_have_value(draft)
+        set_up(page)
+        expect(box(page, "System prompt")).to_have_value("Be brief.")
+        expect(box(page, "Constraint")).to_have_value('{"type": "string"}')
+
+    with ui_for(site.url) as ui:
+        page = visit(ui.page, "smol")
+        page.evaluate("window.isSamePage = true")
+        set_up(page, System_prompt="Be brief.", Output="JSON Schema")
+        set_up(page, Constraint='{"type": "string"}')
+        page.context.set_offline(True)
+        expect(alerts(page)).to_contain_text("cannot reach its server")
+        assert_refused(page, "Offline", "could not reach its server")
+        page.wait_for_timeout(5000)
+        page.context.set_offline(False)
+        expect(alerts(page)).to_have_count(0)
+        assert_all_is_kept("Offline")
+
+        site.engine.stall_after = 1
+        button(page, "Send").click()
+        wait_until(lambda: site.load() == (1, 0))
+        box(page).fill("Draft")
+        assert ui.stop() == 0
+        assert "Traceback" not in ui.output and "ERROR" not in ui.output
+    with ui_for(site.url, urlsplit(ui.page).port) as ui:
+        expect(page.locator(".banner")).to_be_empty()
+        assert_all_is_kept("Draft")
+        assert page.evaluate("window.isSamePage")
+        open_tab(page, "Choose")
+        ui.stop()
+
+    # Here Gradio notices the loss itself, and reloads the page once the server is back.
+    box(page, "Question or text").fill("Typed")
+    button(page, "Score").click()
+    box(page, "Options").fill("while away")
+    page.get_by_role("radio", name="Each answers").check()
+    with ui_for(site.url, urlsplit(ui.page).port):
+        page.reload()
+        assert_all_is_kept("Draft")
+        open_tab(page, "Choose")
+        expect(box(page, "Question or text")).to_have_value("Typed")
+        expect(box(page, "Options")).to_have_value("while away")
+        expect(page.get_by_role("radio", name="Each answers")).to_be_checked()
