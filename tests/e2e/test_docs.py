@@ -17,6 +17,7 @@ from corral.deploy.cluster_file import read_cluster_file
 from corral.gateway.accounts.keyring import Keyring
 from harness.processes import Process, call, free_port
 from harness.programs import ROOT
+from tests.support import models
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands
@@ -24,6 +25,7 @@ COMMANDS = typer.main.get_command(app).commands
 RUNS_AND_ENDS = ("corral bench", "corral choose", "corral count", "corral inspect", "corral key")
 # Its commands build on one another, so one test follows them in order.
 WALK_THROUGH = "team.md"
+ARENA = "arena.md"  # It needs two chat models.
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
@@ -36,7 +38,9 @@ def shell_lines(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != ARENA]
+)
 def test_python_examples_run(page, granite):
     """A page's examples go on from one another, with the README's client."""
     client = "\n".join(blocks("README.md", "python")[0].splitlines()[:3])
@@ -67,6 +71,14 @@ def test_shell_examples_run(line, granite, tmp_path):
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout or list(tmp_path.glob("*.json"))
+
+
+def test_the_arenas_example_runs(stack):
+    for name in ("first", "second"):
+        stack.add(name, models.profile(models.SMOL))
+    source = blocks(ARENA, "python")[0].replace("http://127.0.0.1:8000", stack.url)
+    printed = call(sys.executable, "-c", source)
+    assert "b Hello there" in printed and "'wins': 1" in printed
 
 
 @pytest.mark.slow
