@@ -14,6 +14,9 @@ REMOTE_KEY_VARIABLE = "CORRAL_REMOTE_KEY"
 NO_DATABASE = "none"
 """The value of --database with which a gateway stores nothing on disk."""
 
+WEIGHTLESS_ENGINES = ("synthetic", "remote")
+"""The engines that load no weights, and so need neither torch nor a device."""
+
 Settings = TypeVar("Settings")
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 

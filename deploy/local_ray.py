@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from corral.errors import SetupError
-from corral.runtime.server import listen
+from corral.runtime.server import free_port
 
 HOME_VARIABLE = "CORRAL_USER_HOME"
 _OFFLINE_ENV = {
@@ -63,8 +63,7 @@ def start() -> str:
     """Start a Ray head in the background, and return its address once it is up."""
     # Short, because Ray keeps sockets in it, whose paths have a limit.
     folder = Path(tempfile.mkdtemp(prefix="corral-", dir="/tmp"))
-    with listen().socket as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"),
         *("--node-ip-address=127.0.0.1", f"--port={port}", f"--temp-dir={folder}"),

@@ -20,7 +20,7 @@ from corral.deploy.local_ray import HOME_VARIABLE
 from corral.protocol.cluster_token import TOKEN_VARIABLE
 from corral.protocol.controller_client import ControllerClient
 from corral.runtime.child import Child
-from corral.runtime.server import listen
+from corral.runtime.server import free_port
 
 _REMOVAL_SECONDS = 30
 
@@ -155,7 +155,7 @@ class Replica:
         self._secret = env[TOKEN_VARIABLE]
         given = dict(flag.partition("=")[::2] for flag in flags)
         host = given.get("--host", "127.0.0.1") if "port" in args else node
-        port = args.get("port") or _free_port()
+        port = args.get("port") or free_port()
         reachable = node if host in ("0.0.0.0", "::") else host
         reachable = f"[{reachable}]" if ":" in reachable else reachable
         self._url = f"{'https' if '--tls-cert' in given else 'http'}://{reachable}:{port}"
@@ -198,8 +198,3 @@ class Replica:
         with contextlib.suppress(httpx.HTTPError):
             return (await self._http.get(path)).raise_for_status()
         return None
-
-
-def _free_port() -> int:
-    with listen().socket as probe:
-        return int(probe.getsockname()[1])

@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
+from corral.client.status import takes_requests
 from corral.deploy import kv_store
 from corral.deploy.capacity import shortfall
 from corral.deploy.serve_config import (
@@ -113,7 +114,7 @@ def roll_out(
 
 def available(status: dict[str, Any]) -> list[str]:
     """Return the names in a gateway's report that have a worker or load on demand."""
-    return [model["id"] for model in status["models"] if model["workers"] or model.get("on_demand")]
+    return [model["id"] for model in status["models"] if takes_requests(model)]
 
 
 def take_down() -> None:

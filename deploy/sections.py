@@ -20,6 +20,7 @@ from pydantic import (
 from corral.errors import quote
 from corral.settings import (
     NO_DATABASE,
+    WEIGHTLESS_ENGINES,
     GatewaySettings,
     ProfileSettings,
     ServerSettings,
@@ -183,7 +184,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
         """
         flags: dict[str, Any] = self.flags()
         engine_args = dict(self.engine_args)
-        holds_weights = self.engine not in ("synthetic", "remote")
+        holds_weights = self.engine not in WEIGHTLESS_ENGINES
         if holds_weights and self.gpus > 1:
             flags["engine"] = "vllm"
             engine_args.setdefault("tensor_parallel_size", int(self.gpus) // self.other_ranks)

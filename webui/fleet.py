@@ -57,8 +57,8 @@ def _plot(history: pd.DataFrame, column: str | None, colours: dict[str, str]) ->
     points = history[["time", "model", column]].dropna()
     times = [moment.timestamp() for moment in history["time"]] or [time.time()]
     top = 1.15 * max(points[column], default=0) or 1
-    limits = {"x_lim": [min(times) - 5, max(times) + 5], "y_lim": [0, top]}
-    return gr.update(value=points, color_map=colours, **limits)
+    span = [min(times) - 5, max(times) + 5]
+    return gr.update(value=points, color_map=colours, x_lim=span, y_lim=[0, top])
 
 
 def _draw_legend(colours: dict[str, str]) -> str:

@@ -14,6 +14,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from corral.client.gateway import Body, GatewayClient
+from corral.client.status import takes_requests
 from corral.errors import CorralError
 from corral.records import RecordError
 from corral.records.decoding import decode
@@ -80,7 +81,7 @@ async def status(visitor: Asker) -> dict[str, Any]:
         trouble = _NO_GATEWAY if is_lost_connection(error) else visitor.explain(error)
         return {"trouble": trouble, "needsKey": error.code == "invalid_api_key"}
     models = [
-        {"id": model["id"], "isUsable": bool(model["workers"] or model.get("on_demand"))}
+        {"id": model["id"], "isUsable": takes_requests(model)}
         for model in known
         if model["kind"] == "generation"
     ]

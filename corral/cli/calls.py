@@ -5,6 +5,7 @@ from typing import Any
 
 from corral.cli.flags import check_key, gateway_root
 from corral.client.gateway import Body, GatewayClient
+from corral.client.status import takes_requests
 from corral.errors import SetupError
 
 
@@ -26,6 +27,6 @@ def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:
 def default_model(client: GatewayClient) -> str:
     """Return the model to use when the user names none."""
     for model in call(client, "/status")["models"]:
-        if (model["workers"] or model.get("on_demand")) and model["kind"] == "generation":
+        if takes_requests(model) and model["kind"] == "generation":
             return str(model["id"])
     raise SetupError(f"{client.url} has no ready model. `corral status` shows its workers.")

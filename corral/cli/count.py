@@ -4,13 +4,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from json import dumps
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
+from corral.cli.files import check_format_is_known, read_file
 from corral.cli.flags import ApiKey
 from corral.errors import CorralError, SetupError
 from corral.records import Record, RecordError, read_records
@@ -57,15 +57,12 @@ def count(
         raise SetupError(
             "With --url, the gateway's own template is used. Leave out the flags that change it."
         )
-    if "-" in files and not format:
-        raise SetupError(
-            "Standard input has no file ending to go by. Say what it holds with --format."
-        )
+    check_format_is_known(files, format)
     errors: list[RecordError] = []
     contents = []
     for name in files:
         with _noting(errors):
-            contents.append((name, read_records(name, _read(name), format, encoding)))
+            contents.append((name, read_records(name, read_file(name), format, encoding)))
     if not contents:
         raise typer.Exit(2)
     counter: Counter = (
@@ -125,13 +122,6 @@ def _rows(
         }
         for number, (record, size) in enumerate(zip(records, counts, strict=True), 1)
     ]
-
-
-def _read(name: str) -> bytes:
-    try:
-        return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    except OSError as error:
-        raise RecordError(f"Cannot read {name}: {error.strerror}.") from error
 
 
 def _counts(counter: "Counter", name: str, records: list[Record], plain: bool) -> Iterator[int]:

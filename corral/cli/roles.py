@@ -15,6 +15,7 @@ from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
 from corral.runtime.child import tell_parent
 from corral.settings import (
+    WEIGHTLESS_ENGINES,
     ControllerSettings,
     GatewaySettings,
     ProfileSettings,
@@ -120,7 +121,7 @@ def worker(
     settings = replace(settings, name=model_names(model, settings))
     controllers = controller_urls(controller)
     check_installed(settings.engine)
-    if settings.engine.engine in ("synthetic", "remote"):
+    if settings.engine.engine in WEIGHTLESS_ENGINES:
         block_torch_import(settings.profile)
     url = parse_url(advertise, "--advertise") if advertise else ""
     # Default to the advertised port, because that is where gateways will connect.

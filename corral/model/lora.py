@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corral.errors import CorralError, quote
+from corral.model.weights import LFS_POINTER
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -176,7 +177,7 @@ def _is_unsupported(key: str, value: object) -> bool:
 
 def _parse_weights(content: mmap.mmap) -> dict[str, Matrix]:
     """Return the matrices of a safetensors file, as views of its bytes."""
-    if content[:23] == b"version https://git-lfs":
+    if content[: len(LFS_POINTER)] == LFS_POINTER:
         raise AdapterError(f"its {WEIGHTS_FILE} is a Git LFS pointer. Run `git lfs pull`.")
     data_start = 8 + int.from_bytes(content[:8], "little")
     try:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Best first. A repository often holds the same weights in several of these forms.
 FORMS = ("model*.safetensors", "pytorch_model*.bin")
 _INDEX = ".index.json"
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def check_intact(checkpoint: "Checkpoint", weights: Weights) -> None:
         path, problem = checkpoint.folder / name, f"Cannot load the weights of {checkpoint.model}"
         try:
             with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     raise SetupError(f"{problem}: {name} is a Git LFS pointer. Run `git lfs pull`.")
             if path.suffix == ".safetensors":
                 safe_open(path, framework="numpy")

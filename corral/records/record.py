@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from corral.errors import CorralError, quote
-from corral.records.columns import list_columns
+from corral.records.columns import column_key, list_columns
 from corral.records.sharegpt import from_sharegpt, wrap_tools
 
 _STANDARD_NAMES = {
@@ -76,9 +76,7 @@ class Record:
 
 def standard_name(name: str) -> str | None:
     """Return the standard name of a field or column, such as `answer` for `Response`, or None."""
-    return _STANDARD_NAMES.get(
-        "_".join(name.casefold().strip(" \t\xa0\ufeff#*:").replace("-", " ").split())
-    )
+    return _STANDARD_NAMES.get(column_key(name))
 
 
 def is_conversation(value: Any) -> bool:

@@ -1,1 +1,1 @@
-"""What any role needs to run: a server, child processes and Redis."""
+"""What any role needs to run: a server, child processes, and links to outside services."""

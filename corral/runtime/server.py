@@ -77,6 +77,12 @@ def listen(port: int = 0, settings: ServerSettings = _LOOPBACK, prefix: str = "-
         ) from error
 
 
+def free_port() -> int:
+    """Return a port that is free now, for a child process that cannot report its own."""
+    with listen().socket as probe:
+        return int(probe.getsockname()[1])
+
+
 def listen_for_cluster(port: int, settings: ServerSettings, prefix: str = "--") -> Listener:
     """Listen as a controller or worker. Without a cluster token, refuse all but loopback."""
     listener = listen(port, settings, prefix)

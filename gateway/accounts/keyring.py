@@ -7,6 +7,7 @@ from pathlib import Path
 from corral.errors import SetupError
 from corral.gateway.accounts.key_file import KeyFile
 from corral.gateway.accounts.keys import Key, digest
+from corral.runtime.files import stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Keyring:
             Key(f"key-{number}", digest(secret)) for number, secret in enumerate(secrets, 1)
         ]
         self._path = Path(file).expanduser() if file else None
-        self._seen_version, self._next_check = self._file_version(), 0.0
+        self._stamp, self._next_check = stamp_of(self._path) if self._path else None, 0.0
         self._load()
 
     def find(self, secret: str) -> Key | None:
@@ -35,8 +36,8 @@ class Keyring:
         """Return the key with this hash, expired or not, or None. Reload a changed file first."""
         if self._path and (now := time.monotonic()) > self._next_check:
             self._next_check = now + _RECHECK_SECONDS
-            if (version := self._file_version()) != self._seen_version:
-                self._seen_version = version
+            if (stamp := stamp_of(self._path)) != self._stamp:
+                self._stamp = stamp
                 try:
                     self._load()
                 except SetupError as error:
@@ -46,11 +47,3 @@ class Keyring:
     def _load(self) -> None:
         listed = KeyFile.read(self._path).keys if self._path else []
         self._keys = {key.sha256: key for key in (*self._fixed, *(listed or ()))}
-
-    def _file_version(self) -> tuple[int, ...]:
-        """Return a value that changes whenever the key file does."""
-        try:
-            status = self._path.stat() if self._path else None
-        except OSError:
-            return ()
-        return (status.st_mtime_ns, status.st_size, status.st_ino) if status else ()

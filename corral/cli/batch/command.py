@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from corral.cli.batch.columns import Column, answer_columns, embedding_columns, free_names
-from corral.cli.batch.inputs import parse_records, read_file, read_schema
+from corral.cli.batch.inputs import parse_records, read_schema
 from corral.cli.batch.output import OutputFile
 from corral.cli.batch.requests import EMBEDDINGS, Model, RequestBuilder
 from corral.cli.batch.results import Result
 from corral.cli.batch.template import Template
+from corral.cli.files import check_format_is_known, read_file
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
 from corral.errors import SetupError, quote
 from corral.records import Record, RecordError, column_names
@@ -67,10 +68,7 @@ def batch(
     from corral.cli.calls import call
     from corral.client.gateway import GatewayClient
 
-    if file == "-" and not format:
-        raise SetupError(
-            "Standard input has no file ending to go by. Say what it holds with --format."
-        )
+    check_format_is_known([file], format)
     if temperature is not None and not math.isfinite(temperature):
         raise SetupError(f"--temperature is {temperature}; it should be a number, such as 0.7.")
     target = OutputFile(output, file)

@@ -1,11 +1,10 @@
 """Reads the file of records and the schema."""
 
 import json
-import sys
-from pathlib import Path
 from typing import Any
 
 from corral.cli.batch.template import Template
+from corral.cli.files import read_file
 from corral.errors import SetupError, quote
 from corral.records import Record, RecordError, UnknownColumn, column_names, read_records
 from corral.records.columns import list_columns
@@ -23,14 +22,6 @@ _CONSTRAINING = (
     "oneOf",
     "allOf",
 )
-
-
-def read_file(name: str) -> bytes:
-    """Return a file's bytes, or for `-` those of standard input."""
-    try:
-        return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    except OSError as error:
-        raise SetupError(f"Cannot read {name}: {error.strerror}.") from error
 
 
 def parse_records(
@@ -63,8 +54,9 @@ def parse_records(
 
 def read_schema(name: str) -> dict[str, Any]:
     """Return the JSON Schema in a file, which may be wrapped as in OpenAI's `response_format`."""
+    content = read_file(name)
     try:
-        schema = json.loads(decode(read_file(name)))
+        schema = json.loads(decode(content))
     except (ValueError, RecursionError, RecordError) as error:
         raise SetupError(f"--schema {name} is not valid JSON: {error}") from error
     # Taken for a schema itself, the wrapper would allow any answer.

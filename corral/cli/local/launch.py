@@ -12,7 +12,7 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
 from corral.model.weights import find_weights
-from corral.settings import WorkerSettings
+from corral.settings import WEIGHTLESS_ENGINES, WorkerSettings
 from corral.workers.engines.base import parse_engine_args
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class WorkerSpec:
 
     @property
     def holds_weights(self) -> bool:
-        return self.settings.engine.engine not in ("synthetic", "remote")
+        return self.settings.engine.engine not in WEIGHTLESS_ENGINES
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,8 @@ def rate(votes: Mapping[tuple[str, str, Winner], int]) -> list[Rating]:
             ties[pair] += count
             ties[pair[::-1]] += count
     strengths, deviations = _fit(wins + ties / 2)
-    centres, margins = (
-        _MEAN + _POINTS * strengths,
-        _DEVIATIONS_FOR_95_PERCENT * _POINTS * deviations,
-    )
+    centres = _MEAN + _POINTS * strengths
+    margins = _DEVIATIONS_FOR_95_PERCENT * _POINTS * deviations
     ratings = [
         Rating(
             model=model,

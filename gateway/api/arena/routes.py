@@ -46,9 +46,8 @@ async def create_battle(context: Context) -> BattleBody:
 @router.get("/arena/battles/{battle_id}")
 async def get_battle(battle_id: str, context: Context) -> BattleBody:
     """Return a battle. Once it has a vote, that includes its models."""
-    return _body(
-        await context.services.database.read(battles.find_battle, context.owner, battle_id)
-    )
+    database = context.services.database
+    return _body(await database.read(battles.find_battle, context.owner, battle_id))
 
 
 @router.post("/arena/battles/{battle_id}/{side}/chat/completions")

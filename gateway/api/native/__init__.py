@@ -1,1 +1,1 @@
-"""The routes that are neither OpenAI's nor Anthropic's: counting, choosing, status."""
+"""The routes of neither OpenAI nor Anthropic: counting, choosing, reranking, usage and status."""

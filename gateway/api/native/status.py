@@ -27,8 +27,6 @@ class ModelStatus(TypedDict):
     kind: str
     chat: bool
     stop_ids: list[int]
-    images: bool
-    """Whether it takes images."""
     state: ModelState
     """Without a worker, a model is `unloaded` if it loads on demand, and else `unavailable`."""
     workers: int
@@ -133,7 +131,6 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
             kind="unknown",
             chat=False,
             stop_ids=[],
-            images=False,
             state="failed" if fleet.fault(name) else "loading",
             workers=0,
             on_demand=False,
@@ -148,7 +145,6 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         kind=pool.model.kind,
         chat=pool.model.has_template,
         stop_ids=sorted(pool.model.stop_ids),
-        images=fleet.takes_images(pool),
         state=_state(fleet, pool),
         workers=len(fleet.ready_links(pool)),
         on_demand=known.on_demand,

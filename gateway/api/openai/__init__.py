@@ -1,1 +1,1 @@
-"""OpenAI's chat completions, text completions, embeddings and model list."""
+"""OpenAI's chat completions, text completions, embeddings, models, files and batches."""
