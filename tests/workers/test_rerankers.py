@@ -20,6 +20,7 @@ from corral.settings import EngineSettings, ProfileSettings, WorkerSettings
 from corral.workers.engines.selection import create_engine
 from harness.random_models import trained_tokenizer
 from tests.support import models
+from tests.support.devices import CUDA
 from tests.support.hf_engine import run
 
 PAIRS = [("a list", "is mutable"), ("for", "The for statement iterates over a sequence.")]
@@ -44,13 +45,14 @@ def engine_for(folder, **settings):
     return create_engine(models.checkpoint(folder), models.profile(folder), settings)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(("architecture", "context"), [("xlm-roberta", 254), ("qwen3", 256)])
-def test_a_padded_batch_scores_as_the_cross_encoder_does(architecture, context, tmp_path):
+def test_a_padded_batch_scores_as_the_cross_encoder_does(architecture, context, device, tmp_path):
     reference = CrossEncoder(str(make_reranker(tmp_path / "plain", architecture)), device="cpu")
     expected = reference.predict(PAIRS, activation_fn=torch.nn.Identity())
     reference.save_pretrained(str(tmp_path / "saved"), create_model_card=False)
     for folder in tmp_path.iterdir():
-        engine, tokenizer = engine_for(folder), models.tokenizer_of(folder)
+        engine, tokenizer = engine_for(folder, device=device), models.tokenizer_of(folder)
         asyncio.run(engine.start())
         pairs = [tokenizer.pair_format.join(*map(tokenizer.encode, pair)) for pair in PAIRS]
         submits = [Submit(ids, 0, n, second_segment=at) for n, (ids, at) in enumerate(pairs)]
