@@ -7,6 +7,7 @@ import tempfile
 import time
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
 from benchmarks import overhead
@@ -37,13 +38,13 @@ def generate_speed(model, clients, _seed):
 
 def hf_engine(architecture, folder, device):
     stock = AutoModelForCausalLM.from_pretrained(folder).to(device)
-    generate_speed(stock, 2, None)
     # A random model repeats one token, which drafts would guess.
     flags = ["--engine-arg=draft_tokens=0", "--engine-arg=gpu_memory_utilization=0.5"]
     with served(folder, "--engine=hf", f"--device={device}", *flags) as api:
         assert "stock cache" not in api.process.output, api.process.output
         throughput(api, None, clients=2, rounds=1)
         for clients in (1, 16, 64):
+            generate_speed(stock, clients, None)  # Its attention may plan once for each shape.
             contenders = {
                 "transformers' generate": functools.partial(generate_speed, stock, clients),
                 "Corral, HF": functools.partial(throughput, api, clients=clients, rounds=1),
@@ -60,6 +61,8 @@ def vllm_engine(folder):
 
 
 device = sys.argv[1] if sys.argv[1:] else "cuda"
+card = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
 for architecture, config in {"llama": LLAMA, **HYBRIDS}.items():
     with tempfile.TemporaryDirectory() as folder:
         make_random(folder, architecture, dtype="bfloat16", **config)
