@@ -76,9 +76,10 @@ class Answer:
                             self._texts[name] += choice["delta"].get(name) or ""
                     if usage := event.get("usage"):
                         tokens = usage["completion_tokens"]
+                        speed = tokens / (time.perf_counter() - start)
                         figures = [
                             f"{tokens} tokens",
-                            f"{tokens / (time.perf_counter() - start):.0f} tokens/s",
+                            f"{speed:.1f} tokens/s",
                             f"first token in {first - start:.2f} s",
                         ]
         except CorralError as error:

@@ -45,7 +45,7 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
         head=katex_tags(),
         footer_links=[],
         run_history=False,
-        max_file_size="32mb",
+        max_file_size="1b",  # Nothing uses Gradio's route for uploads, which cannot be removed.
         enable_monitoring=False,
         show_error=False,
     )

@@ -4,17 +4,31 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
+from fastapi import APIRouter
+from pydantic import BaseModel
+from starlette.responses import Response
 
 from corral.client.options import with_spaces
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page, component
 from corral.webui.settings import lines_in
-from corral.webui.visitor import Visitor
+from corral.webui.streams import result_stream
+from corral.webui.visitor import Asker, Visitor
 
 _ANSWERS, _CONTINUES = "Each answers the question", "Each continues the text"
 _SHOWN_OF_PROMPT = 24
 _LOW_COVERAGE = 0.1
+
+router = APIRouter()
+
+
+class Form(BaseModel):
+    model: str | None
+    question: str | None
+    options: str | None
+    manner: str
+    space: bool
 
 
 def choose_tab(page: Page) -> None:
@@ -25,32 +39,32 @@ def choose_tab(page: Page) -> None:
     options = gr.Textbox(label="Options", lines=3, placeholder="One on each line")
     manner = gr.Radio([_CONTINUES, _ANSWERS], value=_CONTINUES, label="How they follow")
     space = gr.Checkbox(True, label="Put a space before an option that continues the text")
-    page.keep(question=question, options=options, manner=manner, space=space)
+    fields: dict[str, Any] = {"question": question, "options": options}
+    fields |= {"manner": manner, "space": space}
+    page.keep(**fields)
     button = gr.Button("Score", variant="primary", size="md")
-    chart = markup.panel(elem_id="chart")
+    page.result("chart", "score", button.click, model=model, **fields)
 
-    async def score(
-        key: str, name: str, text: str | None, listed: str | None, how: str, is_spaced: bool
-    ) -> AsyncIterator[str]:
-        visitor, lines = Visitor(page.gateway, key), lines_in(listed or "")
-        if not (text and text.strip()):
-            yield markup.notice("Question or text is empty.")
-        elif not lines:
-            yield markup.notice("Options is empty. Write one on each line.")
-        else:
-            yield markup.progress("Scoring the options…")
-            body: dict[str, Any] = (
-                {"messages": [{"role": "user", "content": text}], "options": lines}
-                if how == _ANSWERS
-                else {"prompt": text, "options": with_spaces(text, lines) if is_spaced else lines}
-            )
-            try:
-                body["model"] = (await visitor.model(name))["id"]
-                yield _draw(body, await visitor.post("/v1/choose", body))
-            except CorralError as error:
-                yield markup.notice(visitor.explain(error))
 
-    page.run_on(button.click, score, [model, question, options, manner, space], chart)
+@router.post("/score")
+async def score(form: Form, visitor: Asker) -> Response:
+    return result_stream(visitor, _score(visitor, form))
+
+
+async def _score(visitor: Visitor, form: Form) -> AsyncIterator[str]:
+    text, lines = form.question or "", lines_in(form.options or "")
+    if not text.strip():
+        raise CorralError("Question or text is empty.")
+    if not lines:
+        raise CorralError("Options is empty. Write one on each line.")
+    yield markup.progress("Scoring the options…")
+    body: dict[str, Any] = (
+        {"messages": [{"role": "user", "content": text}], "options": lines}
+        if form.manner == _ANSWERS
+        else {"prompt": text, "options": with_spaces(text, lines) if form.space else lines}
+    )
+    body["model"] = (await visitor.model(form.model))["id"]
+    yield _draw(body, await visitor.post("/v1/choose", body))
 
 
 def _draw(request: dict[str, Any], reply: dict[str, Any]) -> str:

@@ -16,11 +16,16 @@ LABELS = {
 }
 """What the page calls a request's fields."""
 
-_IMAGE = re.compile(r"messages\[\d+\]\.content\[\d+\][\w.]*")
-# Advice that only someone at a command line can follow.
-_FOR_OPERATORS = re.compile(
-    r" \(--[\w-]+\)| `corral [^.]*\.|, or [^.,]*(, as in)? --encoding[^.]*(?=\.)"
-)
+_PART = r"messages\[\d+\]\.content\[\d+\][\w.]*"
+# The gateway's words for a program or an operator, and the page's for a visitor.
+_REWORDINGS = {
+    rf"The image {_PART}": "An attached image",
+    _PART: "An attachment",
+    r" \(--[\w-]+\)| `corral [^.]*\.|, or [^.,]*(, as in)? --encoding[^.]*(?=\.)": "",
+    r"(?<=no chat template\. ).*": "Pick another one.",
+    r", which is only for echo.*": "; use at least 1, or leave it empty.",
+    r"(?<=has not finished an answer yet\.)": " Press Retry under it, or ask something else.",
+}
 
 
 def is_lost_connection(error: CorralError) -> bool:
@@ -31,7 +36,9 @@ def explain(error: CorralError, *, has_key: bool = True) -> str:
     """Return what the page says about an error. It stays true after the cause has passed."""
     if is_lost_connection(error):
         return "The gateway did not answer. Try again."
-    message = _IMAGE.sub("An attachment", _FOR_OPERATORS.sub("", str(error)))
+    message = str(error)
+    for pattern, words in _REWORDINGS.items():
+        message = re.sub(pattern, words, message)
     match error:
         case CorralError(code="invalid_api_key"):
             cause = message if has_key else "This gateway needs an API key."

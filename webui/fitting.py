@@ -1,11 +1,14 @@
 """The part of the Tokens tab that says which records of a table or a file fit."""
 
 import asyncio
+import base64
 import json
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
 import gradio as gr
+from fastapi import APIRouter
+from pydantic import BaseModel
+from starlette.responses import Response
 
 from corral.errors import CorralError, quote
 from corral.records import Record, read_records
@@ -13,39 +16,40 @@ from corral.records.inputs import in_batches, locate
 from corral.records.record import make_record
 from corral.webui import markup
 from corral.webui.page import Page, component
-from corral.webui.visitor import Visitor
+from corral.webui.streams import result_stream
+from corral.webui.visitor import Asker, Visitor
 
-_SHOWN = 2000
+_SHOWN_RECORDS = 2000
+
+router = APIRouter()
+
+
+class Form(BaseModel):
+    model: str | None
+    limit: str | None
+    given: str | None
+    """The value of `static/records.js` or `static/upload.js`."""
 
 
 def fitting_section(page: Page, model: gr.HTML) -> None:
     markup.panel(value=markup.heading("Which records fit?"))
     limit = gr.Textbox(label="Limit in tokens", placeholder="The model's context", max_lines=1)
     page.keep(limit=limit)
-    with gr.Tab("A table", render_children=True):
-        table = component("records")
-        check_table = gr.Button("Check the table", variant="primary", size="md")
-        table_verdicts = markup.panel(elem_id="table-verdicts")
-    with gr.Tab("A file", render_children=True):
-        file = gr.File(label="Text, JSON, JSON Lines, CSV, TSV or YAML", height=150)
-        check_file = gr.Button("Check the file", variant="primary", size="md")
-        file_verdicts = markup.panel(elem_id="file-verdicts")
+    for kind, source in (("table", "records"), ("file", "upload")):
+        with gr.Tab(f"A {kind}", render_children=True):
+            fields = {"model": model, "limit": limit, "given": component(source)}
+            button = gr.Button(f"Check the {kind}", variant="primary", size="md")
+            page.result(f"{kind}-verdicts", f"check-{kind}", button.click, **fields)
 
-    def checker(read: Callable[[str], list[Record]], place: str) -> Callable[..., object]:
-        async def check(key: str, name: str, most: str | None, given: str) -> AsyncIterator[str]:
-            visitor = Visitor(page.gateway, key)
-            try:
-                yield markup.progress("Reading the records…")
-                tokens, records = _read_limit(most), await asyncio.to_thread(read, given)
-                async for shown in _judge(visitor, name, tokens, records, place):
-                    yield shown
-            except CorralError as error:
-                yield markup.notice(visitor.explain(error))
 
-        return check
+@router.post("/check-table")
+async def check_table(form: Form, visitor: Asker) -> Response:
+    return result_stream(visitor, _judge(visitor, form, _in_table, "Row"))
 
-    page.run_on(check_table.click, checker(_in_table, "Row"), [model, limit, table], table_verdicts)
-    page.run_on(check_file.click, checker(_in_file, "Line"), [model, limit, file], file_verdicts)
+
+@router.post("/check-file")
+async def check_file(form: Form, visitor: Asker) -> Response:
+    return result_stream(visitor, _judge(visitor, form, _in_file, "Line"))
 
 
 def _read_limit(typed: str | None) -> int | None:
@@ -65,17 +69,21 @@ def _in_table(rows: str) -> list[Record]:
     return [make_record(row, at) for at, row in filled]
 
 
-def _in_file(uploaded: str | None) -> list[Record]:
-    if not uploaded:
+def _in_file(upload: str) -> list[Record]:
+    if not upload:
         raise CorralError("Choose a file first.")
-    return read_records(Path(uploaded).name, Path(uploaded).read_bytes())
+    file = json.loads(upload)
+    return read_records(file["name"], base64.b64decode(file["data"]))
 
 
 async def _judge(
-    visitor: Visitor, name: str, limit: int | None, records: list[Record], place: str
+    visitor: Visitor, form: Form, read: Callable[[str], list[Record]], place: str
 ) -> AsyncIterator[str]:
-    """Yield the progress of counting, and then the verdicts."""
-    model, counts = await visitor.model(name), list[int]()
+    """Yield the progress of reading and counting, and then the verdicts."""
+    yield markup.progress("Reading the records…")
+    limit, records = _read_limit(form.limit), await asyncio.to_thread(read, form.given or "")
+    model, counts = await visitor.model(form.model), list[int]()
+    name = model["id"]
     for batch in in_batches(records):
         done = f"Counted {len(counts):,} of {len(records):,} records…"
         yield markup.progress(done, len(counts) / len(records))
@@ -105,7 +113,7 @@ def _draw(records: list[Record], counts: list[int], limit: int, model: str, plac
     facts = f"{fitting:,} of {len(rows):,} fit in {limit:,} tokens of {model}."
     if uncounted := dict.fromkeys(name for record in records for name in record.uncounted):
         facts += f" Not counted: {', '.join(uncounted)}."
-    if len(rows) > _SHOWN:
-        rows = sorted(rows, key=lambda row: -row[2])[:_SHOWN]
-        facts += f" The {_SHOWN:,} longest are shown."
+    if len(rows) > _SHOWN_RECORDS:
+        rows = sorted(rows, key=lambda row: -row[2])[:_SHOWN_RECORDS]
+        facts += f" The {_SHOWN_RECORDS:,} longest are shown."
     return markup.remark(facts) + markup.table([place, "Begins", "Tokens", "Fits"], rows)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from corral.errors import CorralError
 from corral.webui import markup
-from corral.webui.page import QUIETLY, Page, component
+from corral.webui.page import Page, component
 from corral.webui.visitor import Visitor
 
 _USAGE_DAYS = 14
@@ -49,7 +49,8 @@ def fleet_tab(page: Page) -> None:
         plots = (_plot(history, column, colours) for column in (load.y, latency.y))
         return [*sections, *plots, _draw_legend(colours)]
 
-    ticker.change(refresh, page.key, [fleet, usage, batches, load, latency, legend], **QUIETLY)
+    outputs: list[Any] = [fleet, usage, batches, load, latency, legend]
+    ticker.change(refresh, page.key, outputs, show_progress="hidden")
 
 
 def _plot(history: pd.DataFrame, column: str | None, colours: dict[str, str]) -> Any:

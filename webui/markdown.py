@@ -6,7 +6,7 @@ around words, while underscores, backslashes, entities and link definitions are 
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -16,7 +16,6 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
-from markdown_it.tree import SyntaxTreeNode
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
@@ -31,6 +30,13 @@ _MAX_RENDERED, _MAX_HIGHLIGHTED = 300_000, 50_000
 _OPENS = re.compile(r"""[\s(\["'~«\u2000-\U0010ffff-][^\s)\],/;]""")
 _CLOSES = re.compile(r"""[^\s(\[/][\s.,;:!?)\]"'~/»\u2000-\U0010ffff-]""")
 _NAME_OR_GLOB = re.compile(r"\*+\.\w")
+# Lines that only look like a block: `>>> f()` and `>= 5`, and the fields of a crontab.
+_NO_QUOTE = re.compile(r">\S")
+_NO_LIST = re.compile(r"[*+-] +[*+-] ")
+_NO_RULER = re.compile(r"(\* ){3}")
+_SCHEMES = ("http://", "https://", "mailto:")
+
+BlockRule = Callable[[StateBlock, int, int, bool], bool]
 
 
 def render_blocks(source: str) -> list[str]:
@@ -41,10 +47,15 @@ def render_blocks(source: str) -> list[str]:
     # markdown-it leaves out what is nested deeper than its limit.
     if any(token.level >= _MARKDOWN.options["maxNesting"] - 1 for token in tokens):
         return [_as_it_is(source)]
-    return [
-        _MARKDOWN.renderer.render(block.to_tokens(), _MARKDOWN.options, {})
-        for block in SyntaxTreeNode(tokens).children
-    ]
+    return [_MARKDOWN.renderer.render(block, _MARKDOWN.options, {}) for block in _blocks(tokens)]
+
+
+def _blocks(tokens: list[Token]) -> Iterator[list[Token]]:
+    start = 0
+    for end, token in enumerate(tokens, 1):
+        if token.level == 0 and token.nesting <= 0:
+            yield tokens[start:end]
+            start = end
 
 
 def _as_it_is(source: str) -> str:
@@ -61,6 +72,26 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
         star.open = bool(_OPENS.match(before + after)) and not is_glob
         star.close = bool(_CLOSES.match(before + after)) and not is_glob
     return True
+
+
+def _line_break(state: StateInline, silent: bool) -> bool:
+    """Read a line break, and leave the next line its indentation."""
+    if state.src[state.pos] != "\n":
+        return False
+    if not silent:
+        state.push("softbreak", "br", 0)
+    state.pos += 1
+    return True
+
+
+def _unless(pattern: re.Pattern[str], rule: BlockRule) -> BlockRule:
+    """Return a rule that passes over the lines which begin with the pattern."""
+
+    def guarded(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+        first = state.bMarks[start] + state.tShift[start]
+        return not pattern.match(state.src, first) and rule(state, start, end, silent)
+
+    return guarded
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -102,6 +133,11 @@ def _link(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> 
     return f'<a{renderer.renderAttrs(tokens[at])} target="_blank" rel="noopener noreferrer">'
 
 
+def _bullet_list(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> str:
+    """Tell the style sheet the model's own marker, since + and - may mean added and removed."""
+    return f'<ul data-marker="{tokens[at].markup}">'
+
+
 def _list_item(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> str:
     """Keep the model's own number, where a browser would count on from the first."""
     return f'<li value="{number}">' if (number := tokens[at].info) else "<li>"
@@ -112,10 +148,20 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default", {"html": False}).use(formulas.plugin)
     parser.disable(["image", "escape", "entity", "reference", "lheading"])
     parser.inline.ruler.at("emphasis", _emphasis)
+    parser.inline.ruler.at("newline", _line_break)
+    # Any other link is more likely code, such as `handlers[name](event)`.
+    parser.validateLink = lambda url: url.lower().startswith(_SCHEMES)  # type: ignore[method-assign]
+    for name, pattern, rule, ends in (
+        ("blockquote", _NO_QUOTE, rules_block.blockquote, ["paragraph", "blockquote", "list"]),
+        ("hr", _NO_RULER, rules_block.hr, ["paragraph", "blockquote", "list"]),
+        ("list", _NO_LIST, rules_block.list_block, ["paragraph", "blockquote"]),
+    ):
+        parser.block.ruler.at(name, _unless(pattern, rule), {"alt": ends})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
     parser.add_render_rule("fence", _code)
     parser.add_render_rule("code_block", _code)
     parser.add_render_rule("link_open", _link)
+    parser.add_render_rule("bullet_list_open", _bullet_list)
     parser.add_render_rule("list_item_open", _list_item)
     parser.add_render_rule("softbreak", lambda *_: "<br>")
     parser.add_render_rule("table_open", lambda *_: '<div class="scrolls"><table>')

@@ -1,6 +1,6 @@
-"""What the tabs share: the gateway, the visitor's key, and how components are wired."""
+"""Creates custom components, and wires Gradio's own fields to the page's scripts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,6 @@ import gradio as gr
 
 from corral.client.gateway import GatewayClient
 from corral.webui import markup
-
-QUIETLY: dict[str, Any] = {"show_progress": "hidden"}
 
 _IMPORT = "import(`${{window.gradio_config.root}}/corral/static/{0}.js`)"
 
@@ -24,10 +22,11 @@ def component(name: str, **options: Any) -> gr.HTML:
     )
 
 
-def _script(function: str, *arguments: str) -> str:
-    """Return JavaScript that calls a function of `static/fields.js`."""
-    call = f"{function}({', '.join(map(repr, arguments))})"
-    return f"async () => (await {_IMPORT.format('fields')}).{call}"
+def _script(module: str, function: str, *arguments: str, fields: Mapping[str, Any] = {}) -> str:
+    """Return JavaScript that calls a function of a module, with the fields' values last."""
+    names = ", ".join(fields)
+    call = f"{function}({', '.join(map(repr, arguments))}, {{ {names} }})"
+    return f"async ({names}) => (await {_IMPORT.format(module)}).{call}"
 
 
 @dataclass
@@ -42,18 +41,19 @@ class Page:
         """Have the browser keep what is entered in these fields, through any reload."""
         for name, field in fields.items():
             field.elem_id, field.elem_classes = name, ["kept"]
-            self.blocks.load(None, None, field, js=_script("restore", name))
+            self.blocks.load(None, None, field, js=_script("fields", "restore", name))
 
-    def run_on(
-        self,
-        trigger: Callable[..., Any],
-        work: Callable[..., Any],
-        inputs: Sequence[Any],
-        result: gr.HTML,
-    ) -> Any:
-        """Fill `result` by `work`, and mark it as outdated once one of the inputs changes."""
-        assert result.elem_id
-        trigger(None, js=_script("markCurrent", result.elem_id))
-        for field in inputs:
-            field.change(None, js=_script("markOutdated", result.elem_id))
-        return trigger(work, [self.key, *inputs], result, **QUIETLY)
+    def result(self, name: str, route: str, trigger: Callable[..., Any], **fields: Any) -> None:
+        """Add a result that `route` works out from the fields, and that their change outdates."""
+        component("results", elem_id=name)
+        script = _script("results", "run", name, route, fields=fields)
+        trigger(None, [*fields.values()], js=script)
+        for field in fields.values():
+            field.change(None, js=_script("results", "markOutdated", name))
+
+    def live_result(self, name: str, route: str, **fields: Any) -> None:
+        """Add a result that `route` works out again whenever a field or the key changes."""
+        component("results", elem_id=name)
+        script = _script("results", "update", name, route, fields=fields)
+        for field in (self.key, *fields.values()):
+            field.change(None, [*fields.values()], js=script)

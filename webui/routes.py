@@ -1,29 +1,30 @@
-"""The routes that the custom components call. Each passes the visitor's key to the gateway.
+"""The routes that the page's scripts call. Each passes the visitor's key to the gateway.
 
 They are not Gradio events, because Gradio reloads the page when an event loses its connection.
 """
 
 import asyncio
-import json
-from typing import Annotated, Any, Literal
-from urllib.parse import quote, unquote
+from typing import Any, Literal
+from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from pydantic import BaseModel
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 
 from corral.client.gateway import Body, GatewayClient
 from corral.client.status import takes_requests
 from corral.errors import CorralError
 from corral.records import RecordError
 from corral.records.decoding import decode
+from corral.webui import choose, fitting, tokens
 from corral.webui.answers import Answer
 from corral.webui.errors import is_lost_connection
 from corral.webui.leaderboard import draw_leaderboard
 from corral.webui.markdown import render_blocks
 from corral.webui.settings import Settings
-from corral.webui.visitor import NO_MODEL, Visitor
+from corral.webui.streams import frame_stream
+from corral.webui.visitor import NO_MODEL, Asker, Visitor, visitor_of
 
 _MAX_BODY_BYTES = 2**27
 _NO_GATEWAY = "The gateway does not answer. This page will keep trying."
@@ -34,23 +35,16 @@ _router = APIRouter()
 def script_routes(gateway: GatewayClient) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.gateway = gateway
-    app.include_router(_router)
+    for router in (_router, tokens.router, fitting.router, choose.router):
+        app.include_router(router)
     app.add_exception_handler(CorralError, _refuse)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_MAX_BODY_BYTES)
     return app
 
 
-async def _visitor(request: Request) -> Visitor:
-    # A proxy's own login may be using the Authorization header.
-    return Visitor(request.app.state.gateway, unquote(request.headers.get("x-corral-key", "")))
-
-
 async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, CorralError)
-    return JSONResponse({"error": (await _visitor(request)).explain(error)}, 400)
-
-
-Asker = Annotated[Visitor, Depends(_visitor)]
+    return JSONResponse({"error": (await visitor_of(request)).explain(error)}, 400)
 
 
 class Question(BaseModel):
@@ -82,7 +76,7 @@ async def status(visitor: Asker) -> dict[str, Any]:
         return {"trouble": trouble, "needsKey": error.code == "invalid_api_key"}
     models = [
         {"id": model["id"], "isUsable": takes_requests(model)}
-        for model in known
+        for model in sorted(known, key=lambda model: not model["chat"])  # The first is the default.
         if model["kind"] == "generation"
     ]
     has_model = any(model["isUsable"] for model in models)
@@ -136,7 +130,11 @@ async def battle_answer(question: BattleQuestion, visitor: Asker) -> Response:
 
 @_router.post("/vote")
 async def vote(vote: Vote, visitor: Asker) -> Any:
-    return await visitor.post(f"{_battle_path(vote.battle)}/vote", {"winner": vote.winner})
+    """Vote, and return the battle. If another tab has voted meanwhile, that vote stands."""
+    battle = await visitor.get(path := _battle_path(vote.battle))
+    if battle["winner"]:
+        return battle
+    return await visitor.post(f"{path}/vote", {"winner": vote.winner})
 
 
 @_router.post("/leaderboard")
@@ -149,8 +147,4 @@ def _battle_path(battle: str) -> str:
 
 
 def _stream(visitor: Visitor, path: str, request: Body) -> Response:
-    """Reply with an answer's frames, one on each line. A page that leaves stops the answer."""
-    frames = Answer(visitor, path, request | {"stream": True}).frames()
-    lines = (f"{json.dumps(frame)}\n" async for frame in frames)
-    # With this type, proxies pass each line on at once.
-    return StreamingResponse(lines, 200, {"x-accel-buffering": "no"}, "text/event-stream")
+    return frame_stream(Answer(visitor, path, request | {"stream": True}).frames())

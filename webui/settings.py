@@ -8,6 +8,8 @@ from pydantic import BaseModel
 from corral.errors import InvalidRequest, quote
 from corral.webui.errors import LABELS
 
+_EXAMPLES = {"temperature": 0.7, "top_p": 0.9, "max_tokens": 2000}
+
 
 class Settings(BaseModel):
     """The fields of `static/settings.js`. An empty one leaves the choice to the model."""
@@ -25,8 +27,8 @@ class Settings(BaseModel):
     def request_fields(self) -> dict[str, Any]:
         """Return the fields for sampling and for the constraint."""
         fields: dict[str, Any] = {
-            name: read_number(typed, LABELS[name])
-            for name in ("temperature", "top_p", "max_tokens")
+            name: _read_number(typed, name)
+            for name in _EXAMPLES
             if (typed := getattr(self, name)).strip()
         }
         if self.output == "text":
@@ -44,7 +46,7 @@ def lines_in(text: str) -> list[str]:
     return [line for line in text.split("\n") if line.strip()]
 
 
-def read_number(typed: str, label: str) -> float:
+def _read_number(typed: str, name: str) -> float:
     """Return the number in a field. A number field would silently take a typo for no value."""
     try:
         number = float(typed)
@@ -52,6 +54,6 @@ def read_number(typed: str, label: str) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise InvalidRequest(
-            f"{label} should be a number such as 0.5 or 2000; it is {quote(typed)}."
+            f"{LABELS[name]} should be a number such as {_EXAMPLES[name]}; it is {quote(typed)}."
         )
     return int(number) if number.is_integer() else number

@@ -1,17 +1,30 @@
 """The Tokens tab: how a text is split, and below that, which records fit."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
+from fastapi import APIRouter
+from pydantic import BaseModel
+from starlette.responses import Response
 
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.fitting import fitting_section
 from corral.webui.page import Page, component
-from corral.webui.visitor import Visitor
+from corral.webui.streams import result_stream
+from corral.webui.visitor import Asker, Visitor
 
-_SHOWN = 2000
+_SHOWN_TOKENS = 2000
+
+router = APIRouter()
+
+
+class Form(BaseModel):
+    model: str | None
+    source: str | None
+    reading: str
 
 
 def tokens_tab(page: Page) -> None:
@@ -26,23 +39,22 @@ def tokens_tab(page: Page) -> None:
         ["Raw text", "One user turn", "Conversation (JSON)"], value="Raw text", label="Read it as"
     )
     page.keep(source=source, reading=reading)
-    split = markup.panel(elem_id="split")
+    page.live_result("split", "split", model=model, source=source, reading=reading)
     fitting_section(page, model)
 
-    async def tokenize(key: str, name: str, text: str, kind: str) -> str:
-        if not text:
-            return ""
-        visitor = Visitor(page.gateway, key)
-        try:
-            known = await visitor.model(name)
-            options = {"model": name, "with_pieces": True, "return_token_strs": False}
-            return _draw(await visitor.post("/tokenize", _input(text, kind) | options), known)
-        except CorralError as error:
-            return markup.notice(visitor.explain(error))
 
-    inputs: list[Any] = [page.key, model, source, reading]
-    changes = [each.change for each in inputs]
-    gr.on(changes, tokenize, inputs, split, trigger_mode="always_last", show_progress="minimal")
+@router.post("/split")
+async def split(form: Form, visitor: Asker) -> Response:
+    return result_stream(visitor, _split(visitor, form))
+
+
+async def _split(visitor: Visitor, form: Form) -> AsyncIterator[str]:
+    if not form.source:
+        yield ""
+        return
+    known = await visitor.model(form.model)
+    options = {"model": form.model, "with_pieces": True, "return_token_strs": False}
+    yield _draw(await visitor.post("/tokenize", _input(form.source, form.reading) | options), known)
 
 
 def _input(text: str, kind: str) -> dict[str, Any]:
@@ -63,13 +75,13 @@ def _draw(reply: dict[str, Any], model: dict[str, Any]) -> str:
         f'<span class="piece{" stop" * (token in stop_ids)}">'
         f"<span>{markup.text(piece.replace(chr(10), '↵')) or '⋯'}</span><small>{token}</small>"
         f"</span>{'<br>' * piece.endswith(chr(10))}"
-        for token, piece in zip(reply["tokens"][:_SHOWN], reply["pieces"], strict=False)
+        for token, piece in zip(reply["tokens"][:_SHOWN_TOKENS], reply["pieces"], strict=False)
     )
     facts = (
         f"{reply['count']:,} of {reply['max_model_len']:,} tokens of {model['id']} · stop ids: "
         f"{', '.join(map(str, stop_ids))}"
     )
-    facts += f" · the first {_SHOWN:,} are shown" * (reply["count"] > _SHOWN)
+    facts += f" · the first {_SHOWN_TOKENS:,} are shown" * (reply["count"] > _SHOWN_TOKENS)
     prompt = markup.text("".join(reply["pieces"]))
     return (
         f"{markup.remark(facts)}<div>{tokens}</div><details><summary>Rendered prompt</summary>"

@@ -2,7 +2,10 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import Depends, Request
 
 from corral.client.errors import ConnectionBroken
 from corral.client.gateway import Body, GatewayClient
@@ -41,3 +44,11 @@ class Visitor:
 
     def explain(self, error: CorralError) -> str:
         return explain(error, has_key=bool(self.key))
+
+
+async def visitor_of(request: Request) -> Visitor:
+    # A proxy's own login may be using the Authorization header.
+    return Visitor(request.app.state.gateway, unquote(request.headers.get("x-corral-key", "")))
+
+
+Asker = Annotated[Visitor, Depends(visitor_of)]

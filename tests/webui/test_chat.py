@@ -109,6 +109,8 @@ def test_retry_and_edit_keep_every_version_and_leave_the_draft_alone(site, page)
     site.engine.will_say("Changed")
     button(turns(page).first, "Edit").click()
     box(page, "Edited text").fill("Uno")
+    button(turns(page).last, "Retry").click()
+    expect(alerts(page)).to_contain_text("Finish or cancel the edit")
     page.reload()
     box(page, "Edited text").press("Enter")
     expect(turns(page)).to_contain_text(["Uno", re.compile("Changed.*tokens/s", re.S)])
@@ -175,9 +177,13 @@ def test_a_second_tab_follows_and_if_both_go_on_at_once_both_versions_are_kept(s
     expect(turns(twin)).to_have_count(2)
     send(twin, "two")
     expect(turns(page)).to_have_count(4)
+    titles(twin).hover()
+    button(twin, "Delete").click()
+    expect(titles(page)).to_have_count(0)
 
     site.engine.stall_after = 1
     submit(page, "three")
+    titles(twin).click()
     expect(turns(twin)).to_have_count(6)
     submit(twin, "four")
     wait_until(lambda: site.load() == (2, 0))
@@ -341,7 +347,9 @@ def test_a_slow_count_of_an_older_draft_never_replaces_a_newer_one(page, monkeyp
     expect(page.locator(".meter")).to_have_text(f"{tokens} of 8,192 tokens")
 
 
-def test_a_full_storage_is_told_and_the_chat_can_still_be_exported(page):
+def test_a_full_storage_is_told_and_a_chat_is_kept_until_there_is_room(page):
+    send(page, "Old " * 500)
+    button(page, "New chat").click()
     page.evaluate(
         """() => { for (let size = 2 ** 22; size >= 1; size /= 2) {
             try { localStorage.setItem(`filler${size}`, "x".repeat(size)); } catch {} } }"""
@@ -349,3 +357,14 @@ def test_a_full_storage_is_told_and_the_chat_can_still_be_exported(page):
     send(page, "Unsaved")
     expect(alerts(page)).to_contain_text("storage is full")
     assert json.loads(download(page, "Export"))["messages"][0] == user("Unsaved")
+
+    button(page, "New chat").click()
+    titles(page).filter(has_text="Old").hover()
+    button(page, "Delete").last.click()
+    expect(alerts(page)).to_contain_text("storage is full")
+    page.get_by_text("Deleted", exact=True).click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator(".trash li").hover()
+    button(page, "Delete for good").click()
+    page.reload()
+    expect(titles(page)).to_have_text(["Unsaved"])

@@ -33,6 +33,12 @@ def shown(source):
         "| a | b |\n| - | - |\n| 1 | 2 | 3 |",
         "<b>bold</b> <!-- note --> <T>",
         "> " * 120 + "deep",
+        "handlers[name](event) and arr[i](x)",
+        ">>> f(1)\n>= 5",
+        "* * * * * cmd",
+        "* * * * *",
+        "It costs $5, or 10$.",
+        "if a:\n  b",
     ],
 )
 def test_text_is_shown_as_it_was_written(text):
@@ -46,6 +52,9 @@ def test_text_is_shown_as_it_was_written(text):
         ("**Note:** (*so*), ***all***.", "<strong>Note:</strong> (<em>so</em>), <em><strong>all"),
         ("**`code`** and **.env**", "<strong><code>code</code></strong> and <strong>.env<"),
         ("这是**重点**内容", "这是<strong>重点</strong>内容"),
+        ("> so\n\n* * *\n- a\n  - b", '</blockquote>\n<hr>\n<ul data-marker="-"><li>a<ul'),
+        ("+ added\n- removed", '<ul data-marker="+"><li>added'),
+        ("*a " * 400 + "b* " * 400, "<em>a <em>a "),
         ("3. a\n7. b", '<li value="7">b'),
         ("| a |\n| - |\n| 1 |", "<td>1</td>"),
         ("```python\n\nif x:\n```", '<pre>\n\n<span class="hl-k">if</span>'),

@@ -30,7 +30,7 @@ def test_a_constrained_answer_streams_emoji_and_the_meter_and_tokens_are_exact(r
     set_up(page, Output="Regex", Constraint=r"\*a\*🦩鬱[yz]🦩")
     send(page, "Hello 🦩")
     expect(turns(page).last).to_contain_text(
-        re.compile(r"\*a\*🦩鬱[yz]🦩.*\d+ tokens · \d+ tokens/s · first token in")
+        re.compile(r"\*a\*🦩鬱[yz]🦩.*\d+ tokens · \d+\.\d tokens/s · first token in")
     )
     open_tab(page, "Tokens")
     page.get_by_role("radio", name="One user turn").check()

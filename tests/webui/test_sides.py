@@ -89,6 +89,11 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     )
     button(page, "Close").click()
 
+    send(page, "Three", BATTLE)
+    expect(turns(page)).to_have_count(12)
+    expect(page.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
+
+    button(page, "New battle").click()
     site.tiny.failure = "It broke."
     submit(page, "Next", BATTLE)
     expect(alerts(page)).to_have_text(re.compile(r"^Model [AB] cannot answer now"))

@@ -16,6 +16,7 @@ from tests.webui.browsing import (
     also_serving,
     box,
     button,
+    choose_files,
     open_tab,
     picker,
     send,
@@ -26,17 +27,14 @@ pytestmark = pytest.mark.slow
 
 
 def is_outdated(result):
-    return "outdated" in result.evaluate("(node) => getComputedStyle(node, '::before').content")
+    mark = "(node) => getComputedStyle(node, '::before').content"
+    return "outdated" in result.locator(".result").evaluate(mark)
 
 
 def check_file(page, name, content):
     open_tab(page, "A file")
-    if page.locator(".file-preview").is_visible():
-        button(page, "Clear").click()
-    with page.expect_file_chooser() as dialog:
-        page.get_by_text("Click to Upload").click()
-    dialog.value.set_files({"name": name, "mimeType": "text/plain", "buffer": content})
-    expect(page.locator(".file-preview")).to_contain_text(name.replace(".", " ."))
+    choose_files(page, "Choose a file", **{name.replace(".", "_"): content})
+    expect(page.locator(".chosen-file")).to_have_text(name)
     button(page, "Check the file").click()
 
 
@@ -92,11 +90,25 @@ def test_choose_shows_what_it_scored_and_its_progress(site, page):
     wait_until(lambda: is_outdated(chart))
     site.engine.is_paused = True
     button(page, "Score").click()
-    expect(chart).to_have_text("Scoring the options…")
+    expect(chart).to_have_text("Scoring the options…Stop")
     box(page, "Options").fill("ingo\nenco")
     site.engine.is_paused = False
     expect(chart.locator(".scored")).to_have_text("flamingo")
     assert last_prompt(site) == "flamingo" and is_outdated(chart)
+
+    site.engine.is_paused = True
+    for text in ("first", "second"):
+        box(page, "Question or text").fill(text)
+        button(page, "Score").click()
+        wait_until(lambda text=text: last_prompt(site).startswith(text))
+    site.engine.is_paused = False
+    expect(chart.locator(".scored")).to_have_text(["secondingo", "secondenco"])
+    assert not is_outdated(chart)
+
+    site.engine.is_paused = True
+    button(page, "Score").click()
+    button(page, "Stop").click()
+    expect(chart).to_have_text("")
 
 
 def test_fleet_shows_states_plots_usage_and_the_progress_of_a_batch(site, page):

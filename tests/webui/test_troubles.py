@@ -76,6 +76,7 @@ def test_an_error_names_the_field_as_the_page_does_and_keeps_the_text(page):
         ({"Temperature": "-1"}, "^Temperature .*-1"),
         ({"Temperature": "", "Top_p": "7"}, "^Top p .*7"),
         ({"Top_p": "", "Max_tokens": "1.5"}, "^Max tokens .*1.5"),
+        ({"Max_tokens": "0"}, "^Max tokens is 0; use at least 1, or leave it empty"),
         ({"Max_tokens": "", "Output": "JSON Schema"}, "^The JSON Schema is empty"),
         ({"Constraint": "{"}, "^The JSON Schema is not a JSON object"),
         ({"Constraint": '{"type": "strin"}'}, "^The JSON Schema(?!.*structured_outputs).*strin"),
@@ -167,12 +168,17 @@ def test_nothing_typed_is_lost_offline_or_in_a_restart_and_the_server_stops_clea
         open_tab(page, "Choose")
         ui.stop()
 
-    # Here Gradio notices the loss itself, and reloads the page once the server is back.
     box(page, "Question or text").fill("Typed")
     button(page, "Score").click()
+    expect(page.locator("#chart")).to_contain_text("could not reach its server")
     box(page, "Options").fill("while away")
     page.get_by_role("radio", name="Each answers").check()
     with ui_for(site.url, urlsplit(ui.page).port):
+        site.engine.reset()
+        expect(page.locator(".banner")).to_be_empty()
+        button(page, "Score").click()
+        expect(page.locator(".scored")).to_have_text("while␣away")
+        assert page.evaluate("window.isSamePage")
         page.reload()
         assert_all_is_kept("Draft")
         open_tab(page, "Choose")

@@ -54,9 +54,9 @@ class ArenaTab {
     kept.set("arena.battle", (this.battle = battle));
   }
 
-  /** A first question, or one after the vote, begins a new battle. */
+  /** A first question begins a battle. After the vote, the same two models go on. */
   async prepare(signal) {
-    if (this.battle?.winner || !this.sides.messages.a.length) this.begin(await call("battle", {}, signal));
+    if (!this.sides.messages.a.length) this.begin(await call("battle", {}, signal));
   }
 
   draw() {

@@ -17,7 +17,7 @@ export async function attach(file) {
   return files.add(file.name, "text", await readText(file));
 }
 
-function dataUrl(file) {
+export function dataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);

@@ -1,6 +1,6 @@
 // The Chat tab. It owns the open conversation, and the answers that are coming in any of them.
 import { newAnswer, receive } from "./answer.js";
-import { Composer, drafts } from "./composer.js";
+import { Composer } from "./composer.js";
 import * as conversations from "./conversations.js";
 import { h, iconButton, toast } from "./dom.js";
 import { editor } from "./editor.js";
@@ -9,7 +9,7 @@ import { Meter } from "./meter.js";
 import { ModelPicker } from "./picker.js";
 import { SettingsForm } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
-import { kept } from "./storage.js";
+import { drafts, kept } from "./storage.js";
 import { Transcript } from "./transcript.js";
 import { download } from "./transfer.js";
 
@@ -55,7 +55,9 @@ class ChatTab {
     this.transcript = new Transcript("Conversation", "Ask anything. Chats are kept in this browser only.", {
       onRetry: (at) => this.retry(at),
       onEdit: (at) => this.beginEdit(at),
-      onVersion: (at, position) => this.change({ messages: withVersion(this.chat.messages, at, position) }),
+      onVersion: (at, position) => {
+        if (this.closeEdit()) this.change({ messages: withVersion(this.chat.messages, at, position) });
+      },
     });
     this.composer = new Composer({
       label: "Message",
@@ -65,6 +67,7 @@ class ChatTab {
       onChange: () => {
         // A draft needs a stored conversation to be found in again.
         if (!conversations.isStored(this.chat.id)) this.save(this.chat);
+        else if (!this.chat.messages.length) this.sidebar.show(); // The draft is its title.
         this.measure();
       },
     });
@@ -158,15 +161,22 @@ class ChatTab {
 
   retry(at) {
     const isQuestion = this.chat.messages[at].role === "user";
-    this.ask(isQuestion ? at + 1 : at, []);
+    if (this.closeEdit()) this.ask(isQuestion ? at + 1 : at, []);
+  }
+
+  /** Close an edit that has changed nothing, and return whether none is open now. */
+  closeEdit() {
+    const edit = kept.get(`edit.${this.chat.id}`);
+    const { content, files = [] } = this.chat.messages[edit?.at] ?? edit ?? {};
+    const isChanged = edit && (edit.content !== content || edit.files.length !== files.length);
+    if (isChanged) this.composer.say("Finish or cancel the edit that is open first.");
+    else kept.remove(`edit.${this.chat.id}`);
+    return !isChanged;
   }
 
   beginEdit(at) {
     const { content, files = [] } = this.chat.messages[at];
-    const open = kept.get(`edit.${this.chat.id}`);
-    const isChanged = open && this.chat.messages[open.at] && open.content !== this.chat.messages[open.at].content;
-    if (isChanged) this.composer.say("Finish or cancel the edit that is open first.");
-    else kept.set(`edit.${this.chat.id}`, { at, content, files });
+    if (this.closeEdit()) kept.set(`edit.${this.chat.id}`, { at, content, files });
     this.draw();
     this.node.querySelector(".editor textarea").focus();
   }
@@ -202,6 +212,7 @@ class ChatTab {
     const [before, answer, stopper] = [chat.messages, newAnswer(this.picker.value), new AbortController()];
     this.running.set(chat, stopper);
     this.composer.say("");
+    if (chat.deleted) this.amend(chat.id, { deleted: undefined }); // Another tab has deleted it.
     this.change({ messages: withTail(before, at, [...questions, answer]) });
     this.transcript.follow();
 

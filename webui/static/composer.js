@@ -2,17 +2,7 @@
 import { attach, fileList } from "./attachments.js";
 import { filePicker, fill, fitHeight, h, iconButton, isSubmit, notice } from "./dom.js";
 import { status, watchStatus } from "./server.js";
-import { kept } from "./storage.js";
-
-/** What is typed and not yet sent, as {content, files}, under a name for each conversation. */
-export const drafts = {
-  get: (name) => kept.get(`draft.${name}`) ?? { content: "", files: [] },
-
-  set(name, draft) {
-    if (draft.content || draft.files.length) kept.set(`draft.${name}`, draft);
-    else kept.remove(`draft.${name}`);
-  },
-};
+import { drafts } from "./storage.js";
 
 export class Composer {
   #name;

@@ -1,8 +1,7 @@
 // Conversations live in localStorage, one under each key, as {version: 1, id, messages, updated}.
 // Newer ones may also have a title, a model, settings, and the time at which they were `deleted`.
-import { drafts } from "./composer.js";
 import { newId } from "./dom.js";
-import { kept, write } from "./storage.js";
+import { drafts, kept, write } from "./storage.js";
 
 const PREFIX = "corral.v1.chat.";
 const TITLE_LENGTH = 60;
@@ -10,39 +9,52 @@ export const DAYS_IN_TRASH = 30;
 
 export const blank = (model) => ({ version: 1, id: newId(), messages: [], model });
 
-export const isStored = (id) => localStorage.getItem(PREFIX + id) !== null;
+/** The JSON of the conversations for which there was no room, by their keys. */
+const unsaved = new Map();
 
-export const load = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
+const read = (key) => unsaved.get(key) ?? localStorage.getItem(key);
+
+function put(chat) {
+  const hasRoom = write(localStorage, PREFIX + chat.id, chat);
+  if (hasRoom) unsaved.delete(PREFIX + chat.id);
+  else unsaved.set(PREFIX + chat.id, JSON.stringify(chat));
+  return hasRoom;
+}
+
+export const isStored = (id) => read(PREFIX + id) !== null;
+
+export const load = (id) => JSON.parse(read(PREFIX + id));
 
 /** Return all conversations, the deleted ones too, newest first. */
 export const all = () =>
-  Object.keys(localStorage)
+  [...new Set([...Object.keys(localStorage), ...unsaved.keys()])]
     .filter((key) => key.startsWith(PREFIX))
-    .map((key) => JSON.parse(localStorage[key]))
+    .map((key) => JSON.parse(read(key)))
     .sort((a, b) => b.updated - a.updated);
 
 /**
- * Store a conversation, and return whether there was room.
+ * Store a conversation, and return whether there was room. Only `amend` renames or deletes it.
  * If another tab has gone on with it meanwhile, this one gets a new id, so that both are kept.
  */
 export function save(chat) {
   const stored = load(chat.id);
   if (stored && stored.updated !== chat.updated) chat.id = newId();
-  const updated = Math.max(Date.now(), (chat.updated ?? 0) + 1);
-  const hasRoom = write(localStorage, PREFIX + chat.id, { ...chat, updated });
-  if (hasRoom) chat.updated = updated;
-  return hasRoom;
+  else if (stored) Object.assign(chat, { title: stored.title, deleted: stored.deleted });
+  chat.updated = Math.max(Date.now(), (chat.updated ?? 0) + 1);
+  return put(chat);
 }
 
 /** Change a stored conversation's title or deletion, which does not make it a newer one. */
 export function amend(id, changes) {
-  if (isStored(id)) write(localStorage, PREFIX + id, { ...load(id), ...changes });
+  if (isStored(id)) put({ ...load(id), ...changes });
 }
 
 export function remove(id) {
+  unsaved.delete(PREFIX + id);
   localStorage.removeItem(PREFIX + id);
   kept.remove(`draft.${id}`);
   kept.remove(`edit.${id}`);
+  [...unsaved.values()].forEach((chat) => put(JSON.parse(chat)));
 }
 
 export function emptyOldTrash() {

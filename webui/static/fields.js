@@ -1,4 +1,4 @@
-// What page.py adds to Gradio's own fields: keeping their values, and marking outdated results.
+// Keeps the values of Gradio's own fields in the browser.
 import { kept } from "./storage.js";
 
 // Not one of Gradio's events, since those stop once it has lost its connection.
@@ -8,12 +8,3 @@ document.addEventListener("input", ({ target }) => {
 });
 
 export const restore = (id) => kept.get(`field.${id}`) ?? { __type__: "update" };
-
-export function markCurrent(id) {
-  document.getElementById(id).dataset.result = "current";
-}
-
-export function markOutdated(id) {
-  const { dataset } = document.getElementById(id);
-  if (dataset.result) dataset.result = "outdated";
-}

@@ -45,8 +45,9 @@ export class Sidebar {
     const opener = h("button.title", { title, onclick: () => this.onOpen(chat.id) }, title);
     if (chat.id === this.#openId) opener.ariaCurrent = "true";
     const remove = () => {
-      this.onAmend(chat.id, { deleted: Date.now() });
+      // First, so that a word about full storage takes its place.
       toast("The chat was deleted.", () => this.#restore(chat));
+      this.onAmend(chat.id, { deleted: Date.now() });
     };
     const row = h(
       "li",

@@ -10,7 +10,7 @@ export function write(storage, key, value) {
     storage.setItem(key, JSON.stringify(value));
     return true;
   } catch {
-    toast("This browser's storage is full, so new text is not kept. Export and delete old chats.");
+    toast("This browser's storage is full, so new text lasts only until a reload. Delete old chats for good.");
     return false;
   }
 }
@@ -27,6 +27,16 @@ export const kept = {
   remove(name) {
     sessionStorage.removeItem(PREFIX + name);
     localStorage.removeItem(PREFIX + name);
+  },
+};
+
+/** What is typed and not yet sent, as {content, files}, under a name for each conversation. */
+export const drafts = {
+  get: (name) => kept.get(`draft.${name}`) ?? { content: "", files: [] },
+
+  set(name, draft) {
+    if (draft.content || draft.files.length) kept.set(`draft.${name}`, draft);
+    else kept.remove(`draft.${name}`);
   },
 };
 

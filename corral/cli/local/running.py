@@ -72,7 +72,8 @@ class LocalFleet:
                     async with contextlib.AsyncExitStack() as stack:
                         await self._start_gateway(stack, controller, stop)
                         await stop.wait()
-                        print("Stopping", flush=True)
+                        waits = "" if stop.immediate else " once running answers have ended"
+                        print(f"Stopping{waits}", flush=True)
                     raise _Stopped
             except* _Stopped:
                 pass

@@ -1,0 +1,54 @@
+// Fills the results of Tokens and Choose from routes, and marks those that are outdated.
+import { button, fill, h, notice } from "./dom.js";
+import { frames } from "./server.js";
+
+const PAUSE_MS = 150;
+const running = new Map();
+
+const bodyOf = (id) => document.querySelector(`#${id} .result`);
+
+export function mount(element) {
+  element.append(h("div.result"));
+}
+
+/** Show the result of a request, in place of whatever an earlier one still sends. */
+async function receive(id, route, request, { pause = 0, onHtml = () => {} } = {}) {
+  running.get(id)?.abort();
+  const { signal } = running.set(id, new AbortController()).get(id);
+  const body = bodyOf(id);
+  await new Promise((resume) => setTimeout(resume, pause));
+  try {
+    for await (const { html } of frames(route, request, signal)) {
+      if (html === undefined || signal.aborted) continue;
+      body.innerHTML = html;
+      onHtml();
+    }
+  } catch (error) {
+    if (!signal.aborted) fill(body, notice(error.message));
+  }
+  if (!signal.aborted) body.classList.remove("updating");
+}
+
+/** Work a result out because a button was pressed. It can be stopped while it shows progress. */
+export function run(id, route, request) {
+  const body = bodyOf(id);
+  const stop = button("Stop", () => {
+    running.get(id).abort();
+    delete body.dataset.state;
+    fill(body);
+  });
+  body.dataset.state = "current";
+  fill(body, h("p.working", { role: "status" }, h("progress"), "Sending…", stop));
+  receive(id, route, request, { onHtml: () => body.querySelector(".working")?.append(stop) });
+}
+
+/** Work a result out again once typing pauses. The old one is dimmed until then. */
+export function update(id, route, request) {
+  bodyOf(id)?.classList.add("updating");
+  if (bodyOf(id)) receive(id, route, request, { pause: PAUSE_MS });
+}
+
+export function markOutdated(id) {
+  const dataset = bodyOf(id)?.dataset;
+  if (dataset?.state) dataset.state = "outdated";
+}
