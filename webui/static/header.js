@@ -32,9 +32,11 @@ export function mount(element, props) {
     event.preventDefault();
     use(box.value.trim());
   };
+  let neededKey = false;
   watchStatus(() => {
     if (banner.textContent !== status.trouble) fill(banner, notice(status.trouble));
-    if (status.needsKey) form.hidden = false;
+    if (status.needsKey || neededKey) form.hidden = !status.needsKey;
+    neededKey = status.needsKey;
     opener.hidden = !(status.needsKey || key.get());
     props.value = key.get(); // Another tab may have changed it.
   });
