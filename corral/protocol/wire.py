@@ -22,6 +22,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
 
+    @property
+    def is_greedy(self) -> bool:
+        """Below this, dividing by the temperature overflows, and the result is greedy anyway."""
+        return self.temperature < 1e-5
+
 
 class Adapter(Struct, frozen=True):
     """A LoRA adapter, with all that a worker needs to load it on first use."""

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+
+import msgspec
 
 from corral.errors import SetupError
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
@@ -10,6 +12,8 @@ from corral.protocol.wire import Load, Output, Submit
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Arguments = TypeVar("Arguments", bound=msgspec.Struct)
 
 
 class Engine(Protocol):
@@ -85,6 +89,22 @@ def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
             value = text
         arguments[key.lstrip("-").replace("-", "_")] = value
     return arguments
+
+
+def convert_engine_args(
+    values: dict[str, Any], kind: type[Arguments], engine: str, only: tuple[str, ...] = ()
+) -> Arguments:
+    """Return parsed values as a `kind`. Refuse keys that it lacks, or that are not in `only`."""
+    known = only or kind.__struct_fields__
+    if unknown := [key for key in values if key not in known]:
+        raise SetupError(
+            f"The {engine} engine has no --engine-arg {unknown[0]}. It has {', '.join(known)}"
+            f"{' for this kind of model' if only else ''}."
+        )
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"--engine-arg: {str(error).replace('$.', '')}.") from None
 
 
 def embedding_output(submit_id: int, vector: "Tensor") -> Output:

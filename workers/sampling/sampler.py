@@ -12,9 +12,6 @@ from corral.workers.sampling.noise import seeded_uniforms
 from corral.workers.sampling.penalties import Rows, penalize
 from corral.workers.sampling.transfer import upload
 
-# Below this, dividing by the temperature overflows, and the result is greedy anyway.
-GREEDY_BELOW = 1e-5
-
 
 def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
     """Return a token for each row of `logits`: by its settings, or else the likeliest.
@@ -23,7 +20,7 @@ def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
     prepare the next step.
     """
     penalize(logits, rows)
-    drawn = [row for row, each in rows.items() if each.submit.sampling.temperature >= GREEDY_BELOW]
+    drawn = [row for row, each in rows.items() if not each.submit.sampling.is_greedy]
     tokens = _argmax(logits)
     # A few rows at a time stay in a CPU's cache, and within the memory that vLLM leaves on a GPU.
     step = 4 if logits.is_cpu else 64

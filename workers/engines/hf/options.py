@@ -4,8 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from corral.errors import SetupError
-from corral.workers.engines.base import parse_engine_args
+from corral.workers.engines.base import convert_engine_args, parse_engine_args
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -24,12 +23,4 @@ class Options(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":
-        arguments, known = parse_engine_args(pairs), only or cls.__struct_fields__
-        if unknown := [key for key in arguments if key not in known]:
-            raise SetupError(
-                f"The hf engine has no --engine-arg {unknown[0]} here. It takes {', '.join(known)}."
-            )
-        try:
-            return msgspec.convert(arguments, cls)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"--engine-arg: {error}.") from error
+        return convert_engine_args(parse_engine_args(pairs), cls, "hf", only)

@@ -9,7 +9,7 @@ import msgspec
 
 from corral.errors import SetupError
 from corral.settings import REMOTE_KEY_VARIABLE, WorkerSettings, flag_name, flat_values
-from corral.workers.engines.base import parse_engine_args
+from corral.workers.engines.base import convert_engine_args, parse_engine_args
 
 _USED_FLAGS = {"engine", "remote_url", "max_context", "engine_arg"}
 
@@ -74,14 +74,7 @@ def _key() -> str:
 
 
 def _arguments(pairs: list[str]) -> Arguments:
-    values, known = parse_engine_args(pairs), Arguments.__struct_fields__
-    if unknown := [key for key in values if key not in known]:
-        raise SetupError(
-            f"The remote engine has no --engine-arg {unknown[0]}. It has {', '.join(known)}."
-        )
+    values = parse_engine_args(pairs)
     if isinstance(values.get("model"), int | float):
         values["model"] = str(values["model"])
-    try:
-        return msgspec.convert(values, Arguments)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"--engine-arg: {str(error).replace('$.', '')}.") from None
+    return convert_engine_args(values, Arguments, "remote")

@@ -20,7 +20,6 @@ from corral.workers.engines.remote.client import ServerError
 from corral.workers.engines.remote.server import Completion, Mask, Server, Token
 from corral.workers.sampling.grammar import Matcher
 
-_GREEDY_BELOW = 1e-5
 # Where no more tokens than this may come, a free stream would likely be refused at once.
 _FEW_TOKENS = 1024
 _AGAINST_STOPS = -100.0
@@ -186,7 +185,7 @@ class RemoteSequence:
     def _sampling(self) -> Sampling:
         sampling = self._submit.sampling
         # A top_p of 0 keeps the likeliest token alone.
-        if sampling.temperature < _GREEDY_BELOW or not sampling.top_p:
+        if sampling.is_greedy or not sampling.top_p:
             return msgspec.structs.replace(
                 sampling, temperature=0, top_k=0, top_p=1, min_p=0, seed=None
             )

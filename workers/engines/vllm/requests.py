@@ -14,7 +14,6 @@ from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.engines.base import embedding_output
 from corral.workers.engines.vllm.scheduler import grammar_arguments
 from corral.workers.engines.vllm.steering import needs_steering, steer_by_sampling, steer_through
-from corral.workers.sampling.sampler import GREEDY_BELOW
 
 _request_ids = map(str, itertools.count())
 
@@ -156,7 +155,7 @@ def _sampling_settings(submit: Submit) -> dict[str, Any]:
     sampling = submit.sampling
     least = min(sampling.min_tokens, submit.max_tokens) - len(submit.resume_ids)
     return {
-        "temperature": sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+        "temperature": 0 if sampling.is_greedy else sampling.temperature,
         # vLLM has no top_p of 0; both keep the likeliest token alone.
         "top_k": sampling.top_k if sampling.top_p else 1,
         "top_p": sampling.top_p or 1,

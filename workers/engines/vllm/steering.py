@@ -15,7 +15,7 @@ from torch import Tensor
 
 from corral.protocol.wire import Submit
 from corral.workers.sampling.history import History
-from corral.workers.sampling.sampler import GREEDY_BELOW, choose_tokens
+from corral.workers.sampling.sampler import choose_tokens
 from corral.workers.sampling.transfer import upload
 
 # Past these, vLLM's model runner raises, and that ends its engine.
@@ -44,7 +44,7 @@ class Steering(History[Any]):
 def needs_steering(submit: Submit) -> bool:
     """Return whether Corral's sampler must choose this submit's tokens in place of vLLM's."""
     sampling = submit.sampling
-    seeded = sampling.seed is not None and sampling.temperature >= GREEDY_BELOW
+    seeded = sampling.seed is not None and not sampling.is_greedy
     penalized = sampling.presence_penalty or sampling.frequency_penalty
     return bool(
         seeded
