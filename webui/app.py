@@ -34,11 +34,7 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
         app,
         _blocks(gateway),
         path,
-        theme=gr.themes.Default(
-            primary_hue="teal",
-            font=["system-ui", "sans-serif"],
-            font_mono=["ui-monospace", "monospace"],
-        ),
+        theme=_theme(),
         css="".join(
             (static / f"{sheet}.css").read_text("utf-8") for sheet in ("page", "chat", "answer")
         ),
@@ -63,6 +59,20 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
 
     async with app.router.lifespan_context(app):
         yield with_headers
+
+
+def _theme() -> gr.Theme:
+    return gr.themes.Default(
+        primary_hue="teal",
+        font=["system-ui", "sans-serif"],
+        font_mono=["ui-monospace", "monospace"],
+    ).set(
+        # As dark as the chat's buttons: white text is hard to read on the default shade.
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_dark="*primary_700",
+        button_primary_background_fill_hover="*primary_800",
+        button_primary_background_fill_hover_dark="*primary_800",
+    )
 
 
 def _blocks(gateway: GatewayClient) -> gr.Blocks:
