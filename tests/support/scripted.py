@@ -159,9 +159,15 @@ class Stack(Api):
         ):
             await self._stop.wait()
 
-    def add(self, name, profile, context_length=8192, wait=True, **settings):
-        """Start a worker, and make its model the one that this client asks for."""
-        return self.run(ScriptedEngine(profile, context_length), name, profile, wait, **settings)
+    def add(self, name, profile, context_length=8192, wait=True, says=(), **settings):
+        """Start a worker, and make its model the one that this client asks for.
+
+        `says` sets the script before work that is already waiting can reach the worker.
+        """
+        engine = ScriptedEngine(profile, context_length)
+        if says:
+            engine.will_say(*says)
+        return self.run(engine, name, profile, wait, **settings)
 
     def run(self, engine, /, name, profile, wait=True, aliases=(), **settings):
         """Like `add`, for an engine of any kind."""

@@ -164,8 +164,7 @@ def test_another_gateway_goes_on_with_the_same_events_and_ids(
         first.engine.will_say(*pieces)
         first.engine.stall_after = stall % len(first.engine.script)
         seen = read_until(first, response_id := start(first, **fields), shown)
-    with gateway_on(database) as second:
-        second.engine.will_say(*pieces)
+    with gateway_on(database, worker={"says": pieces}) as second:
         events = stream(second, response_id)
         assert second.engine.submits[0].resume_ids
         assert events[: len(seen)] == seen
