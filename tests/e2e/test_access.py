@@ -138,10 +138,12 @@ def test_each_limit_refuses_under_a_memory_cap(stack):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(scripted):
-    scripted.engine.script = scripted.engine.script * 3000  # For requests that ignore the stop ids.
-    scripted.engine.length_cap = 5
-    schema = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")
+def test_schemathesis_finds_no_server_error(stack):
+    for name in ("smol", "rival"):  # The arena is unavailable with fewer.
+        engine = stack.add(name, models.profile(models.SMOL))
+        engine.script *= 3000  # For requests that ignore the stop ids.
+        engine.length_cap = 5
+    schema = schemathesis.openapi.from_url(f"{stack.url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
     assert len(operations) > 10
     for operation in operations:
