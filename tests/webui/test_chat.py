@@ -368,3 +368,9 @@ def test_a_full_storage_is_told_and_a_chat_is_kept_until_there_is_room(page):
     button(page, "Delete for good").click()
     page.reload()
     expect(titles(page)).to_have_text(["Unsaved"])
+
+
+def test_a_new_visitor_starts_on_a_chat_model_and_not_on_a_base_model(site, visit):
+    with also_serving(site, "base", models.profile(models.GPT2)):
+        page = visit(site.page, "smol")
+        expect(picker(page).get_by_role("option")).to_have_text(["smol", "tiny", "base"])

@@ -77,8 +77,15 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     assert len(replies) == 5 and "smol" not in known and "tiny" not in known
 
     winner = "A" if "Good day" in page.locator("#arena-a").inner_text() else "B"
+    other_tab = page.context.new_page()
+    other_tab.goto(site.page)
+    open_tab(other_tab, "Arena")
+    expect(button(other_tab, "Both are bad")).to_be_enabled()
     button(page, f"{winner} is better").dblclick()
     expect(page.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
+    button(other_tab, "Both are bad").click()
+    expect(other_tab.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
+    other_tab.close()
     page.reload()
     open_tab(page, "Arena")
     expect(page.locator(".contender")).to_contain_text([": ", ": "])
