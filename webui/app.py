@@ -92,7 +92,4 @@ def _blocks(gateway: GatewayClient) -> gr.Blocks:
                     build(page)
             with gr.Tab("Fleet", elem_classes="report-tab"):
                 fleet_tab(page)
-    # Gradio's defaults would make visitors wait for each other, though every handler is async.
-    blocks.max_threads = 1024
-    blocks.queue(default_concurrency_limit=None, api_open=False)
     return blocks

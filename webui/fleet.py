@@ -8,19 +8,21 @@ from datetime import UTC, datetime
 from typing import Any
 
 import gradio as gr
-import pandas as pd
+from fastapi import APIRouter
+from gradio.components.native_plot import PlotData
 
 from corral.errors import CorralError
 from corral.webui import markup
-from corral.webui.page import Page, component
-from corral.webui.visitor import Visitor
+from corral.webui.page import Page
+from corral.webui.visitor import Asker, Visitor
 
 _USAGE_DAYS = 14
 _COLOURS = ("#14b8a6", "#f59e0b", "#8b5cf6", "#ef4444", "#3b82f6", "#84cc16", "#ec4899", "#a8a29e")
 
+router = APIRouter()
+
 
 def fleet_tab(page: Page) -> None:
-    ticker = component("ticker")
     fleet = markup.panel(elem_id="fleet")
     shared: dict[str, Any] = {"x": "time", "x_title": "Time", "color": "model"}
     shared |= {"height": 300, "min_width": 300}
@@ -36,30 +38,38 @@ def fleet_tab(page: Page) -> None:
             **shared,
         )
     legend, usage, batches = (markup.panel(elem_id=id) for id in ("legend", "usage", "batches"))
-
-    async def refresh(key: str) -> list[Any]:
-        visitor = Visitor(page.gateway, key)
-        history, *sections = await asyncio.gather(
-            _history(visitor),
-            _section(visitor, "Models", "/status", _draw_fleet),
-            _section(visitor, "Usage", f"/usage?by=day,key&since={_USAGE_DAYS - 1}d", _draw_usage),
-            _section(visitor, "Batches", "/v1/batches", _draw_batches),
-        )
-        colours = dict(zip(sorted(set(history["model"])), itertools.cycle(_COLOURS)))
-        plots = (_plot(history, column, colours) for column in (load.y, latency.y))
-        return [*sections, *plots, _draw_legend(colours)]
-
-    outputs: list[Any] = [fleet, usage, batches, load, latency, legend]
-    ticker.change(refresh, page.key, outputs, show_progress="hidden")
+    page.poll("fleet", fleet, usage, batches, load, latency, legend)
 
 
-def _plot(history: pd.DataFrame, column: str | None, colours: dict[str, str]) -> Any:
+@router.post("/fleet")
+async def fleet_updates(visitor: Asker) -> list[Any]:
+    history, *sections = await asyncio.gather(
+        _history(visitor),
+        _section(visitor, "Models", "/status", _draw_fleet),
+        _section(visitor, "Usage", f"/usage?by=day,key&since={_USAGE_DAYS - 1}d", _draw_usage),
+        _section(visitor, "Batches", "/v1/batches", _draw_batches),
+    )
+    models = sorted({point["model"] for point in history})
+    colours = dict(zip(models, itertools.cycle(_COLOURS)))
+    load = _plot(history, "load", "line", colours)
+    latency = _plot(history, "first_token_p95", "point", colours)
+    return [*sections, load, latency, _draw_legend(colours)]
+
+
+def _plot(history: list[dict[str, Any]], column: str, mark: str, colours: dict[str, str]) -> Any:
     """Return a plot's update. Both plots span the same time, and leave room above their points."""
-    points = history[["time", "model", column]].dropna()
-    times = [moment.timestamp() for moment in history["time"]] or [time.time()]
-    top = 1.15 * max(points[column], default=0) or 1
+    points = [point for point in history if point[column] is not None]
+    value = PlotData(
+        columns=["time", "model", column],
+        data=[[1000 * point["time"], point["model"], point[column]] for point in points],
+        datatypes={"time": "temporal", "model": "nominal", column: "quantitative"},
+        mark=mark,
+    )
+    times = [point["time"] for point in history] or [time.time()]
+    top = 1.15 * max((point[column] for point in points), default=0) or 1
     span = [min(times) - 5, max(times) + 5]
-    return gr.update(value=points, color_map=colours, x_lim=span, y_lim=[0, top])
+    # Gradio applies these one by one, and may miss a limit that comes after the value.
+    return gr.update(y_lim=[0, top], color_map=colours, x_lim=span, value=value.model_dump())
 
 
 def _draw_legend(colours: dict[str, str]) -> str:
@@ -78,16 +88,12 @@ async def _section(visitor: Visitor, title: str, path: str, draw: Callable[[Any]
         return markup.heading(title) + markup.remark(visitor.explain(error))
 
 
-async def _history(visitor: Visitor) -> pd.DataFrame:
+async def _history(visitor: Visitor) -> list[dict[str, Any]]:
     try:
         points = (await visitor.get("/status/history"))["points"]
     except CorralError:
-        points = []  # The sections give the cause.
-    table = pd.DataFrame(points, columns=["time", "model", "running", "waiting", "first_token_p95"])
-    return table.assign(
-        time=pd.to_datetime(table["time"], unit="s", utc=True),
-        load=table["running"] + table["waiting"],
-    )
+        return []  # The sections give the cause.
+    return [point | {"load": point["running"] + point["waiting"]} for point in points]
 
 
 def _draw_fleet(status: dict[str, Any]) -> str:

@@ -57,3 +57,8 @@ class Page:
         script = _script("results", "update", name, route, fields=fields)
         for field in (self.key, *fields.values()):
             field.change(None, [*fields.values()], js=script)
+
+    def poll(self, route: str, *outputs: gr.components.Component) -> None:
+        """While this tab is in sight, keep giving the outputs the updates that `route` lists."""
+        ticker = component("ticker")
+        ticker.change(None, None, outputs, js=_script("ticker", "updates", route))

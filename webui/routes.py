@@ -17,7 +17,7 @@ from corral.client.status import takes_requests
 from corral.errors import CorralError
 from corral.records import RecordError
 from corral.records.decoding import decode
-from corral.webui import choose, fitting, tokens
+from corral.webui import choose, fitting, fleet, tokens
 from corral.webui.answers import Answer
 from corral.webui.errors import is_lost_connection
 from corral.webui.leaderboard import draw_leaderboard
@@ -35,7 +35,7 @@ _router = APIRouter()
 def script_routes(gateway: GatewayClient) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.gateway = gateway
-    for router in (_router, tokens.router, fitting.router, choose.router):
+    for router in (_router, tokens.router, fitting.router, choose.router, fleet.router):
         app.include_router(router)
     app.add_exception_handler(CorralError, _refuse)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_MAX_BODY_BYTES)
@@ -72,15 +72,16 @@ async def status(visitor: Asker) -> dict[str, Any]:
     try:
         known = (await visitor.get("/status"))["models"]
     except CorralError as error:
-        trouble = _NO_GATEWAY if is_lost_connection(error) else visitor.explain(error)
-        return {"trouble": trouble, "needsKey": error.code == "invalid_api_key"}
+        if is_lost_connection(error):
+            return {"trouble": _NO_GATEWAY}
+        return {"trouble": visitor.explain(error), "needsKey": error.code == "invalid_api_key"}
     models = [
         {"id": model["id"], "isUsable": takes_requests(model)}
         for model in sorted(known, key=lambda model: not model["chat"])  # The first is the default.
         if model["kind"] == "generation"
     ]
     has_model = any(model["isUsable"] for model in models)
-    return {"models": models, "trouble": "" if has_model else NO_MODEL}
+    return {"models": models, "trouble": "" if has_model else NO_MODEL, "needsKey": False}
 
 
 @_router.post("/answer")

@@ -64,6 +64,12 @@ def open_tab(page, name):
     page.get_by_role("tab", name=name, exact=True).click()
 
 
+def second_tab(page):
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    return tab
+
+
 def submit(page, text, into="Message"):
     box(page, into).fill(text)
     button(page, "Send").click()

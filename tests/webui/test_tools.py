@@ -120,6 +120,9 @@ def test_fleet_shows_states_plots_usage_and_the_progress_of_a_batch(site, page):
     expect(page.locator("#batches")).to_contain_text(re.compile(f"{batch.id}.*in progress0 of 3"))
     expect(page.locator("#usage")).to_contain_text(re.compile(r"\d{4}-\d\d-\d\dkey-1\d"))
     expect(page.locator("#latency .role-mark path").first).to_be_attached()
+    expect(page.locator("#latency [aria-label^=Y-axis]")).to_have_attribute(
+        "aria-label", re.compile(r"from 0(\.0+)? to")
+    )
     expect(page.locator("#load [aria-label*=': 3; model: smol']").first).to_be_attached()
     site.engine.stall_after = None
     expect(page.locator("#batches")).to_contain_text("completed3 of 3")

@@ -13,10 +13,12 @@ from tests.support.forks import Forked
 from tests.webui.browsing import (
     KEY,
     alerts,
+    also_serving,
     box,
     button,
     open_tab,
     picker,
+    second_tab,
     send,
     set_up,
     submit,
@@ -68,6 +70,44 @@ def test_a_wrong_key_is_called_that_everywhere_and_a_right_one_is_remembered_if_
     button(page, "Key").click()
     button(page, "Forget the key").click()
     assert not new_tab_has_a_key()
+
+
+def test_a_key_can_be_typed_through_an_outage_and_a_second_tab_learns_it(site, visit):
+    page = visit(site.page, key=None)
+    twin = second_tab(page)
+    expect(alerts(twin)).to_contain_text("needs an API key")
+    page.get_by_label("API key").fill(KEY[:3])
+    page.context.set_offline(True)
+    expect(alerts(page)).to_contain_text("cannot reach its server")
+    page.keyboard.type(KEY[3:])
+    page.context.set_offline(False)
+    expect(alerts(page)).to_contain_text("needs an API key")
+    page.get_by_label("Remember on this device").check()
+    button(page, "Use this key").click()
+    expect(twin.get_by_label("API key")).to_be_hidden()
+    button(twin, "Key").click()
+    expect(twin.get_by_label("API key")).to_have_value(KEY)
+    expect(twin.get_by_label("Remember on this device")).to_be_checked()
+
+
+def test_tokens_and_fleet_catch_up_after_an_outage_and_no_event_could_reload_the_page(site, page):
+    events = page.evaluate("window.gradio_config.dependencies")
+    assert events and not any(event["backend_fn"] for event in events)
+    open_tab(page, "Tokens")
+    page.context.set_offline(True)
+    expect(page.locator(".banner")).to_contain_text("cannot reach its server")
+    box(page, "Text to split").fill("Hi")
+    expect(page.locator("#split")).to_contain_text("could not reach its server")
+    page.context.set_offline(False)
+    expect(page.locator(".piece")).to_have_count(1)
+
+    open_tab(page, "Fleet")
+    expect(page.locator("#fleet")).to_contain_text("smolready")
+    with page.expect_event("requestfailed"):
+        page.route("**/corral/fleet", lambda route: route.abort(), times=1)
+    expect(page.locator("#fleet")).to_contain_text("smolready")
+    with also_serving(site, "late", models.profile(models.SMOL)):
+        expect(page.locator("#fleet")).to_contain_text("lateready")
 
 
 def test_an_error_names_the_field_as_the_page_does_and_keeps_the_text(page):

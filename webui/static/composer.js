@@ -1,7 +1,7 @@
 // The input for a message, with its attachments and one button that sends or stops.
 import { attach, fileList } from "./attachments.js";
 import { filePicker, fill, fitHeight, h, iconButton, isSubmit, notice } from "./dom.js";
-import { status, watchStatus } from "./server.js";
+import { watchRecovery } from "./server.js";
 import { drafts } from "./storage.js";
 
 export class Composer {
@@ -33,11 +33,7 @@ export class Composer {
     const row = h("div.input-row", {}, attacher, this.box, this.send, this.stop);
     this.node = h("div.composer", {}, this.notices, h("div.input", {}, this.list, row));
     // An error that came with the trouble at the top of the page goes with it too.
-    let hadTrouble = false;
-    watchStatus(() => {
-      if (hadTrouble && !status.trouble) this.say("");
-      hadTrouble = Boolean(status.trouble);
-    });
+    watchRecovery(() => this.say(""));
     // A hidden box has no height to measure, so it is measured again when it shows.
     new IntersectionObserver(() => fitHeight(this.box)).observe(this.node);
   }

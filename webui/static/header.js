@@ -6,7 +6,7 @@ import { files } from "./storage.js";
 export function mount(element, props) {
   const banner = h("div.banner");
   const box = h("input.field", { type: "password", ariaLabel: "API key", placeholder: "API key" });
-  const remember = h("input", { type: "checkbox", checked: key.isRemembered() });
+  const remember = h("input", { type: "checkbox" });
   const opener = h("button.action.plain.key-button", { ariaLabel: "Key" });
   opener.innerHTML = `${icon("key")}<span>Key</span>`;
   const form = h(
@@ -23,11 +23,16 @@ export function mount(element, props) {
   async function use(value) {
     props.value = box.value = value;
     await key.set(value, remember.checked);
-    form.hidden = !status.needsKey;
+    showForm(status.needsKey);
   }
 
-  props.value = box.value = key.get();
-  opener.onclick = () => (form.hidden = !form.hidden);
+  /** Show or hide the form. It opens with the key in use, which another tab may have changed. */
+  function showForm(isShown) {
+    if (isShown && form.hidden) [box.value, remember.checked] = [key.get(), key.isRemembered()];
+    form.hidden = !isShown;
+  }
+
+  opener.onclick = () => showForm(form.hidden);
   form.onsubmit = (event) => {
     event.preventDefault();
     use(box.value.trim());
@@ -35,7 +40,7 @@ export function mount(element, props) {
   let neededKey = false;
   watchStatus(() => {
     if (banner.textContent !== status.trouble) fill(banner, notice(status.trouble));
-    if (status.needsKey || neededKey) form.hidden = !status.needsKey;
+    if (status.needsKey || neededKey) showForm(status.needsKey);
     neededKey = status.needsKey;
     opener.hidden = !(status.needsKey || key.get());
     props.value = key.get(); // Another tab may have changed it.

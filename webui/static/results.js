@@ -1,9 +1,11 @@
 // Fills the results of Tokens and Choose from routes, and marks those that are outdated.
 import { button, fill, h, notice } from "./dom.js";
-import { frames } from "./server.js";
+import { frames, watchRecovery } from "./server.js";
 
 const PAUSE_MS = 150;
 const running = new Map();
+/** The last arguments of `update` for each result. */
+const live = new Map();
 
 const bodyOf = (id) => document.querySelector(`#${id} .result`);
 
@@ -44,9 +46,12 @@ export function run(id, route, request) {
 
 /** Work a result out again once typing pauses. The old one is dimmed until then. */
 export function update(id, route, request) {
+  live.set(id, [id, route, request]);
   bodyOf(id)?.classList.add("updating");
   if (bodyOf(id)) receive(id, route, request, { pause: PAUSE_MS });
 }
+
+watchRecovery(() => live.forEach((last) => update(...last)));
 
 export function markOutdated(id) {
   const dataset = bodyOf(id)?.dataset;

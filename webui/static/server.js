@@ -1,4 +1,5 @@
 // Calls the routes of routes.py with the visitor's key, and follows the fleet's status.
+import { toast } from "./dom.js";
 
 const KEY = "corral.v1.key";
 const POLL_MS = 2000;
@@ -16,7 +17,12 @@ export const key = {
   set(value, remember) {
     sessionStorage.removeItem(KEY);
     localStorage.removeItem(KEY);
-    if (value) (remember ? localStorage : sessionStorage).setItem(KEY, value);
+    try {
+      if (value) (remember ? localStorage : sessionStorage).setItem(KEY, value);
+    } catch {
+      toast("This browser's storage is full, so the key lasts only as long as this tab.");
+      sessionStorage.setItem(KEY, value);
+    }
     return refresh();
   },
 };
@@ -45,7 +51,7 @@ export async function call(route, body = {}, signal = undefined) {
 
 export const readText = (file) => call(`text?name=${encodeURIComponent(file.name)}`, file);
 
-/** Yield the frames of an answer, up to the one that has `end`. */
+/** Yield the frames of a reply, up to the one that has `end`. */
 export async function* frames(route, body, signal) {
   const reader = (await post(route, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
@@ -62,7 +68,7 @@ export async function* frames(route, body, signal) {
   }
 }
 
-/** The last known models, and what is wrong now. */
+/** The last known models and need for a key, and what is wrong now. */
 export const status = { models: [], trouble: "", needsKey: false, isOnline: false };
 const watchers = [];
 let newest = 0;
@@ -73,6 +79,15 @@ export function watchStatus(watcher) {
   watcher();
 }
 
+/** Call `watcher` whenever the trouble at the top of the page has ended. */
+export function watchRecovery(watcher) {
+  let hadTrouble = false;
+  watchStatus(() => {
+    if (hadTrouble && !status.trouble) watcher();
+    hadTrouble = Boolean(status.trouble);
+  });
+}
+
 async function refresh() {
   const mine = ++newest;
   const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch(() => ({
@@ -80,7 +95,7 @@ async function refresh() {
     isOnline: false,
   }));
   if (mine !== newest) return; // It was asked with an older key.
-  Object.assign(status, { needsKey: false, isOnline: true }, news);
+  Object.assign(status, { isOnline: true }, news);
   watchers.forEach((watcher) => watcher());
 }
 
