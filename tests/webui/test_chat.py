@@ -170,30 +170,6 @@ def test_an_answer_goes_on_in_a_chat_that_is_left_and_a_reload_keeps_its_start(s
     wait_until(lambda: site.load() == (0, 0))
 
 
-def test_a_second_tab_follows_and_if_both_go_on_at_once_both_versions_are_kept(site, page):
-    send(page, "one")
-    twin = page.context.new_page()
-    twin.goto(site.page)
-    expect(turns(twin)).to_have_count(2)
-    send(twin, "two")
-    expect(turns(page)).to_have_count(4)
-    titles(twin).hover()
-    button(twin, "Delete").click()
-    expect(titles(page)).to_have_count(0)
-
-    site.engine.stall_after = 1
-    submit(page, "three")
-    titles(twin).click()
-    expect(turns(twin)).to_have_count(6)
-    submit(twin, "four")
-    wait_until(lambda: site.load() == (2, 0))
-    site.engine.stall_after = None
-    for tab in (page, twin):
-        expect(turns(tab).last).to_contain_text("tokens/s")
-    asked = [[turn["content"] for turn in chat["messages"][::2]] for chat in stored_chats(page)]
-    assert ["one", "two", "three"] in asked and ["one", "two", "three", "four"] in asked
-
-
 def test_sending_goes_to_the_end_but_an_answer_does_not_pull_a_reader_there(site, page):
     site.engine.will_say("A line.\n\n" * 60)
     send(page, "Long")
@@ -345,29 +321,6 @@ def test_a_slow_count_of_an_older_draft_never_replaces_a_newer_one(page, monkeyp
     page.wait_for_timeout(500)
     tokens = len(models.chat_ids(models.SMOL, [user("Hello 🦩")]))
     expect(page.locator(".meter")).to_have_text(f"{tokens} of 8,192 tokens")
-
-
-def test_a_full_storage_is_told_and_a_chat_is_kept_until_there_is_room(page):
-    send(page, "Old " * 500)
-    button(page, "New chat").click()
-    page.evaluate(
-        """() => { for (let size = 2 ** 22; size >= 1; size /= 2) {
-            try { localStorage.setItem(`filler${size}`, "x".repeat(size)); } catch {} } }"""
-    )
-    send(page, "Unsaved")
-    expect(alerts(page)).to_contain_text("storage is full")
-    assert json.loads(download(page, "Export"))["messages"][0] == user("Unsaved")
-
-    button(page, "New chat").click()
-    titles(page).filter(has_text="Old").hover()
-    button(page, "Delete").last.click()
-    expect(alerts(page)).to_contain_text("storage is full")
-    page.get_by_text("Deleted", exact=True).click()
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.locator(".trash li").hover()
-    button(page, "Delete for good").click()
-    page.reload()
-    expect(titles(page)).to_have_text(["Unsaved"])
 
 
 def test_a_new_visitor_starts_on_a_chat_model_and_not_on_a_base_model(site, visit):

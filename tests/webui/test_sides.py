@@ -7,7 +7,17 @@ from playwright.sync_api import expect
 
 from tests.support import models
 from tests.support.dialogues import assistant, user
-from tests.webui.browsing import alerts, box, button, open_tab, picker, send, submit, turns
+from tests.webui.browsing import (
+    alerts,
+    box,
+    button,
+    open_tab,
+    picker,
+    second_tab,
+    send,
+    submit,
+    turns,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -77,15 +87,14 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     assert len(replies) == 5 and "smol" not in known and "tiny" not in known
 
     winner = "A" if "Good day" in page.locator("#arena-a").inner_text() else "B"
-    other_tab = page.context.new_page()
-    other_tab.goto(site.page)
+    other_tab = second_tab(page)
     open_tab(other_tab, "Arena")
     expect(button(other_tab, "Both are bad")).to_be_enabled()
     button(page, f"{winner} is better").dblclick()
     expect(page.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
     button(other_tab, "Both are bad").click()
     expect(other_tab.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
-    other_tab.close()
+    expect(alerts(other_tab)).to_contain_text("You have voted already")
     page.reload()
     open_tab(page, "Arena")
     expect(page.locator(".contender")).to_contain_text([": ", ": "])
@@ -107,3 +116,7 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     expect(page.locator(".contender")).to_have_text(["Model A", "Model B"])
     button(page, "It is a tie").click()
     expect(alerts(page).last).to_contain_text("has not finished an answer")
+    other_tab.reload()
+    open_tab(other_tab, "Arena")
+    expect(other_tab.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
+    expect(turns(other_tab, "user")).to_contain_text(["One", "Two"] * 2)

@@ -11,16 +11,20 @@ export function mount(element) {
 }
 
 class ArenaTab {
-  /** The gateway's {id, winner, models}, or null before the first question. */
-  battle = kept.get("arena.battle");
+  /** The gateway's {id, winner, models}, from the first question on. */
+  battle;
 
   constructor() {
+    const last = kept.get("arena") ?? {};
+    this.battle = last.battle;
     this.heads = { a: h("header.side-head.contender"), b: h("header.side-head.contender") };
     this.sides = new Sides({
       name: "arena",
       label: "Prompt for the battle",
       emptyText: "Ask for as long as you like. The name shows after your vote.",
       heads: this.heads,
+      messages: last.messages,
+      onSave: () => this.save(),
       prepare: (signal) => this.prepare(signal),
       requestFor: (side) => ({ route: "battle-answer", request: { battle: this.battle.id, side } }),
       onDraw: () => this.draw(),
@@ -46,12 +50,13 @@ class ArenaTab {
   }
 
   begin(battle, messages = undefined) {
-    this.keep(battle);
+    this.battle = battle;
     this.sides.replace(messages);
   }
 
-  keep(battle) {
-    kept.set("arena.battle", (this.battle = battle));
+  /** Store the battle and its messages as one value, so that two tabs cannot mix theirs. */
+  save() {
+    kept.set("arena", { battle: this.battle, messages: this.sides.messages });
   }
 
   /** A first question begins a battle. After the vote, the same two models go on. */
@@ -80,8 +85,9 @@ class ArenaTab {
     this.votes.forEach((vote) => (vote.disabled = true));
     try {
       const revealed = await call("vote", { battle: id, winner });
-      if (this.battle?.id === id) this.keep(revealed);
-      this.sides.composer.say("");
+      if (this.battle?.id === id) this.battle = revealed;
+      this.save();
+      this.sides.composer.say(revealed.winner === winner ? "" : "You have voted already, and that vote stands.");
     } catch (error) {
       this.sides.composer.say(error.message);
     }

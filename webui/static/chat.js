@@ -106,10 +106,16 @@ class ChatTab {
   }
 
   followOtherTab(id) {
-    const theirs = id === this.chat.id && !this.running.has(this.chat) && conversations.load(id);
-    if (!theirs) return this.sidebar.show();
-    this.chat = theirs;
-    this.draw();
+    const theirs = id === this.chat.id && conversations.load(id);
+    if (theirs?.deleted) {
+      toast("Another tab has moved this chat to Deleted.");
+      this.amend(id, { deleted: theirs.deleted });
+    } else if (theirs && !this.running.has(this.chat)) {
+      this.chat = theirs;
+      this.draw();
+    } else {
+      this.sidebar.show();
+    }
   }
 
   draw() {
@@ -169,8 +175,12 @@ class ChatTab {
     const edit = kept.get(`edit.${this.chat.id}`);
     const { content, files = [] } = this.chat.messages[edit?.at] ?? edit ?? {};
     const isChanged = edit && (edit.content !== content || edit.files.length !== files.length);
-    if (isChanged) this.composer.say("Finish or cancel the edit that is open first.");
-    else kept.remove(`edit.${this.chat.id}`);
+    if (isChanged) {
+      this.draw(); // Another tab may have begun it.
+      this.composer.say("Finish or cancel the edit that is open first.");
+    } else {
+      kept.remove(`edit.${this.chat.id}`);
+    }
     return !isChanged;
   }
 
@@ -212,7 +222,6 @@ class ChatTab {
     const [before, answer, stopper] = [chat.messages, newAnswer(this.picker.value), new AbortController()];
     this.running.set(chat, stopper);
     this.composer.say("");
-    if (chat.deleted) this.amend(chat.id, { deleted: undefined }); // Another tab has deleted it.
     this.change({ messages: withTail(before, at, [...questions, answer]) });
     this.transcript.follow();
 

@@ -33,6 +33,8 @@ export function mount(element) {
     label: "Prompt for both",
     emptyText: "Each side keeps its own history.",
     heads: { a: sideControls.a.node, b: sideControls.b.node },
+    messages: kept.get("compare.messages"),
+    onSave: (messages) => kept.set("compare.messages", messages),
     requestFor: (side) => ({ route: "answer", request: sideControls[side].request() }),
     onDraw: () => (clear.disabled = sides.isBusy || !sides.messages.a.length),
   });

@@ -1,6 +1,6 @@
 // Conversations live in localStorage, one under each key, as {version: 1, id, messages, updated}.
 // Newer ones may also have a title, a model, settings, and the time at which they were `deleted`.
-import { newId } from "./dom.js";
+import { newId, toast } from "./dom.js";
 import { drafts, kept, write } from "./storage.js";
 
 const PREFIX = "corral.v1.chat.";
@@ -15,11 +15,27 @@ const unsaved = new Map();
 const read = (key) => unsaved.get(key) ?? localStorage.getItem(key);
 
 function put(chat) {
-  const hasRoom = write(localStorage, PREFIX + chat.id, chat);
-  if (hasRoom) unsaved.delete(PREFIX + chat.id);
+  if (write(localStorage, PREFIX + chat.id, chat)) unsaved.delete(PREFIX + chat.id);
   else unsaved.set(PREFIX + chat.id, JSON.stringify(chat));
-  return hasRoom;
 }
+
+const putUnsaved = () => [...unsaved.values()].forEach((chat) => put(JSON.parse(chat)));
+
+// Another tab may have made room. Only one tab has the focus, so no two write at once.
+addEventListener("focus", putUnsaved);
+addEventListener("beforeunload", (event) => {
+  putUnsaved();
+  if (unsaved.size) event.preventDefault();
+});
+
+// An unsaved version must not replace what another tab has stored since.
+addEventListener("storage", ({ key, newValue }) => {
+  if (!unsaved.has(key) || newValue === null) return;
+  const ours = JSON.parse(unsaved.get(key));
+  unsaved.delete(key);
+  toast(`Another tab has changed "${titleOf(ours)}" too. Both versions are in the list.`);
+  put({ ...ours, id: newId() });
+});
 
 export const isStored = (id) => read(PREFIX + id) !== null;
 
@@ -33,7 +49,7 @@ export const all = () =>
     .sort((a, b) => b.updated - a.updated);
 
 /**
- * Store a conversation, and return whether there was room. Only `amend` renames or deletes it.
+ * Store a conversation. Only `amend` renames or deletes it.
  * If another tab has gone on with it meanwhile, this one gets a new id, so that both are kept.
  */
 export function save(chat) {
@@ -41,7 +57,7 @@ export function save(chat) {
   if (stored && stored.updated !== chat.updated) chat.id = newId();
   else if (stored) Object.assign(chat, { title: stored.title, deleted: stored.deleted });
   chat.updated = Math.max(Date.now(), (chat.updated ?? 0) + 1);
-  return put(chat);
+  put(chat);
 }
 
 /** Change a stored conversation's title or deletion, which does not make it a newer one. */
@@ -54,7 +70,7 @@ export function remove(id) {
   localStorage.removeItem(PREFIX + id);
   kept.remove(`draft.${id}`);
   kept.remove(`edit.${id}`);
-  [...unsaved.values()].forEach((chat) => put(JSON.parse(chat)));
+  putUnsaved();
 }
 
 export function emptyOldTrash() {

@@ -69,7 +69,7 @@ export function toast(message, undo) {
     undo && button("Undo", () => (close(), undo())),
     iconButton("close", "Dismiss", close),
   );
-  document.querySelector(".header-component").append(node);
+  document.querySelector(".html-container .header-component").append(node);
   if (undo) setTimeout(close, 15_000);
 }
 

@@ -101,7 +101,7 @@ export class Sidebar {
       try {
         // The file's first is saved last, and so stands at the top.
         for (const chat of (await read(file)).reverse()) {
-          if (!conversations.save(chat)) throw new Error(`This browser has no room for all of ${file.name}.`);
+          conversations.save(chat);
           this.onOpen(chat.id);
         }
       } catch (error) {

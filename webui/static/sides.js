@@ -2,7 +2,6 @@
 import { newAnswer, receive } from "./answer.js";
 import { Composer } from "./composer.js";
 import { fill, h, notice } from "./dom.js";
-import { kept } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 export const SIDES = ["a", "b"];
@@ -13,10 +12,11 @@ export class Sides {
   /**
    * `requestFor(side)` returns the route and the request of a side's next answer, and
    * `onDraw()` is called after each change. `prepare(signal)` may run before a new turn.
+   * `onSave(messages)` stores both conversations, which come back as `messages` after a reload.
    */
-  constructor({ name, label, emptyText, heads, requestFor, prepare = () => {}, onDraw = () => {} }) {
-    Object.assign(this, { name, requestFor, prepare, onDraw });
-    this.messages = kept.get(`${name}.messages`) ?? { a: [], b: [] };
+  constructor({ name, label, emptyText, heads, messages, requestFor, onSave, onDraw, prepare = () => {} }) {
+    Object.assign(this, { name, requestFor, onSave, onDraw, prepare });
+    this.messages = messages ?? { a: [], b: [] };
     this.transcripts = {};
     this.notices = {};
     const columns = SIDES.map((side) => {
@@ -33,7 +33,7 @@ export class Sides {
       onStop: () => this.#stopper?.abort(),
     });
     this.composer.open(name);
-    addEventListener("pagehide", () => this.isBusy && this.#save());
+    addEventListener("pagehide", () => this.isBusy && this.onSave(this.messages));
   }
 
   get isBusy() {
@@ -45,7 +45,7 @@ export class Sides {
     const before = this.messages;
     this.messages = messages;
     SIDES.forEach((side) => fill(this.notices[side]));
-    this.#save();
+    this.onSave(this.messages);
     this.draw();
     return before;
   }
@@ -56,10 +56,6 @@ export class Sides {
     }
     this.composer.isBusy = this.isBusy;
     this.onDraw();
-  }
-
-  #save() {
-    kept.set(`${this.name}.messages`, this.messages);
   }
 
   async #send(question) {
@@ -91,7 +87,7 @@ export class Sides {
       if (!signal.aborted) this.composer.say(error.message);
     } finally {
       this.#stopper = undefined;
-      this.#save();
+      this.onSave(this.messages);
       this.draw();
     }
     return false;
