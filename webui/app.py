@@ -32,7 +32,7 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
     app.mount(own, script_routes(gateway))
     gr.mount_gradio_app(
         app,
-        _blocks(gateway),
+        _blocks(),
         path,
         theme=_theme(),
         css="".join(
@@ -75,13 +75,13 @@ def _theme() -> gr.Theme:
     )
 
 
-def _blocks(gateway: GatewayClient) -> gr.Blocks:
+def _blocks() -> gr.Blocks:
     # With a gr.State or an unload event, each page would hold a connection that delays a stop.
     blocks = gr.Blocks(
         title="Corral", analytics_enabled=False, delete_cache=(_HOUR, _HOUR), fill_width=True
     )
     with blocks:
-        page = Page(blocks, gateway, key=component("header"))
+        page = Page(blocks, key=component("header"))
         # Tabs are built at once: one that is built as it opens can drop what is typed first.
         with gr.Tabs(elem_id="tabs"):
             for name in ("Chat", "Compare", "Arena"):

@@ -6,7 +6,6 @@ from typing import Any
 
 import gradio as gr
 
-from corral.client.gateway import GatewayClient
 from corral.webui import markup
 
 _IMPORT = "import(`${{window.gradio_config.root}}/corral/static/{0}.js`)"
@@ -31,10 +30,9 @@ def _script(module: str, function: str, *arguments: str, fields: Mapping[str, An
 
 @dataclass
 class Page:
-    """The client, and the component whose value is the visitor's key."""
+    """The page's blocks, and the component whose value is the visitor's key."""
 
     blocks: gr.Blocks
-    gateway: GatewayClient
     key: gr.HTML
 
     def keep(self, **fields: gr.Textbox | gr.Radio | gr.Checkbox) -> None:

@@ -24,7 +24,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_greedy(self) -> bool:
-        """Below this, dividing by the temperature overflows, and the result is greedy anyway."""
+        """Whether the temperature is 0, or so near it that dividing by it would overflow."""
         return self.temperature < 1e-5
 
 
