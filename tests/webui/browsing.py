@@ -94,6 +94,19 @@ def set_up(page, **fields):
             box(page, name.replace("_", " ")).fill(value)
 
 
+def press_in_trash(page, name):
+    """Press a button of the one deleted chat."""
+    if not page.locator(".trash li").is_visible():
+        page.get_by_text("Deleted", exact=True).click()
+    page.locator(".trash li").hover()
+    button(page, name).click()
+
+
+def empty_trash(page):
+    page.once("dialog", lambda dialog: dialog.accept())
+    press_in_trash(page, "Delete for good")
+
+
 def choose_files(page, opener, **files):
     """Pick files in the dialog that a button opens. The last underscore of a name is its dot."""
     kinds = {"png": "image/png", "json": "application/json"}

@@ -20,7 +20,9 @@ from tests.webui.browsing import (
     button,
     choose_files,
     download,
+    empty_trash,
     picker,
+    press_in_trash,
     send,
     set_up,
     stored_chats,
@@ -85,15 +87,11 @@ def test_the_sidebar_searches_renames_and_deletes_with_two_ways_back(site, page)
 
     button(dogs, "Delete").click()
     page.reload()
-    page.get_by_text("Deleted").click()
-    page.locator(".trash li").hover()
-    button(page, "Restore").click()
+    press_in_trash(page, "Restore")
     expect(turns(page)).to_contain_text(["About dogs", "They bark."])
 
     button(dogs, "Delete").click()
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.locator(".trash li").hover()
-    button(page, "Delete for good").click()
+    empty_trash(page)
     assert [chat["messages"][0]["content"] for chat in stored_chats(page)] == ["About cats"]
 
 

@@ -13,7 +13,9 @@ from tests.webui.browsing import (
     button,
     choose_files,
     download,
+    empty_trash,
     picker,
+    press_in_trash,
     second_tab,
     send,
     stored_chats,
@@ -36,13 +38,6 @@ def delete(page, title):
     row = page.get_by_role("navigation").get_by_role("listitem").filter(has_text=title)
     row.hover()
     button(row, "Delete").click()
-
-
-def empty_trash(page):
-    page.get_by_text("Deleted", exact=True).click()
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.locator(".trash li").hover()
-    button(page, "Delete for good").click()
 
 
 def stored_questions(page):
@@ -74,9 +69,7 @@ def test_a_chat_that_another_tab_deletes_closes_and_comes_back_with_its_draft(pa
     delete(second_tab(page), "one")
     expect(alerts(page)).to_contain_text("Another tab has moved this chat to Deleted")
     expect(turns(page).or_(titles(page))).to_have_count(0)
-    page.get_by_text("Deleted", exact=True).click()
-    page.locator(".trash li").hover()
-    button(page, "Restore").click()
+    press_in_trash(page, "Restore")
     expect(turns(page)).to_have_count(2)
     expect(box(page)).to_have_value("Draft")
 

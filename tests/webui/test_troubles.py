@@ -55,8 +55,7 @@ def test_a_wrong_key_is_called_that_everywhere_and_a_right_one_is_remembered_if_
     expect(alerts(page)).to_have_count(0)
 
     def new_tab_has_a_key():
-        with page.context.new_page() as tab:
-            tab.goto(site.page)
+        with second_tab(page) as tab:
             expect(
                 alerts(tab).or_(tab.locator(".chat-bar .picker", has_text="smol"))
             ).to_be_visible()
