@@ -14,7 +14,7 @@ from corral.model.adapters import open_adapter
 from corral.model.lora import AdapterError, read_lora
 from corral.protocol.wire import Sampling, Submit
 from corral.settings import AdapterSettings
-from corral.workers.engines.hf.lora import Factors
+from corral.workers.engines.hf.lora.products import Factors
 from harness.adapters import applied, make_adapter
 from tests.support import models
 from tests.support.devices import CUDA

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from corral.errors import SetupError
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.cpu.fused import can_fuse
-from corral.workers.engines.hf.cpu.linear import exact_kernel, int8_kernel
-from corral.workers.engines.hf.packing import PackingTrial
-from corral.workers.engines.hf.runners import stock_decoder
+from corral.workers.engines.hf.models.fused import can_fuse
+from corral.workers.engines.hf.models.projection import exact_kernel, int8_kernel
+from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.hf.runner.packed import stock_decoder
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import generate, regex_grammar, run, start, tokens

@@ -10,13 +10,13 @@ from corral.errors import SetupError
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_embedding_dtype
-from corral.workers.engines.hf import loading
-from corral.workers.engines.hf.attention import KVCache
-from corral.workers.engines.hf.memory import count_slots
+from corral.workers.engines.hf import startup as loading
+from corral.workers.engines.hf.models.trial import PackingTrial
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.packing import PackingTrial
 from corral.workers.engines.hf.pooling import PoolingEngine
-from corral.workers.engines.hf.runners import PackedRunner, stock_decoder
+from corral.workers.engines.hf.runner.batch import KVCache
+from corral.workers.engines.hf.runner.memory import count_slots
+from corral.workers.engines.hf.runner.packed import PackedRunner, stock_decoder
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import run, start

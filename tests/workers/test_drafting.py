@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.drafting import PromptLookup
-from corral.workers.engines.hf.step import compute_step
+from corral.workers.engines.hf.runner.step import compute_step
+from corral.workers.engines.hf.scheduling.drafting import PromptLookup
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import regex_grammar, run, start, tokens

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.sequence import Sequence
+from corral.workers.engines.hf.scheduling.sequence import Sequence
 from corral.workers.sampling.history import History
 from corral.workers.sampling.noise import draw_in_parallel, seeded_uniforms
 from corral.workers.sampling.sampler import _least_kept, choose_tokens, sample

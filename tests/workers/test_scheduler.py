@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.protocol.wire import Load, Logprob, Submit
-from corral.workers.engines.hf.blocks import BlockPool
-from corral.workers.engines.hf.scheduler import Drafting, Scheduler
-from corral.workers.engines.hf.sequence import Sequence
-from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.scheduling.blocks import BlockPool
+from corral.workers.engines.hf.scheduling.scheduler import Drafting, Scheduler
+from corral.workers.engines.hf.scheduling.sequence import Sequence
+from corral.workers.engines.hf.scheduling.slots import StateSlots
 
 
 class Simulation:

@@ -13,10 +13,10 @@ from transformers import AutoModelForImageTextToText
 
 from corral.settings import AdapterSettings, EngineSettings, GatewaySettings, WorkerSettings
 from corral.workers.engines.hf import engine as hf_engine
-from corral.workers.engines.hf import vision
 from corral.workers.engines.hf.engine import HfEngine
-from corral.workers.engines.hf.model import ModelLoader
-from corral.workers.engines.hf.packing import PackingTrial
+from corral.workers.engines.hf.models.loading import ModelLoader
+from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.hf.vision import encoder as vision
 from harness.api import Api
 from harness.pictures import picture
 from harness.processes import wait_until

@@ -60,7 +60,7 @@ class Preflight:
         )
 
     def _check_small_files(self, profile: Profile) -> None:
-        from corral.workers.engines.hf.checks import check_generator, check_pooler
+        from corral.workers.engines.hf.models.checks import check_generator, check_pooler
 
         if profile.kind == "rerank":
             check_reranker(self._checkpoint, profile)

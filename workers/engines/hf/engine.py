@@ -14,15 +14,15 @@ from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.adapters import AdapterCache, AdapterLimits, unable_output
 from corral.workers.engines.base import choose_context
-from corral.workers.engines.hf.adapters import HfAdapterStore
-from corral.workers.engines.hf.image_cache import ImageCache
-from corral.workers.engines.hf.loading import Loaded, load
-from corral.workers.engines.hf.memory import count_adapter_bytes
-from corral.workers.engines.hf.model import ModelLoader
+from corral.workers.engines.hf.lora.layers import HfAdapterStore
+from corral.workers.engines.hf.models.loading import ModelLoader
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.sequence import Sequence
-from corral.workers.engines.hf.step import compute_step
+from corral.workers.engines.hf.runner.memory import count_adapter_bytes
+from corral.workers.engines.hf.runner.step import compute_step
+from corral.workers.engines.hf.scheduling.sequence import Sequence
+from corral.workers.engines.hf.startup import Loaded, load
 from corral.workers.engines.hf.thread import TensorThread
+from corral.workers.engines.hf.vision.cache import ImageCache
 from corral.workers.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,9 @@ from corral.protocol.wire import Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context, embedding_output
 from corral.workers.engines.device import choose_device, choose_embedding_dtype, use_device
-from corral.workers.engines.hf.checks import check_pooler
+from corral.workers.engines.hf.models.checks import check_pooler
+from corral.workers.engines.hf.models.quantization import prepare_quantization
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.quantization import prepare_quantization
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.queue import FairQueue
 

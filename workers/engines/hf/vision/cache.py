@@ -6,10 +6,10 @@ from cachetools import LRUCache
 
 from corral.protocol.wire import Image, Submit
 from corral.runtime.turns import FairSemaphore
-from corral.workers.engines.hf.images import EncodedImage, PromptImages
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.thread import TensorThread
-from corral.workers.engines.hf.vision import VisionEncoder
+from corral.workers.engines.hf.vision.encoder import VisionEncoder
+from corral.workers.engines.hf.vision.prompt import EncodedImage, PromptImages
 
 
 class ImageCache:

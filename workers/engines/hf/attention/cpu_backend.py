@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from corral.workers.engines.hf.groups import Group
-from corral.workers.engines.hf.sequence import Chunk
+from corral.workers.engines.hf.attention.torch_backend import Group
+from corral.workers.engines.hf.scheduling.sequence import Chunk
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 

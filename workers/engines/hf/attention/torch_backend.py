@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from corral.workers.engines.hf.sequence import Chunk
+from corral.workers.engines.hf.scheduling.sequence import Chunk
 
 
 class Group:

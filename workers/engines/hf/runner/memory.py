@@ -9,9 +9,9 @@ from corral.protocol.wire import Submit
 from corral.settings import AdapterSettings
 from corral.workers.engines.device import free_bytes, gigabytes
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.runners import Runner
-from corral.workers.engines.hf.sequence import Chunk, Sequence
-from corral.workers.engines.hf.step import compute_step
+from corral.workers.engines.hf.runner.packed import Runner
+from corral.workers.engines.hf.runner.step import compute_step
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 
 log = logging.getLogger(__name__)
 

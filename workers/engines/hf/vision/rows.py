@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corral.workers.engines.hf.images import PromptImages
+from corral.workers.engines.hf.vision.prompt import PromptImages
 
 
 class ImageRows:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
-from corral.workers.engines.hf.attention import Batch
-from corral.workers.engines.hf.cpu.linear import Projection, is_plain_linear
-from corral.workers.engines.hf.modules import text_modules
+from corral.workers.engines.hf.models.modules import text_modules
+from corral.workers.engines.hf.models.projection import Projection, is_plain_linear
+from corral.workers.engines.hf.runner.batch import Batch
 
 # Listed by name, because a short trial would miss a difference that only some inputs bring out.
 _FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}

@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from corral.protocol.wire import Adapter
-from corral.workers.engines.hf.cpu.attention import InPlaceGroup
-from corral.workers.engines.hf.groups import Group
-from corral.workers.engines.hf.image_rows import ImageRows
-from corral.workers.engines.hf.images import Ints, join_positions
-from corral.workers.engines.hf.lora import LoraBatch
-from corral.workers.engines.hf.recurrence import RecurrentBatch, StateCache
-from corral.workers.engines.hf.sequence import Chunk
+from corral.workers.engines.hf.attention.cpu_backend import InPlaceGroup
+from corral.workers.engines.hf.attention.torch_backend import Group
+from corral.workers.engines.hf.lora.products import LoraBatch
+from corral.workers.engines.hf.models.recurrence import RecurrentBatch, StateCache
+from corral.workers.engines.hf.scheduling.sequence import Chunk
+from corral.workers.engines.hf.vision.prompt import Ints, join_positions
+from corral.workers.engines.hf.vision.rows import ImageRows
 
 IMPLEMENTATION = "corral_paged"
 

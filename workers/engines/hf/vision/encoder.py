@@ -14,7 +14,7 @@ from corral.errors import InvalidRequest
 from corral.model.images import decode_image
 from corral.model.tokenizer import find_ids
 from corral.workers.engines.device import use_device
-from corral.workers.engines.hf.images import EncodedImage, Ints, LayerKind
+from corral.workers.engines.hf.vision.prompt import EncodedImage, Ints, LayerKind
 
 # What an image may change among the language model's inputs.
 _UNDERSTOOD = {

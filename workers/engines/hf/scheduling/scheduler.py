@@ -5,9 +5,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from corral.protocol.wire import Load
-from corral.workers.engines.hf.blocks import BlockPool
-from corral.workers.engines.hf.sequence import Chunk, Sequence
-from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.scheduling.blocks import BlockPool
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
+from corral.workers.engines.hf.scheduling.slots import StateSlots
 from corral.workers.queue import FairQueue
 
 # A chat's next turn repeats its prompt, but perhaps not the opening of the answer at its end.

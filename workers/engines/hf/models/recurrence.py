@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from corral.workers.engines.hf.sequence import Chunk
-from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.scheduling.sequence import Chunk
+from corral.workers.engines.hf.scheduling.slots import StateSlots
 
 # The work within a block grows with its square, and each block is one pass over the state.
 _BLOCK_TOKENS = 64

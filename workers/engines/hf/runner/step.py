@@ -5,8 +5,8 @@ from torch import Tensor
 
 from corral.errors import InvalidRequest
 from corral.protocol.wire import Output
-from corral.workers.engines.hf.runners import PackedRunner, Runner
-from corral.workers.engines.hf.sequence import Chunk, Sequence
+from corral.workers.engines.hf.runner.packed import PackedRunner, Runner
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 from corral.workers.sampling.sampler import sample, score
 
 # In float32, a whole step's log-probabilities would take gigabytes.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from corral.workers.engines.hf.adapters import AdaptedLayers
-from corral.workers.engines.hf.attention import Batch, KVCache
-from corral.workers.engines.hf.image_rows import ImageRows
-from corral.workers.engines.hf.images import PromptImages, join_positions
-from corral.workers.engines.hf.recurrence import StateCache
-from corral.workers.engines.hf.sequence import Chunk
+from corral.workers.engines.hf.lora.layers import AdaptedLayers
+from corral.workers.engines.hf.models.recurrence import StateCache
+from corral.workers.engines.hf.runner.batch import Batch, KVCache
+from corral.workers.engines.hf.scheduling.sequence import Chunk
+from corral.workers.engines.hf.vision.prompt import PromptImages, join_positions
+from corral.workers.engines.hf.vision.rows import ImageRows
 
 
 class Runner(Protocol):

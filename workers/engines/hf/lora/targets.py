@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from corral.model.lora import short_name
-from corral.workers.engines.hf.cpu.linear import Projection
-from corral.workers.engines.hf.modules import text_modules
+from corral.workers.engines.hf.models.modules import text_modules
+from corral.workers.engines.hf.models.projection import Projection
 
 
 @dataclass(frozen=True)

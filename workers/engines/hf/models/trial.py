@@ -9,12 +9,12 @@ from torch import Tensor
 
 from corral.errors import first_line
 from corral.protocol.wire import Submit
-from corral.workers.engines.hf.attention import IMPLEMENTATION, KVCache, UnknownAttention
-from corral.workers.engines.hf.mixers import find_mixers
-from corral.workers.engines.hf.recurrence import StateCache
-from corral.workers.engines.hf.runners import Decoder, PackedRunner, stock_decoder
-from corral.workers.engines.hf.sequence import Chunk, Sequence
-from corral.workers.engines.hf.slots import StateSlots
+from corral.workers.engines.hf.models.mixers import find_mixers
+from corral.workers.engines.hf.models.recurrence import StateCache
+from corral.workers.engines.hf.runner.batch import IMPLEMENTATION, KVCache, UnknownAttention
+from corral.workers.engines.hf.runner.packed import Decoder, PackedRunner, stock_decoder
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
+from corral.workers.engines.hf.scheduling.slots import StateSlots
 
 _LENGTHS = (12, 7)
 _PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention"}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from corral.protocol.wire import Logprob, Output, Submit
-from corral.workers.engines.hf.drafting import PromptLookup
-from corral.workers.engines.hf.images import PromptImages
+from corral.workers.engines.hf.scheduling.drafting import PromptLookup
+from corral.workers.engines.hf.vision.prompt import PromptImages
 from corral.workers.sampling.grammar import Matcher
 from corral.workers.sampling.history import History
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from corral.model.lora import MERGE, AdapterError, Lora, LoraLayer, Matrix, short_name
 from corral.model.lora_fit import other_shape
 from corral.protocol.wire import Adapter
-from corral.workers.engines.hf.lora import Factors, LoraBatch, Span, Stack
-from corral.workers.engines.hf.lora_targets import Target
+from corral.workers.engines.hf.lora.products import Factors, LoraBatch, Span, Stack
+from corral.workers.engines.hf.lora.targets import Target
 from corral.workers.engines.hf.thread import TensorThread
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

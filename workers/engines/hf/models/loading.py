@@ -16,10 +16,10 @@ from corral.model.processor import processor_files
 from corral.model.weights import find_weights
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_device, choose_dtype, free_bytes, gigabytes
-from corral.workers.engines.hf.checks import check_generator
-from corral.workers.engines.hf.modules import drop_vision
+from corral.workers.engines.hf.models.checks import check_generator
+from corral.workers.engines.hf.models.modules import drop_vision
+from corral.workers.engines.hf.models.quantization import prepare_quantization, stays_quantized
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.quantization import prepare_quantization, stays_quantized
 
 log = logging.getLogger(__name__)
 

@@ -12,36 +12,36 @@ from corral.model.checkpoint import Checkpoint
 from corral.model.processor import load_processor
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
-from corral.workers.engines.hf.adapters import AdaptedLayers
-from corral.workers.engines.hf.blocks import BlockPool
-from corral.workers.engines.hf.cpu.fused import FusedDecoder, can_fuse
-from corral.workers.engines.hf.cpu.linear import (
+from corral.workers.engines.hf.lora.layers import AdaptedLayers
+from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
+from corral.workers.engines.hf.models.fused import FusedDecoder, can_fuse
+from corral.workers.engines.hf.models.loading import ModelLoader
+from corral.workers.engines.hf.models.modules import text_modules
+from corral.workers.engines.hf.models.projection import (
     Projection,
     exact_kernel,
     int8_kernel,
     replace_linears,
 )
-from corral.workers.engines.hf.lora_targets import find_targets, watching_linears
-from corral.workers.engines.hf.memory import (
+from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.runner.memory import (
     count_cache_tokens,
     count_slots,
     prefill_bytes,
     usable_bytes,
 )
-from corral.workers.engines.hf.model import ModelLoader
-from corral.workers.engines.hf.modules import text_modules
-from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.packing import PackingTrial
-from corral.workers.engines.hf.runners import (
+from corral.workers.engines.hf.runner.packed import (
     Decoder,
     PackedRunner,
     Runner,
     StockRunner,
     stock_decoder,
 )
-from corral.workers.engines.hf.scheduler import NO_DRAFTING, Drafting, Scheduler
-from corral.workers.engines.hf.slots import StateSlots
-from corral.workers.engines.hf.vision import VisionEncoder
+from corral.workers.engines.hf.scheduling.blocks import BlockPool
+from corral.workers.engines.hf.scheduling.scheduler import NO_DRAFTING, Drafting, Scheduler
+from corral.workers.engines.hf.scheduling.slots import StateSlots
+from corral.workers.engines.hf.vision.encoder import VisionEncoder
 
 log = logging.getLogger(__name__)
 

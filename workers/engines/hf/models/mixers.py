@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from corral.workers.engines.hf.attention import Batch
-from corral.workers.engines.hf.recurrence import RecurrentBatch
+from corral.workers.engines.hf.models.recurrence import RecurrentBatch
+from corral.workers.engines.hf.runner.batch import Batch
 
 Mix = Callable[[Any, Tensor, RecurrentBatch], Tensor]
 """Computes a stock layer's output for [tokens, width]."""

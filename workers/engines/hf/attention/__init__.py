@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache: one interface, and a backend for each kind of device."""

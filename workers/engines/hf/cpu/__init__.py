@@ -1,1 +1,0 @@
-"""Kernels and layers that make the HF engine quick on a CPU."""

@@ -1,0 +1,1 @@
+"""Applies LoRA adapters to the rows of a step."""

@@ -1,0 +1,1 @@
+"""Loads a model, and finds the fastest layers that compute it exactly."""

@@ -1,0 +1,1 @@
+"""Runs a step on the device: its buffers, its forward pass and its sampling."""

@@ -1,0 +1,1 @@
+"""Encodes images, and puts them into a step."""
