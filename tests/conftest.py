@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+import shutil
 import signal
 import sys
 
@@ -15,6 +16,8 @@ from tests.support import installs, models
 from tests.support.scripted import Stack
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Triton reads this when it is imported.
+os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,12 +1,13 @@
-"""A worker of each engine on a GPU, with random weights, against the HF engine on a CPU."""
+"""Real servers on a GPU, or on its kernels in Triton's interpreter."""
 
 import re
 
 import pytest
 
+from harness.api import served
 from harness.processes import Process
 from tests.support import models
-from tests.support.devices import CUDA
+from tests.support.devices import CUDA, TRITON
 
 PATTERN = "[a-z]{20} [0-9]{5}"
 REQUESTS = [
@@ -38,3 +39,16 @@ def test_a_gpu_answers_as_a_cpu_does(stack, engine, device, tmp_path):
             for name in ("cpu", "gpu")
         )
         assert gpu == pytest.approx(cpu, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", TRITON)
+def test_a_real_model_gives_transformers_text_through_the_triton_kernels(device):
+    # A system message in place of the template's long one, as the interpreter is slow.
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hi."}]
+    ids = models.reference_ids(models.SMOL, models.chat_ids(models.SMOL, messages), 3)
+    flags = [f"--device={device}", "--dtype=float32", "--engine-arg=attention=triton"]
+    with served(models.SMOL, "--engine=hf", *flags) as api:
+        text, _ = api.say(messages, max_tokens=3)
+        assert "The model runs" not in api.process.output
+    assert text == models.reference_tokenizer(models.SMOL).decode(ids, skip_special_tokens=True)

@@ -90,6 +90,7 @@ TINY = {
         "linear_num_value_heads": 4,
     },
     "gpt_oss": _SMALL | _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "qwen3_moe": _SMALL | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     "bloom": _SMALL | {"tie_word_embeddings": False},
 }
 

@@ -208,7 +208,7 @@ def test_the_longest_unused_adapter_makes_room(llama, alike, answers):
         assert steps.loaded(alike) == ["a0", "a1", "a3"]
         everyone = [greedy(adapter, 10 + n) for n, adapter in enumerate(alike * 2)]
         assert await steps.finish(*everyone) == [answers[adapter] for adapter in alike] * 2
-        ((stack,),) = engine._runner._layers._stacks.values()
+        ((stack,),) = engine._pipeline.runner._layers._stacks.values()
         assert {len(factors.down) for factors in stack.factors.values()} == {3}
 
     asyncio.run(scenario())
@@ -319,7 +319,7 @@ def test_what_a_worker_cannot_load_ends_alone_with_the_reason(llama, alike, answ
 
 def test_the_engine_compares_its_own_layers_too(llama, tmp_path):
     """A quantized checkpoint's files do not show its layers' shapes."""
-    layers = start(llama)._runner._layers
+    layers = start(llama)._pipeline.runner._layers
     bases = [
         models.make_offline(tmp_path / "wider", "llama", intermediate_size=96, **VOCABULARY),
         models.make_offline(tmp_path / "deeper", "llama", num_hidden_layers=3, **VOCABULARY),

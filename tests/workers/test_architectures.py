@@ -5,25 +5,27 @@ import random
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from corral.errors import SetupError
 from corral.protocol.wire import Sampling, Submit
+from corral.workers.engines.hf.attention.torch_backend import TorchBackend
+from corral.workers.engines.hf.models.cpu_linear import exact_kernel, int8_kernel
 from corral.workers.engines.hf.models.fused import can_fuse
-from corral.workers.engines.hf.models.projection import exact_kernel, int8_kernel
-from corral.workers.engines.hf.models.trial import PackingTrial
-from corral.workers.engines.hf.runner.packed import stock_decoder
+from corral.workers.engines.hf.models.stock import stock_decoder
+from corral.workers.engines.hf.models.trial import Trial
 from tests.support import models
-from tests.support.devices import CUDA
+from tests.support.devices import CUDA, PIPELINES
 from tests.support.hf_engine import generate, regex_grammar, run, start, tokens
 
 HYBRIDS = ["granitemoehybrid", "lfm2", "qwen3_5_text"]
-STOCK_CACHE = {"bloom", "gpt_oss"}
+STOCK_CACHE = {"bloom"}
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("device", "overlap"), PIPELINES)
 @pytest.mark.parametrize("architecture", models.TINY)
 def test_tokens_and_prompt_logprobs_match_under_chunking_and_preemption(
-    architecture, device, tmp_path, caplog
+    architecture, device, overlap, tmp_path, caplog
 ):
     folder, choose = models.make_offline(tmp_path, architecture), random.Random(0).choices
     shared = choose(range(20, 40000), k=20)
@@ -38,7 +40,7 @@ def test_tokens_and_prompt_logprobs_match_under_chunking_and_preemption(
         for index, prompt in enumerate(prompts)
     ]
     results, engine = generate(
-        folder, submits, "kv_cache_tokens=128", "max_num_batched_tokens=16", device=device
+        folder, submits, "kv_cache_tokens=128", "max_num_batched_tokens=16", overlap, device=device
     )
 
     assert ("stock cache" in caplog.text) == (architecture in STOCK_CACHE)
@@ -180,11 +182,11 @@ def test_forced_tokens_take_one_step_and_change_nothing(architecture, tmp_path):
     assert tokens(rest) == tokens(slow)[9:]
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("device", "overlap"), PIPELINES)
 @pytest.mark.parametrize("architecture", HYBRIDS)
-def test_a_hybrid_goes_on_from_the_states_of_earlier_turns(architecture, device, tmp_path):
+def test_a_hybrid_goes_on_from_the_states_of_earlier_turns(architecture, device, overlap, tmp_path):
     folder, choose = models.make_offline(tmp_path, architecture), random.Random(0).choices
-    engine = start(folder, device=device)
+    engine = start(folder, overlap, device=device)
 
     def ask(prompt, salt=""):
         submit = Submit(prompt, 20, sampling=Sampling(temperature=0), cache_salt=salt)
@@ -207,19 +209,22 @@ def test_a_hybrid_goes_on_from_the_states_of_earlier_turns(architecture, device,
     assert ask(first, salt="another key")[1] == 0
 
 
-def test_attention_sinks_are_noticed_however_little_they_change_the_logits(tmp_path, caplog):
-    folder = models.make_offline(tmp_path, "gpt_oss")
-    models.edit_tensors(
-        folder, lambda all_: {k: v - 30 if k.endswith("sinks") else v for k, v in all_.items()}
+def test_an_input_of_attention_is_noticed_however_little_it_changes_the_logits(
+    tmp_path, caplog, monkeypatch
+):
+    forward = LlamaAttention.forward
+    monkeypatch.setattr(
+        LlamaAttention, "forward", lambda *all, **named: forward(*all, **named, tilt=torch.zeros(1))
     )
-    start(folder, dtype="bfloat16")
-    assert "unbatched, because its attention also takes s_aux" in caplog.text
+    start(models.make_offline(tmp_path, "llama"))
+    assert "unbatched, because its attention also takes tilt" in caplog.text
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("float16", 0.01)])
 def test_the_trial_in_sixteen_bits_allows_only_what_rounding_explains(dtype, error, tmp_path):
     folder = models.make_offline(tmp_path, "llama", initializer_range=0.05)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
-    trial, decoder = PackingTrial(model, 256), stock_decoder(model)
+    trial, decoder = Trial(model, 256, 8), stock_decoder(model)
     assert trial.switch_model() is None
-    assert "differ" in trial.problem_in_run(lambda *batch: decoder(*batch) * (1 + error))
+    backend = TorchBackend(model.device)
+    assert "differ" in trial.problem_in_run(lambda batch: decoder(batch) * (1 + error), backend)

@@ -8,8 +8,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from corral.protocol.wire import Sampling, Submit
+from corral.workers.engines.hf.models.cpu_linear import exact_kernel
 from corral.workers.engines.hf.models.fused import can_fuse
-from corral.workers.engines.hf.models.projection import exact_kernel, replace_linears
+from corral.workers.engines.hf.models.projection import replace_linears
 from tests.support import models
 from tests.support.hf_engine import generate, tokens
 

@@ -9,14 +9,22 @@ from transformers import AutoModelForCausalLM
 from corral.errors import SetupError
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
-from corral.workers.engines.device import choose_embedding_dtype
-from corral.workers.engines.hf import startup as loading
-from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.device import Card, choose_embedding_dtype
+from corral.workers.engines.hf.attention.cache import KVCache
+from corral.workers.engines.hf.attention.torch_backend import TorchBackend
+from corral.workers.engines.hf.models.paths import Path
+from corral.workers.engines.hf.models.stock import stock_decoder
+from corral.workers.engines.hf.models.trial import Trial
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.pooling import PoolingEngine
-from corral.workers.engines.hf.runner.batch import KVCache
-from corral.workers.engines.hf.runner.memory import count_slots
-from corral.workers.engines.hf.runner.packed import PackedRunner, stock_decoder
+from corral.workers.engines.hf.runner import memory
+from corral.workers.engines.hf.runner.memory import (
+    choose_batch_sizes,
+    count_cache_tokens,
+    count_slots,
+    packed_room,
+)
+from corral.workers.engines.hf.runner.packed import PackedRunner
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import run, start
@@ -26,15 +34,16 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return models.make_offline(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+    return models.make_offline(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text", vocab_size=8000)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_caches_are_allocated_at_load_and_cudnn_attention_is_off(hybrid, device):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    runner = start(hybrid, "kv_cache_tokens=4000", "max_num_seqs=5", device=device)._runner
-    assert [len(tensor) for layer in runner._cache._layers for tensor in layer] == [4000, 4000]
-    assert [len(states) for states in runner._states._layers.values()] == [15, 15]
+    runner = start(hybrid, "kv_cache_tokens=4000", "max_num_seqs=5", device=device)._pipeline.runner
+    # With the spare block.
+    assert [len(tensor) for layer in runner.cache.layers for tensor in layer] == [4008, 4008]
+    assert [len(states) for states in runner.states._layers.values()] == [15, 15]
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -53,37 +62,60 @@ def test_a_block_larger_than_memory_is_refused(hybrid):
 
 
 def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, monkeypatch):
-    """The sizing takes the CPU for a GPU of 100 MB, on which a step takes 60."""
+    """The sizing takes the CPU for a GPU of 100 MB, on which a prefill takes 20."""
     model = AutoModelForCausalLM.from_pretrained(hybrid).requires_grad_(False)
-    trial, decoder, shapes = PackingTrial(model, 10**6), stock_decoder(model), []
+    trial, decoder, shapes = Trial(model, 5000, 8), stock_decoder(model), []
     assert trial.switch_model() is None
 
-    def noting_shapes(batch, rows):
-        shapes.append((len(rows), int(batch.positions.max())))
-        return decoder(batch, rows)
+    def noting_shapes(batch):
+        shapes.append((len(batch.logit_rows), int(batch.position_ids.max())))
+        return decoder(batch)
 
     for name, result in {
         "mem_get_info": (10**8, 10**8),
         "memory_reserved": 0,
         "memory_allocated": 10**6,
         "reset_peak_memory_stats": None,
-        "max_memory_allocated": 61 * 10**6,
+        "max_memory_allocated": 21 * 10**6,
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, result=result: result)
-    monkeypatch.setattr(loading, "PackedRunner", lambda *parts: PackedRunner(*parts[:3], CPU))
+    monkeypatch.setattr(memory, "PackedRunner", lambda *parts: PackedRunner(*parts[:4], CPU))
+    monkeypatch.setattr(memory, "describe_card", lambda device: Card("small", 10**8, 1, 0))
     trial.device = torch.device("cuda")
     options = Options(max_num_batched_tokens=20, max_num_seqs=100)
-    loaded = loading._allocate(model, noting_shapes, None, trial, options, context=5000, asked=None)
+    room = packed_room(Path(noting_shapes, TorchBackend(CPU)), trial, options)
     assert shapes == [(20, 4999)]
-    left = 4 * 10**7 - 300 * trial.states.bytes_per_slot
-    assert loaded.cache_tokens == int(left * 0.8) // trial.cache.bytes_per_token
+    sampling = 100 * trial.vocab_size * 12
+    left = 8 * 10**7 - sampling - 300 * trial.states.bytes_per_slot
+    tokens = count_cache_tokens(options, trial.device, room, 5000, None)
+    assert tokens == int(left * 0.8) // trial.cache.bytes_per_token
+
+    trial.context = 8  # Several sequences still fill a step.
+    packed_room(Path(noting_shapes, TorchBackend(CPU)), trial, options)
+    assert shapes[1:] == [(20, 7)]
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes", "sizes"),
+    [
+        ("NVIDIA GeForce RTX 4090", 24, (256, 2048)),
+        ("NVIDIA A100-SXM4-80GB", 79, (256, 2048)),
+        ("NVIDIA H100 80GB HBM3", 79, (1024, 8192)),
+        ("NVIDIA B200", 178, (1024, 16384)),
+    ],
+)
+def test_batch_sizes_follow_the_card_unless_they_are_given(name, gibibytes, sizes, monkeypatch):
+    monkeypatch.setattr(memory, "describe_card", lambda device: Card(name, gibibytes << 30, 1, 0))
+    cuda = torch.device("cuda")
+    assert choose_batch_sizes(Options(), cuda) == sizes
+    assert choose_batch_sizes(Options(max_num_seqs=3), cuda) == (3, sizes[1])
 
 
 def test_fewer_sequences_run_at_once_where_their_states_do_not_fit(caplog):
     cuda, megabyte = torch.device("cuda"), 2**20
-    assert count_slots(Options(), cuda, 60_000 * megabyte, 50 * megabyte) == (64, 128)
+    assert count_slots(64, cuda, 60_000 * megabyte, 50 * megabyte) == (64, 128)
     assert not caplog.text
-    assert count_slots(Options(), cuda, 3000 * megabyte, 50 * megabyte) == (10, 10)
+    assert count_slots(64, cuda, 3000 * megabyte, 50 * megabyte) == (10, 10)
     assert "the states of 10 sequences" in caplog.text
 
 

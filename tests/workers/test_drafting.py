@@ -6,18 +6,24 @@ import pytest
 import torch
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.runner.step import compute_step
+from corral.workers.engines.hf.runner.step import Step
 from corral.workers.engines.hf.scheduling.drafting import PromptLookup
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
+from corral.workers.sampling import sampler as torch_sampler
+from corral.workers.sampling import triton_sampler
+from corral.workers.sampling.grammar import Grammars
 from tests.support import models
-from tests.support.devices import CUDA
+from tests.support.devices import PIPELINES
 from tests.support.hf_engine import regex_grammar, run, start, tokens
+from tests.support.recording import triton_launches
 
 
 def test_the_draft_follows_the_longest_match_and_then_the_latest():
-    assert PromptLookup([1, 2, 3, 4, 9, 2, 5, 1, 2]).draft(2, 0) == [3, 4]
-    assert PromptLookup([1, 2, 3, 1, 2, 4, 5, 1, 2]).draft(2, 0) == [4, 5]
-    assert PromptLookup([7, 8, 7, 8]).draft(5, 0) == [7, 8, 7, 8, 7]
-    assert PromptLookup([1, 2, 3]).draft(5, 0.01) == PromptLookup([1]).draft(5, 0.01) == []
+    assert PromptLookup([1, 2, 3, 4, 9, 2, 5, 1, 2]).draft(2, 0).tokens == [3, 4]
+    assert PromptLookup([1, 2, 3, 1, 2, 4, 5, 1, 2]).draft(2, 0).tokens == [4, 5]
+    assert PromptLookup([7, 8, 7, 8]).draft(5, 0).tokens == [7, 8, 7, 8, 7]
+    assert PromptLookup([7, 8, 9, 7]).draft(3, 0, unknown=1).tokens == [9, 7, 8]
+    assert PromptLookup([1, 2, 3]).draft(5, 0.01) == PromptLookup([1]).draft(5, 0.01) == ([], 0)
 
 
 def test_drafts_grow_while_a_text_is_copied_and_end_when_guesses_fail():
@@ -26,14 +32,14 @@ def test_drafts_grow_while_a_text_is_copied_and_end_when_guesses_fail():
     lookup, lengths = PromptLookup(text), []
     for token in source[:40]:
         text.append(token)
-        lengths.append(len(lookup.draft(8, 0.3)))
+        lengths.append(len(lookup.draft(8, 0.3).tokens))
     assert lengths[0] == 0 and lengths == sorted(lengths) and lengths[-1] == 8
-    assert lookup.draft(8, 0.3, least_gain=7) and not lookup.draft(8, 0.3, least_gain=8)
+    assert 7 <= lookup.draft(8, 0.3).gain < 8
 
     choose = random.Random(0).choice
     for _ in range(200):
         text.append(choose(source))
-    assert lookup.draft(8, 0.15) == []
+    assert lookup.draft(8, 0.15).tokens == []
 
 
 def submits():
@@ -56,24 +62,24 @@ def submits():
     ]
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("device", "overlap"), PIPELINES)
 @pytest.mark.parametrize(
     "architecture", ["mistral", "gemma2", "granitemoehybrid", "lfm2", "qwen3_5_text"]
 )
 def test_the_answer_is_the_same_with_and_without_drafts(
-    architecture, device, tmp_path, monkeypatch
+    architecture, device, overlap, tmp_path, monkeypatch
 ):
     folder, checked = models.make_offline(tmp_path, architecture), []
 
-    def noting_drafts(runner, chunks):
-        outputs = compute_step(runner, chunks)
-        checked.extend((chunk.accepted, len(chunk.draft)) for chunk in chunks if chunk.draft)
-        return outputs
+    def noting_drafts(step, commit=Step.commit):
+        results = commit(step)
+        checked.extend((each.accepted, len(each.draft)) for each in step._chunks if each.draft)
+        return results
 
-    monkeypatch.setattr("corral.workers.engines.hf.engine.compute_step", noting_drafts)
-    plain = run(start(folder, "draft_tokens=0", device=device), submits())
+    monkeypatch.setattr(Step, "commit", noting_drafts)
+    plain = run(start(folder, "draft_tokens=0", "async_scheduling=false", device=device), submits())
     assert not checked
-    engine = start(folder, device=device)
+    engine = start(folder, overlap, device=device)
     alone = [run(engine, [submit])[0] for submit in submits()]
     # The second time, they also start from what the drafts have left in the cache.
     for results in (alone, run(engine, submits())):
@@ -99,14 +105,14 @@ def logprobs(outputs):
 
 def test_tokens_before_a_fault_in_the_same_step_are_delivered(tmp_path):
     engine = start(models.make_offline(tmp_path, "llama"))
-    stock = engine._runner.run
+    stock = engine._pipeline.runner.run
 
-    def spoiled(chunks):
-        logits = stock(chunks)
+    def spoiled(plan, previous):
+        logits = stock(plan, previous)
         logits[2:] = torch.nan
         return logits
 
-    engine._runner.run = spoiled
+    engine._pipeline.runner.run = spoiled
     sampling = Sampling(temperature=0, logit_bias={300: 99.0})
     (outputs,) = run(engine, [Submit([300] * 12, 20, sampling=sampling)])
     assert [(len(each.token_ids), each.finish) for each in outputs] == [
@@ -114,3 +120,25 @@ def test_tokens_before_a_fault_in_the_same_step_are_delivered(tmp_path):
         (2, None),
         (0, "error"),
     ]
+
+
+@pytest.mark.parametrize("sampler", [torch_sampler, triton_sampler], ids=["torch", "triton"])
+def test_a_step_reads_back_once_whatever_its_grammars_drafts_and_logprobs(
+    sampler, tmp_path, monkeypatch
+):
+    """The logits are on the meta device, which has no values, so any other read would raise."""
+    grammars = Grammars(models.profile(models.make_offline(tmp_path, "llama")), 8000)
+    chunks = []
+    for submit in [*submits(), Submit([5, 6, 7], 0, score_from=1, score_next=[8, 9])]:
+        sequence = Sequence(submit, submit.grammar and grammars.matcher(submit))
+        chunks.append(Chunk.of(sequence, 0, sequence.length))
+        chunks[-1].add_draft([300, 301] if submit.max_tokens else [])
+    logits = torch.empty(sum(len(each.logit_positions) for each in chunks), 8000, device="meta")
+
+    downloads = []
+    monkeypatch.setattr("corral.workers.engines.hf.runner.step.Download", downloads.append)
+    with triton_launches([], run=False):
+        Step(chunks, logits, sampler)
+    # Tokens: three for each draft, but one where a grammar rules it out, and one for the last.
+    # Scores: for the first's three tokens, one of a grammar's, and the last's four.
+    assert [download.shape for download in downloads] == [(5 * 3 + 2 + 1 + (3 + 1 + 4) * 5,)]

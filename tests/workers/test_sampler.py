@@ -1,6 +1,6 @@
+import random
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.scheduling.sequence import Sequence
 from corral.workers.sampling.history import History
-from corral.workers.sampling.noise import draw_in_parallel, seeded_uniforms
+from corral.workers.sampling.noise import noise_keys, uniforms
 from corral.workers.sampling.sampler import _least_kept, choose_tokens, sample
 from tests.support.devices import CUDA
 
@@ -24,15 +23,8 @@ EVERY_SETTING = [
 
 
 def sequence(prompt=(0,), generated=(), stop_ids=(), **sampling):
-    return Sequence(
-        Submit(
-            list(prompt),
-            99,
-            stop_ids=frozenset(stop_ids),
-            sampling=Sampling(**sampling),
-            resume_ids=list(generated),
-        )
-    )
+    submit = Submit(list(prompt), 99, stop_ids=frozenset(stop_ids), sampling=Sampling(**sampling))
+    return History(submit, [*prompt, *generated])
 
 
 def greedy(logits, **settings):
@@ -55,13 +47,13 @@ def greedy(logits, **settings):
 )
 @pytest.mark.parametrize("seeded", [False, True])
 def test_draws_follow_the_distribution_that_transformers_would_draw_from(settings, warpers, seeded):
-    torch.manual_seed(0)
+    random.seed(0)
     logits, draws = torch.tensor([[1.0, 2.0, 0.0, 1.5, -1.0, 0.5]]), 6000
     scores = logits / settings.get("temperature", 1)
     for warper in warpers:
         scores = warper(None, scores)
     sequences = [sequence(seed=seed if seeded else None, **settings) for seed in range(draws)]
-    counts = Counter(sample(logits.repeat(draws, 1), sequences))
+    counts = Counter(sample(logits.repeat(draws, 1), sequences).tolist())
     for token, probability in enumerate(scores.softmax(-1)[0].tolist()):
         assert counts[token] / draws == pytest.approx(probability, abs=0.025 if probability else 0)
 
@@ -104,7 +96,7 @@ def test_min_tokens_holds_off_every_stop_id_even_against_a_bias():
 
 def test_a_row_that_is_not_a_number_fails_alone():
     logits = torch.tensor([[torch.nan, 1.0], [0.0, 50.0]])
-    assert sample(logits, [sequence(top_p=0.5), sequence()]) == [None, 1]
+    assert sample(logits, [sequence(top_p=0.5), sequence()]).tolist() == [-1, 1]
 
 
 def histories(settings, device):
@@ -121,10 +113,10 @@ def test_each_row_of_a_mixed_batch_gets_what_it_gets_alone_on_a_cpu(device):
     for seed in range(20):
         logits = torch.randn(len(EVERY_SETTING), 12, generator=torch.manual_seed(seed))
         alone = [
-            sample(row[None].clone(), [history])[0]
+            sample(row[None].clone(), [history]).item()
             for row, history in zip(logits, histories(EVERY_SETTING, "cpu"), strict=True)
         ]
-        assert sample(logits.to(device), histories(EVERY_SETTING, device)) == alone
+        assert sample(logits.to(device), histories(EVERY_SETTING, device)).tolist() == alone
 
 
 def test_choosing_reads_nothing_back_from_a_device():
@@ -149,10 +141,19 @@ def test_choosing_never_waits_for_a_gpu(device):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("size", [1, 7, 100_352])
-def test_a_seeds_numbers_on_a_device_are_numpys_to_the_bit(device, size):
-    keys = [(0, 0), (5, 1), (2**64 - 1, 70_000)]
-    expected = [np.random.default_rng(list(key)).random(size, dtype=np.float32) for key in keys]
-    assert np.array_equal(seeded_uniforms(keys, size, torch.device(device)).cpu().numpy(), expected)
-    bits = draw_in_parallel(keys, size, torch.device(device)).cpu().numpy().view(np.uint64)
-    assert np.array_equal(bits, [np.random.PCG64(list(key)).random_raw(size) for key in keys])
+def test_a_keys_numbers_are_those_of_splitmix64(device):
+    # The generator's first outputs for this seed, as its reference implementation gives them.
+    outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
+    expected = [((output >> 41) + 0.5) / 2**23 for output in outputs]
+    assert uniforms(torch.tensor([1234567], device=device), 4)[0].tolist() == expected
+
+
+def test_seeds_places_and_tokens_have_numbers_that_are_unrelated():
+    seeds, places = [0, 1, 2, 2**63, 2**64 - 1], range(6)
+    sequences = [sequence(generated=[0] * place, seed=seed) for seed in seeds for place in places]
+    rows = uniforms(torch.from_numpy(noise_keys(sequences)), 20_001)
+    assert rows.min() > 0 and rows.max() < 1
+    assert rows.mean(dim=1).tolist() == pytest.approx([0.5] * 30, abs=0.01)
+    # Also by one token, or a later place would reuse an earlier one's numbers.
+    correlations = torch.cat([rows[:, 1:], rows[:, :-1]]).corrcoef() - torch.eye(60)
+    assert correlations.abs().max() < 0.03

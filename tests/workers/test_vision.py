@@ -12,10 +12,10 @@ import pytest
 from transformers import AutoModelForImageTextToText
 
 from corral.settings import AdapterSettings, EngineSettings, GatewaySettings, WorkerSettings
-from corral.workers.engines.hf import engine as hf_engine
 from corral.workers.engines.hf.engine import HfEngine
 from corral.workers.engines.hf.models.loading import ModelLoader
-from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.hf.models.trial import Trial
+from corral.workers.engines.hf.runner.pipeline import Pipeline
 from corral.workers.engines.hf.vision import encoder as vision
 from harness.api import Api
 from harness.pictures import picture
@@ -88,7 +88,7 @@ def test_answers_equal_transformers_in_chunks_in_a_batch_and_from_the_cache(
 
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen3_vl"])
 def test_a_model_on_its_stock_cache_sees_too(gateway, architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr(PackingTrial, "switch_model", lambda self: "the test says so")
+    monkeypatch.setattr(Trial, "switch_model", lambda self: "the test says so")
     serve(gateway, make_seeing(tmp_path, architecture), "max_num_batched_tokens=7")
     check(gateway, tmp_path, CHATS)
 
@@ -158,8 +158,8 @@ def test_a_chat_that_outgrows_the_cache_still_finds_its_images_there(gateway, tm
 
 
 def test_only_the_requests_that_can_run_hold_images(gateway, tmp_path, monkeypatch, encodings):
-    may_step, step = threading.Event(), hf_engine.compute_step
-    monkeypatch.setattr(hf_engine, "compute_step", lambda *all: may_step.wait(60) and step(*all))
+    may_step, step = threading.Event(), Pipeline.advance
+    monkeypatch.setattr(Pipeline, "advance", lambda *all: may_step.wait(60) and step(*all))
     engine = serve(gateway, make_seeing(tmp_path, "gemma3"), "max_num_seqs=1")
     with ThreadPoolExecutor(1) as pool:
         seeing = pool.submit(check, gateway, tmp_path, CHATS[:2])
@@ -172,8 +172,8 @@ def test_only_the_requests_that_can_run_hold_images(gateway, tmp_path, monkeypat
 
 
 def test_one_keys_images_do_not_keep_anothers_waiting(tmp_path, monkeypatch):
-    step = hf_engine.compute_step
-    monkeypatch.setattr(hf_engine, "compute_step", lambda *all: time.sleep(0.02) or step(*all))
+    step = Pipeline.advance
+    monkeypatch.setattr(Pipeline, "advance", lambda *all: time.sleep(0.02) or step(*all))
     with Stack(GatewaySettings(api_key=["unused", "other"])) as stack:
         engine = serve(stack, make_seeing(tmp_path, "gemma3"), "max_num_seqs=2", "draft_tokens=0")
         other = Api(stack.url, stack.model, "other")

@@ -1,12 +1,40 @@
 """Chooses a model's device and precision, and measures free memory."""
 
 import ctypes
+import functools
 import platform
+from typing import NamedTuple
 
 import torch
 
 from corral.errors import SetupError
 from corral.runtime.memory import available_bytes
+
+
+class Card(NamedTuple):
+    """What kernels and batch sizes are chosen by."""
+
+    name: str
+    memory: int
+    processors: int
+    shared_memory: int
+    """The most that one program may use."""
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Data centres' cards have 163 KiB or more, and the others 99."""
+        return self.shared_memory >= 160 * 2**10
+
+
+@functools.cache
+def describe_card(device: torch.device) -> Card:
+    """Describe a GPU, or else Triton's interpreter, which runs one program at a time."""
+    if device.type != "cuda":
+        return Card("interpreter", memory=0, processors=1, shared_memory=0)
+    card = torch.cuda.get_device_properties(device)
+    # Only NVIDIA's cards give more on request.
+    shared_memory = getattr(card, "shared_memory_per_block_optin", 0)
+    return Card(card.name, card.total_memory, card.multi_processor_count, shared_memory)
 
 
 def choose_device(asked: str) -> torch.device:

@@ -13,7 +13,7 @@ from corral.protocol.wire import Submit
 
 
 class Matcher:
-    """Tracks one sequence's place in its grammar. It is never shared or reused."""
+    """Tracks one sequence's place in its grammar. It is never shared."""
 
     def __init__(self, state: LLMatcher) -> None:
         self._state = state
@@ -27,6 +27,9 @@ class Matcher:
     def satisfied(self) -> bool:
         """Whether the text so far is a valid whole, though more may be allowed."""
         return self._state.is_accepting()
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._state.deep_copy())
 
     def allowed(self) -> bytearray:
         """Return a byte for each token id, which is zero if that token may not come next."""

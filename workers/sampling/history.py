@@ -1,6 +1,7 @@
 """What the choice of a sequence's next token depends on."""
 
 import functools
+import random
 from collections.abc import Sized
 from typing import Generic, TypeVar
 
@@ -13,7 +14,10 @@ Tokens = TypeVar("Tokens", bound=Sized)
 
 
 class History(Generic[Tokens]):
-    """A sequence's settings, and its prompt and answer so far as a list or a tensor."""
+    """A sequence's settings, and its prompt and answer so far as a list, an array or a tensor."""
+
+    bitmask: NDArray[np.uint32] | None = None
+    """A bit for each token id, which is zero if a grammar rules that token out."""
 
     def __init__(self, submit: Submit, tokens: Tokens) -> None:
         self.submit = submit
@@ -26,6 +30,23 @@ class History(Generic[Tokens]):
     @property
     def may_stop(self) -> bool:
         return self.generated >= self.submit.sampling.min_tokens
+
+    @functools.cached_property
+    def seed(self) -> int:
+        seed = self.submit.sampling.seed
+        return random.getrandbits(64) if seed is None else seed
+
+    @functools.cached_property
+    def is_penalized(self) -> bool:
+        """Whether a setting changes the logits before a token is drawn from them."""
+        sampling = self.submit.sampling
+        return bool(
+            sampling.logit_bias
+            or sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.min_tokens
+        )
 
     @functools.cached_property
     def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

@@ -1,78 +1,56 @@
 """The random numbers of a seed: one for each token of the vocabulary, at each place of an answer.
 
-They are numpy's PCG64 stream for `[seed, place]`. Every release and engine must draw the same ones,
-or a seeded answer would change when it moves to another worker.
+They come from SplitMix64, whose nth output is a hash of its key plus n steps. So no number depends
+on another, and every engine and device draws the same ones. An answer needs that to go on unchanged
+at another worker.
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from corral.workers.sampling.transfer import upload
+from corral.workers.sampling.history import History
 
-Key = tuple[int, int]
-"""A seed, and the number of tokens that the answer has so far."""
-
-_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
-_MODULUS = 2**128
-
-
-def seeded_uniforms(keys: Sequence[Key], size: int, device: torch.device) -> Tensor:
-    """Return a row of `size` float32 numbers in [0, 1) for each key."""
-    draw = (
-        _draw_in_turn if device.type in ("cpu", "mps") else draw_in_parallel
-    )  # No float64 on MPS.
-    halves = draw(keys, (size + 1) // 2, device).view(torch.int32)[:, :size]
-    # As numpy makes a float: from the top 24 bits of each half, the lower half first.
-    return halves.bitwise_right_shift_(8).bitwise_and_(0xFFFFFF).float().mul_(2**-24)
+# As signed numbers, because torch has little arithmetic for unsigned ones.
+STEP = 0x9E3779B97F4A7C15 - 2**64
+FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
 
-def _draw_in_turn(keys: Sequence[Key], count: int, device: torch.device) -> Tensor:
-    rows = np.stack([np.random.PCG64(key).random_raw(count) for key in keys])
-    return torch.from_numpy(rows.view(np.int64)).to(device)
+def noise_keys(histories: Sequence[History[Any]]) -> NDArray[np.int64]:
+    """Return the key of each sequence's next token, from its seed and its answer's length."""
+    seeds = np.array([each.seed % 2**64 for each in histories], np.uint64).view(np.int64)
+    places = np.array([each.generated for each in histories], np.int64)
+    keys: NDArray[np.int64] = _hash(_hash(seeds) + places * STEP)
+    return keys
 
 
-def draw_in_parallel(keys: Sequence[Key], count: int, device: torch.device) -> Tensor:
-    """Return each generator's first `count` outputs of 64 bits, in a few operations on a device."""
-    low, high = _states(keys, count, device)
-    # PCG's output: the halves' XOR, rotated right by the top six bits.
-    bits, turn = low.bitwise_xor_(high), (high >> 58) & 63
-    return (bits >> turn) & ~(-2 << (63 - turn)) | (bits << (-turn & 63))
+def uniforms(keys: Tensor, size: int) -> Tensor:
+    """Return a row of `size` float32 numbers between 0 and 1 for each key."""
+    bits: Tensor = _hash(keys[:, None] + _steps(size, keys.device))
+    bits >>= 41
+    bits &= 2**23 - 1
+    return bits.float().add_(0.5).mul_(2**-23)
 
 
-def _states(keys: Sequence[Key], count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the low and high 64 bits of each generator's next `count` states.
+def _hash(numbers: Any) -> Any:
+    """Mix the bits of an array or a tensor in place.
 
-    The generator is linear: state n is `start + stride * sums[n]`, and the sums are the same for
-    every seed. In digits of 16 and 32 bits that is a matrix product, which float64 holds exactly.
+    SplitMix64's last round is left out, as it changes none of the 31 highest bits.
     """
-    terms = []
-    for key in keys:
-        state = np.random.PCG64(key).state["state"]
-        start = state["state"]
-        stride = (_MULTIPLIER - 1) * start + state["inc"]
-        terms += [start, *(stride << shift for shift in range(0, 128, 16))]
-    factors = upload(_digits(terms, "<u4"), device, torch.float64).view(len(keys), -1, 4)
-    first, second, third, fourth = (factors.mT @ _sums(count, device)).long().unbind(1)
-    carry = (second + (first >> 32)) >> 32
-    return first + (second << 32), third + (fourth << 32) + carry
+    for shift, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER)):
+        shifted = numbers >> shift
+        shifted &= 2 ** (64 - shift) - 1  # A signed shift brings in copies of the sign.
+        numbers ^= shifted
+        numbers *= multiplier
+    return numbers
 
 
 @functools.cache
-def _sums(count: int, device: torch.device) -> Tensor:
-    """Return a column for each n: a 1, and the digits of the multiplier's first n powers' sum."""
-    sums = itertools.accumulate(
-        range(count - 1), lambda total, _: (total * _MULTIPLIER + 1) % _MODULUS, initial=1
-    )
-    columns = np.vstack([np.ones(count), _digits(list(sums), "<u2").T])
-    return upload(columns, device, torch.float64)
-
-
-def _digits(numbers: list[int], digit_type: str) -> np.ndarray:
-    """Return a row for each number's lowest 128 bits, with the lowest digit first."""
-    data = b"".join((number % _MODULUS).to_bytes(16, "little") for number in numbers)
-    return np.frombuffer(data, digit_type).reshape(len(numbers), -1).astype(np.float64)
+def _steps(size: int, device: torch.device) -> Tensor:
+    return torch.arange(1, size + 1, device=device) * STEP

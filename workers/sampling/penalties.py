@@ -1,4 +1,4 @@
-"""Applies logit biases, penalties and `min_tokens` to a whole batch of logits."""
+"""Applies grammars, logit biases, penalties and `min_tokens` to a whole batch of logits."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +16,24 @@ Rows = Mapping[int, History[Any]]
 
 def penalize(logits: Tensor, rows: Rows) -> None:
     """Change each of these rows by its own settings, in place."""
-    _add_biases(logits, rows)
-    _penalize_repetition(logits, rows)
-    _penalize_presence_and_frequency(logits, rows)
-    _forbid_early_stops(logits, rows)
+    _apply_bitmasks(logits, rows)
+    penalized = {row: each for row, each in rows.items() if each.is_penalized}
+    _add_biases(logits, penalized)
+    _penalize_repetition(logits, penalized)
+    _penalize_presence_and_frequency(logits, penalized)
+    _forbid_early_stops(logits, penalized)
+
+
+def _apply_bitmasks(logits: Tensor, rows: Rows) -> None:
+    masks = {row: each.bitmask for row, each in rows.items() if each.bitmask is not None}
+    if not masks:
+        return
+    device, size = logits.device, logits.shape[1]
+    octets = upload(np.stack(list(masks.values())).view(np.uint8), device, torch.uint8)
+    bits = upload([1 << place for place in range(8)], device, torch.uint8)
+    ruled_out = (octets[:, :, None] & bits).flatten(1)[:, :size] == 0
+    index = upload(list(masks), device, torch.int64)
+    logits.index_copy_(0, index, logits.index_select(0, index).masked_fill_(ruled_out, -torch.inf))
 
 
 def _add_biases(logits: Tensor, rows: Rows) -> None:
@@ -68,11 +82,16 @@ def _forbid_early_stops(logits: Tensor, rows: Rows) -> None:
 def _places(logits: Tensor, ids_by_row: dict[int, Any]) -> Tensor:
     """Return where each row's token ids lie in the flattened logits."""
     device, size = logits.device, logits.shape[1]
-    ids = torch.cat([torch.as_tensor(each, dtype=torch.int64) for each in ids_by_row.values()])
+    ids = torch.cat([_as_tensor(each) for each in ids_by_row.values()])
     starts = upload([row * size for row in ids_by_row], device, torch.int64)
     lengths = upload([len(each) for each in ids_by_row.values()], device, torch.int64)
     offsets = starts.repeat_interleave(lengths, output_size=len(ids))
     return upload(ids, device, torch.int64) + offsets
+
+
+def _as_tensor(ids: Any) -> Tensor:
+    # numpy copies an `array` whole, where torch would take it number by number.
+    return ids.long() if isinstance(ids, Tensor) else torch.from_numpy(np.array(ids, np.int64))
 
 
 def _at_places(logits: Tensor, by_row: dict[int, float], places: Tensor) -> Tensor:

@@ -1,16 +1,24 @@
 """Samples tokens from a batch of logits, each row by its own sequence's settings."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from corral.protocol.wire import Logprob, Sampling
 from corral.workers.sampling.history import History
-from corral.workers.sampling.noise import seeded_uniforms
+from corral.workers.sampling.noise import noise_keys, uniforms
 from corral.workers.sampling.penalties import Rows, penalize
 from corral.workers.sampling.transfer import upload
+
+
+class Sampler(Protocol):
+    """What this module does with torch, and `triton_sampler` with kernels. Neither reads back."""
+
+    def sample(self, logits: Tensor, histories: Sequence[History[Any]]) -> Tensor: ...
+
+    def score(self, logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor: ...
 
 
 def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
@@ -30,22 +38,27 @@ def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
     return tokens
 
 
-def sample(logits: Tensor, histories: Sequence[History[Any]]) -> list[int | None]:
-    """Return a token for each row, or None where no token has a chance. Overwrite `logits`."""
+def sample(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
+    """Return a token for each row, or -1 where no token has a chance. Overwrite `logits`."""
     tokens = choose_tokens(logits, dict(enumerate(histories)))
-    tokens = tokens.where(logits.amax(dim=-1).isfinite(), -1)
-    return [None if token < 0 else token for token in tokens.tolist()]
+    return tokens.masked_fill_(~logits.amax(dim=-1).isfinite(), -1)
 
 
-def score(logits: Tensor, token_ids: list[int], alternatives: int) -> list[Logprob]:
-    """Return each row's log-probability of its token, with the likeliest alternatives."""
-    logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
-    asked = torch.tensor([[token] for token in token_ids], device=logits.device)
-    ids = torch.cat([logprobs.topk(min(alternatives, logits.shape[1])).indices, asked], dim=1)
-    return [
-        Logprob(values[-1], list(zip(row[:-1], values[:-1], strict=True)))
-        for row, values in zip(ids.tolist(), logprobs.gather(1, ids).tolist(), strict=True)
-    ]
+def score(logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor:
+    """Return each row's log-probability of its token, and then its likeliest alternatives.
+
+    An alternative is two numbers, its id and its log-probability. float32 holds any id exactly.
+    """
+    logprobs = logits.log_softmax(dim=-1)
+    values, ids = logprobs.topk(alternatives)
+    pairs = torch.stack([ids.float(), values], dim=2).flatten(1)
+    return torch.cat([logprobs.gather(1, token_ids[:, None]), pairs], dim=1)
+
+
+def read_logprob(scores: list[float], alternatives: int) -> Logprob:
+    """Return a row of `score`, with this many of its alternatives."""
+    pairs = scores[1 : 1 + 2 * alternatives]
+    return Logprob(scores[0], list(zip(map(int, pairs[::2]), pairs[1::2], strict=True)))
 
 
 def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
@@ -62,12 +75,8 @@ def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
         floors = torch.maximum(floors, _least_kept(probabilities, settings)[:, None])
         probabilities.masked_fill_(probabilities < floors, 0)
     # A seed's numbers depend only on the place in the answer, so a resumed one goes on with them.
-    spare_seeds = torch.randint(2**62, [len(settings)]).tolist()
-    keys = [
-        (spare if s.seed is None else s.seed, each.generated)
-        for s, spare, each in zip(settings, spare_seeds, histories, strict=True)
-    ]
-    waits = seeded_uniforms(keys, logits.shape[1], logits.device).clamp_(min=1e-30).log_().neg_()
+    keys = upload(noise_keys(histories), logits.device, torch.int64)
+    waits = uniforms(keys, logits.shape[1]).log_().neg_()
     return _argmax(probabilities.div_(waits))
 
 

@@ -1,4 +1,4 @@
-"""Moves values to a device without waiting for the work that it has queued."""
+"""Moves values to and from a device without waiting for the work that it has queued."""
 
 from typing import Any
 
@@ -12,3 +12,16 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+class Download:
+    """A copy to the host, which waits only for the work that was queued before it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy

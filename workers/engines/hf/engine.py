@@ -1,4 +1,4 @@
-"""The HF engine's loop: schedule, run, finish."""
+"""The HF engine's loop: schedule a step, launch it, and deliver the outputs of the one before."""
 
 import asyncio
 import logging
@@ -16,9 +16,9 @@ from corral.workers.engines.adapters import AdapterCache, AdapterLimits, unable_
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.hf.lora.layers import HfAdapterStore
 from corral.workers.engines.hf.models.loading import ModelLoader
+from corral.workers.engines.hf.models.selection import check_options
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.runner.memory import count_adapter_bytes
-from corral.workers.engines.hf.runner.step import compute_step
 from corral.workers.engines.hf.scheduling.sequence import Sequence
 from corral.workers.engines.hf.startup import Loaded, load
 from corral.workers.engines.hf.thread import TensorThread
@@ -64,6 +64,7 @@ class HfEngine:
 
     def check(self) -> None:
         loader = ModelLoader(self._checkpoint, self._settings)
+        check_options(self._options, loader.device, self._settings.engine.quantize)
         if self._checkpoint.commit is None:
             loader.check_tensors()
 
@@ -71,13 +72,14 @@ class HfEngine:
         loaded = await self._thread.run(
             load, self._checkpoint, self._settings, self._options, self.context_length
         )
-        self._runner, self._scheduler = loaded.runner, loaded.scheduler
+        self._pipeline, self._scheduler = loaded.pipeline, loaded.scheduler
         self.context_length, self.vocab_size = loaded.context_length, loaded.vocab_size
         self.cache_tokens = loaded.cache_tokens
         self._grammars = await asyncio.to_thread(Grammars, self._profile, self.vocab_size)
         await self._start_adapters(loaded)
         if loaded.vision:
-            self._images = ImageCache(loaded.vision, self._options, self._settings.engine.threads)
+            size, threads = self._options.image_cache_bytes, self._settings.engine.threads
+            self._images = ImageCache(loaded.vision, size, self._scheduler.max_running, threads)
             self.features = (*self.features, "images")
 
     def close(self) -> None:
@@ -108,9 +110,10 @@ class HfEngine:
             cancelled, self._cancelled = self._cancelled & self._sequences.keys(), set()
             if cancelled:
                 yield self._finish([Output(key, finish="cancelled") for key in cancelled])
-            elif chunks := self._scheduler.schedule():
+            elif self._sequences:
+                chunks = self._pipeline.schedule()
                 self._count_load()
-                yield self._finish(await self._thread.run(compute_step, self._runner, chunks))
+                yield self._finish(await self._thread.run(self._pipeline.advance, chunks))
 
     async def _start_adapters(self, loaded: Loaded) -> None:
         settings, layers = self._settings.adapters, loaded.layers

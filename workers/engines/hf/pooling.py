@@ -91,7 +91,7 @@ class PoolingEngine:
         shortest, longest = length // 2 - 8, length * 3 // 2 + 8
         room = max((self._options.max_num_batched_tokens or 4096) // longest, 1)
         alike = (s for s in self._waiting if shortest <= len(s.prompt_ids) <= longest)
-        others = list(itertools.islice(alike, min(room, self._options.max_num_seqs) - 1))
+        others = list(itertools.islice(alike, min(room, self._options.max_num_seqs or 64) - 1))
         for submit in others:
             self._waiting.remove(submit.id)
         return [first, *others]

@@ -1,56 +1,44 @@
 """Builds a runner and a scheduler that fit a model and the machine."""
 
+import contextlib
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from corral.errors import SetupError
+from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.model.processor import load_processor
 from corral.settings import WorkerSettings
 from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
-from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
-from corral.workers.engines.hf.models.fused import FusedDecoder, can_fuse
 from corral.workers.engines.hf.models.loading import ModelLoader
-from corral.workers.engines.hf.models.modules import text_modules
-from corral.workers.engines.hf.models.projection import (
-    Projection,
-    exact_kernel,
-    int8_kernel,
-    replace_linears,
-)
-from corral.workers.engines.hf.models.trial import PackingTrial
+from corral.workers.engines.hf.models.paths import Path
+from corral.workers.engines.hf.models.selection import Prepared, check_options, prepare_model
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.runner.memory import (
-    count_cache_tokens,
-    count_slots,
-    prefill_bytes,
-    usable_bytes,
-)
-from corral.workers.engines.hf.runner.packed import (
-    Decoder,
-    PackedRunner,
-    Runner,
-    StockRunner,
-    stock_decoder,
-)
+from corral.workers.engines.hf.runner import memory, warmup
+from corral.workers.engines.hf.runner.memory import Room
+from corral.workers.engines.hf.runner.packed import PackedRunner, Runner
+from corral.workers.engines.hf.runner.pipeline import Pipeline
+from corral.workers.engines.hf.runner.stock import StockRunner
 from corral.workers.engines.hf.scheduling.blocks import BlockPool
 from corral.workers.engines.hf.scheduling.scheduler import NO_DRAFTING, Drafting, Scheduler
-from corral.workers.engines.hf.scheduling.slots import StateSlots
 from corral.workers.engines.hf.vision.encoder import VisionEncoder
+from corral.workers.sampling import sampler as torch_sampler
 
 log = logging.getLogger(__name__)
+
+# Up to about here, a step's launches can take longer than its arithmetic.
+_GRAPHED_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A loaded model's runner and scheduler, and the sizes that they support."""
+    """A loaded model's pipeline and scheduler, and the sizes that they support."""
 
-    runner: Runner
+    pipeline: Pipeline
     scheduler: Scheduler
     context_length: int
     vocab_size: int
@@ -58,17 +46,7 @@ class Loaded:
     layers: AdaptedLayers
     spare_bytes: int
     """The memory that the caches and a step leave free."""
-    vision: VisionEncoder | None = None
-
-
-@dataclass(frozen=True)
-class _Room:
-    """The memory that is left for the KV cache, and the sequences that it must serve."""
-
-    free_bytes: int
-    token_bytes: int
-    running: int
-    slots: StateSlots | None = None
+    vision: VisionEncoder | None
 
 
 @torch.no_grad()
@@ -77,39 +55,49 @@ def load(
 ) -> Loaded:
     """Load the model, choose the fastest runner that is exact for it, and allocate its caches."""
     loader = ModelLoader(checkpoint, settings)
-    use_device(loader.device)
-    model, device = loader.load(), loader.device
+    device, quantize = loader.device, settings.engine.quantize
+    check_options(options, device, quantize)
+    use_device(device)
+    model = loader.load()
     vision = _load_vision(checkpoint, model) if loader.with_vision else None
 
-    with watching_linears(model) as linears:
-        trial = PackingTrial(model, context)
-        problem = trial.switch_model()
-    if problem:
-        log.warning(
-            "%s runs on its stock cache, with nothing drafted and unbatched, because %s",
-            checkpoint.model,
-            problem,
+    with _explaining_failures(checkpoint, device):
+        trial, path, layers = prepared = prepare_model(
+            model, checkpoint.model, options, context, quantize
         )
-    decoder, projections = None if problem else stock_decoder(model), list[Projection]()
-    head, dtype = model.get_output_embeddings(), model.dtype
-    if decoder and device.type == "cpu":
-        decoder, projections = _prepare_for_cpu(model, trial)
-    layers = AdaptedLayers(find_targets(linears, projections), dtype, device)
-    linears.clear()  # Or the layers that projections replace would not be freed.
-    _pack(projections, settings.engine.quantize, head)
-    del head
-    keep_freed_memory()
+        keep_freed_memory()
+        room = (
+            memory.packed_room(path, trial, options) if path else memory.stock_room(model, options)
+        )
+        tokens = memory.count_cache_tokens(
+            options, device, room, context, settings.engine.max_context
+        )
+        pool = BlockPool(-(-tokens // options.block_size), options.block_size)
+        if path:
+            runner = _packed_runner(path, prepared, pool, room, options)
+        else:
+            runner = StockRunner(model, layers)
+        spare_bytes = memory.count_spare_bytes(options, device, room, tokens)
 
-    try:
-        loaded = _allocate(
-            model, decoder, layers, trial, options, context, settings.engine.max_context
-        )
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
-            "Lower --max-context, or --engine-arg kv_cache_tokens or max_num_batched_tokens."
-        ) from error
-    return replace(loaded, vision=vision)
+    overlaps = path is not None and _overlaps(options, device)
+    scheduler = Scheduler(
+        pool,
+        max_running=room.running,
+        step_tokens=room.step_tokens,
+        reuse_prefixes=path is not None,
+        slots=room.slots,
+        drafting=_drafting(options, device, room) if path else NO_DRAFTING,
+    )
+    return Loaded(
+        Pipeline(scheduler, runner, path.sampler if path else torch_sampler, overlaps=overlaps),
+        scheduler,
+        context_length=min(context, tokens),
+        vocab_size=trial.vocab_size,
+        cache_tokens=tokens if path else 0,
+        layers=layers,
+        spare_bytes=spare_bytes,
+        vision=vision,
+    )
 
 
 def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
@@ -120,110 +108,59 @@ def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
         return None
 
 
-def _allocate(
-    model: Any,
-    decoder: Decoder | None,
-    layers: AdaptedLayers,
-    trial: PackingTrial,
-    options: Options,
-    context: int,
-    asked: int | None,
-) -> Loaded:
-    """Size and allocate the caches. Without a decoder, the model runs on its stock cache."""
-    device = trial.device
-    room = (
-        _packed_room(decoder, trial, options, context) if decoder else _stock_room(model, options)
-    )
-    tokens = count_cache_tokens(options, device, room.free_bytes, room.token_bytes, context, asked)
-    pool = BlockPool(-(-tokens // options.block_size), options.block_size)
-    runner: Runner
-    if decoder:
-        cache = trial.cache.resized(pool.count, pool.block_size)
-        states = trial.states.resized(room.slots or StateSlots(0, 0))
-        runner = PackedRunner(decoder, cache, states, device, layers)
-    else:
-        runner = StockRunner(model, layers)
-    scheduler = Scheduler(
-        pool,
-        max_running=room.running,
-        step_tokens=_step_tokens(options, device),
-        reuse_prefixes=bool(decoder),
-        slots=room.slots,
-        drafting=_drafting(options, device, is_hybrid=bool(room.slots)) if decoder else NO_DRAFTING,
-    )
-    return Loaded(
-        runner,
-        scheduler,
-        context_length=min(context, tokens),
-        vocab_size=trial.vocab_size,
-        cache_tokens=tokens if decoder else 0,
-        layers=layers,
-        spare_bytes=max(room.free_bytes - tokens * room.token_bytes, 0),
-    )
+def _packed_runner(
+    path: Path, prepared: Prepared, pool: BlockPool, room: Room, options: Options
+) -> Runner:
+    """Allocate the caches. On a GPU, also compile the kernels and capture the graphs."""
+    trial = prepared.trial
+    cache = trial.cache.resized(pool.count, pool.block_size)
+    states = trial.states.resized(room.slots.count if room.slots else 0)
+    runner = PackedRunner(path.decoder, path.backend, cache, states, trial.device, prepared.layers)
+    if not (path.has_triton and warmup.is_needed(trial.device)):
+        return runner
+    log.info("Compiling kernels for the GPU")
+    warmup.compile_kernels(runner, room.step_tokens)
+    if options.enforce_eager or room.slots:
+        return runner
+    largest = min(max(room.running, _GRAPHED_TOKENS), room.step_tokens)
+    table_blocks = min(room.running, largest) * min(pool.blocks_for(trial.context), pool.count)
+    return warmup.with_graphs(runner, trial, largest, table_blocks)
 
 
-def _packed_room(decoder: Decoder, trial: PackingTrial, options: Options, context: int) -> _Room:
-    """Return what a hybrid's states, and on CUDA the largest step, leave for the KV cache."""
-    device = trial.device
-    free, running, slots = usable_bytes(options, device), options.max_num_seqs, None
-    if state_bytes := trial.states.bytes_per_slot:
-        running, snapshots = count_slots(options, device, free, state_bytes)
-        slots = StateSlots(running, snapshots)
-        free = max(free - slots.count * state_bytes, 0)
-    token_bytes = max(trial.cache.bytes_per_token, 1)
-    if device.type == "cuda":
-        rehearsed = min(context, options.kv_cache_tokens or max(free // token_bytes, 1))
-        runner = PackedRunner(decoder, trial.cache, trial.states, device)
-        prefill = prefill_bytes(runner, device, rehearsed, _step_tokens(options, device))
-        free = max(free - max(prefill, trial.cache.largest_copy_bytes(rehearsed * running)), 0)
-    return _Room(free, token_bytes, running, slots)
+def _overlaps(options: Options, device: torch.device) -> bool:
+    # A CPU computes a step with the cores that would prepare the next.
+    return device.type == "cuda" if options.async_scheduling is None else options.async_scheduling
 
 
-def _stock_room(model: PreTrainedModel, options: Options) -> _Room:
-    free = usable_bytes(options, model.device)
-    return _Room(free, _stock_bytes_per_token(model), options.max_num_seqs)
-
-
-def _drafting(options: Options, device: torch.device, is_hybrid: bool) -> Drafting:
+def _drafting(options: Options, device: torch.device, room: Room) -> Drafting:
     """Return what drafts cost on the device.
 
-    A CPU's step is bound by arithmetic after a few tokens, and a GPU's by its many calls. A
+    A CPU's step is bound by arithmetic after a few tokens, and a GPU's by reading the weights. A
     hybrid's recurrent layers take each sequence with a draft by itself.
     """
-    overhead, draft_overhead = (6, 2) if device.type == "cpu" else (128, 64)
-    return Drafting(options.draft_tokens, overhead, draft_overhead if is_hybrid else 0)
+    most, is_hybrid = options.draft_tokens, room.slots is not None
+    if device.type == "cpu":
+        return Drafting(most, overhead=6, draft_overhead=2 if is_hybrid else 0)
+    return Drafting(
+        most,
+        overhead=128,
+        draft_overhead=64 if is_hybrid else 0,
+        lost_overlap=0.2 if _overlaps(options, device) else 0,
+        most_sequences=64,
+    )
 
 
-def _step_tokens(options: Options, device: torch.device) -> int:
-    # On a CPU a longer step gains no speed, and makes running streams wait.
-    return options.max_num_batched_tokens or (512 if device.type == "cpu" else 2048)
-
-
-def _prepare_for_cpu(model: Any, trial: PackingTrial) -> tuple[Decoder, list[Projection]]:
-    """Return the fastest decoder that proves exact, and its projections, not yet packed."""
-    if can_fuse(model):
-        fused = FusedDecoder(model, trial.windows)
-        if not (problem := trial.problem_in_run(fused)):
-            del model.get_decoder().layers[:], model.lm_head  # Or the weights would be held twice.
-            return fused, fused.projections
-        log.warning("The model runs in its stock layers, because when fused %s", problem)
-    decoder = stock_decoder(model)
-    for_images = set(model.modules()) - text_modules(model)
-    return decoder, replace_linears(model, lambda: not trial.problem_in_run(decoder), for_images)
-
-
-def _pack(projections: list[Projection], quantize: str | None, head: Any) -> None:
-    # The output layer is not quantized, because rounding costs most there.
-    rounded = [each for each in projections if quantize and head not in each.originals]
-    if quantize and not rounded:
-        raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
-    for projection in projections:
-        projection.pack(int8_kernel if projection in rounded else exact_kernel)
-
-
-def _stock_bytes_per_token(model: PreTrainedModel) -> int:
-    """Estimate the stock cache's bytes for each token, as if every layer had attention."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return int(2 * config.num_hidden_layers * width * model.dtype.itemsize)
+@contextlib.contextmanager
+def _explaining_failures(checkpoint: Checkpoint, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"Too little memory: {device} cannot hold {checkpoint.model}, its cache and one step. "
+            "Lower --max-context, or --engine-arg kv_cache_tokens or max_num_batched_tokens."
+        ) from error
+    except torch.AcceleratorError as error:  # After one, this process cannot use the device again.
+        raise SetupError(
+            f"{checkpoint.model} failed on {device}: {first_line(error)}. "
+            "Try --engine-arg attention=torch, or --engine vllm."
+        ) from error

@@ -1,11 +1,23 @@
-"""Attention for a group of a step's chunks, in one call."""
+"""Attention with torch's own kernels. It runs on any device, and is the others' reference."""
+
+import functools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from corral.workers.engines.hf.scheduling.sequence import Chunk
+from corral.workers.engines.hf.attention.cache import KVCache
+from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer
+from corral.workers.engines.hf.scheduling.plan import StepPlan, offsets
+from corral.workers.engines.hf.vision.prompt import Ints
+from corral.workers.sampling.transfer import upload
+
+# Sequences may share a long prefix, so a group's copy of their keys could outgrow the whole cache.
+_MOST_KEYS_IN_GROUP = 2**16
+# torch's fused kernels take only head sizes that are a multiple of this.
+_SINK_WIDTH = 8
 
 
 class Group:
@@ -14,53 +26,55 @@ class Group:
     It copies their keys and values out of the cache.
     """
 
-    def __init__(self, chunks: list[Chunk], block_size: int, device: torch.device) -> None:
-        self.chunks = chunks
-        ends, lengths = np.array([[[chunk.end], [len(chunk)]] for chunk in chunks]).swapaxes(0, 1)
-        span = int(ends.max())
-        table = np.zeros((len(chunks), -(-span // block_size)), dtype=np.int64)
-        for row, chunk in zip(table, chunks, strict=True):
-            blocks = chunk.sequence.blocks[: len(row)]
-            row[: len(blocks)] = blocks
-        slots = (table[:, :, None] * block_size + np.arange(block_size)).reshape(len(chunks), -1)
+    def __init__(self, plan: StepPlan, numbers: list[int], device: torch.device) -> None:
+        self._plan = plan
+        self._upload = functools.partial(upload, device=device, dtype=torch.int64)
+        lengths = plan.counts[numbers, None]
+        ends = plan.starts[numbers, None] + lengths
+        positions = np.arange(ends.max())
         # Padding repeats the row's first slot. A mask cannot hide a NaN in an unwritten one.
-        slots = np.where(np.arange(span) < ends, slots[:, :span], slots[:, :1])
-        self._slots = torch.from_numpy(slots).to(device)
+        positions = np.where(positions < ends, positions, 0)
+        self._slots = self._upload(plan.slots_at(plan.table_starts[numbers, None], positions))
 
-        # For each token, its chunk and its position. A short chunk's padding repeats its last one.
+        # For each token, its chunk and its row. A short chunk's padding repeats its last token.
         places = np.arange(lengths.max())
-        self._owners, offsets = np.nonzero(places < lengths)
-        self.positions = (ends - lengths)[self._owners, 0] + offsets
-        self.new_slots = slots[self._owners, self.positions]
-        padded = lengths.cumsum()[:, None] - lengths + np.minimum(places, lengths - 1)
-        self._padded = torch.from_numpy(padded).to(device)
-        self._unpadded = torch.from_numpy(np.flatnonzero(places < lengths)).to(device)
+        self._owners, own_places = np.nonzero(places < lengths)
+        self._rows = plan.first_rows[numbers][self._owners] + own_places
+        self.rows = self._upload(self._rows)
+        padded = offsets(lengths[:, 0])[:, None] + np.minimum(places, lengths - 1)
+        self._padded = self._upload(padded)
+        self._unpadded = self._upload(np.flatnonzero(places < lengths))
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(
-        self,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer) -> Tensor:
         """Return the attention output. Both it and `query` are [tokens, heads, size]."""
-        key, value, mask = self._gather(keys), self._gather(values), self._mask(window, query)
+        key, value, mask = self._gather(keys), self._gather(values), self._mask(layer.window, query)
+        if layer.sinks is None:
+            return self._attend(query, key, value, mask, layer)
+        # The sink is one more key, alone on a further axis where the queries hold its score.
+        size = query.shape[2]
+        query = pad(query, (0, _SINK_WIDTH))
+        query[:, :, size] = layer.sinks.float() / layer.scale
+        key, value = (pad(each, (0, _SINK_WIDTH, 0, 1)) for each in (key, value))
+        key[:, :, -1, size].fill_(1)
+        return self._attend(query, key, value, pad(mask, (0, 1)), layer)[..., :-_SINK_WIDTH]
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: AttentionLayer
+    ) -> Tensor:
         # Query heads that share a key head are folded into another axis, so no key is copied.
         query = torch.unflatten(query, 1, (key.shape[1], -1))
         chunks, each = self._padded.shape
         sharing = query.shape[2]
         if each == 1:
-            return _attention(query, key, value, mask[:, None, None], scale, softcap).flatten(1, 2)
+            return _attention(query, key, value, mask[:, None, None], layer).flatten(1, 2)
         if chunks == 1:
             key, value = (tensor.expand(sharing, -1, -1, -1) for tensor in (key, value))
-            output = _attention(query.transpose(0, 2), key, value, mask[None, None], scale, softcap)
+            output = _attention(query.transpose(0, 2), key, value, mask[None, None], layer)
             return output.transpose(0, 2).flatten(1, 2)
         query = query[self._padded].transpose(1, 2).flatten(2, 3)
         mask = mask[self._padded].repeat_interleave(sharing, dim=1)[:, None]
-        output = _attention(query, key, value, mask, scale, softcap)
+        output = _attention(query, key, value, mask, layer)
         output = torch.unflatten(output, 2, (each, sharing)).transpose(1, 2).flatten(0, 1)
         return output[self._unpadded].flatten(1, 2)
 
@@ -71,35 +85,74 @@ class Group:
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
         """Return the additive mask, as [tokens, span]."""
         if window not in self._masks:
-            positions = torch.from_numpy(self.positions).to(like.device)[:, None]
             columns = torch.arange(self._slots.shape[1], device=like.device)
-            hidden = columns > positions + self._ahead(window, like.device)
+            last = self._plan.last_visible(is_sliding=bool(window))
+            hidden = columns > self._upload(last[self._rows, None])
             if window:
-                hidden |= columns <= positions - window
+                hidden |= columns <= self._upload(self._plan.positions[self._rows, None] - window)
             self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
-    def _ahead(self, window: int | None, device: torch.device) -> Tensor | int:
-        """Return how many later tokens each one sees, as those of an image do in some models."""
-        if not any(chunk.sequence.images for chunk in self.chunks):
-            return 0
-        counts = [
-            chunk.sequence.images.ahead(chunk.start, chunk.end, is_sliding=bool(window))
-            for chunk in self.chunks
-        ]
-        return torch.from_numpy(np.concatenate(counts)).to(device)[:, None]
+
+class TorchBackend:
+    """Attends for a step's chunks in as few groups as little padding allows."""
+
+    short_group: type[Group] = Group
+    few_tokens = 16
+    """Padding chunks up to this length to one length is cheaper than a call for each."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def index(self, plan: StepPlan) -> dict[str, Ints]:
+        return {}
+
+    def prepare(self, plan: StepPlan, uploaded: Mapping[str, Tensor]) -> Attend:
+        groups = list(self._grouped(plan))
+        if len(groups) == 1:
+            return groups[0].attend
+
+        def attend(query: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer) -> Tensor:
+            output = query.new_empty(*query.shape[:2], values.shape[2])
+            for group in groups:
+                part = group.attend(query.index_select(0, group.rows), keys, values, layer)
+                output.index_copy_(0, group.rows, part)
+            return output
+
+        return attend
+
+    def _grouped(self, plan: StepPlan) -> Iterator[Group]:
+        """A group is padded to its longest sequence, so sequences of unlike length stay apart."""
+        ends = (plan.starts + plan.counts).tolist()
+        alike: list[int] = []
+        for number in sorted(range(len(ends)), key=ends.__getitem__, reverse=True):
+            if plan.counts[number] > self.few_tokens:
+                yield Group(plan, [number], self._device)
+                continue
+            if alike and not _is_worth_joining(ends[alike[0]], len(alike), ends[number]):
+                yield self.short_group(plan, sorted(alike), self._device)
+                alike = []
+            alike.append(number)
+        if alike:
+            yield self.short_group(plan, sorted(alike), self._device)
+
+
+def largest_copy_bytes(cache: KVCache, tokens: int) -> int:
+    """Return the most that a group copies of one layer, with this many tokens in a batch."""
+    layers = (key[0].nbytes + value[0].nbytes for key, value in cache.layers)
+    return min(tokens, _MOST_KEYS_IN_GROUP) * max(layers, default=0)
+
+
+def _is_worth_joining(longest: int, members: int, length: int) -> bool:
+    is_alike = longest - length <= max(length // 2, 64)
+    return is_alike and longest * (members + 1) <= _MOST_KEYS_IN_GROUP
 
 
 def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor,
-    scale: float,
-    softcap: float | None,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: AttentionLayer
 ) -> Tensor:
-    if softcap is None:
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = query @ key.mT * scale
-    scores = torch.tanh(scores / softcap) * softcap + mask
+    if layer.softcap is None:
+        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+    scores = query @ key.mT * layer.scale
+    scores = torch.tanh(scores / layer.softcap) * layer.softcap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

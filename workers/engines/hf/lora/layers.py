@@ -26,9 +26,15 @@ class AdaptedLayers:
     """
 
     def __init__(
-        self, targets: dict[str, Target], dtype: torch.dtype, device: torch.device
+        self,
+        targets: dict[str, Target],
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        is_invariant: bool,
     ) -> None:
         self._targets = targets
+        self._is_invariant = is_invariant
         self._dtype, self.device = dtype, device
         self._stacks: dict[Hashable, list[Stack]] = defaultdict(list)
         """By the layers, ranks and dtype that their adapters have."""
@@ -43,7 +49,9 @@ class AdaptedLayers:
             if adapter:
                 stack = self._stack_of[adapter.digest]
                 spans.append(Span(stack, stack.digests.index(adapter.digest), own))
-        self._batch = LoraBatch(spans, self.device) if spans else None
+        # The bits of a shared product would depend on who shares it.
+        shares = not self._is_invariant
+        self._batch = LoraBatch(spans, self.device, shares_products=shares) if spans else None
         return self._batch
 
     def measure(self, lora: Lora) -> int:

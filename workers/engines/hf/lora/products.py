@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from corral.workers.sampling.transfer import upload
+
 # A longer chunk is worth a product of its own, which needs no copy of its rows.
 _FEW_ROWS = 16
 # A product may pass over this many idle adapters of a stack, rather than be split in two.
@@ -102,9 +104,10 @@ class Span(NamedTuple):
 class LoraBatch:
     """Knows which rows of a step have which adapter, and adds their products."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self._spans, self._device = spans, device
-        self._groups = list(_grouped(spans, device))
+    def __init__(self, spans: list[Span], device: torch.device, *, shares_products: bool) -> None:
+        self._device = device
+        self._shares_products = shares_products
+        self._group(spans)
 
     def add(self, layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
         """Add the adapters' part to a layer's [rows, outputs], in place."""
@@ -120,7 +123,12 @@ class LoraBatch:
             for place, row in enumerate(rows)
             if row in owners
         ]
-        self._spans, self._groups = kept, list(_grouped(kept, self._device))
+        self._group(kept)
+
+    def _group(self, spans: list[Span]) -> None:
+        self._spans = spans
+        groups = _grouped(spans, self._device) if self._shares_products else map(_SpanGroup, spans)
+        self._groups = list(groups)
 
 
 class _SpanGroup:
@@ -150,12 +158,12 @@ class _PaddedGroup:
         for own in (rows.get(slot, []) for slot in range(min(rows), max(rows) + 1)):
             places |= zip(own, itertools.count(len(padded)))
             padded += own + [0] * (self._width - len(own))
-        self._padded = torch.tensor(padded, device=device)
+        self._padded = upload(padded, device, torch.int64)
         # A bag for each row from the first to the last, which holds its product or is empty.
         self._rows = slice(min(places), max(places) + 1)
-        self._places = torch.tensor([places[row] for row in sorted(places)], device=device)
+        self._places = upload([places[row] for row in sorted(places)], device, torch.int64)
         sizes = (int(row in places) for row in range(min(places), max(places)))
-        self._bags = torch.tensor([*itertools.accumulate(sizes, initial=0)], device=device)
+        self._bags = upload([*itertools.accumulate(sizes, initial=0)], device, torch.int64)
 
     def add(self, factors: Factors, inputs: Tensor, outputs: Tensor) -> None:
         gathered = inputs.index_select(0, self._padded).view(-1, self._width, inputs.shape[1])

@@ -1,16 +1,17 @@
-"""Runs Llama-like models in a third of the operations, from the stock model's own weights.
+"""Runs Llama-like models in a few operations a layer, from the stock model's own weights.
 
-On a CPU each matrix product sweeps the processor's caches, so the small operations between the
-products run cold, and in the stock layers they take longer than the products do.
+In the stock layers, the small operations between the matrix products take about as long as the
+products do. On a GPU each is a launch, and on a CPU each runs cold, after a product has swept the
+processor's caches.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
-from torch.nn.functional import silu
 
+from corral.workers.engines.hf.attention.interface import AttentionLayer
 from corral.workers.engines.hf.models.modules import text_modules
 from corral.workers.engines.hf.models.projection import Projection, is_plain_linear
 from corral.workers.engines.hf.runner.batch import Batch
@@ -18,6 +19,38 @@ from corral.workers.engines.hf.runner.batch import Batch
 # Listed by name, because a short trial would miss a difference that only some inputs bring out.
 _FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
 _STOCK = ("torch.nn.", "transformers.")
+
+
+class Norm(Protocol):
+    def __call__(self, hidden: Tensor, update: Tensor | None = None) -> Tensor:
+        """Add the scaled update to `hidden` in place, and return that sum's RMS norm."""
+
+
+class Rotary(Protocol):
+    order: Tensor | slice
+    """The order in which it needs the outputs of the projections for queries, keys and values."""
+
+    def __call__(
+        self, heads: Tensor, angles: Any, batch: Batch, number: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Norm and rotate a layer's queries and keys, and store its keys and values.
+
+        Return the queries, and the layer's whole cache.
+        """
+
+
+class Kernels(NamedTuple):
+    """What one kind of device runs between the matrix products."""
+
+    norm: Callable[[Any, float], Norm]
+    """Takes the stock norm, and the scale of the updates."""
+    rotary: Callable[[Any], Rotary]
+    """Takes the stock attention."""
+    angles: Callable[[Tensor, Tensor], Any]
+    """Takes the tokens' cosines and sines, and returns them as a `Rotary` needs them."""
+    silu_gate: Callable[[Tensor], Tensor]
+    dtype: torch.dtype | None = None
+    """That of all but the products, if it is not the model's."""
 
 
 def can_fuse(model: Any) -> bool:
@@ -32,7 +65,6 @@ def can_fuse(model: Any) -> bool:
         and not getattr(config, "num_local_experts", 0)
         and not getattr(model.config, "quantization_config", None)
         and model.get_decoder().rotary_emb is not None
-        and model.dtype == torch.float32
     )
 
 
@@ -42,88 +74,84 @@ class FusedDecoder:
     It holds no stock layer, so each weight is freed once its projection is packed.
     """
 
-    def __init__(self, model: Any, windows: list[int | None]) -> None:
+    def __init__(self, model: Any, attention: list[AttentionLayer], kernels: Kernels) -> None:
         config, body = model.config.get_text_config(), model.get_decoder()
-        self._embedding, self._rotary = body.embed_tokens.weight.detach(), body.rotary_emb
+        self._kernels = kernels
+        self._dtype = kernels.dtype or model.dtype
+        self._embedding = body.embed_tokens.weight.detach()
         self._embedding_scale = getattr(config, "embedding_multiplier", 1)
+        self._rotary_embedding = body.rotary_emb
+        update_scale = getattr(config, "residual_multiplier", 1)
+        self._layers = [
+            _Layer(stock, own, kernels, update_scale)
+            for stock, own in zip(body.layers, attention, strict=True)
+        ]
+        self._norm = kernels.norm(body.norm, update_scale)
+        self._head = Projection(model.get_output_embeddings())
         self._logit_divisor = getattr(config, "logits_scaling", 1)
-        self._layers = [_Layer(*pair) for pair in zip(body.layers, windows, strict=True)]
-        self._norm, self._head = _Norm(body.norm), Projection(model.get_output_embeddings())
-        self.projections = [self._head, *(p for layer in self._layers for p in layer.projections)]
-
-    def __call__(self, batch: Batch, rows: Tensor) -> Tensor:
-        hidden = batch.images.insert(self._embedding[batch.token_ids[0]]) * self._embedding_scale
-        cos, sin = (half[0].chunk(2, dim=-1)[0] for half in self._rotary(hidden, batch.positions))
-        rotations = torch.complex(cos, sin)[:, None]
+        self.projections = [self._head]
         for layer in self._layers:
-            attended = layer.attend(hidden, rotations, batch)
+            self.projections += layer.projections
+
+    def __call__(self, batch: Batch) -> Tensor:
+        embedded = batch.images.insert(self._embedding.index_select(0, batch.token_ids))
+        hidden = embedded.to(self._dtype) * self._embedding_scale
+        cos, sin = self._rotary_embedding(hidden, batch.position_ids)
+        angles = self._kernels.angles(cos[0], sin[0])
+        update = None
+        for number, layer in enumerate(self._layers):
+            attended = layer.attend(hidden, update, angles, batch, number)
             if layer is self._layers[-1]:
                 # The other rows have given their keys and values, and nothing more needs them.
-                hidden, attended = hidden[rows], attended[rows]
+                hidden = hidden.index_select(0, batch.logit_rows)
+                attended = attended.index_select(0, batch.logit_rows)
                 if batch.lora:
-                    batch.lora.keep_rows(rows.tolist())
-            layer.finish(hidden, attended)
-        logits = self._head.forward(self._norm(hidden))
+                    batch.lora.keep_rows(batch.plan.logit_rows.tolist())
+            update = layer.feed_forward(hidden, attended)
+        logits = self._head.forward(self._norm(hidden, update))
         return logits if self._logit_divisor == 1 else logits.div_(self._logit_divisor)
-
-
-class _Norm:
-    """RMS norm in four operations: sqrt(mean(x²) + ε) is hypot(|x|, sqrt(nε)) / sqrt(n)."""
-
-    def __init__(self, stock: Any, order: Tensor | slice = slice(None)) -> None:
-        size = len(stock.weight)
-        self._weight = stock.weight.detach()[order] * size**0.5
-        self._least_length = torch.tensor((size * stock.variance_epsilon) ** 0.5)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        lengths = vector_norm(rows, dim=-1, keepdim=True).hypot_(self._least_length)
-        return rows.div(lengths).mul_(self._weight)
 
 
 class _Layer:
     """One decoder layer, with one product for Q, K and V and one for the MLP's gate and up."""
 
-    def __init__(self, stock: Any, window: int | None) -> None:
-        attention = stock.self_attn
-        size = self._head_size = attention.head_dim
-        parts = (attention.q_proj, attention.k_proj, attention.v_proj)
-        self._heads = [part.out_features // size for part in parts]
-        # The stock rotation pairs a head's halves. Side by side, a pair is a complex number and
-        # its rotation one product. Queries and keys are reordered alike, so no score changes.
-        paired = torch.arange(size).view(2, -1).T.flatten()
-        order = torch.arange(sum(self._heads) * size).view(-1, size)
-        self._rotated = self._heads[0] + self._heads[1]
-        order[: self._rotated] = order[: self._rotated, paired]
-        self._qkv = Projection(*parts, order=order.flatten())
-        self._out = Projection(attention.o_proj)
-        self._head_norms = [
-            _Norm(getattr(attention, name), paired)
-            for name in ("q_norm", "k_norm")
-            if hasattr(attention, name)
-        ]
-        self._window, self._scale = window, attention.scaling
+    def __init__(
+        self, stock: Any, attention: AttentionLayer, kernels: Kernels, update_scale: float
+    ) -> None:
+        own = stock.self_attn
+        self._attention = attention
+        self._head_size = own.head_dim
+        self._first_norm = kernels.norm(stock.input_layernorm, update_scale)
+        self._rotary = kernels.rotary(own)
+        self._qkv = Projection(own.q_proj, own.k_proj, own.v_proj, order=self._rotary.order)
+        self._out = Projection(own.o_proj)
 
-        if mlp := getattr(stock, "shared_mlp", None):
-            self._gate_up, self._down = Projection(mlp.input_linear), Projection(mlp.output_linear)
+        self._second_norm = kernels.norm(stock.post_attention_layernorm, update_scale)
+        self._silu_gate = kernels.silu_gate
+        if hasattr(stock, "shared_mlp"):
+            self._gate_up = Projection(stock.shared_mlp.input_linear)
+            self._down = Projection(stock.shared_mlp.output_linear)
         else:
-            mlp = stock.mlp
-            self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
-            self._down = Projection(mlp.down_proj)
-        self._first_norm = _Norm(stock.input_layernorm)
-        self._second_norm = _Norm(stock.post_attention_layernorm)
-        self._residual_scale = getattr(stock, "residual_multiplier", 1)
+            self._gate_up = Projection(stock.mlp.gate_proj, stock.mlp.up_proj)
+            self._down = Projection(stock.mlp.down_proj)
         self.projections = [self._qkv, self._out, self._gate_up, self._down]
 
-    def attend(self, hidden: Tensor, rotations: Tensor, batch: Batch) -> Tensor:
-        heads = self._qkv.forward(self._first_norm(hidden)).view(len(hidden), -1, self._head_size)
-        query, key, value = heads.split_with_sizes(self._heads, dim=1)
-        for part, norm in zip((query, key), self._head_norms, strict=False):
-            part.copy_(norm(part))
-        heads.view(torch.complex64)[:, : self._rotated].mul_(rotations)
-        return batch.attend(query, key, value, self._window, self._scale).flatten(1)
+    def attend(
+        self, hidden: Tensor, update: Tensor | None, angles: Any, batch: Batch, number: int
+    ) -> Tensor:
+        """Add the last layer's update to `hidden`, and return the attention's heads."""
+        projected = self._qkv.forward(self._first_norm(hidden, update))
+        heads = projected.view(projected.shape[0], -1, self._head_size)
+        query, keys, values = self._rotary(heads, angles, batch, number)
+        return batch.attend(query, keys, values, self._attention).flatten(1)
 
-    def finish(self, hidden: Tensor, attended: Tensor) -> None:
-        """Add the attention's output, and then the MLP's, to `hidden`."""
-        hidden.add_(self._out.forward(attended), alpha=self._residual_scale)
-        gate, up = self._gate_up.forward(self._second_norm(hidden)).chunk(2, dim=1)
-        hidden.add_(self._down.forward(silu(gate).mul_(up)), alpha=self._residual_scale)
+    def feed_forward(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """Add the attention's update to `hidden`, and return the MLP's."""
+        normed = self._second_norm(hidden, self._out.forward(attended))
+        return self._down.forward(self._silu_gate(self._gate_up.forward(normed)))
+
+
+def head_counts(attention: Any) -> list[int]:
+    """Return how many heads a stock attention has for queries, for keys and for values."""
+    parts = attention.q_proj, attention.k_proj, attention.v_proj
+    return [part.out_features // attention.head_dim for part in parts]

@@ -6,9 +6,11 @@ import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from transformers import modeling_utils
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
@@ -45,17 +47,20 @@ class ModelLoader:
         """Fetch the weights, and load them onto the device."""
         self._checkpoint.fetch_weights()
         log.info("Loading %s on %s as %s", self._checkpoint.model, self.device, _name(self._dtype))
-        with self._explaining_failures():
-            if self._quantization:  # Some quantized layers cannot be moved afterwards.
-                return self._from_pretrained(device_map={"": self.device})
-            return self._from_pretrained().to(self.device)
+        # transformers would put all weights into one block of a GPU's memory, which could not give
+        # back the place of those that fused layers join.
+        in_own_blocks = mock.patch.object(
+            modeling_utils, "caching_allocator_warmup", lambda *_: None
+        )
+        with self._explaining_failures(), in_own_blocks:
+            return self._from_pretrained(device_map={"": self.device})
 
     def check_tensors(self) -> None:
         """Refuse files whose tensors have the wrong names or shapes. Their values are not read."""
         # A quantizer computes with the values as it loads them.
         if not self._quantization:
             with self._explaining_failures():
-                self._from_pretrained(device_map="meta", use_kernels=False)
+                self._from_pretrained(device_map="meta")
 
     def _from_pretrained(self, **options: Any) -> Any:
         if not sys.stderr.isatty():
@@ -65,6 +70,7 @@ class ModelLoader:
             config=self._config,
             dtype=self._dtype,
             trust_remote_code=self._trust,
+            use_kernels=False,  # They would be code from the hub.
             output_loading_info=True,
             # So that the report names them. With an adapter it covers only the adapter's tensors.
             ignore_mismatched_sizes=not self._checkpoint.has("adapter_config.json"),

@@ -2,14 +2,15 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from corral.workers.engines.hf.scheduling.sequence import Chunk
-from corral.workers.engines.hf.scheduling.slots import StateSlots
+from corral.workers.engines.hf.scheduling.plan import StepPlan
+from corral.workers.engines.hf.scheduling.slots import StateCopy
+from corral.workers.sampling.transfer import upload
 
 # The work within a block grows with its square, and each block is one pass over the state.
 _BLOCK_TOKENS = 64
@@ -18,31 +19,34 @@ _BLOCK_TOKENS = 64
 class StateCache:
     """Holds each recurrent layer's states by slot."""
 
-    def __init__(self, slots: StateSlots) -> None:
-        self.slots = slots
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
         self._layers: dict[Hashable, Tensor] = {}
 
     @property
     def bytes_per_slot(self) -> int:
         return sum(states[0].nbytes for states in self._layers.values())
 
-    def resized(self, slots: StateSlots) -> "StateCache":
-        """Allocate a cache for the same layers, with these slots."""
+    def resized(self, slots: int) -> "StateCache":
+        """Allocate a cache for the same layers, with this many slots."""
         cache = StateCache(slots)
         for layer, states in self._layers.items():
-            cache._layers[layer] = states.new_empty(slots.count, *states.shape[1:])
+            cache._layers[layer] = states.new_empty(slots, *states.shape[1:])
         return cache
 
     def states(self, layer: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = like.new_zeros(self.slots.count, *shape)
+            self._layers[layer] = like.new_zeros(self._slots, *shape)
         return self._layers[layer]
 
-    def make_copies(self) -> None:
+    def make_copies(self, copies: Iterable[StateCopy]) -> None:
         """Make the snapshots and the first states that the scheduler has asked for."""
-        for source, target in self.slots.take_copies():
+        for source, target in copies:
             for states in self._layers.values():
-                states[target] = 0 if source is None else states[source]
+                if source is None:
+                    states[target].zero_()
+                else:
+                    states[target] = states[source]
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,8 @@ class _Run:
     slots: slice
     rows: Tensor
     """Their tokens' places in the packed row, as [chunks, tokens of each]."""
-    drafted: Chunk | None
+    drafted: int | None
+    """The number of its one chunk, if that has a draft."""
 
 
 class RecurrentBatch:
@@ -62,22 +67,20 @@ class RecurrentBatch:
     `keep` says how much of the draft was right.
     """
 
-    def __init__(self, first_rows: dict[Chunk, int], cache: StateCache, device: torch.device):
+    def __init__(self, plan: StepPlan, cache: StateCache, device: torch.device) -> None:
         self._cache = cache
         self._runs = []
-        self._deferred: defaultdict[Chunk, list[Callable[[int], None]]] = defaultdict(list)
-        cache.make_copies()
-        for chunks in _neighbours(list(first_rows)):
-            first, slot = chunks[0], chunks[0].sequence.slot
-            rows = torch.tensor([[first_rows[chunk]] for chunk in chunks]) + torch.arange(
-                len(first)
-            )
-            drafted = first if first.draft else None
-            self._runs.append(_Run(slice(slot, slot + len(chunks)), rows.to(device), drafted))
+        self._deferred: defaultdict[int, list[Callable[[int], None]]] = defaultdict(list)
+        cache.make_copies(plan.state_copies)
+        for numbers in _neighbours(plan):
+            slot = plan.state_slots[numbers[0]]
+            rows = upload([plan.rows(number) for number in numbers], device, torch.int64)
+            drafted = numbers[0] if numbers[0] in plan.drafted else None
+            self._runs.append(_Run(slice(slot, slot + len(numbers)), rows, drafted))
 
-    def keep(self, chunk: Chunk, count: int) -> None:
+    def keep(self, number: int, count: int) -> None:
         """Advance the states of a chunk with a draft past its first `count` tokens."""
-        for advance in self._deferred.pop(chunk, ()):
+        for advance in self._deferred.pop(number, ()):
             advance(count)
 
     def convolve(self, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -114,7 +117,8 @@ class RecurrentBatch:
         tensors = [query, key, value, log_decay, *([] if delta_rate is None else [delta_rate])]
         for run in self._runs:
             state = states[run.slots].flatten(0, 1)
-            for rows in [run.rows] if run.drafted else run.rows.split(_BLOCK_TOKENS, dim=1):
+            is_drafted = run.drafted is not None
+            for rows in [run.rows] if is_drafted else run.rows.split(_BLOCK_TOKENS, dim=1):
                 block = (tensor[rows].transpose(1, 2).flatten(0, 1) for tensor in tensors)
                 output, write = _read_block(state, *block)
                 outputs[rows] = output.unflatten(0, (len(rows), -1)).transpose(1, 2)
@@ -122,21 +126,22 @@ class RecurrentBatch:
         return outputs
 
     def _advance(self, run: _Run, advance: Callable[[int], None], count: int) -> None:
-        if run.drafted:
+        if run.drafted is not None:
             self._deferred[run.drafted].append(advance)
         else:
             advance(count)
 
 
-def _neighbours(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+def _neighbours(plan: StepPlan) -> Iterator[list[int]]:
     """Yield the chunks in runs: single tokens in neighbouring slots together, the others alone."""
-    run: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda chunk: chunk.sequence.slot):
-        is_next = run and chunk.sequence.slot == run[-1].sequence.slot + 1
-        if run and not (is_next and len(chunk) == len(run[-1]) == 1):
+    slots, counts = plan.state_slots, plan.counts
+    run: list[int] = []
+    for number in sorted(range(len(slots)), key=slots.__getitem__):
+        is_next = run and slots[number] == slots[run[-1]] + 1
+        if run and not (is_next and counts[number] == counts[run[-1]] == 1):
             yield run
             run = []
-        run.append(chunk)
+        run.append(number)
     yield run
 
 

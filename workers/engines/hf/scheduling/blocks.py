@@ -30,12 +30,12 @@ class BlockPool:
         return -(-tokens // self.block_size)
 
     def extend_keys(
-        self, keys: list[bytes], tokens: list[int], salt: str, images: Sequence[Image] = ()
+        self, keys: list[bytes], tokens: Sequence[int], salt: str, images: Sequence[Image] = ()
     ) -> None:
         """Give every full block a key, which stands for all tokens and images up to its end."""
         size = self.block_size
         for start in range(len(keys) * size, len(tokens) - size + 1, size):
-            content = array("i", tokens[start : start + size]).tobytes()
+            content = array("q", tokens[start : start + size]).tobytes()
             for image in images:
                 if start <= image.start < start + size:
                     content += image.digest.encode()
@@ -70,7 +70,7 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Last first: the end of a prefix is of no use without its start, so it is evicted sooner.
         for block in reversed(blocks):
             self._users[block] -= 1

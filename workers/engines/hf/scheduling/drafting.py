@@ -1,12 +1,19 @@
 """Guesses a sequence's next tokens from its own prompt and answer, for one step to check."""
 
 import itertools
-import operator
 import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 _LONGEST_MATCH = 8
 """Longer matches are taken to be no surer than this one."""
 _LEARNING_RATE = 1 / 8
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    gain: float
+    """How many of them are expected to be right."""
 
 
 class PromptLookup:
@@ -15,9 +22,9 @@ class PromptLookup:
     It scores its guess of every token, drafted or not, so it learns at no cost when to draft.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens
-        """The sequence's own list, which grows."""
+        """The sequence's own, which grow."""
         # A character for each token, because a string is searched at the speed of C.
         self._text = "".join(map(_character, tokens))
         self._chances = [1 - 0.8**length for length in range(_LONGEST_MATCH + 1)]
@@ -25,20 +32,22 @@ class PromptLookup:
         self._matched, self._source = self._search()
         """The length of the match, and the position of the token that follows it."""
 
-    def draft(self, limit: int, least_chance: float, least_gain: float = 0) -> list[int]:
+    def draft(self, limit: int, least_chance: float, unknown: int = 0) -> Draft:
         """Return up to `limit` tokens, as far as all are right with at least this chance.
 
-        Return none if fewer than `least_gain` of them are expected to be right.
+        They follow the `unknown` tokens that are still being chosen, which must be guessed too.
         """
         self._catch_up()
-        lengths = (min(self._matched + count, _LONGEST_MATCH) for count in range(limit))
-        chances = itertools.accumulate((self._chances[each] for each in lengths), operator.mul)
-        likely = [chance for chance in chances if chance >= least_chance]
-        if sum(likely) < least_gain:
-            return []
+        chance, chances = 1.0, []
+        for count in range(unknown + limit):
+            chance *= self._chances[min(self._matched + count, _LONGEST_MATCH)]
+            if chance < least_chance:
+                break
+            chances.append(chance)
         # A match that runs into the sequence's end is a repetition, and may go on repeating.
-        following = itertools.cycle(self._tokens[self._source : self._source + limit])
-        return list(itertools.islice(following, len(likely)))
+        following = itertools.cycle(self._tokens[self._source : self._source + len(chances)])
+        tokens = list(itertools.islice(following, unknown, len(chances)))
+        return Draft(tokens, gain=sum(chances[unknown:]))
 
     def _catch_up(self) -> None:
         for token in self._tokens[len(self._text) :]:

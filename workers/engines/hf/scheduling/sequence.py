@@ -1,10 +1,9 @@
 """A sequence that is being generated, and the part of it that one step computes."""
 
 import functools
-import itertools
 import time
-from dataclasses import dataclass, field, replace
-from typing import Any
+from array import array
+from dataclasses import dataclass, field
 
 from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.engines.hf.scheduling.drafting import PromptLookup
@@ -13,18 +12,25 @@ from corral.workers.sampling.grammar import Matcher
 from corral.workers.sampling.history import History
 
 
-class Sequence(History[list[int]]):
+class Sequence(History["array[int]"]):
     """A sequence in the HF engine: its tokens, its cache blocks and what it has reported."""
 
     def __init__(
         self, submit: Submit, matcher: Matcher | None = None, images: PromptImages | None = None
     ) -> None:
-        super().__init__(submit, submit.prompt_ids + submit.resume_ids)
+        # Arrays, because each step copies the blocks, and for a penalty the tokens too.
+        super().__init__(submit, array("q", submit.prompt_ids + submit.resume_ids))
+        self.blocks = array("q")
         self.matcher = matcher
         self.images = images or PromptImages()
         self.computed = 0
-        """How many of the tokens the KV cache holds, counting the step in progress but no draft."""
-        self.blocks: list[int] = []
+        """How many of the tokens the KV cache holds, counting the steps in progress.
+
+        A chunk with a draft counts only once it has been checked.
+        """
+        self.pending_choice: int | None = None
+        """While the device chooses its next token: where that is among the step's choices."""
+        self.has_ended = False
         self.block_keys: list[bytes] = []
         self.published = 0
         """How many of the blocks have been offered for reuse."""
@@ -33,7 +39,6 @@ class Sequence(History[list[int]]):
         self.snapshot_places: list[int] = []
         """The places in the prompt at which its states are to be saved."""
         self.latest_snapshot = b""
-        self.stock_cache: Any = None
         self.cached_tokens: int | None = None
         self.arrived = time.monotonic()
         self.queue_seconds = 0.0
@@ -45,7 +50,7 @@ class Sequence(History[list[int]]):
         self._skips_ahead = submit.logprobs is None
         if matcher and self._skips_ahead and self.room:
             # One is left to be chosen, so that every sequence goes through a step.
-            self.tokens += matcher.take_forced(self.room - 1)
+            self.tokens.extend(matcher.take_forced(self.room - 1))
 
     @functools.cached_property
     def lookup(self) -> PromptLookup:
@@ -62,9 +67,13 @@ class Sequence(History[list[int]]):
         return self.submit.max_tokens - self.generated
 
     @property
-    def may_stop(self) -> bool:
-        # A constraint that is complete outranks min_tokens.
-        return super().may_stop or bool(self.matcher and self.matcher.complete)
+    def pending(self) -> int:
+        """How many tokens the device is still choosing for it: one or none."""
+        return 0 if self.pending_choice is None else 1
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
 
     @property
     def unscored(self) -> range:
@@ -87,8 +96,8 @@ class Sequence(History[list[int]]):
             if self.matcher and token_id not in submit.stop_ids:
                 self.matcher.consume([token_id])
                 if self._skips_ahead:
-                    self.tokens += self.matcher.take_forced(self.room)
-        output = Output(submit.id, self.tokens[self._known :], logprobs or ())
+                    self.tokens.extend(self.matcher.take_forced(self.room))
+        output = Output(submit.id, self.tokens[self._known :].tolist(), logprobs or ())
         self._known = len(self.tokens)
         if output.token_ids and output.token_ids[-1] in submit.stop_ids:
             output.finish = "stop"
@@ -102,7 +111,7 @@ class Sequence(History[list[int]]):
         return output
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Chunk:
     """The tokens of one sequence, from `start` to `end`, that a step computes."""
 
@@ -118,36 +127,45 @@ class Chunk:
 
     @classmethod
     def of(cls, sequence: Sequence, start: int, end: int) -> "Chunk":
-        unscored = sequence.unscored
-        scored = range(max(start, unscored.start), min(end, unscored.stop))
-        return cls(sequence, start, end, scored, completes=end == len(sequence.tokens))
+        scored = sequence.unscored
+        if scored:
+            scored = range(max(start, scored.start), min(end, scored.stop))
+        return cls(sequence, start, end, scored, completes=end == sequence.length)
 
     def __len__(self) -> int:
         return self.end - self.start
 
-    def with_draft(self, draft: list[int]) -> "Chunk":
-        return replace(self, end=self.end + len(draft), draft=draft)
+    def add_draft(self, draft: list[int]) -> None:
+        self.draft = draft
+        self.end += len(draft)
 
     @property
-    def token_ids(self) -> list[int]:
-        return self.sequence.tokens[self.start : self._draft_start] + self.draft
+    def draft_start(self) -> int:
+        return self.end - len(self.draft)
+
+    @property
+    def token_ids(self) -> "array[int]":
+        """Its tokens, with 0 for one that is pending."""
+        token_ids = self.sequence.tokens[self.start : self.draft_start] or array("q", [0])
+        token_ids.extend(self.draft)
+        return token_ids
 
     @property
     def logit_positions(self) -> list[int]:
-        choosing = range(self._draft_start - 1, self.end) if self.completes else ()
+        choosing = range(self.draft_start - 1, self.end) if self.completes else ()
         return [*self.scored, *choosing]
 
     @property
     def accepted(self) -> int:
         """How many of the drafted tokens the sequence has so far gone on with."""
-        pairs = zip(self.draft, self.sequence.tokens[self._draft_start :], strict=False)
-        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        count = 0
+        for guess, token in zip(self.draft, self.sequence.tokens[self.draft_start :], strict=False):
+            if guess != token:
+                break
+            count += 1
+        return count
 
     @property
     def has_logits(self) -> bool:
         """Whether the step has computed the logits of the sequence's next token."""
-        return self._draft_start + self.accepted == len(self.sequence.tokens)
-
-    @property
-    def _draft_start(self) -> int:
-        return self.end - len(self.draft)
+        return self.completes and self.draft_start + self.accepted == len(self.sequence.tokens)

@@ -3,6 +3,9 @@
 import heapq
 from collections import OrderedDict
 
+StateCopy = tuple[int | None, int]
+"""A source slot, or None for a blank state, and a target slot."""
+
 
 class StateSlots:
     """Gives each running sequence a slot, and keeps snapshots of states in further ones.
@@ -17,7 +20,7 @@ class StateSlots:
         self._spare = list(reversed(range(running, self.count)))
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
         """By the key of the block at which each was taken, the least recently used first."""
-        self._copies: list[tuple[int | None, int]] = []
+        self._copies: list[StateCopy] = []
 
     def has(self, key: bytes) -> bool:
         return key in self._snapshots
@@ -46,7 +49,7 @@ class StateSlots:
         if key in self._snapshots:
             self._spare.append(self._snapshots.pop(key))
 
-    def take_copies(self) -> list[tuple[int | None, int]]:
-        """Return the copies to make, in order, before the next step. None is a blank state."""
+    def take_copies(self) -> list[StateCopy]:
+        """Return the copies to make, in order, before the next step."""
         copies, self._copies = self._copies, []
         return copies

@@ -6,7 +6,6 @@ from cachetools import LRUCache
 
 from corral.protocol.wire import Image, Submit
 from corral.runtime.turns import FairSemaphore
-from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hf.vision.encoder import VisionEncoder
 from corral.workers.engines.hf.vision.prompt import EncodedImage, PromptImages
@@ -15,15 +14,17 @@ from corral.workers.engines.hf.vision.prompt import EncodedImage, PromptImages
 class ImageCache:
     """Encoded images, in the host's memory. As with prefixes, only equal salts share one."""
 
-    def __init__(self, encoder: VisionEncoder, options: Options, threads: int | None) -> None:
+    def __init__(
+        self, encoder: VisionEncoder, size: int, running: int, threads: int | None
+    ) -> None:
         self._encoder = encoder
         self._threads = threads
         self._encoded = LRUCache[tuple[str, str], EncodedImage](
-            options.image_cache_bytes, getsizeof=lambda image: image.embeddings.nbytes
+            size, getsizeof=lambda image: image.embeddings.nbytes
         )
         self._one_at_a_time = asyncio.Lock()
         # A submit keeps its images whatever the cache drops, so a long queue must not have any.
-        self._places = FairSemaphore(options.max_num_seqs)
+        self._places = FairSemaphore(running)
         self._holders: dict[int, str] = {}
         """The tenant of each submit that has a place."""
 

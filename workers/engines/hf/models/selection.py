@@ -1,0 +1,108 @@
+"""Chooses the layers and kernels on which a loaded model runs."""
+
+import importlib.util
+import logging
+from typing import Any, NamedTuple
+
+import torch
+
+from corral.errors import SetupError, first_line
+from corral.workers.engines.hf.lora.layers import AdaptedLayers
+from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
+from corral.workers.engines.hf.models.kernel_trial import problem_with_invariance
+from corral.workers.engines.hf.models.paths import Path, torch_path
+from corral.workers.engines.hf.models.trial import Trial
+from corral.workers.engines.hf.options import Options
+
+log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    trial: Trial
+    path: Path | None
+    """None if the model cannot be packed, and runs on its own cache."""
+    layers: AdaptedLayers
+
+
+def check_options(options: Options, device: torch.device, quantize: str | None) -> None:
+    """Refuse kernels that were asked for and cannot run here, whatever the model."""
+    if options.attention == "triton":
+        if problem := _problem_with_triton(device):
+            raise SetupError(f"--engine-arg attention=triton cannot run, because {problem}.")
+        if quantize:
+            raise SetupError("--quantize has kernels of its own. Leave out attention=triton.")
+    if options.batch_invariant and not _wants_triton(options, device):
+        raise _no_invariance("it takes the Triton kernels on an NVIDIA GPU")
+
+
+def prepare_model(
+    model: Any, name: str, options: Options, context: int, quantize: str | None
+) -> Prepared:
+    """Put the model on the fastest path that proves exact."""
+    with watching_linears(model) as linears:
+        trial = Trial(model, context, options.block_size)
+        problem = trial.switch_model()
+    head = model.get_output_embeddings()
+    if problem and options.batch_invariant:
+        raise _no_invariance(f"{name} cannot be batched: {problem}")
+    if problem and quantize:
+        raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
+    if problem:
+        log.warning(
+            "%s runs on its stock cache, with nothing drafted and unbatched, because %s",
+            name,
+            problem,
+        )
+    path = None if problem else _choose_path(model, trial, options)
+
+    targets = find_targets(linears, path.projections if path else [])
+    layers = AdaptedLayers(targets, trial.dtype, trial.device, is_invariant=options.batch_invariant)
+    linears.clear()  # Or the layers that projections replace would not be freed.
+    if path:
+        path.pack(quantize, head)
+    if path and options.batch_invariant and (problem := problem_with_invariance(path, trial)):
+        raise _no_invariance(problem)
+    return Prepared(trial, path, layers)
+
+
+def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
+    if not _wants_triton(options, trial.device):
+        return torch_path(model, trial, options.attention)
+    problem = _problem_with_triton(trial.device)
+    if problem is None:
+        try:
+            from corral.workers.engines.hf.models.triton_path import triton_path
+
+            return triton_path(model, trial, is_invariant=options.batch_invariant)
+        except Exception as error:  # Triton also needs a C compiler, and a driver that suits it.
+            log.debug("The Triton kernels failed", exc_info=True)
+            problem = f"the Triton kernels failed their trial: {first_line(error)}"
+    if options.batch_invariant:
+        raise _no_invariance(problem)
+    log.warning(
+        "The model runs on torch's slower kernels, without CUDA graphs, because %s", problem
+    )
+    return torch_path(model, trial, options.attention)
+
+
+def _wants_triton(options: Options, device: torch.device) -> bool:
+    return options.attention == "triton" or (options.attention == "auto" and device.type == "cuda")
+
+
+def _problem_with_triton(device: torch.device) -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "the package triton is not installed"
+    if device.type == "cuda":
+        is_old = torch.cuda.get_device_capability(device) < (8, 0)
+        return "the GPU is older than Ampere" if is_old else None
+    from triton import knobs
+
+    if device.type == "cpu" and knobs.runtime.interpret:
+        return None
+    return "it needs an NVIDIA GPU, or for tests, a CPU and TRITON_INTERPRET=1"
+
+
+def _no_invariance(reason: str) -> SetupError:
+    return SetupError(
+        f"--engine-arg batch_invariant=true cannot be kept, because {reason}. Leave it out."
+    )

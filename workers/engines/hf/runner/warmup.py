@@ -1,0 +1,67 @@
+"""Compiles a GPU's kernels and captures its graphs at load, so that no request waits for that."""
+
+import logging
+
+import torch
+
+from corral.errors import first_line
+from corral.workers.engines.hf.models.trial import Trial
+from corral.workers.engines.hf.runner.graphs import GraphRunner
+from corral.workers.engines.hf.runner.packed import PackedRunner, Runner
+from corral.workers.engines.hf.runner.rehearsal import random_prompts, scored_sequences
+from corral.workers.engines.hf.scheduling.plan import StepPlan
+from corral.workers.engines.hf.scheduling.sequence import Chunk
+
+log = logging.getLogger(__name__)
+
+# Several pages and several of the attention's segments.
+_CHECKED_TOKENS = 600
+# The cache has taken its memory by then.
+_COMPARED_ROWS = 32
+
+
+def is_needed(device: torch.device) -> bool:
+    """Triton's interpreter compiles nothing, and has no graphs."""
+    return device.type == "cuda"
+
+
+def compile_kernels(runner: PackedRunner, step_tokens: int) -> None:
+    """Run steps of doubling sizes, which between them launch every variant of every kernel."""
+    plan = _one_token(runner)
+    for exponent in range(step_tokens.bit_length() + 1):
+        runner.run(plan.padded(min(2**exponent, step_tokens), runner.cache.spare_block))
+
+
+def with_graphs(packed: PackedRunner, trial: Trial, largest: int, table_blocks: int) -> Runner:
+    """Return a runner that replays graphs, or if they fail, the packed one."""
+    try:
+        graphs = GraphRunner(packed, largest, table_blocks)
+        graphs.capture(_one_token(packed))
+        _check_replays(graphs, packed, trial)
+    except Exception as error:  # Any layer may do something that a graph cannot hold.
+        log.warning("The model runs without CUDA graphs, which failed: %s", first_line(error))
+        return packed
+    return graphs
+
+
+def _one_token(runner: PackedRunner) -> StepPlan:
+    (sequence,) = scored_sequences([[0]], runner.cache.block_size)
+    return StepPlan.of([Chunk.of(sequence, 0, 1)], runner.cache.block_size)
+
+
+def _check_replays(graphs: GraphRunner, packed: PackedRunner, trial: Trial) -> None:
+    """Compare each graph with the calls that it stands for, on a step unlike the captured one."""
+    block_size = packed.cache.block_size
+    length = min(_CHECKED_TOKENS, trial.context, packed.cache.spare_block * block_size)
+    (sequence,) = scored_sequences(random_prompts([length], trial.vocab_size), block_size)
+    for start in range(0, length, graphs.sizes[-1]):
+        chunk = Chunk.of(sequence, start, min(start + graphs.sizes[-1], length))
+        packed.run(StepPlan.of([chunk], block_size))
+    for size in graphs.sizes:
+        chunk = Chunk.of(sequence, max(length - size, 0), length)
+        plan = StepPlan.of([chunk], block_size)
+        replayed = graphs.run(plan)
+        expected = packed.run(graphs.pad(plan))[: len(chunk)]
+        rows = torch.linspace(0, len(chunk) - 1, _COMPARED_ROWS).long()
+        if not trial.is_close(replayed[rows], expected[rows]):
+            raise ArithmeticError(f"a replay of {size} tokens gives other logits")
