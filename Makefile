@@ -40,6 +40,7 @@ quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral against its peers
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.engines $(ARGS)
+	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.drafting
 	$(BIN)/python -m benchmarks.hybrids
@@ -50,7 +51,7 @@ bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral agai
 gpu-check: $(if $(filter $(GPU)/%,$(GPU_PYTHON)),$(VENV)/gpu.stamp)  ## The GPU tests and benchmark, on random weights
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device. Check that the driver is new enough for it.")'
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m "gpu and not slow" tests/workers tests/e2e/test_devices.py
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
