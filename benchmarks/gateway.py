@@ -8,15 +8,15 @@ import psutil
 from benchmarks.load import measure
 from benchmarks.peers import vllm_router
 from harness.cluster import Cluster, ready
-from harness.processes import CORRAL, cpu_seconds
+from harness.processes import cpu_seconds
 
 INTERVAL = 0.02
 PACE = f"--token-interval={INTERVAL}"
 
 
 @contextlib.contextmanager
-def corral_gateway(*worker_flags, program=CORRAL):
-    with Cluster(program=program) as cluster:
+def corral_gateway(*worker_flags):
+    with Cluster() as cluster:
         api = cluster.gateway()
         ready(api, cluster.worker(*worker_flags))
         yield api

@@ -44,7 +44,8 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.env, self.program = env, program
         self._redis_port = free_port() if redis else None
-        self.redis_flags = [f"--redis=redis://127.0.0.1:{self._redis_port}"] if redis else []
+        self.redis_url = f"redis://127.0.0.1:{self._redis_port}" if redis else None
+        self.redis_flags = [f"--redis={self.redis_url}"] if redis else []
         self._ports = [free_port() for _ in range(controllers)]
         self.urls = [f"http://127.0.0.1:{port}" for port in self._ports]
         self.controllers = {}
@@ -75,12 +76,14 @@ class Cluster(contextlib.ExitStack):
         api.process = process
         return api
 
-    def worker(self, *flags, controller=None, model=MODEL, engine="synthetic", program=None):
+    def worker(
+        self, *flags, controller=None, model=MODEL, engine="synthetic", name="m", program=None
+    ):
         return self.start(
             "worker",
             model,
             f"--engine={engine}",
-            "--name=m",
+            f"--name={name}",
             self._controller_flag(controller),
             *flags,
             program=program,

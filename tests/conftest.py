@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, settings
 from harness.api import served
 from harness.postgres import Postgres
 from harness.processes import call
-from harness.released import install_released
 from tests.support import installs, models
 from tests.support.scripted import Stack
 
@@ -167,9 +166,3 @@ def wheel(project, tmp_path_factory):
 def base_install(wheel, tmp_path_factory):
     """The `corral` program with no extras, and so without torch."""
     return installs.install(tmp_path_factory.mktemp("base") / "env", wheel)
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The command that runs the released `corral`."""
-    return install_released(tmp_path_factory.mktemp("released"))

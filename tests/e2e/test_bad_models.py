@@ -73,7 +73,7 @@ def test_a_profile_that_cannot_be_used_disables_its_model_alone(cluster, changes
     worker = WorkerInfo(
         name, f"http://127.0.0.1:{free_port()}", (name,), "hf", "ready", revision, {}, 0, 9
     )
-    with redis.Redis.from_url(cluster.redis_flags[0].partition("=")[2]) as store:
+    with redis.Redis.from_url(cluster.redis_url) as store:
         store.set(f"corral:v1:profile:{revision}", msgspec.json.encode(profile))
     httpx.put(f"{cluster.urls[0]}/v1/workers/{name}", content=msgspec.json.encode(worker))
 

@@ -18,6 +18,7 @@ import yaml
 from corral.deploy import local_ray
 from harness.cluster import recited
 from harness.processes import call, free_port, run, wait_until
+from tests.released import commits_with, recorded
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL
 from tests.support.fleets import (
@@ -31,6 +32,15 @@ from tests.support.fleets import (
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic", "cpus": 0.5}
+FILL_STORE = """
+import json, sys, ray
+from ray.experimental.internal_kv import _internal_kv_put
+
+address, namespace, entries = json.loads(sys.argv[1])
+ray.init(address)
+for key, value in entries.items():
+    _internal_kv_put(key, value, namespace=namespace)
+"""
 
 
 class Fleet(FleetApi):
@@ -273,13 +283,20 @@ def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fl
     fleet.corral("down")
 
 
-def test_the_serve_config_that_the_release_printed_deploys(cluster, fleet, released, tmp_path):
-    # With autoscaling, the config names a policy function too.
-    model = SYNTHETIC | {"replicas": {"min": 1, "max": 2}}
-    fleet.file.write_text(yaml.safe_dump({"gateway": {"port": fleet.port}, "models": [model]}))
-    (tmp_path / "serve.yaml").write_text(call(*released, "up", fleet.file, "--dry-run"))
+@pytest.mark.parametrize("commit", commits_with("ray.json"))
+def test_a_released_serve_config_deploys_with_the_secrets_that_it_stored(
+    cluster, fleet, commit, tmp_path
+):
+    stored = recorded(commit, "ray.json")
+    # Replicas publish their addresses anew.
+    kept = {key: value for key, value in stored["store"].items() if "://" not in value}
+    call(sys.executable, "-c", FILL_STORE, json.dumps([cluster.address, stored["namespace"], kept]))
+    config = yaml.safe_dump(stored["serve_config"]).replace("port: 8000", f"port: {fleet.port}")
+    (tmp_path / "serve.yaml").write_text(config)
     dashboard = f"--address=http://127.0.0.1:{cluster.dashboard}"
     call(Path(sys.executable).parent / "serve", "deploy", tmp_path / "serve.yaml", dashboard)
-    wait_until(fleet.workers, seconds=180)
-    assert fleet.say(max_tokens=5)[0] == recited(5)
+    api = FleetApi(fleet.url, "m", kept["secret/TEAM_KEY"])
+    wait_until(api.workers, seconds=180)
+    assert api.say(max_tokens=5)[0] == recited(5)
+    assert fleet.http.get("/v1/models").status_code == 401
     fleet.corral("down")

@@ -72,17 +72,17 @@ def test_another_branch_never_stands_in_and_a_429_is_no_spelling_mistake(hub, ti
 
 
 @pytest.mark.slow
-def test_workers_of_one_content_share_a_pool_with_a_released_one(hub, tiny, released):
+def test_workers_of_one_content_share_a_pool_across_commits_and_copies(hub, tiny):
     first = hub.commit(tiny)
     fetched()
     with Cluster(env=hub.env, program=Forked) as cluster:
         api = cluster.gateway("--routing=round-robin")
         pinned = cluster.worker(f"--revision={first}", model=MODEL, program=CORRAL)
-        workers = ready(api, pinned, cluster.worker(model=MODEL, program=released))
+        workers = ready(api, pinned)
         hub.commit(tiny, **{"README.md": b"Now with a logo."})
         later = cluster.worker(model=MODEL, program=CORRAL)
         workers |= ready(api, later, cluster.worker(model=hub.snapshot(first)))
 
-        replies = [api.post("/v1/completions", prompt="Hi", max_tokens=1) for _ in range(4)]
+        replies = [api.post("/v1/completions", prompt="Hi", max_tokens=1) for _ in range(3)]
         assert {reply.headers["x-corral-worker"] for reply in replies} == workers.keys()
         assert interrupted(api, workers, max_tokens=20)[0] == [recited(20)]

@@ -7,11 +7,22 @@ import re
 from playwright.sync_api import expect
 
 from harness.processes import Process, wait_until
+from harness.programs import program
 from tests.support.forks import Forked
 from tests.support.scripted import ScriptedEngine
 
 KEY = "unused"
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+def launch(playwright):
+    return playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
 
 
 @contextlib.contextmanager

@@ -5,25 +5,18 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from corral.settings import GatewaySettings
-from harness.programs import program
 from tests.support import models
 from tests.support.scripted import Stack
-from tests.webui.browsing import KEY, picker, ui_for
+from tests.webui.browsing import KEY, launch, picker, ui_for
 
 expect.set_options(timeout=30_000)
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-]
 GIVE_KEY = "sessionStorage.setItem('corral.v1.key', %s)"
 
 
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        yield launch(playwright)
 
 
 @pytest.fixture

@@ -29,7 +29,6 @@ from tests.webui.browsing import (
     submit,
     titles,
     turns,
-    ui_for,
 )
 
 pytestmark = pytest.mark.slow
@@ -277,27 +276,6 @@ def test_exports_import_again_and_a_wrong_file_is_explained(site, page, visit):
         choose_files(other, "Import", bad_json=content)
         expect(alerts(other)).to_contain_text(re.compile(f"bad.json.*{cause}"))
     expect(titles(other)).to_have_count(3)
-
-
-def test_a_conversation_that_the_released_ui_stored_opens_and_goes_on(site, visit, released):
-    site.engine.will_say("<think>Private.</think>Pink 🦩")
-    with ui_for(site.url, program=released) as old_ui:
-        page = visit(old_ui.page)
-        page.get_by_label("API key").fill("unused")
-        expect(page.get_by_label("Model", exact=True)).to_have_value("smol")
-        submit(page, "Which colour?")
-        wait_until(lambda: stored_chats(page))
-        stored = page.evaluate("Object.entries(localStorage)")
-        page.goto(site.page)
-    expect(box(page)).to_be_visible()
-    page.evaluate("localStorage.clear(), sessionStorage.clear()")
-    page.evaluate("(entries) => entries.forEach((entry) => localStorage.setItem(...entry))", stored)
-    page.reload()
-    expect(picker(page)).to_have_value("smol")
-    expect(titles(page)).to_have_text(["Which colour?"])
-    expect(turns(page).last).to_contain_text(re.compile(r"Private\..*Pink 🦩.*tokens/s", re.DOTALL))
-    send(page, "Why?")
-    assert was_asked(site.engine, user("Which colour?"), assistant("Pink 🦩"), user("Why?"))
 
 
 def test_a_slow_count_of_an_older_draft_never_replaces_a_newer_one(page, monkeypatch):

@@ -323,7 +323,7 @@ def test_a_refusal_reaches_the_client_without_the_servers_words(server, stack, c
         recital(stack, logit_bias={"9": 1})
     with pytest.raises(openai.BadRequestError, match="frequency_penalty with a constraint"):
         recital(stack, frequency_penalty=1, guided_regex="[a-z ]+")
-    # A released gateway knows no features, and sends it all the same.
+    # The worker itself refuses too, if a gateway sends it all the same.
     refusal = LinkServer("w", engine, WorkerSettings())._refusal(
         Submit([9], 1, sampling=Sampling(seed=1))
     )
