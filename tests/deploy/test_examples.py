@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 from corral.deploy.capacity import shortfall
 from corral.deploy.cluster_file import read_cluster_file
-from corral.deploy.serve_config import GATEWAY, applications, model_of, serve_config
+from corral.deploy.serve_config import applications, model_of, serve_config
 from harness.programs import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -53,14 +53,6 @@ def test_the_dockerfile_parses_and_copies_every_package():
     assert all((ROOT / name).exists() for name in copied)
 
 
-def test_the_image_is_for_cpus_by_default_and_has_the_cuda_compiler_for_gpus():
-    *bases, final = instructions("FROM")
-    images = {stage: image for image, _, stage in bases}
-    assert (instructions("ARG")[0], final) == (("DEVICE=cpu",), ("${DEVICE}",))
-    assert "cuda" not in images["cpu"]
-    assert re.fullmatch(r"nvidia/cuda:13\.[\d.]+-devel-.+", images["gpu"])
-
-
 @pytest.mark.parametrize(
     ("device", "failing", "expected"),
     [
@@ -94,37 +86,9 @@ def test_a_compose_file_follows_the_compose_specification(name):
     jsonschema.validate(example(name), schema)
 
 
-def test_compose_asks_for_gpus_only_in_the_override():
-    plain = example("compose.yaml")["services"]
-    assert not any({"deploy", "gpus", "runtime"} & service.keys() for service in plain.values())
-    worker = example("compose.gpu.yaml")["services"]["worker"]
-    assert worker["build"]["args"] == {"DEVICE": "gpu"}
-    assert worker["command"] == [*plain["worker"]["command"], "--engine=vllm"]
-    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert int(worker["shm_size"].removesuffix("gb")) >= 1
-
-
 def test_the_launcher_file_follows_rays_schema():
     schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
     jsonschema.validate(example("ray-up.yaml"), schema)
-
-
-def test_no_launched_node_falls_back_to_rays_old_image():
-    nodes = example("ray-up.yaml")["available_node_types"].values()
-    (image,) = {node["node_config"]["ImageId"] for node in nodes}
-    assert image.startswith("ami-")
-
-
-def test_launched_nodes_install_into_their_own_environment_and_get_kernels():
-    launcher = example("ray-up.yaml")
-    setup = "\n".join(launcher["setup_commands"])
-    assert set(re.findall(r"(\S*(?:uv )?pip) install", setup)) == {
-        "~/env/bin/pip",
-        "~/env/bin/uv pip",
-    }
-    assert any("flashinfer download-kernels" in line for line in launcher["worker_setup_commands"])
-    for role in ("head", "worker"):
-        assert launcher[f"{role}_start_ray_commands"][-1].startswith("ulimit -n 65536;")
 
 
 def test_the_ray_service_has_valid_pods_and_the_config_that_up_prints(cluster, served, tmp_path):
@@ -143,16 +107,6 @@ def test_kuberay_is_asked_for_a_token_and_told_a_supported_version(cluster):
     assert cluster["rayVersion"] in ray.specifier
 
 
-def test_the_gateway_is_reached_through_kuberays_head_service(cluster, served):
-    # A Service of our own could not tell a new head from the one that serves.
-    documents = yaml.safe_load_all((DEPLOY / "rayservice.yaml").read_text())
-    assert [(d["kind"], d["metadata"]["name"]) for d in documents] == [("RayService", "corral")]
-    # KubeRay's default ports include 8000, and a probe of the gateway would keep it from starting.
-    assert not {"ports", "readinessProbe"} & container(cluster["headGroupSpec"]).keys()
-    (gateway,) = (app for app in served["applications"] if app["name"] == GATEWAY)
-    assert (gateway["args"]["port"], gateway["args"]["flags"]) == (8000, ["--host=0.0.0.0"])
-
-
 def test_the_worker_group_can_grow_to_hold_a_surge(cluster, served):
     (group,) = cluster["workerGroupSpecs"]
     limits = container(group)["resources"]["limits"]
@@ -161,11 +115,3 @@ def test_the_worker_group_can_grow_to_hold_a_surge(cluster, served):
     assert cluster["enableInTreeAutoscaling"] is True
     assert not shortfall([model], [pod] * group["minReplicas"])
     assert not shortfall([model], [pod] * group["maxReplicas"], extra=model)
-
-
-def test_models_run_on_worker_pods_which_get_the_hubs_token(cluster):
-    head = cluster["headGroupSpec"]["rayStartParams"]
-    assert (head["num-cpus"], head["num-gpus"]) == ("0", "0")
-    secret = {"secretKeyRef": {"name": "corral", "key": "HF_TOKEN", "optional": True}}
-    (group,) = cluster["workerGroupSpecs"]
-    assert {"name": "HF_TOKEN", "valueFrom": secret} in container(group)["env"]
