@@ -1,6 +1,7 @@
 """A gateway as its clients see it, and `corral serve` as the quickest way to get one."""
 
 import contextlib
+import functools
 import ssl
 
 import httpx
@@ -15,7 +16,7 @@ class Api:
     keeps_connections = True
 
     def __init__(self, url, model=None, key="unused"):
-        self.url, self.model = url, model
+        self.url, self.model, self._key = url, model, key
         headers = {"authorization": f"Bearer {key}"}
         self.http = httpx.Client(
             base_url=url,
@@ -24,7 +25,10 @@ class Api:
             verify=ssl.create_default_context() if "https" in url else False,
             headers=headers,
         )
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+    @functools.cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
 
     def post(self, path, **body):
         return self.http.post(path, json={"model": self.model, **body})

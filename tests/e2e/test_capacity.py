@@ -15,8 +15,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def narrow():
-    with real_worker(models.SMOL, "--max-context=256", "--engine-arg=max_num_seqs=2") as api:
+def narrow(tiny):
+    with real_worker(tiny, "--max-context=256", "--engine-arg=max_num_seqs=2") as api:
         yield api
 
 

@@ -1,4 +1,4 @@
-"""Other model families without their weights: a real template over SmolLM2's vocabulary."""
+"""Other model families without their weights: a real template over a small vocabulary."""
 
 import functools
 import json
@@ -80,13 +80,33 @@ KINDS = (
 """One template for each kind of format."""
 
 
+def _is_kept(token):
+    """Whether it has no letters, or is part of a word that tests take for one token."""
+    return not re.search("[a-zA-Z]", token) or token in "Yes analysis"
+
+
+@functools.cache
+def small_tokenizer():
+    """SmolLM2's without its rarer words, so that it loads in a tenth of the time.
+
+    Every token without letters stays, because those are the ones that straddle a format's syntax.
+    """
+    definition = json.loads(models.profile(models.SMOL).tokenizer)
+    model = definition["model"]
+    by_id = sorted(model["vocab"], key=model["vocab"].get)
+    kept = by_id[:3000] + [token for token in by_id[3000:] if _is_kept(token)]
+    vocab = {token: token_id for token_id, token in enumerate(kept)}
+    merges = [pair for pair in model["merges"] if {*pair, "".join(pair)} <= vocab.keys()]
+    return json.dumps(definition | {"model": model | {"vocab": vocab, "merges": merges}})
+
+
 class Family:
     """A template with a tokenizer that has its markers, as Corral and as transformers see it."""
 
     def __init__(self, source, habits=_CALLS_ALONE, **profile):
         self.source, self.habits, base = source, habits, models.profile(models.SMOL)
         extra = ["<|constrain|>"] * ("<|channel|>" in source)  # Its template never writes that.
-        backend = tokenizers.Tokenizer.from_str(base.tokenizer)
+        backend = tokenizers.Tokenizer.from_str(small_tokenizer())
         backend.add_special_tokens(sorted({"<s>", "</s>", *SPECIAL.findall(source), *extra}))
         backend.add_tokens(sorted(set(ADDED.findall(source))))
         self.ends = [end for end in ENDS if end in source or end == "</s>"]

@@ -50,9 +50,10 @@ def locked(tmp_path_factory):
 def test_every_gateway_route_needs_a_key_except_health_and_ready(locked):
     routes = routes_of(create_app(Services(GatewaySettings())))
     assert len(routes) > 15
+    http = httpx.Client(base_url=locked.url, trust_env=False)
     for method, path in routes:
         statuses = [
-            httpx.request(method, locked.url + path, headers=headers).status_code
+            http.request(method, path, headers=headers).status_code
             for headers in (
                 {},
                 {"authorization": "Bearer wrong"},

@@ -409,7 +409,7 @@ def test_whatever_the_grammar_lets_a_model_write_is_read_as_a_valid_call(kind):
             allowed = np.flatnonzero(np.frombuffer(state.compute_logit_bias(), np.uint8))
             ids += state.compute_ff_tokens() or [int(chance.choice(allowed))]
             state = start.deep_copy()
-            assert state.consume_tokens(ids) and len(ids) < 500
+            assert state.consume_tokens(ids) and len(ids) < 1000
         _, text, calls, finish = read(kin, ids, form)
         assert (text, finish) == ("", "tool_calls")
         for _, arguments in calls:

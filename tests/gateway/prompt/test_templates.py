@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import TokenizersBackend
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.native.counting import Chat
@@ -20,6 +21,7 @@ from corral.model.tokenizer import joined
 from corral.settings import Limits
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL, assistant, call, calling, result, system, user
+from tests.support.families import small_tokenizer
 
 THEIRS = [
     *(
@@ -40,12 +42,12 @@ TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<
 
 @functools.cache
 def family(name):
-    """Ours and transformers', over SmolLM2's vocabulary plus the template's markers."""
+    """Ours and transformers', over a small vocabulary plus the template's markers."""
     if name in FORMATS:
         source = (files("corral.model") / f"templates/{name}.jinja").read_text()
     else:
         source = models.template_source(name)
-    reference = AutoTokenizer.from_pretrained(models.checkpoint(models.SMOL).folder)
+    reference = TokenizersBackend(tokenizer_object=Tokenizer.from_str(small_tokenizer()))
     reference.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     reference.add_tokens(sorted(set(MARKER.findall(source))), special_tokens=True)
     reference.add_tokens(TAGS)
