@@ -10,6 +10,7 @@ CODEX := 0.177.3
 OPENCODE := 1.19.5
 # uv does not read pip's settings, so hand on a folder of local wheels.
 INSTALL := $(BIN)/uv pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS))
+NPM_INSTALL := npm install --silent --no-audit --no-fund --prefix $(VENV)/node
 
 # One thread each, because processes that all spin on every core are slower than one. Three of them,
 # because tests also wait, for leases and for paced tokens.
@@ -18,24 +19,34 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 3 --dist l
 OFF_THE_NETWORK = $(shell unshare -n ip link set lo up 2>/dev/null && \
     echo "unshare -n sh -c 'ip link set lo up && exec \"\$$@\"' --")
 
+TEST_NEEDS := $(VENV)/dev.stamp $(VENV)/node.stamp $(VENV)/vllm.stamp programs
+# Ray's start times out on a slow machine if it has to compile itself first.
+define run_tests
+$(IN_PARALLEL) -m "not ray $(TIER)"
+$(BIN)/python -c 'from harness import models; models.checkpoint(models.SMOL).fetch_weights()'
+$(BIN)/python -m compileall -q -j 0 -x '/ray/(rllib|tune|train|data|llm|air)/' $(VENV)/lib/*/site-packages/ray
+HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m "ray $(TIER)" tests/e2e/test_ray.py
+endef
+
 # Without cached bytecode, every process that a test starts compiles its imports again. It is written
 # at the first import and not at the install, because tests import a small part of what is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick bench gpu-check lint constraints programs
+.PHONY: run test test-all quick bench gpu-check lint constraints programs
 
 run: $(VENV)/run.stamp  ## Serve the default model, or: make run ARGS="MODEL --port 8001"
 	@$(BIN)/corral serve $(ARGS)
 
-test: $(VENV)/dev.stamp $(VENV)/node.stamp $(VENV)/vllm.stamp programs  ## Every test
-	$(IN_PARALLEL) -m "not ray"
-	$(BIN)/python -c 'from harness import models; models.checkpoint(models.SMOL).fetch_weights()'
-	@# Ray's start times out on a slow machine if it has to compile itself first.
-	$(BIN)/python -m compileall -q -j 0 -x '/ray/(rllib|tune|train|data|llm|air)/' $(VENV)/lib/*/site-packages/ray
-	HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m ray tests/e2e/test_ray.py
+test: TIER := and not full
+test: $(TEST_NEEDS)  ## Every kind of test, with one real run of each real part
+	$(run_tests)
+
+test-all: MORE_PROGRAMS := socat
+test-all: $(TEST_NEEDS) $(VENV)/agents.stamp  ## Every test
+	$(run_tests)
 
 quick: $(VENV)/dev.stamp  ## The tests that load no real weights
-	$(IN_PARALLEL) -m "not slow" $(ARGS)
+	$(IN_PARALLEL) -m "not slow and not full" $(ARGS)
 
 bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral against its peers
 	$(BIN)/python -m benchmarks.gateway
@@ -76,9 +87,11 @@ $(VENV)/dev.stamp: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/node.stamp: Makefile | $(BIN)/uv
+	if command -v npm >/dev/null; then $(NPM_INSTALL) typescript@5 openai@6 && touch $@; fi
+
+$(VENV)/agents.stamp: $(VENV)/node.stamp
 	if command -v npm >/dev/null; then \
-	    npm install --silent --no-audit --no-fund --prefix $(VENV)/node typescript@5 openai@6 \
-	        @openai/codex@$(CODEX) opencode-ai@$(OPENCODE) && touch $@; fi
+	    $(NPM_INSTALL) @openai/codex@$(CODEX) opencode-ai@$(OPENCODE) && touch $@; fi
 
 # A real vLLM for tests and benchmarks on a CPU, in an environment of its own. Official wheels have
 # no CPU kernels, so this is a third party's build, which is why users never get it.
@@ -107,7 +120,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium socat ip:iproute2 pg_ctlcluster:postgresql prometheus; do \
+	@missing=$$(for name in redis-server chromium ip:iproute2 pg_ctlcluster:postgresql prometheus $(MORE_PROGRAMS); do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

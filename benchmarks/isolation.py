@@ -39,10 +39,22 @@ def tools(count):
     return [{"type": "function", "function": {"name": f"f{n}"}} for n in range(count)]
 
 
+def allowed_tools(count):
+    listed = [{"type": "function", "name": f"f{n}"} for n in range(count)]
+    choice = {"type": "allowed_tools", "tools": listed}
+    return "/v1/responses", {
+        "input": "Hi",
+        "max_output_tokens": 1,
+        "tools": listed,
+        "tool_choice": choice,
+    }
+
+
 def echo(tokens, **fields):
     return COMPLETIONS, {"prompt": [500] * tokens, "echo": True, "max_tokens": 1, **fields}
 
 
+THOUGHT = {"type": "reasoning", "summary": [{"text": "a" * 3000}]}
 LOGPROBS = {"ignore_eos": True, "top_logprobs": 20}
 CASES = {
     "chat, 30 MB of Chinese": lambda k: (CHAT, {"messages": said(chinese(k * TENTH))}),
@@ -60,6 +72,17 @@ CASES = {
     "chat, 90,000 tools": lambda k: (
         CHAT,
         {"messages": said("Hi"), "max_tokens": 1, "tools": tools(k * 9000)},
+    ),
+    "response, 60,000 allowed tools": lambda k: allowed_tools(k * 6000),
+    "count, 10,000 reasoning items": lambda k: (
+        "/v1/responses/input_tokens",
+        {
+            "input": [
+                *said("Hi"),
+                *[THOUGHT] * (k * 1000 - 2),
+                {"role": "assistant", "content": "Hi"},
+            ]
+        },
     ),
     "chat, 100,000 biases, n=128": lambda k: (
         CHAT,

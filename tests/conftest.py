@@ -12,6 +12,7 @@ from harness.postgres import Postgres
 from harness.processes import call
 from tests.support import installs, models
 from tests.support.scripted import Stack
+from tests.support.tiers import repeats
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
@@ -33,13 +34,17 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a server run in one process, so that it starts once."""
+    # Llama 3's tokenizer takes long to make, so one process runs all the files that use it.
+    llama3_files = {item.path for item in items if {"llama3", "any_model"} & set(item.fixturenames)}
     for item in items:
         engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
         if engine == "remote-vllm":
             engine = "hf"  # That process has computed the reference answers already.
         server = "granite" if "granite" in item.fixturenames else engine
-        if {"database", "postgres", "_lasting"} & set(item.fixturenames):
+        if {"database", "postgres", "_lasting", "_arena"} & set(item.fixturenames):
             server = "postgres"
+        if item.path in llama3_files:
+            server = "llama3"
         if "browser" in item.fixturenames:
             server = "browser"
         if not item.get_closest_marker("xdist_group"):
@@ -78,7 +83,7 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/corral.db"
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", *repeats("postgres")])
 def database(request):
     """The URL of an empty database of each kind."""
     return request.getfixturevalue(f"{request.param}_url")

@@ -17,6 +17,7 @@ from harness.api import served
 from harness.processes import CORRAL, Process, free_port, run, wait_until
 from tests.support import models
 from tests.support.forks import Forked
+from tests.support.tiers import repeats
 
 
 def only_error(result):
@@ -103,7 +104,7 @@ def test_a_wrong_flag_gives_one_message(stack, tiny, flag, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+@pytest.mark.parametrize("how", [signal.SIGINT, *repeats(signal.SIGKILL)], ids=["ctrl-c", "killed"])
 def test_serve_restarts_a_crashed_worker_and_leaves_no_process_behind(tiny, how):
     with served(tiny) as api:
         answer, parent = api.say(max_tokens=3), psutil.Process(api.process.popen.pid)

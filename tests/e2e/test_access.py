@@ -24,6 +24,7 @@ from harness.processes import Process, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.routes import routes_of
+from tests.support.tiers import repeats
 
 CHAT = "/v1/chat/completions"
 HI = [user("Hi")]
@@ -138,7 +139,8 @@ def test_each_limit_refuses_under_a_memory_cap(stack):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(stack):
+@pytest.mark.parametrize("examples", [10, *repeats(40)])
+def test_schemathesis_finds_no_server_error(stack, examples):
     for name in ("smol", "rival"):  # The arena is unavailable with fewer.
         engine = stack.add(name, models.profile(models.SMOL))
         engine.script *= 3000  # For requests that ignore the stop ids.
@@ -153,7 +155,7 @@ def test_schemathesis_finds_no_server_error(stack):
             else [schemathesis.GenerationMode.POSITIVE]
         )
 
-        @settings(max_examples=40)
+        @settings(max_examples=examples)
         @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]))
         def check(case):
             if isinstance(case.body, dict):

@@ -11,7 +11,7 @@ from harness.agents import Agents
 from tests.support.dialogues import call, calling, user
 from tests.support.families import family
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 TASK = "Replace the secret word in note.txt."
 PATCH = """\

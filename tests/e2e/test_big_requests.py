@@ -20,6 +20,7 @@ from harness.processes import CORRAL, cpu_seconds, memory_growth, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.forks import Forked
+from tests.support.tiers import repeats
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +79,7 @@ def rest_of(connection):
     return received
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("kind", ["chinese", *repeats("base64")])
 def test_a_prompt_of_30_mb_is_refused_from_a_lower_bound(api, kind):
     text = BLOCKS[kind] * 10_000
     for path, body in [
@@ -187,23 +188,6 @@ def test_millions_of_values_in_a_calls_arguments_are_refused_before_they_are_par
 def test_punctuation_in_a_string_is_no_value_wherever_the_body_is_sliced(api, lead):
     text = "a" * lead + '\\":[' * 600_000
     assert api.post("/tokenlen", inputs=["Hi"], comment=text).status_code == 200
-
-
-def test_ten_thousand_items_of_one_turn_are_merged_in_linear_time(api):
-    thought = {"type": "reasoning", "summary": [{"text": "a" * 3000}]}
-    path, answer = "/v1/responses/input_tokens", {"role": "assistant", "content": "Hello"}
-    used = cpu_time(api)
-    count = api.ok(path, input=[user("Hi"), *[thought] * 9998, answer])
-    assert count == api.ok(path, input=[user("Hi"), answer]) and used() < 10
-
-
-def test_a_long_list_of_allowed_tools_is_matched_in_linear_time(api):
-    tools = [{"type": "function", "name": f"f{number:06}"} for number in range(60_000)]
-    wrong = {"type": "function", "name": "last", "parameters": {"type": "array"}}
-    choice = {"type": "allowed_tools", "tools": [*tools, {"type": "function", "name": "last"}]}
-    used = cpu_time(api)
-    refusal = api.refusal("/v1/responses", input="Hi", tools=[*tools, wrong], tool_choice=choice)
-    assert refusal["param"] == "tools[60000]" and used() < 10
 
 
 def test_a_long_count_takes_turns_with_others_and_ends_when_its_client_leaves(api):

@@ -87,6 +87,7 @@ def test_the_counting_example_runs(granite):
     assert json.loads(call("sh", "-c", example))["results"][0]["fits"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_walk_through_works_on_one_machine(tmp_path):
     """Steps 2 to 7, on the synthetic engine. That cannot embed, so the `curl` is left out."""

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 WEATHER = tool("get_weather", object_of(city={"type": "string"}), "Gives the weather in a city.")
 
 
+@pytest.mark.full
 def test_greedy_equals_generate_alone_after_a_cache_hit_and_among_sixteen(granite):
     (cold, cached_before), (warm, cached_after) = answer(granite, "rain"), answer(granite, "rain")
     assert cold == warm == expected(GRANITE, "rain") and cached_before < cached_after
@@ -27,7 +28,7 @@ def test_greedy_equals_generate_alone_after_a_cache_hit_and_among_sixteen(granit
     "model",
     [
         pytest.param(SMOL, marks=pytest.mark.xdist_group("hf")),
-        pytest.param(GRANITE, marks=pytest.mark.xdist_group("granite")),
+        pytest.param(GRANITE, marks=[pytest.mark.full, pytest.mark.xdist_group("granite")]),
     ],
 )
 def test_greedy_equals_generate_after_preemption(model):

@@ -16,7 +16,7 @@ from tests.support.forks import Forked
 from tests.support.scripted import Stack
 from tests.support.vision import answer, messages_of, reference_answer
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smolvlm")]
+pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.xdist_group("smolvlm")]
 
 QUESTION = "What colour is the circle?"
 RED, BLUE = ([[picture(colour, (400, 200)), QUESTION]] for colour in ("red", "blue"))

@@ -4,6 +4,8 @@ import contextlib
 import signal
 import stat
 
+import pytest
+
 from harness.api import Api
 from harness.cluster import Cluster, ready
 from harness.job_chaos import run_job_chaos
@@ -47,6 +49,7 @@ def test_quotas_usage_and_responses_survive_a_kill_with_no_set_up(tmp_path):
         assert (row["key"], row["requests"]) == ("ann", 2) and row["completion_tokens"] > 60
 
 
+@pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
 def test_gateways_migrate_at_once_and_refuse_a_newer_schema(database):
     def gateway():
         flags = ["--port=0", "--tokenizer", models.SMOL, "--database", database]

@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from harness.processes import call
-from tests.support.models import SMOL
 from tests.support.scripted import real_worker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 QUESTIONS = [
     {"stem": "Snow is", "choices": ["cold", "a kind of soup", "très chaud"], "answer": 0},
@@ -34,7 +33,7 @@ print(json.dumps([[r for sample in run for r in sample["filtered_resps"]] for ru
 """
 
 
-def test_log_likelihoods_equal_those_of_its_hf_backend(tmp_path):
+def test_log_likelihoods_equal_those_of_its_hf_backend(tiny, tmp_path):
     (data := tmp_path / "facts.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
     task = {
         "task": "facts",
@@ -47,10 +46,10 @@ def test_log_likelihoods_equal_those_of_its_hf_backend(tmp_path):
         "doc_to_target": "answer",
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
     }
-    with real_worker(SMOL, name=SMOL) as api:
+    with real_worker(tiny, name=str(tiny)) as api:
         backends = [
-            ("local-completions", f"model={SMOL},base_url={api.url}/v1/completions,batch_size=4"),
-            ("hf", f"pretrained={SMOL},dtype=float32,device=cpu"),
+            ("local-completions", f"model={tiny},base_url={api.url}/v1/completions,batch_size=4"),
+            ("hf", f"pretrained={tiny},dtype=float32,device=cpu"),
         ]
         offline = ["env", "HF_HUB_OFFLINE=1", "HF_UPDATE_DOWNLOAD_COUNTS=0"]
         output = call(*offline, sys.executable, "-c", EVALUATE, json.dumps([task, backends]))

@@ -8,6 +8,7 @@ from harness.api import served
 from harness.processes import Process, call
 from tests.support import models
 from tests.support.installs import install
+from tests.support.tiers import repeats
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def environment(tmp_path_factory):
     return tmp_path_factory.mktemp("outside") / "env"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", *repeats("git")])
 def test_an_install_outside_the_checkout_answers_a_chat(
     source, project, wheel, environment, tmp_path
 ):

@@ -1,4 +1,4 @@
-"""On a real Ray of several nodes. `make test` runs these alone, and off the network."""
+"""On a real Ray, of one node or of several. The Makefile runs these alone, and off the network."""
 
 import contextlib
 import json
@@ -126,14 +126,16 @@ def test_up_and_down_on_a_ray_of_its_own_leave_no_process_or_port(tmp_path, requ
     request.addfinalizer(proxy.close)
     address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     fleet.env |= {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
-    fleet.describe(SYNTHETIC, ui={"port": (ui_port := free_port())})
+    on_demand = SYNTHETIC | {"name": "later", "replicas": ON_DEMAND}
+    fleet.describe(SYNTHETIC, on_demand, ui={"port": (ui_port := free_port())})
     assert f"browser: http://127.0.0.1:{ui_port}/" in fleet.corral("up", fleet.file)
     assert "Corral" in httpx.get(f"http://127.0.0.1:{ui_port}/").text
     assert "gateway" in fleet.corral("status", "--address=auto")
     assert fleet.say(max_tokens=5)[0] == recited(5)
     head = psutil.Process(json.loads((tmp_path / "corral/ray.json").read_text())["pid"])
-    family = [head, *head.children(recursive=True)]
     assert len(processes(head, "worker")) == 1
+    assert fleet.text("later") == recited(3)
+    family = [head, *head.children(recursive=True)]
     fleet.corral("down")
     assert all_ended(family)
     assert select.select([proxy], [], [], 0)[0] == []
@@ -141,6 +143,7 @@ def test_up_and_down_on_a_ray_of_its_own_leave_no_process_or_port(tmp_path, requ
         socket.create_connection(("127.0.0.1", fleet.port))
 
 
+@pytest.mark.full
 def test_two_real_replicas_on_two_nodes_and_one_node_removed_under_a_stream(cluster, fleet):
     smol = {"model": models.SMOL, "name": "m", "engine": "hf", "replicas": 2, "cpus": 1.5}
     assert "Corral is ready" in fleet.up(smol)
@@ -170,6 +173,7 @@ def test_two_real_replicas_on_two_nodes_and_one_node_removed_under_a_stream(clus
     assert wait_until(lambda: len(fleet.worker_ids()) == 2, seconds=180)
 
 
+@pytest.mark.full
 def test_an_update_fails_no_request_and_a_broken_one_leaves_the_old_version_serving(fleet):
     fleet.up(SYNTHETIC)
     old = fleet.worker_ids()
@@ -182,6 +186,7 @@ def test_an_update_fails_no_request_and_a_broken_one_leaves_the_old_version_serv
     assert updated.isdisjoint(old) and fleet.worker_ids() == updated
 
 
+@pytest.mark.full
 def test_workers_find_the_controller_again_and_scale_follows(fleet):
     (controller,) = processes(psutil.Process(), "controller")
     controller.parent().kill()
@@ -197,6 +202,7 @@ def test_workers_find_the_controller_again_and_scale_follows(fleet):
     ]
 
 
+@pytest.mark.full
 def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
     scaling = {
         "min": 1,
@@ -212,6 +218,7 @@ def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
     assert wait_until(lambda: len(fleet.worker_ids()) == 1, seconds=120)
 
 
+@pytest.mark.full
 def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(fleet, tmp_path):
     broken = {"model": str(damaged_model(tmp_path)), "name": "broken", "replicas": ON_DEMAND}
     team = models_of_a_team(tmp_path)
@@ -226,6 +233,7 @@ def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(fleet, t
     assert fleet.names() == ["acme", "broken", "chat", "embed", "gpt-4o", "zenith"]
 
 
+@pytest.mark.full
 def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):
     assert "needs 0.5 CPU and 3 GPU" in fleet.up(SYNTHETIC | {"gpus": 3}, code=2)
     gpus = {"m": 0, "both": 2, "one": 1}
@@ -249,6 +257,7 @@ def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):
     )
 
 
+@pytest.mark.full
 def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fleet, tmp_path):
     family = [
         process
@@ -283,6 +292,7 @@ def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fl
     fleet.corral("down")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("commit", commits_with("ray.json"))
 def test_a_released_serve_config_deploys_with_the_secrets_that_it_stored(
     cluster, fleet, commit, tmp_path

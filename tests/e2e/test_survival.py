@@ -27,6 +27,7 @@ STORY = object_of(
 )
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_kill_9_of_a_real_worker_changes_no_answer():
     requests = [

@@ -15,6 +15,7 @@ from tests.support.dialogues import call, calling, object_of, result, tool, user
 from tests.support.families import KINDS, family
 from tests.support.forks import Forked
 from tests.support.reciting import Role
+from tests.support.tiers import repeats
 
 SCHEMA = object_of(body={"type": "string"}, pages={"type": "integer"})
 ARGUMENTS = {"body": "007 is\n  one two three MIDDLE four 🦩", "pages": 7}
@@ -73,8 +74,9 @@ def anthropic_loop(api, name, on_arguments):
 
 
 @pytest.mark.slow
-def test_a_worker_that_is_killed_in_the_middle_of_a_call_loses_nothing(tmp_path):
-    loops = [(loop, name) for loop in (openai_loop, anthropic_loop) for name in KINDS]
+@pytest.mark.parametrize("kinds", [KINDS[-2:], *repeats(KINDS[:-2])], ids=["qwen", "others"])
+def test_a_worker_that_is_killed_in_the_middle_of_a_call_loses_nothing(kinds, tmp_path):
+    loops = [(loop, name) for loop in (openai_loop, anthropic_loop) for name in kinds]
     in_mid_call = threading.Semaphore(0)
 
     def on_arguments(so_far):
@@ -85,16 +87,16 @@ def test_a_worker_that_is_killed_in_the_middle_of_a_call_loses_nothing(tmp_path)
 
         def start_workers(stalls):
             path = tmp_path / f"{stalls}.msgpack"
-            path.write_bytes(msgspec.msgpack.encode({name: role(name, stalls) for name in KINDS}))
+            path.write_bytes(msgspec.msgpack.encode({name: role(name, stalls) for name in kinds}))
             program = [sys.executable, "-m", "tests.support.reciting"]
             return cluster.start(cluster.urls[0], path, program=program)
 
         api, victim = cluster.gateway(), start_workers(stalls=True)
-        wait_until(lambda: len(api.workers()) == len(KINDS))
+        wait_until(lambda: len(api.workers()) == len(kinds))
         running = [pool.submit(loop, api, name, on_arguments) for loop, name in loops]
         assert all(in_mid_call.acquire(timeout=120) for _ in loops)
         start_workers(stalls=False)
-        wait_until(lambda: len(api.workers()) == 2 * len(KINDS))
+        wait_until(lambda: len(api.workers()) == 2 * len(kinds))
         victim.popen.kill()
         for (loop, name), outcome in zip(loops, running, strict=True):
             assert outcome.result() == (thought_of(name), ARGUMENTS, ANSWER), (loop, name)

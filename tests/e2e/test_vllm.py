@@ -230,6 +230,7 @@ def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways(mixed):
     )
 
 
+@pytest.mark.full
 def test_a_wrong_engine_argument_gives_one_message(stack):
     with vllm_worker(
         models.SMOL, "--controller", stack.controller, "--engine-arg=tensor_paralel_size=2"
@@ -248,6 +249,7 @@ def checks():
     return next(json.loads(line) for line in printed.splitlines() if line.startswith('{"ours"'))
 
 
+@pytest.mark.full
 def test_the_engine_config_is_that_of_vllm_serve_but_for_these(checks):
     intended = {
         "instance_id": "It is random.",
@@ -265,6 +267,7 @@ def test_the_engine_config_is_that_of_vllm_serve_but_for_these(checks):
     assert ours["scheduler_config.max_num_batched_tokens"] == "8192"
 
 
+@pytest.mark.full
 def test_the_processor_for_the_current_model_runner_steers_each_row_by_its_own_history(checks):
     forced, untouched, penalized = checks["steered"]
     assert (forced, untouched, penalized) == (7, 5, 4)

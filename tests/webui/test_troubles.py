@@ -174,6 +174,7 @@ def test_a_gateway_that_fills_up_hangs_dies_and_returns(stack, visit, tmp_path):
             expect(turns(page).last).to_contain_text("Hello there")
 
 
+@pytest.mark.full
 def test_nothing_typed_is_lost_offline_or_in_a_restart_and_the_server_stops_cleanly(site, visit):
     def assert_all_is_kept(draft):
         expect(box(page)).to_have_value(draft)

@@ -6,6 +6,7 @@ import pytest
 from harness.servers import llama_server, vllm_serve
 from tests.support import models
 from tests.support.scripted import real_worker
+from tests.support.tiers import repeats
 
 # llama.cpp is a gigabyte to install, so its cases exist only where it is.
 REMOTE = ["remote-vllm", *(["remote-llama"] if shutil.which("llama-server") else [])]
@@ -24,7 +25,7 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 
-@pytest.fixture(scope="package", params=["hf", "vllm", *REMOTE])
+@pytest.fixture(scope="package", params=["hf", *repeats("vllm", *REMOTE)])
 def engine(request):
     return request.param
 

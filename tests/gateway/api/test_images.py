@@ -23,6 +23,7 @@ from harness.processes import call, run, wait_until
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.scripted import ScriptedEngine, Stack, last_prompt
+from tests.support.tiers import repeats
 from tests.support.vision import make_seeing, messages_of, reference_inputs
 
 CHAT = "/v1/chat/completions"
@@ -298,7 +299,7 @@ def test_the_processors_template_is_for_chats_with_images(stack, tmp_path):
     assert sent(stack)[1] == [RED] and "TEXT" not in last_prompt(stack)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_5", *repeats("gemma3", "gemma4", "qwen3_vl")])
 def test_a_familys_own_template_gives_the_processors_prompt(stack, family, tmp_path):
     template = models.template_source(family)
     (make_seeing(tmp_path, family) / "chat_template.jinja").write_text(template)
@@ -330,8 +331,18 @@ def test_the_processor_is_the_one_that_the_files_name(tmp_path):
     ("file", "text", "cause"),
     [
         ("processor_config.json", '{"processor_class": "Idefics2Processor"}', "does not say which"),
-        ("preprocessor_config.json", '{"image_processor_type": "No"}', "cannot be loaded"),
-        ("chat_template.jinja", "{{ messages }}", "writes 0 of their 1 images"),
+        pytest.param(
+            "preprocessor_config.json",
+            '{"image_processor_type": "No"}',
+            "cannot be loaded",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            "chat_template.jinja",
+            "{{ messages }}",
+            "writes 0 of their 1 images",
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_inspect_says_why_a_model_would_take_no_image(file, text, cause, tmp_path, capsys):

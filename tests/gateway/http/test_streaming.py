@@ -17,6 +17,7 @@ from corral.gateway.output.answer import AnswerReader
 from harness.processes import wait_until
 from tests.support import models
 from tests.support.dialogues import user
+from tests.support.tiers import repeats
 
 WORDS = [f" {word}" for word in ("one", "two", "three", "four", "five", "six")]
 
@@ -102,7 +103,7 @@ def test_every_gap_between_events_is_counted(stack):
     assert wait_until(lambda: counted in stack.http.get("/metrics").text, 10)
 
 
-@pytest.mark.parametrize("version", ["1.0", "1.1"])
+@pytest.mark.parametrize("version", ["1.1", *repeats("1.0")])
 def test_a_reader_that_stalls_is_paused_and_loses_nothing(stack, version):
     engine = stack.add("smol", models.profile(models.SMOL), context_length=10**6)
     engine.script = engine.tokenizer.encode(" internationalization") * 40_000

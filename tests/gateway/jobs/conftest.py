@@ -1,9 +1,10 @@
 import pytest
 
 from tests.support.lasting import as_key, gateway_on
+from tests.support.tiers import repeats
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+@pytest.fixture(scope="module", params=["sqlite", *repeats("postgres")])
 def _lasting(request, tmp_path_factory):
     url = (
         request.getfixturevalue("postgres").new_database()

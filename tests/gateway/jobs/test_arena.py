@@ -14,16 +14,17 @@ from corral.runtime.database import Database
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.lasting import as_key, gateway_on, sql, with_database
+from tests.support.tiers import repeats
 
 SAYS = {"smol": "Hello there", "rival": "Good day"}
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def _arena(request, postgres, tmp_path_factory):
+@pytest.fixture(scope="module", params=["sqlite", *repeats("postgres")])
+def _arena(request, tmp_path_factory):
     url = f"sqlite:///{tmp_path_factory.mktemp('arena')}/corral.db"
-    with gateway_on(
-        postgres.new_database() if request.param == "postgres" else url, api_key=["unused", "other"]
-    ) as api:
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres").new_database()
+    with gateway_on(url, api_key=["unused", "other"]) as api:
         api.engines = {"smol": api.engine}
         api.engines["rival"] = api.add("rival", models.profile(models.SMOL), context_length=200)
         yield api

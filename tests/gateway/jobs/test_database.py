@@ -15,6 +15,7 @@ from harness.processes import wait_until
 from tests.support.lasting import gateway_on, sql, with_database
 
 
+@pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
 def test_the_migrations_make_the_tables_that_the_code_uses(database):
     def differences(connection):
         context = MigrationContext.configure(connection, opts={"version_table": "corral_version"})
