@@ -45,10 +45,14 @@ class History:
             loads = defaultdict[str, list[tuple[int, int]]](list)
             for _ in range(_SAMPLES_IN_A_STEP):
                 await asyncio.sleep(_SAMPLE_SECONDS)
-                for pool in self._fleet.pools():
-                    loads[pool.name].append(self._fleet.load(pool))
+                for model, load in self._loads().items():
+                    loads[model].append(load)
             self._steps.append([self._point(model, samples) for model, samples in loads.items()])
             self._waits.clear()
+
+    def _loads(self) -> dict[str, tuple[int, int]]:
+        # Apart from `record`, whose variables would keep a forgotten model in memory.
+        return {pool.name: self._fleet.load(pool) for pool in self._fleet.pools()}
 
     def _point(self, model: str, loads: list[tuple[int, int]]) -> Point:
         waits = self._waits[model]

@@ -120,6 +120,7 @@ def test_a_name_whose_worker_fails_to_load_goes_by_itself(cluster, tiny, tmp_pat
 def test_a_gateway_frees_the_profile_of_a_forgotten_name(stack):
     engine = stack.add("gone", replace(models.profile(models.SMOL), revision="gone"))
     stack.say()
+    wait_until(lambda: stack.http.get("/status/history").json()["points"])
     (model,) = (
         weakref.ref(it) for it in gc.get_objects() if type(it) is Model and it.revision == "gone"
     )
