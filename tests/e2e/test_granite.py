@@ -24,11 +24,12 @@ def test_greedy_equals_generate_alone_after_a_cache_hit_and_among_sixteen(granit
 
 
 # Each in the process that already has transformers' answers for that model.
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model",
     [
         pytest.param(SMOL, marks=pytest.mark.xdist_group("hf")),
-        pytest.param(GRANITE, marks=[pytest.mark.full, pytest.mark.xdist_group("granite")]),
+        pytest.param(GRANITE, marks=pytest.mark.xdist_group("granite")),
     ],
 )
 def test_greedy_equals_generate_after_preemption(model):

@@ -58,9 +58,9 @@ def test_the_gateway_and_the_cli_import_neither_torch_nor_transformers():
 @pytest.mark.parametrize(
     ("command", "sign"),
     [
-        (["inspect"], "A sample prompt"),
-        (["count", "notes.txt", "--model"], "notes.txt"),
-        (["gateway", "--port=0", "--tokenizer"], "listens at"),
+        pytest.param(["inspect"], "A sample prompt", marks=pytest.mark.full),
+        pytest.param(["count", "notes.txt", "--model"], "notes.txt", marks=pytest.mark.full),
+        pytest.param(["gateway", "--port=0", "--tokenizer"], "listens at", marks=pytest.mark.full),
         (["worker", "--engine=synthetic", "--controller=@nowhere"], "will keep trying"),
     ],
     ids=["inspect", "count", "gateway", "worker"],

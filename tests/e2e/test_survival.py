@@ -54,6 +54,7 @@ def test_kill_9_of_a_real_worker_changes_no_answer():
         jsonschema.validate(json.loads(texts[0]), STORY)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_no_stream_fails_in_a_short_chaos_run():
     outcomes, havoc, resumes = run_chaos(streams=200, clients=20, program=Forked)

@@ -71,6 +71,7 @@ def test_another_branch_never_stands_in_and_a_429_is_no_spelling_mistake(hub, ti
     assert "spelling" not in str(refusal.value)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_workers_of_one_content_share_a_pool_across_commits_and_copies(hub, tiny):
     first = hub.commit(tiny)

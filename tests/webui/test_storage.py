@@ -63,6 +63,7 @@ def test_a_second_tab_follows_and_if_both_go_on_at_once_both_versions_are_kept(s
     assert ["one", "two", "three"] in asked and ["one", "two", "three", "four"] in asked
 
 
+@pytest.mark.full
 def test_a_chat_that_another_tab_deletes_closes_and_comes_back_with_its_draft(page):
     send(page, "one")
     box(page).fill("Draft")
@@ -74,6 +75,7 @@ def test_a_chat_that_another_tab_deletes_closes_and_comes_back_with_its_draft(pa
     expect(box(page)).to_have_value("Draft")
 
 
+@pytest.mark.full
 def test_an_edit_from_another_tab_shows_when_it_is_in_the_way(page):
     send(page, "one")
     twin = second_tab(page)
@@ -109,6 +111,7 @@ def test_a_full_storage_is_told_and_chats_are_kept_until_there_is_room(page):
     expect(titles(page)).to_have_text(["Imported", "Unsaved"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("twin_goes_on", [False, True])
 def test_an_unsaved_chat_gets_the_room_from_another_tab_and_replaces_nothing(page, twin_goes_on):
     send(page, "Old " * 900)

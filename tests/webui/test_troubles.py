@@ -71,6 +71,7 @@ def test_a_wrong_key_is_called_that_everywhere_and_a_right_one_is_remembered_if_
     assert not new_tab_has_a_key()
 
 
+@pytest.mark.full
 def test_a_key_can_be_typed_through_an_outage_and_a_second_tab_learns_it(site, visit):
     page = visit(site.page, key=None)
     twin = second_tab(page)
@@ -128,6 +129,7 @@ def test_an_error_names_the_field_as_the_page_does_and_keeps_the_text(page):
     assert_refused(page, "word " * 200, "The context is full")
 
 
+@pytest.mark.full
 def test_a_gateway_that_fills_up_hangs_dies_and_returns(stack, visit, tmp_path):
     keys = ["--keys", tmp_path / "keys.yaml"]
     key = run("key", "team", *keys).stdout.strip()
