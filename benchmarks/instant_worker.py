@@ -5,6 +5,7 @@ import random
 from array import array
 
 from corral.cli import main
+from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.wire import Load, Logprob, Output
 from corral.workers.engines import selection
 
@@ -17,10 +18,14 @@ STEP_TOKENS = 8192
 class InstantEngine:
     name, is_full, load = "synthetic", False, Load()
     vocab_size, cache_tokens = 2**20, 2**20
+    features = STANDARD_FEATURES
 
     def __init__(self, checkpoint, profile, settings):
         self.context_length, self._embeds = profile.context_length, profile.kind == "embedding"
         self._running, self._cancelled = {}, set()
+
+    def check(self):
+        pass
 
     async def start(self):
         pass
