@@ -8,6 +8,7 @@ from harness.api import served
 from harness.processes import Process, call
 from tests.support import models
 from tests.support.installs import install
+from tests.support.tiers import repeats
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def environment(tmp_path_factory):
     return tmp_path_factory.mktemp("outside") / "env"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", *repeats("git")])
 def test_an_install_outside_the_checkout_answers_a_chat(
     source, project, wheel, environment, tmp_path
 ):
@@ -57,9 +58,9 @@ def test_the_gateway_and_the_cli_import_neither_torch_nor_transformers():
 @pytest.mark.parametrize(
     ("command", "sign"),
     [
-        (["inspect"], "A sample prompt"),
-        (["count", "notes.txt", "--model"], "notes.txt"),
-        (["gateway", "--port=0", "--tokenizer"], "listens at"),
+        pytest.param(["inspect"], "A sample prompt", marks=pytest.mark.full),
+        pytest.param(["count", "notes.txt", "--model"], "notes.txt", marks=pytest.mark.full),
+        pytest.param(["gateway", "--port=0", "--tokenizer"], "listens at", marks=pytest.mark.full),
         (["worker", "--engine=synthetic", "--controller=@nowhere"], "will keep trying"),
     ],
     ids=["inspect", "count", "gateway", "worker"],

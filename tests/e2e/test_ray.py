@@ -1,4 +1,4 @@
-"""On a real Ray of several nodes. `make test` runs these alone, and off the network."""
+"""On a real Ray, of one node or of several. The Makefile runs these alone, and off the network."""
 
 import contextlib
 import json
@@ -18,6 +18,7 @@ import yaml
 from corral.deploy import local_ray
 from harness.cluster import recited
 from harness.processes import call, free_port, run, wait_until
+from tests.released import commits_with, recorded
 from tests.support import models
 from tests.support.dialogues import HISTORY, TOOL
 from tests.support.fleets import (
@@ -31,6 +32,15 @@ from tests.support.fleets import (
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic", "cpus": 0.5}
+FILL_STORE = """
+import json, sys, ray
+from ray.experimental.internal_kv import _internal_kv_put
+
+address, namespace, entries = json.loads(sys.argv[1])
+ray.init(address)
+for key, value in entries.items():
+    _internal_kv_put(key, value, namespace=namespace)
+"""
 
 
 class Fleet(FleetApi):
@@ -116,14 +126,16 @@ def test_up_and_down_on_a_ray_of_its_own_leave_no_process_or_port(tmp_path, requ
     request.addfinalizer(proxy.close)
     address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     fleet.env |= {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
-    fleet.describe(SYNTHETIC, ui={"port": (ui_port := free_port())})
+    on_demand = SYNTHETIC | {"name": "later", "replicas": ON_DEMAND}
+    fleet.describe(SYNTHETIC, on_demand, ui={"port": (ui_port := free_port())})
     assert f"browser: http://127.0.0.1:{ui_port}/" in fleet.corral("up", fleet.file)
     assert "Corral" in httpx.get(f"http://127.0.0.1:{ui_port}/").text
     assert "gateway" in fleet.corral("status", "--address=auto")
     assert fleet.say(max_tokens=5)[0] == recited(5)
     head = psutil.Process(json.loads((tmp_path / "corral/ray.json").read_text())["pid"])
-    family = [head, *head.children(recursive=True)]
     assert len(processes(head, "worker")) == 1
+    assert fleet.text("later") == recited(3)
+    family = [head, *head.children(recursive=True)]
     fleet.corral("down")
     assert all_ended(family)
     assert select.select([proxy], [], [], 0)[0] == []
@@ -131,6 +143,7 @@ def test_up_and_down_on_a_ray_of_its_own_leave_no_process_or_port(tmp_path, requ
         socket.create_connection(("127.0.0.1", fleet.port))
 
 
+@pytest.mark.full
 def test_two_real_replicas_on_two_nodes_and_one_node_removed_under_a_stream(cluster, fleet):
     smol = {"model": models.SMOL, "name": "m", "engine": "hf", "replicas": 2, "cpus": 1.5}
     assert "Corral is ready" in fleet.up(smol)
@@ -160,6 +173,7 @@ def test_two_real_replicas_on_two_nodes_and_one_node_removed_under_a_stream(clus
     assert wait_until(lambda: len(fleet.worker_ids()) == 2, seconds=180)
 
 
+@pytest.mark.full
 def test_an_update_fails_no_request_and_a_broken_one_leaves_the_old_version_serving(fleet):
     fleet.up(SYNTHETIC)
     old = fleet.worker_ids()
@@ -172,6 +186,7 @@ def test_an_update_fails_no_request_and_a_broken_one_leaves_the_old_version_serv
     assert updated.isdisjoint(old) and fleet.worker_ids() == updated
 
 
+@pytest.mark.full
 def test_workers_find_the_controller_again_and_scale_follows(fleet):
     (controller,) = processes(psutil.Process(), "controller")
     controller.parent().kill()
@@ -187,6 +202,7 @@ def test_workers_find_the_controller_again_and_scale_follows(fleet):
     ]
 
 
+@pytest.mark.full
 def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
     scaling = {
         "min": 1,
@@ -202,6 +218,7 @@ def test_load_raises_the_replica_count_and_idleness_lowers_it(fleet):
     assert wait_until(lambda: len(fleet.worker_ids()) == 1, seconds=120)
 
 
+@pytest.mark.full
 def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(fleet, tmp_path):
     broken = {"model": str(damaged_model(tmp_path)), "name": "broken", "replicas": ON_DEMAND}
     team = models_of_a_team(tmp_path)
@@ -216,6 +233,7 @@ def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(fleet, t
     assert fleet.names() == ["acme", "broken", "chat", "embed", "gpt-4o", "zenith"]
 
 
+@pytest.mark.full
 def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):
     assert "needs 0.5 CPU and 3 GPU" in fleet.up(SYNTHETIC | {"gpus": 3}, code=2)
     gpus = {"m": 0, "both": 2, "one": 1}
@@ -239,6 +257,7 @@ def test_each_replica_sees_its_own_gpus_and_too_many_are_refused_at_once(fleet):
     )
 
 
+@pytest.mark.full
 def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fleet, tmp_path):
     family = [
         process
@@ -273,13 +292,21 @@ def test_down_removes_everything_and_rays_own_commands_bring_it_back(cluster, fl
     fleet.corral("down")
 
 
-def test_the_serve_config_that_the_release_printed_deploys(cluster, fleet, released, tmp_path):
-    # With autoscaling, the config names a policy function too.
-    model = SYNTHETIC | {"replicas": {"min": 1, "max": 2}}
-    fleet.file.write_text(yaml.safe_dump({"gateway": {"port": fleet.port}, "models": [model]}))
-    (tmp_path / "serve.yaml").write_text(call(*released, "up", fleet.file, "--dry-run"))
+@pytest.mark.full
+@pytest.mark.parametrize("commit", commits_with("ray.json"))
+def test_a_released_serve_config_deploys_with_the_secrets_that_it_stored(
+    cluster, fleet, commit, tmp_path
+):
+    stored = recorded(commit, "ray.json")
+    # Replicas publish their addresses anew.
+    kept = {key: value for key, value in stored["store"].items() if "://" not in value}
+    call(sys.executable, "-c", FILL_STORE, json.dumps([cluster.address, stored["namespace"], kept]))
+    config = yaml.safe_dump(stored["serve_config"]).replace("port: 8000", f"port: {fleet.port}")
+    (tmp_path / "serve.yaml").write_text(config)
     dashboard = f"--address=http://127.0.0.1:{cluster.dashboard}"
     call(Path(sys.executable).parent / "serve", "deploy", tmp_path / "serve.yaml", dashboard)
-    wait_until(fleet.workers, seconds=180)
-    assert fleet.say(max_tokens=5)[0] == recited(5)
+    api = FleetApi(fleet.url, "m", kept["secret/TEAM_KEY"])
+    wait_until(api.workers, seconds=180)
+    assert api.say(max_tokens=5)[0] == recited(5)
+    assert fleet.http.get("/v1/models").status_code == 401
     fleet.corral("down")
