@@ -1,43 +1,44 @@
 """Corral and `vllm serve` in turn, on the same prompts: python -m benchmarks.engines [MODEL...]"""
 
 import contextlib
-import functools
 import shutil
 import sys
 import time
 
+import torch
+
 from benchmarks import chart
 from benchmarks.load import measure, tokens_per_second
-from benchmarks.peers import corral_on_vllm
-from benchmarks.rounds import ROUNDS, in_turn, throughput_in_turn
+from benchmarks.rounds import ROUNDS, throughput_in_turn
 from harness import models
 from harness.api import served
 from harness.servers import llama_server, vllm_serve
 
-PEER, UNDRAFTED = "vllm serve", "Corral, HF, no drafts"
+# Without its instructions, bfloat16 is slower than float32 for both.
+BEST_DTYPE = "bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 WORK = {
-    "1 client": {"clients": 1, "rounds": 2, "target": 2.0},
-    "16 clients": {"clients": 16, "rounds": 1, "target": 1.5},
+    "1 client": {"clients": 1, "rounds": 2},
+    "16 clients": {"clients": 16, "rounds": 1},
     "2,000-token prompts, 1 client": {"clients": 1, "rounds": 1, "prompt_words": 1800},
 }
+TARGETS = {"1 client": 2.0, "16 clients": 1.2}
+BEST_PEER = "vllm serve, at its best"
 
 
-SERVERS = {
-    PEER: vllm_serve,
-    "Corral, HF": served,
-    # A small greedy model repeats itself, which flatters drafting.
-    UNDRAFTED: lambda model: served(model, "--engine-arg=draft_tokens=0"),
-}
-SMOL_SERVERS = SERVERS | {"Corral, vLLM": corral_on_vllm}
+def vllm(*flags):
+    return lambda model: vllm_serve(model, f"--dtype={BEST_DTYPE}", *flags)
+
+
+def undrafted(dtype):
+    """A small greedy model repeats itself, which flatters drafting."""
+    return lambda model: served(model, f"--dtype={dtype}", "--engine-arg=draft_tokens=0")
+
+
+PEERS = {"vllm serve, eager": vllm(), "vllm serve, compiled": vllm("--no-enforce-eager")}
+OURS = {f"Corral, {dtype}": undrafted(dtype) for dtype in ("float32", BEST_DTYPE)}
+OTHERS = {"Corral, with drafts": served}
 if shutil.which("llama-server"):
-    SMOL_SERVERS["llama.cpp, Q8_0"] = llama_server
-
-
-def seconds_to_first_answer(start, model, _seed):
-    began = time.perf_counter()
-    with start(model) as api:
-        api.say(max_tokens=1)
-        return time.perf_counter() - began
+    OTHERS["llama.cpp, Q8_0"] = llama_server
 
 
 def warm_against_cold(api):
@@ -48,30 +49,36 @@ def warm_against_cold(api):
     print(f"\nFirst token: turn 10 {warm:.0f} ms, cold {cold:.0f} ms, ratio {warm / cold:.3f}")
 
 
+def against_best_peer(label, speeds):
+    best = speeds[BEST_PEER] = max(speeds[name] for name in PEERS)
+    for name in OURS:
+        line = f"  {name} against the better vLLM: {speeds[name] / best:.2f}"
+        if target := TARGETS.get(label):
+            line += f"; target {target} {'met' if speeds[name] / best >= target else 'MISSED'}"
+        print(line, flush=True)
+    return speeds
+
+
 def compare(model, *, in_full):
     models.checkpoint(model).fetch_weights()
-    starts = SMOL_SERVERS if in_full else SERVERS
+    apis, figures = {}, {}
     with contextlib.ExitStack() as stack:
-        apis = {name: stack.enter_context(start(model)) for name, start in starts.items()}
-        for api in apis.values():
-            tokens_per_second(api, clients=2, rounds=1, max_tokens=8)
-        figures = {
-            label: throughput_in_turn(f"{model}, {label}", apis, **work)
-            for label, work in WORK.items()
-        }
+        for name, start in (PEERS | OURS | (OTHERS if in_full else {})).items():
+            began = time.perf_counter()
+            apis[name] = stack.enter_context(start(model))
+            apis[name].say(max_tokens=1)
+            print(f"{name}: first answer after {time.perf_counter() - began:.0f} s", flush=True)
+            tokens_per_second(apis[name], clients=16, rounds=1, max_tokens=8)
+        for label, work in WORK.items():
+            speeds = throughput_in_turn(f"{model}, {label}", apis, **work)
+            figures[label] = against_best_peer(label, speeds)
         if in_full:
-            warm_against_cold(apis["Corral, HF"])
-    if in_full:
-        timed = {
-            name: functools.partial(seconds_to_first_answer, starts[name], model)
-            for name in list(starts)[:2]
-        }
-        in_turn("Start to first answer", "s", timed)
+            warm_against_cold(apis["Corral, with drafts"])
     return figures
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or [models.SMOL, models.GRANITE]
+    chosen = sys.argv[1:] or [models.SMOL]
     results = {model: compare(model, in_full=model == models.SMOL) for model in chosen}
     if not sys.argv[1:]:
-        chart.draw(results, [PEER, UNDRAFTED, "Corral, HF"], "docs/speed.png")
+        chart.draw(results[models.SMOL], [BEST_PEER, *OURS], "docs/speed.png")

@@ -1,9 +1,11 @@
 """Whether the host's work hides behind a GPU's step: python -m benchmarks.overlap"""
 
+import os
 import re
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.load import measure
 from benchmarks.overhead import THIN
@@ -31,8 +33,11 @@ def busy_shares(folder, overlaps):
             "--device=cpu", "--threads=1", *flags, model=folder, engine="hf", program=program
         )
         ready(api, worker)
-        for _ in range(ROUNDS):
-            measure(api, clients=CLIENTS, chats=CLIENTS, prompt_words=600, max_tokens=700)
+        # Real clients take no time from the worker's cores. On Linux this lowers one thread alone.
+        with ThreadPoolExecutor(1, initializer=os.nice, initargs=[19]) as clients:
+            work = {"clients": CLIENTS, "chats": CLIENTS, "prompt_words": 600, "max_tokens": 700}
+            for _ in range(ROUNDS):
+                clients.submit(measure, api, **work).result()
         return [float(share) for share in re.findall(r"Busy share (\S+)", worker.output)]
 
 

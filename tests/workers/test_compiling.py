@@ -8,6 +8,7 @@ import pytest
 
 from harness.processes import run
 from harness.programs import ROOT
+from tests.support.tiers import repeats
 
 # A100, RTX 4090 and H100.
 SHARED_MEMORY = {80: 163 * 2**10, 89: 99 * 2**10, 90: 227 * 2**10}
@@ -22,7 +23,7 @@ def launched_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize("variants", ["usual", "further"])
+@pytest.mark.parametrize("variants", ["usual", *repeats("further")])
 def test_every_kernel_compiles_within_its_cards_shared_memory(variants, capability):
     program = [sys.executable, "-m", "tests.support.compiling"]
     limit = SHARED_MEMORY[capability]

@@ -27,6 +27,7 @@ from tests.support import models
 from tests.support.devices import TRITON, TRITON_DTYPES
 from tests.support.hf_engine import regex_grammar, run, start, tokens
 from tests.support.recording import CpuRecorder, record, signatures, triton_launches
+from tests.support.tiers import repeats
 
 GREEDY = Sampling(temperature=0)
 FUSED = ["granite", "mistral", "qwen2", "qwen3"]
@@ -74,7 +75,7 @@ def check_answers(engine, folder):
 
 
 @pytest.mark.parametrize("device", TRITON)
-@pytest.mark.parametrize("architecture", [*FUSED, "gemma2", "gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize("architecture", ["granite", "mistral", "gemma2", "gpt_oss", *repeats("qwen2", "qwen3", "qwen3_moe")])
 def test_replayed_graphs_give_transformers_answers(architecture, device, tmp_path, caplog):
     folder = make(tmp_path, architecture)
     engine = on_triton(folder, device)

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return a list, an array or a tensor as a tensor on the device."""
+    if isinstance(values, list):
+        values = np.array(values)  # Several times as quick as torch at this.
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)

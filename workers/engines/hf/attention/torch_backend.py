@@ -39,8 +39,7 @@ class Group:
         # For each token, its chunk and its row. A short chunk's padding repeats its last token.
         places = np.arange(lengths.max())
         self._owners, own_places = np.nonzero(places < lengths)
-        self._rows = plan.first_rows[numbers][self._owners] + own_places
-        self.rows = self._upload(self._rows)
+        self.rows = plan.first_rows[numbers][self._owners] + own_places
         padded = offsets(lengths[:, 0])[:, None] + np.minimum(places, lengths - 1)
         self._padded = self._upload(padded)
         self._unpadded = self._upload(np.flatnonzero(places < lengths))
@@ -87,9 +86,9 @@ class Group:
         if window not in self._masks:
             columns = torch.arange(self._slots.shape[1], device=like.device)
             last = self._plan.last_visible(is_sliding=bool(window))
-            hidden = columns > self._upload(last[self._rows, None])
+            hidden = columns > self._upload(last[self.rows, None])
             if window:
-                hidden |= columns <= self._upload(self._plan.positions[self._rows, None] - window)
+                hidden |= columns <= self._upload(self._plan.positions[self.rows, None] - window)
             self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
@@ -112,12 +111,18 @@ class TorchBackend:
         if len(groups) == 1:
             return groups[0].attend
 
+        # Gathering rows is several times as quick as scattering them.
+        order = np.concatenate([group.rows for group in groups])
+        by_group, by_row = (
+            upload(each, self._device, torch.int64) for each in (order, order.argsort())
+        )
+        sizes = [len(group.rows) for group in groups]
+
         def attend(query: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer) -> Tensor:
-            output = query.new_empty(*query.shape[:2], values.shape[2])
-            for group in groups:
-                part = group.attend(query.index_select(0, group.rows), keys, values, layer)
-                output.index_copy_(0, group.rows, part)
-            return output
+            queries = query.index_select(0, by_group).split(sizes)
+            pairs = zip(groups, queries, strict=True)
+            parts = [group.attend(own, keys, values, layer) for group, own in pairs]
+            return torch.cat(parts).index_select(0, by_row)
 
         return attend
 

@@ -19,6 +19,7 @@ class _Norm:
     ) -> None:
         size = len(stock.weight)
         self._update_scale = update_scale
+        self._dtype = stock.weight.dtype
         self._weight = stock.weight.detach()[order].float() * size**0.5
         self._least_length = torch.tensor((size * stock.variance_epsilon) ** 0.5)
 
@@ -26,7 +27,7 @@ class _Norm:
         if update is not None:
             hidden.add_(update, alpha=self._update_scale)
         lengths = vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
-        return hidden.div(lengths).mul_(self._weight)
+        return hidden.div(lengths).mul_(self._weight).to(self._dtype)
 
 
 class _Rotary:
@@ -55,6 +56,7 @@ class _Rotary:
     def __call__(
         self, heads: Tensor, angles: Tensor, batch: Batch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
+        heads = heads.float()
         query, key, value = heads.split_with_sizes(self._counts, dim=1)
         for part, norm in zip((query, key), self._norms, strict=False):
             part.copy_(norm(part))
@@ -72,5 +74,5 @@ def _silu_gate(gate_up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-# A CPU has 16-bit instructions for products at best, and would widen for everything else.
+# torch's kernels that read the cache in place take only float32.
 KERNELS = Kernels(_Norm, _Rotary, _angles, _silu_gate, dtype=torch.float32)

@@ -5,27 +5,25 @@ import warnings
 import torch
 from torch import Tensor
 
-from corral.workers.engines.hf.models.projection import Kernel, MakeKernel, plain_kernel
+from corral.workers.engines.hf.models.projection import Kernel, plain_kernel
 
 _TINY = 1e-20
 
 
-def choose_kernel(dtype: torch.dtype) -> MakeKernel | None:
-    """Return this CPU's kernel for a model of this dtype, or None if torch's own is as good."""
-    if dtype == torch.float32:
-        return exact_kernel
-    if dtype == torch.bfloat16 and _has_onednn() and _has_feature("avx512_bf16"):
-        return bfloat16_kernel
-    return None
+def has_kernel_for(dtype: torch.dtype) -> bool:
+    """Return whether this CPU has instructions for a dtype. It would only emulate the others."""
+    if dtype == torch.bfloat16:
+        return _has_onednn() and _has_feature("avx512_bf16")
+    return dtype == torch.float32
 
 
 def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
-    """Return the fastest kernel that keeps float32's precision.
+    """Return the fastest kernel that keeps the precision of the weight's dtype.
 
-    Weights are kept in 16 bits where that loses nothing: decoding is bound by reading them, so this
-    halves its time. Arithmetic stays float32.
+    float32 weights are kept in 16 bits where that loses nothing: decoding is bound by reading them,
+    so this halves its time. Their arithmetic stays float32.
     """
-    if _has_fbgemm() and _fits_float16(weight):
+    if weight.dtype == torch.float32 and _has_fbgemm() and _fits_float16(weight):
         with warnings.catch_warnings(action="ignore"):
             packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
@@ -35,13 +33,6 @@ def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
         multiply = torch.ops.mkldnn._linear_pointwise.default
         return lambda rows: multiply(rows, packed, bias, "none", [], "")
     return plain_kernel(weight, bias)
-
-
-def bfloat16_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
-    """Return a kernel for AVX-512's or AMX's bfloat16 instructions, which do twice the work."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda rows: multiply(rows.bfloat16(), packed, bias, "none", [], "").to(rows.dtype)
 
 
 def int8_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:

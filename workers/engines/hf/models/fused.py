@@ -50,7 +50,7 @@ class Kernels(NamedTuple):
     """Takes the tokens' cosines and sines, and returns them as a `Rotary` needs them."""
     silu_gate: Callable[[Tensor], Tensor]
     dtype: torch.dtype | None = None
-    """That of all but the products, if it is not the model's."""
+    """That of the hidden states and of attention, if it is not the model's."""
 
 
 def can_fuse(model: Any) -> bool:
@@ -143,7 +143,7 @@ class _Layer:
         projected = self._qkv.forward(self._first_norm(hidden, update))
         heads = projected.view(projected.shape[0], -1, self._head_size)
         query, keys, values = self._rotary(heads, angles, batch, number)
-        return batch.attend(query, keys, values, self._attention).flatten(1)
+        return batch.attend(query, keys, values, self._attention).flatten(1).to(projected.dtype)
 
     def feed_forward(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """Add the attention's update to `hidden`, and return the MLP's."""

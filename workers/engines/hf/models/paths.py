@@ -11,7 +11,7 @@ from corral.workers.engines.hf.attention.cpu_backend import CpuBackend
 from corral.workers.engines.hf.attention.interface import Backend
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models import cpu_kernels
-from corral.workers.engines.hf.models.cpu_linear import choose_kernel, int8_kernel
+from corral.workers.engines.hf.models.cpu_linear import exact_kernel, has_kernel_for, int8_kernel
 from corral.workers.engines.hf.models.fused import FusedDecoder, Kernels, can_fuse
 from corral.workers.engines.hf.models.modules import text_modules
 from corral.workers.engines.hf.models.projection import (
@@ -58,17 +58,16 @@ def torch_path(model: Any, trial: Trial, attention: str) -> Path:
         return Path(decoder, backend)
     if attention != "torch":
         backend = CpuBackend(trial.device)
-    make_kernel = choose_kernel(model.dtype)
-    if make_kernel is None:
+    if not has_kernel_for(trial.dtype):
         return Path(decoder, backend)
     if fused := fuse(model, trial, backend, cpu_kernels.KERNELS):
-        return Path(fused, backend, fused.projections, make_kernel)
+        return Path(fused, backend, fused.projections, exact_kernel)
 
     def is_exact() -> bool:
         return not trial.problem_in_run(decoder, backend)
 
     for_images = set(model.modules()) - text_modules(model)
-    return Path(decoder, backend, replace_linears(model, is_exact, for_images), make_kernel)
+    return Path(decoder, backend, replace_linears(model, is_exact, for_images), exact_kernel)
 
 
 def fuse(model: Any, trial: Trial, backend: Backend, kernels: Kernels) -> FusedDecoder | None:

@@ -45,9 +45,8 @@ class Projection(nn.Module):
         return (torch.cat(list(parts)) if len(parts) > 1 else parts[0])[self._order].detach()
 
     def _unpacked(self, rows: Tensor) -> Tensor:
-        inputs = rows.to(self.originals[0].weight.dtype)
-        outputs = torch.cat([each(inputs) for each in self.originals], dim=-1)
-        return outputs[..., self._order].to(rows.dtype).contiguous()
+        outputs = torch.cat([each(rows) for each in self.originals], dim=-1)
+        return outputs[..., self._order].contiguous()
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:

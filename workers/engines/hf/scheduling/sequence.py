@@ -158,6 +158,8 @@ class Chunk:
     @property
     def accepted(self) -> int:
         """How many of the drafted tokens the sequence has so far gone on with."""
+        if not self.draft:
+            return 0
         count = 0
         for guess, token in zip(self.draft, self.sequence.tokens[self.draft_start :], strict=False):
             if guess != token:
