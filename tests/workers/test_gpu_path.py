@@ -75,7 +75,10 @@ def check_answers(engine, folder):
 
 
 @pytest.mark.parametrize("device", TRITON)
-@pytest.mark.parametrize("architecture", ["granite", "mistral", "gemma2", "gpt_oss", *repeats("qwen2", "qwen3", "qwen3_moe")])
+@pytest.mark.parametrize(
+    "architecture",
+    ["granite", "mistral", "gemma2", "gpt_oss", *repeats("qwen2", "qwen3", "qwen3_moe")],
+)
 def test_replayed_graphs_give_transformers_answers(architecture, device, tmp_path, caplog):
     folder = make(tmp_path, architecture)
     engine = on_triton(folder, device)

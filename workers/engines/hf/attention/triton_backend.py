@@ -12,7 +12,8 @@ from corral.workers.engines.device import Card
 from corral.workers.engines.hf.attention import triton_kernels as kernels
 from corral.workers.engines.hf.attention.cache import KVCache
 from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer
-from corral.workers.engines.hf.scheduling.plan import StepPlan, offsets, pad
+from corral.workers.engines.hf.attention.tiles import cut_into_tiles, visible_positions
+from corral.workers.engines.hf.scheduling.plan import StepPlan, pad
 from corral.workers.engines.hf.vision.prompt import Ints
 
 # A chunk of up to this many tokens, such as one with a draft, is bound by reading its keys.
@@ -47,17 +48,15 @@ class TritonBackend:
 
     def index(self, plan: StepPlan) -> dict[str, Ints]:
         is_short = plan.counts <= _FEW_TOKENS
-        short = _tiles(plan, np.flatnonzero(is_short), self._short_tokens)
-        long = _tiles(plan, np.flatnonzero(~is_short), self._long_tokens)
+        short = cut_into_tiles(plan, np.flatnonzero(is_short), self._short_tokens)
+        long = cut_into_tiles(plan, np.flatnonzero(~is_short), self._long_tokens)
         if plan.is_padded:
             short = pad(short, len(plan))
         if plan.is_padded and len(plan) > _FEW_TOKENS:
             # Each long chunk may end in a tile that is not full.
             long = pad(long, len(plan) // self._long_tokens + len(plan) // _FEW_TOKENS)
         return {
-            "positions": plan.positions,
-            "last_visible": plan.last_visible(is_sliding=False),
-            "last_visible_in_window": plan.last_visible(is_sliding=True),
+            **visible_positions(plan),
             "short_tiles": short,
             "long_tiles": long,
             "block_tables": plan.block_tables,
@@ -150,16 +149,6 @@ class TritonBackend:
         """Return how many programs should share a tile. A few sequences would leave a GPU idle."""
         wanted = self._card.processors * _PROGRAMS_FOR_EACH_PROCESSOR
         return max(min(wanted // programs, int(kernels.LANES.value)), 1)
-
-
-def _tiles(plan: StepPlan, numbers: Ints, tokens: int) -> Ints:
-    """Cut these chunks into tiles, each as its first row, its tokens and its table's start."""
-    pieces = -(-plan.counts[numbers] // tokens)
-    owners = np.repeat(numbers, pieces)
-    skipped = (np.arange(len(owners)) - np.repeat(offsets(pieces), pieces)) * tokens
-    counts = np.minimum(plan.counts[owners] - skipped, tokens)
-    tiles = np.stack([plan.first_rows[owners] + skipped, counts, plan.table_starts[owners]], axis=1)
-    return tiles[::-1]  # A chunk's last tile has the most keys, and should start first.
 
 
 def _width(cache: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""What fused layers run between their products on a CPU, in as few of torch's calls as can be."""
+"""What fused layers run between their products on a CPU in float32, in few of torch's calls."""
 
 from typing import Any
 
@@ -19,15 +19,14 @@ class _Norm:
     ) -> None:
         size = len(stock.weight)
         self._update_scale = update_scale
-        self._dtype = stock.weight.dtype
-        self._weight = stock.weight.detach()[order].float() * size**0.5
+        self._weight = stock.weight.detach()[order] * size**0.5
         self._least_length = torch.tensor((size * stock.variance_epsilon) ** 0.5)
 
     def __call__(self, hidden: Tensor, update: Tensor | None = None) -> Tensor:
         if update is not None:
             hidden.add_(update, alpha=self._update_scale)
         lengths = vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
-        return hidden.div(lengths).mul_(self._weight).to(self._dtype)
+        return hidden.div(lengths).mul_(self._weight)
 
 
 class _Rotary:
@@ -56,7 +55,6 @@ class _Rotary:
     def __call__(
         self, heads: Tensor, angles: Tensor, batch: Batch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        heads = heads.float()
         query, key, value = heads.split_with_sizes(self._counts, dim=1)
         for part, norm in zip((query, key), self._norms, strict=False):
             part.copy_(norm(part))
@@ -74,5 +72,4 @@ def _silu_gate(gate_up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-# torch's kernels that read the cache in place take only float32.
-KERNELS = Kernels(_Norm, _Rotary, _angles, _silu_gate, dtype=torch.float32)
+KERNELS = Kernels(_Norm, _Rotary, _silu_gate, _angles)

@@ -10,11 +10,8 @@ from corral.workers.engines.hf.models.projection import Kernel, plain_kernel
 _TINY = 1e-20
 
 
-def has_kernel_for(dtype: torch.dtype) -> bool:
-    """Return whether this CPU has instructions for a dtype. It would only emulate the others."""
-    if dtype == torch.bfloat16:
-        return _has_onednn() and _has_feature("avx512_bf16")
-    return dtype == torch.float32
+def has_bfloat16_instructions() -> bool:
+    return _has_onednn() and _has_feature("avx512_bf16")
 
 
 def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:

@@ -8,7 +8,6 @@ processor's caches.
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from corral.workers.engines.hf.attention.interface import AttentionLayer
@@ -46,11 +45,9 @@ class Kernels(NamedTuple):
     """Takes the stock norm, and the scale of the updates."""
     rotary: Callable[[Any], Rotary]
     """Takes the stock attention."""
-    angles: Callable[[Tensor, Tensor], Any]
-    """Takes the tokens' cosines and sines, and returns them as a `Rotary` needs them."""
     silu_gate: Callable[[Tensor], Tensor]
-    dtype: torch.dtype | None = None
-    """That of the hidden states and of attention, if it is not the model's."""
+    angles: Callable[[Tensor, Tensor], Any] = lambda cos, sin: (cos.contiguous(), sin.contiguous())
+    """Takes the tokens' cosines and sines, and returns them as a `Rotary` needs them."""
 
 
 def can_fuse(model: Any) -> bool:
@@ -77,7 +74,6 @@ class FusedDecoder:
     def __init__(self, model: Any, attention: list[AttentionLayer], kernels: Kernels) -> None:
         config, body = model.config.get_text_config(), model.get_decoder()
         self._kernels = kernels
-        self._dtype = kernels.dtype or model.dtype
         self._embedding = body.embed_tokens.weight.detach()
         self._embedding_scale = getattr(config, "embedding_multiplier", 1)
         self._rotary_embedding = body.rotary_emb
@@ -95,7 +91,7 @@ class FusedDecoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         embedded = batch.images.insert(self._embedding.index_select(0, batch.token_ids))
-        hidden = embedded.to(self._dtype) * self._embedding_scale
+        hidden = embedded * self._embedding_scale
         cos, sin = self._rotary_embedding(hidden, batch.position_ids)
         angles = self._kernels.angles(cos[0], sin[0])
         update = None
@@ -143,7 +139,7 @@ class _Layer:
         projected = self._qkv.forward(self._first_norm(hidden, update))
         heads = projected.view(projected.shape[0], -1, self._head_size)
         query, keys, values = self._rotary(heads, angles, batch, number)
-        return batch.attend(query, keys, values, self._attention).flatten(1).to(projected.dtype)
+        return batch.attend(query, keys, values, self._attention).flatten(1)
 
     def feed_forward(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """Add the attention's update to `hidden`, and return the MLP's."""
@@ -155,3 +151,11 @@ def head_counts(attention: Any) -> list[int]:
     """Return how many heads a stock attention has for queries, for keys and for values."""
     parts = attention.q_proj, attention.k_proj, attention.v_proj
     return [part.out_features // attention.head_dim for part in parts]
+
+
+def head_norms(attention: Any) -> tuple[list[Tensor | None], float]:
+    """Return the weights that norm each query and each key, if there are any, and their epsilon."""
+    if not hasattr(attention, "q_norm"):
+        return [None, None], 0.0
+    norms = attention.q_norm, attention.k_norm
+    return [norm.weight.detach() for norm in norms], attention.q_norm.variance_epsilon

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from corral.workers.engines.hf.models.fused import Kernels, head_counts
+from corral.workers.engines.hf.models.fused import Kernels, head_counts, head_norms
 from corral.workers.engines.hf.runner.batch import Batch
 
 _NUMBERS = 4096
@@ -50,11 +50,7 @@ class _Rotary:
 
     def __init__(self, attention: Any) -> None:
         self._counts = head_counts(attention)
-        self._norms: tuple[Tensor | None, Tensor | None] = None, None
-        self._epsilon = 0.0
-        if hasattr(attention, "q_norm"):
-            self._norms = attention.q_norm.weight.detach(), attention.k_norm.weight.detach()
-            self._epsilon = attention.q_norm.variance_epsilon
+        self._norms, self._epsilon = head_norms(attention)
 
     def __call__(
         self, heads: Tensor, angles: tuple[Tensor, Tensor], batch: Batch, number: int
@@ -84,10 +80,6 @@ class _Rotary:
             num_warps=_WARPS,
         )
         return query, keys, values
-
-
-def _angles(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return cos.contiguous(), sin.contiguous()
 
 
 def _silu_gate(gate_up: Tensor) -> Tensor:
@@ -208,4 +200,4 @@ def _gate(
     tl.store(out + row * SIZE + axis, gate * tl.sigmoid(gate) * up, exists)
 
 
-KERNELS = Kernels(_Norm, _Rotary, _angles, _silu_gate)
+KERNELS = Kernels(_Norm, _Rotary, _silu_gate)

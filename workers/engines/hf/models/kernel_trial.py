@@ -1,4 +1,4 @@
-"""Tries the GPU's kernels at load, on inputs that the trial of the whole model is too short for.
+"""Tries our own kernels at load, on inputs that the trial of the whole model is too short for.
 
 A check raises if a kernel cannot be compiled, and `ArithmeticError` if its results are wrong.
 """

@@ -11,7 +11,11 @@ from corral.workers.engines.hf.attention.cpu_backend import CpuBackend
 from corral.workers.engines.hf.attention.interface import Backend
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models import cpu_kernels
-from corral.workers.engines.hf.models.cpu_linear import exact_kernel, has_kernel_for, int8_kernel
+from corral.workers.engines.hf.models.cpu_linear import (
+    exact_kernel,
+    has_bfloat16_instructions,
+    int8_kernel,
+)
 from corral.workers.engines.hf.models.fused import FusedDecoder, Kernels, can_fuse
 from corral.workers.engines.hf.models.modules import text_modules
 from corral.workers.engines.hf.models.projection import (
@@ -52,16 +56,17 @@ class Path:
 
 
 def torch_path(model: Any, trial: Trial, attention: str) -> Path:
-    """Return the fastest path without Triton that proves exact."""
+    """Return the fastest path with torch's kernels that proves exact."""
     decoder, backend = stock_decoder(model), TorchBackend(trial.device)
     if trial.device.type != "cpu":
         return Path(decoder, backend)
     if attention != "torch":
         backend = CpuBackend(trial.device)
-    if not has_kernel_for(trial.dtype):
+    if trial.dtype == torch.float32:
+        if fused := fuse(model, trial, backend, cpu_kernels.KERNELS):
+            return Path(fused, backend, fused.projections, exact_kernel)
+    elif not (trial.dtype == torch.bfloat16 and has_bfloat16_instructions()):
         return Path(decoder, backend)
-    if fused := fuse(model, trial, backend, cpu_kernels.KERNELS):
-        return Path(fused, backend, fused.projections, exact_kernel)
 
     def is_exact() -> bool:
         return not trial.problem_in_run(decoder, backend)

@@ -9,9 +9,11 @@ import torch
 from corral.errors import SetupError, first_line
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
+from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions
 from corral.workers.engines.hf.models.kernel_trial import problem_with_invariance
 from corral.workers.engines.hf.models.paths import Path, torch_path
 from corral.workers.engines.hf.models.trial import Trial
+from corral.workers.engines.hf.native.path import native_path
 from corral.workers.engines.hf.options import Options
 
 log = logging.getLogger(__name__)
@@ -67,7 +69,8 @@ def prepare_model(
 
 def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
     if not _wants_triton(options, trial.device):
-        return torch_path(model, trial, options.attention)
+        native = native_path(model, trial) if _wants_native(options, trial) else None
+        return native or torch_path(model, trial, options.attention)
     problem = _problem_with_triton(trial.device)
     if problem is None:
         try:
@@ -87,6 +90,11 @@ def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
 
 def _wants_triton(options: Options, device: torch.device) -> bool:
     return options.attention == "triton" or (options.attention == "auto" and device.type == "cuda")
+
+
+def _wants_native(options: Options, trial: Trial) -> bool:
+    is_bfloat16_on_cpu = trial.device.type == "cpu" and trial.dtype == torch.bfloat16
+    return options.attention == "auto" and is_bfloat16_on_cpu and has_bfloat16_instructions()
 
 
 def _problem_with_triton(device: torch.device) -> str | None:
