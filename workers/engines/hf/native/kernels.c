@@ -61,7 +61,7 @@ INLINE floats power_of_two(floats x) {
     const float ROUNDER = 0x1.8p23f;  // Adding it leaves the nearest integer in the lowest bits.
     x = choose(x < -127, splat(-127), choose(x > 127, splat(127), x));
     floats rounded = x + ROUNDER;
-    floats rest = (x - (rounded - ROUNDER)) / LOG2_E;
+    floats rest = (x - (rounded - ROUNDER)) * (1 / LOG2_E);
     floats series = 1 + rest * (1.f / 5);
     UNROLLED for (int term = 4; term > 0; term--) series = 1 + series * rest * (1.f / term);
     return series * (floats)(((pairs)rounded + 127) << 23);
@@ -110,7 +110,7 @@ INLINE void multiply(floats block[][WIDTH], int rows, int vectors, const pair *l
 static void linear_block(const pair *inputs, int rows, const pairs panel[][WIDTH], long depth,
                          const floats *bias, Prefetch *prefetch, bfloat *out, long stride,
                          int columns) {
-    floats block[HEIGHT][WIDTH];
+    _Alignas(64) floats block[HEIGHT][WIDTH];
     for (int r = 0; r < rows; r++) memcpy(block[r], bias, sizeof block[r]);
 #define CASE(n) case n: multiply(block, n, WIDTH, inputs, depth, 1, panel, depth, prefetch); break;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
@@ -217,43 +217,58 @@ typedef struct {
     long block_size, slot_stride, size;
 } Cache;
 
-// Copies up to KEYS keys, and their values in pairs of neighbouring positions. The rest are zero.
-INLINE void gather(const Cache *cache, long start, long count, pair keys[][LARGEST_HEAD / 2],
-                   pair values[][LARGEST_HEAD]) {
+// Finds up to KEYS positions in the cache, and starts to fetch them. Returns how many there are.
+INLINE long locate(const Cache *cache, long start, long end, long *offsets) {
+    long count = MIN(end - start, KEYS);
     long block = start / cache->block_size, place = start % cache->block_size;
-    for (long n = 0; n < (count + HEIGHT - 1) / HEIGHT * HEIGHT; n++) {
-        long offset = 0;
-        if (n < count)
-            offset = (cache->block_table[block] * cache->block_size + place) * cache->slot_stride;
-        for (long i = 0; i < cache->size; i += LANES) {
-            bfloats key = n < count ? *(const bfloats *)(cache->keys + offset + i) : (bfloats){};
-            pairs value = n < count ? widen(cache->values + offset + i) : (pairs){};
-            *(bfloats *)&keys[n][i / 2] = key;
-            pairs *both = (pairs *)&values[n / 2][i];
-            *both = n % 2 ? *both | value << 16 : value;
+    for (long n = 0; n < count; n++) {
+        offsets[n] = (cache->block_table[block] * cache->block_size + place) * cache->slot_stride;
+        for (long i = 0; i < cache->size; i += 2 * LANES) {
+            __builtin_prefetch(cache->keys + offsets[n] + i, 0, 2);
+            __builtin_prefetch(cache->values + offsets[n] + i, 0, 2);
         }
         if (++place == cache->block_size) block++, place = 0;
     }
+    return count;
+}
+
+// Copies the keys, and the values in pairs of neighbouring positions. Zeros fill the last block.
+INLINE void gather(const Cache *cache, const long *offsets, long count,
+                   pair keys[][LARGEST_HEAD / 2], pair values[][LARGEST_HEAD]) {
+    long size = cache->size;
+    for (long n = 0; n < count; n++)
+        for (long i = 0; i < size / 2; i += LANES)
+            *(pairs *)&keys[n][i] = *(const pairs *)(cache->keys + offsets[n] + 2 * i);
+    for (long n = count; n % HEIGHT; n++) memset(keys[n], 0, size * sizeof(bfloat));
+    for (long n = 0; n < count; n += 2)
+        for (long i = 0; i < size; i += LANES) {
+            pairs second = n + 1 < count ? widen(cache->values + offsets[n + 1] + i) : (pairs){};
+            *(pairs *)&values[n / 2][i] = widen(cache->values + offsets[n] + i) | second << 16;
+        }
 }
 
 // Each lane's query sees the positions from its `first` to its `last`.
 INLINE void attend_lanes(int vectors, const Cache *cache, const pairs queries[][WIDTH],
                          const ints *first, const ints *last, long begin, long end, float scale,
                          floats output[][WIDTH]) {
-    pair keys[KEYS][LARGEST_HEAD / 2], values[KEYS / 2][LARGEST_HEAD];
+    _Alignas(64) pair keys[KEYS][LARGEST_HEAD / 2], values[KEYS / 2][LARGEST_HEAD];
+    long offsets[KEYS], next_count = locate(cache, begin, end, offsets);
     floats top[WIDTH], total[WIDTH] = {};
     for (int v = 0; v < vectors; v++) top[v] = splat(LOWEST);
     memset(output, 0, cache->size * sizeof output[0]);
 
     for (long start = begin; start < end; start += KEYS) {
-        long count = MIN(end - start, KEYS), even = count + count % 2;
-        gather(cache, start, count, keys, values);
-        floats scores[KEYS][WIDTH] = {};
+        long count = next_count, even = count + count % 2;
+        gather(cache, offsets, count, keys, values);
+        next_count = locate(cache, start + KEYS, end, offsets);
+        _Alignas(64) floats scores[KEYS][WIDTH];
+        for (long n = 0; n < KEYS; n++)
+            for (int v = 0; v < vectors; v++) scores[n][v] = splat(0);
         for (long n = 0; n < count; n += HEIGHT)
             multiply(scores + n, HEIGHT, vectors, keys[n], LARGEST_HEAD / 2, 1, queries,
                      cache->size / 2, 0);
 
-        pairs weights[KEYS / 2][WIDTH];
+        _Alignas(64) pairs weights[KEYS / 2][WIDTH];
         for (int v = 0; v < vectors; v++) {
             floats new_top = top[v];
             for (long n = 0; n < even; n++) {
@@ -277,8 +292,10 @@ INLINE void attend_lanes(int vectors, const Cache *cache, const pairs queries[][
             multiply(output + i, HEIGHT, vectors, &values[0][i], 1, LARGEST_HEAD, weights,
                      even / 2, 0);
     }
-    for (long i = 0; i < cache->size; i++)
-        for (int v = 0; v < vectors; v++) output[i][v] *= 1 / total[v];
+    for (int v = 0; v < vectors; v++) {
+        floats share = 1 / total[v];
+        for (long i = 0; i < cache->size; i++) output[i][v] *= share;
+    }
 }
 
 // A tile is its first row, its tokens and its table's start. It has at most COLUMNS queries.
@@ -286,14 +303,16 @@ void attend(const bfloat *queries, const bfloat *keys, const bfloat *values, bfl
             const long tiles[][3], const long *block_tables, const long *positions,
             const long *last_visible, long tile_count, long key_heads, long group, long size,
             long block_size, long window, float scale) {
-#pragma omp parallel for schedule(dynamic)
+    // A tile's key heads are neighbours in memory, so one thread takes them all if tiles abound.
+    long together = tile_count >= 4 * omp_get_max_threads() ? key_heads : 1;
+#pragma omp parallel for schedule(dynamic, together)
     for (long item = 0; item < tile_count * key_heads; item++) {
         const long *tile = tiles[item / key_heads];
         long key_head = item % key_heads, columns = tile[1] * group;
         Cache cache = {keys + key_head * size, values + key_head * size, block_tables + tile[2],
                        block_size, key_heads * size, size};
 
-        pairs panel[LARGEST_HEAD / 2][WIDTH];
+        _Alignas(64) pairs panel[LARGEST_HEAD / 2][WIDTH];
         ints first[WIDTH] = {}, last[WIDTH] = {};
         long rows[COLUMNS], end = 0;
         memset(panel, 0, size / 2 * sizeof panel[0]);
@@ -308,7 +327,7 @@ void attend(const bfloat *queries, const bfloat *keys, const bfloat *values, bfl
             end = last_visible[token] < end ? end : last_visible[token] + 1;
         }
 
-        floats output[LARGEST_HEAD][WIDTH];
+        _Alignas(64) floats output[LARGEST_HEAD][WIDTH];
         long begin = first[0][0];
         if (columns <= LANES)
             attend_lanes(1, &cache, panel, first, last, begin, end, scale * LOG2_E, output);
