@@ -12,7 +12,8 @@ def draw(figures, servers, path):
     for axes, (workload, speeds) in zip(panels, figures.items(), strict=True):
         bars = axes.barh(servers, [speeds[server] for server in servers], color=COLOURS)
         axes.bar_label(bars, fmt="%.0f", padding=3)
-        axes.set(title=workload, xticks=[], xmargin=0.18)
+        axes.set_title(workload, fontsize="medium")
+        axes.set(xticks=[], xmargin=0.18)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.supxlabel("Output tokens a second on two CPU cores, without drafts", fontsize="medium")

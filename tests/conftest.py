@@ -18,6 +18,10 @@ from tests.support.tiers import repeats
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Triton reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
+if sys.platform != "linux":  # Only Linux has Triton, and only there is `gcc` sure to be GNU's.
+    collect_ignore = [
+        f"workers/test_{name}.py" for name in ("compiling", "gpu_path", "kernels", "native")
+    ]
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

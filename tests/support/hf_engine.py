@@ -5,6 +5,7 @@ import asyncio
 from corral.gateway.constraints.compiler import compile_recipe
 from corral.gateway.constraints.outline import outline
 from corral.gateway.constraints.parts import Regex
+from corral.protocol.wire import Sampling, Submit
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.hf.engine import HfEngine
 from tests.support import models
@@ -52,3 +53,23 @@ def tokens(outputs):
 
 def regex_grammar(pattern):
     return compile_recipe(outline(Regex("regex", pattern), None, None, space_first=False)).grammar
+
+
+def varied_submits():
+    """They keep to a few tokens, so that some drafts are right and some wrong."""
+    few = dict.fromkeys([300, 301], 30.0)
+    grammar = regex_grammar("((one|two) is a number, )+end")
+    settings = [
+        {"sampling": Sampling(temperature=0, logit_bias=few), "logprobs": 2},
+        {"sampling": Sampling(seed=1, temperature=0.8, top_p=0.9, logit_bias=few)},
+        {"sampling": Sampling(seed=2, frequency_penalty=0.3, logit_bias=few), "resume_ids": [300]},
+        {"sampling": Sampling(temperature=0, repetition_penalty=1.1, logit_bias=few)},
+        {"sampling": Sampling(seed=3, min_tokens=50), "grammar": grammar},
+        {"sampling": Sampling(seed=4, min_tokens=50), "grammar": grammar, "logprobs": 0},
+        {"sampling": Sampling(seed=5, min_tokens=30, logit_bias=few | {2: 60.0})},
+    ]
+    prompt = [300, 301, 300, 300, 301, 301, 2]
+    return [
+        Submit(prompt * (1 + number), 60, number, frozenset([2]), **fields)
+        for number, fields in enumerate(settings)
+    ]

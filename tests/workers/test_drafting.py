@@ -8,14 +8,9 @@ import torch
 from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.runner.step import Step
 from corral.workers.engines.hf.scheduling.drafting import PromptLookup
-from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
-from corral.workers.sampling import sampler as torch_sampler
-from corral.workers.sampling import triton_sampler
-from corral.workers.sampling.grammar import Grammars
 from tests.support import models
 from tests.support.devices import PIPELINES
-from tests.support.hf_engine import regex_grammar, run, start, tokens
-from tests.support.recording import triton_launches
+from tests.support.hf_engine import run, start, tokens, varied_submits
 
 
 def test_the_draft_follows_the_longest_match_and_then_the_latest():
@@ -42,26 +37,6 @@ def test_drafts_grow_while_a_text_is_copied_and_end_when_guesses_fail():
     assert lookup.draft(8, 0.15).tokens == []
 
 
-def submits():
-    """They keep to a few tokens, so that some guesses are right and some wrong."""
-    few = dict.fromkeys([300, 301], 30.0)
-    grammar = regex_grammar("((one|two) is a number, )+end")
-    settings = [
-        {"sampling": Sampling(temperature=0, logit_bias=few), "logprobs": 2},
-        {"sampling": Sampling(seed=1, temperature=0.8, top_p=0.9, logit_bias=few)},
-        {"sampling": Sampling(seed=2, frequency_penalty=0.3, logit_bias=few), "resume_ids": [300]},
-        {"sampling": Sampling(temperature=0, repetition_penalty=1.1, logit_bias=few)},
-        {"sampling": Sampling(seed=3, min_tokens=50), "grammar": grammar},
-        {"sampling": Sampling(seed=4, min_tokens=50), "grammar": grammar, "logprobs": 0},
-        {"sampling": Sampling(seed=5, min_tokens=30, logit_bias=few | {2: 60.0})},
-    ]
-    prompt = [300, 301, 300, 300, 301, 301, 2]
-    return [
-        Submit(prompt * (1 + number), 60, number, frozenset([2]), **fields)
-        for number, fields in enumerate(settings)
-    ]
-
-
 @pytest.mark.parametrize(("device", "overlap"), PIPELINES)
 @pytest.mark.parametrize(
     "architecture", ["mistral", "gemma2", "granitemoehybrid", "lfm2", "qwen3_5_text"]
@@ -77,12 +52,14 @@ def test_the_answer_is_the_same_with_and_without_drafts(
         return results
 
     monkeypatch.setattr(Step, "commit", noting_drafts)
-    plain = run(start(folder, "draft_tokens=0", "async_scheduling=false", device=device), submits())
+    plain = run(
+        start(folder, "draft_tokens=0", "async_scheduling=false", device=device), varied_submits()
+    )
     assert not checked
     engine = start(folder, overlap, device=device)
-    alone = [run(engine, [submit])[0] for submit in submits()]
+    alone = [run(engine, [submit])[0] for submit in varied_submits()]
     # The second time, they also start from what the drafts have left in the cache.
-    for results in (alone, run(engine, submits())):
+    for results in (alone, run(engine, varied_submits())):
         for drafted, expected in zip(results, plain, strict=True):
             assert (tokens(drafted), drafted[-1].finish) == (tokens(expected), expected[-1].finish)
             assert logprobs(drafted) == pytest.approx(logprobs(expected), abs=2e-3)
@@ -120,25 +97,3 @@ def test_tokens_before_a_fault_in_the_same_step_are_delivered(tmp_path):
         (2, None),
         (0, "error"),
     ]
-
-
-@pytest.mark.parametrize("sampler", [torch_sampler, triton_sampler], ids=["torch", "triton"])
-def test_a_step_reads_back_once_whatever_its_grammars_drafts_and_logprobs(
-    sampler, tmp_path, monkeypatch
-):
-    """The logits are on the meta device, which has no values, so any other read would raise."""
-    grammars = Grammars(models.profile(models.make_offline(tmp_path, "llama")), 8000)
-    chunks = []
-    for submit in [*submits(), Submit([5, 6, 7], 0, score_from=1, score_next=[8, 9])]:
-        sequence = Sequence(submit, submit.grammar and grammars.matcher(submit))
-        chunks.append(Chunk.of(sequence, 0, sequence.length))
-        chunks[-1].add_draft([300, 301] if submit.max_tokens else [])
-    logits = torch.empty(sum(len(each.logit_positions) for each in chunks), 8000, device="meta")
-
-    downloads = []
-    monkeypatch.setattr("corral.workers.engines.hf.runner.step.Download", downloads.append)
-    with triton_launches([], run=False):
-        Step(chunks, logits, sampler)
-    # Tokens: three for each draft, but one where a grammar rules it out, and one for the last.
-    # Scores: for the first's three tokens, one of a grammar's, and the last's four.
-    assert [download.shape for download in downloads] == [(5 * 3 + 2 + 1 + (3 + 1 + 4) * 5,)]

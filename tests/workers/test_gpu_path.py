@@ -19,13 +19,16 @@ from corral.workers.engines.hf.runner import graphs, warmup
 from corral.workers.engines.hf.runner.graphs import GraphRunner, graph_sizes
 from corral.workers.engines.hf.runner.packed import PackedRunner
 from corral.workers.engines.hf.runner.rehearsal import scored_sequences
+from corral.workers.engines.hf.runner.step import Step
 from corral.workers.engines.hf.scheduling.plan import StepPlan
-from corral.workers.engines.hf.scheduling.sequence import Chunk
+from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
+from corral.workers.sampling import sampler as torch_sampler
 from corral.workers.sampling import triton_sampler
+from corral.workers.sampling.grammar import Grammars
 from harness.adapters import make_adapter
 from tests.support import models
 from tests.support.devices import TRITON, TRITON_DTYPES
-from tests.support.hf_engine import regex_grammar, run, start, tokens
+from tests.support.hf_engine import regex_grammar, run, start, tokens, varied_submits
 from tests.support.recording import CpuRecorder, record, signatures, triton_launches
 from tests.support.tiers import repeats
 
@@ -35,7 +38,8 @@ PROMPT = random.Random(0).choices(range(20, 250), k=30)
 
 
 @pytest.fixture(autouse=True)
-def _graphs_without_a_gpu(monkeypatch):
+def _graphs_without_a_gpu(monkeypatch, caplog):
+    caplog.set_level("WARNING")
     if not torch.cuda.is_available():
         monkeypatch.setattr(warmup, "is_needed", lambda device: True)
         monkeypatch.setattr(graphs, "Recorder", CpuRecorder)
@@ -117,6 +121,28 @@ def test_a_hybrid_or_an_eager_engine_has_the_kernels_and_no_graphs(
     assert not caplog.messages and isinstance(engine._pipeline.runner, PackedRunner)
     assert isinstance(engine._pipeline.runner._backend, triton_backend.TritonBackend)
     check_answers(engine, folder)
+
+
+@pytest.mark.parametrize("sampler", [torch_sampler, triton_sampler], ids=["torch", "triton"])
+def test_a_step_reads_back_once_whatever_its_grammars_drafts_and_logprobs(
+    sampler, tmp_path, monkeypatch
+):
+    """The logits are on the meta device, which has no values, so any other read would raise."""
+    grammars = Grammars(models.profile(models.make_offline(tmp_path, "llama")), 8000)
+    chunks = []
+    for submit in [*varied_submits(), Submit([5, 6, 7], 0, score_from=1, score_next=[8, 9])]:
+        sequence = Sequence(submit, submit.grammar and grammars.matcher(submit))
+        chunks.append(Chunk.of(sequence, 0, sequence.length))
+        chunks[-1].add_draft([300, 301] if submit.max_tokens else [])
+    logits = torch.empty(sum(len(each.logit_positions) for each in chunks), 8000, device="meta")
+
+    downloads = []
+    monkeypatch.setattr("corral.workers.engines.hf.runner.step.Download", downloads.append)
+    with triton_launches([], run=False):
+        Step(chunks, logits, sampler)
+    # Tokens: three for each draft, but one where a grammar rules it out, and one for the last.
+    # Scores: for the first's three tokens, one of a grammar's, and the last's four.
+    assert [download.shape for download in downloads] == [(5 * 3 + 2 + 1 + (3 + 1 + 4) * 5,)]
 
 
 def test_padding_adds_little_to_a_step():

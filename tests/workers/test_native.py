@@ -15,7 +15,8 @@ from tests.support.hf_engine import run, start, tokens
 
 
 @pytest.fixture(autouse=True)
-def _on_any_cpu(monkeypatch):
+def _on_any_cpu(monkeypatch, caplog):
+    caplog.set_level("WARNING")
     monkeypatch.setattr(selection, "has_bfloat16_instructions", lambda: True)
 
 
