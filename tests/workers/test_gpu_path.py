@@ -13,7 +13,7 @@ from corral.errors import SetupError
 from corral.model.adapters import open_adapter
 from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.attention import triton_backend
-from corral.workers.engines.hf.models import invariance
+from corral.workers.engines.hf.models import experts, invariance
 from corral.workers.engines.hf.models.fused import FusedDecoder
 from corral.workers.engines.hf.runner import graphs, warmup
 from corral.workers.engines.hf.runner.graphs import GraphRunner, graph_sizes
@@ -240,6 +240,21 @@ def test_what_fails_its_trial_is_left_out_with_the_reason(
     engine = on_triton(folder, device, "max_num_batched_tokens=4")
     (warning,) = caplog.messages
     assert "without CUDA graphs" in warning and reason in warning
+    check_answers(engine, folder)
+
+
+@pytest.mark.parametrize("device", TRITON)
+def test_experts_that_are_wrong_only_for_long_prompts_are_left_out(
+    device, tmp_path, caplog, monkeypatch
+):
+    def wrong_for_many_rows(inputs, *others, right=experts.expert_linear):
+        return right(inputs, *others) + (len(inputs) > 500)
+
+    monkeypatch.setattr(experts, "expert_linear", wrong_for_many_rows)
+    folder = make(tmp_path, "qwen3_moe")
+    engine = on_triton(folder, device, "enforce_eager=true", "max_num_batched_tokens=8")
+    (warning,) = caplog.messages
+    assert "stock experts, because ours failed: a product differs" in warning
     check_answers(engine, folder)
 
 

@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.models import selection
-from corral.workers.engines.hf.native import kernels, library
+from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions
+from corral.workers.engines.hf.models.projection import plain_kernel
+from corral.workers.engines.hf.native import kernels, library, path
 from tests.support import models
 from tests.support.attention import Attention, error, tolerance
 from tests.support.hf_engine import run, start, tokens
@@ -18,6 +20,7 @@ from tests.support.hf_engine import run, start, tokens
 def _on_any_cpu(monkeypatch, caplog):
     caplog.set_level("WARNING")
     monkeypatch.setattr(selection, "has_bfloat16_instructions", lambda: True)
+    monkeypatch.setattr(path, "has_amx", lambda: False)
 
 
 @pytest.mark.parametrize(("columns", "depth"), [(48, 16), (5, 32), (1000, 576)])
@@ -79,7 +82,11 @@ def check_error(engine, folder):
 
 
 @pytest.mark.parametrize("architecture", ["granite", "llama", "mistral", "qwen2", "qwen3"])
-def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplog):
+def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplog, monkeypatch):
+    if architecture == "llama":  # With AMX, the products are torch's.
+        monkeypatch.setattr(path, "has_amx", lambda: True)
+        if not has_bfloat16_instructions():
+            monkeypatch.setattr(path, "exact_kernel", plain_kernel)
     folder = make(tmp_path, architecture)
     engine = start(folder, "max_num_batched_tokens=50", dtype="bfloat16")
     assert not caplog.messages
@@ -101,3 +108,10 @@ def test_without_gcc_the_stock_layers_run_and_the_log_says_why(tmp_path, monkeyp
     monkeypatch.setenv("PATH", str(tmp_path))
     check_error(start(folder, dtype="bfloat16"), folder)
     assert "without our kernels for bfloat16: gcc is not installed" in caplog.text
+
+
+def test_a_product_that_is_wrong_on_this_machine_is_not_used(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "linear_kernel", lambda weight, bias: plain_kernel(weight, None))
+    folder = make(tmp_path, "qwen2")
+    check_error(start(folder, dtype="bfloat16"), folder)
+    assert "without our kernels for bfloat16: a product differs" in caplog.text

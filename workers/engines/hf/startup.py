@@ -62,16 +62,15 @@ def load(
     vision = _load_vision(checkpoint, model) if loader.with_vision else None
 
     with _explaining_failures(checkpoint, device):
-        trial, path, layers = prepared = prepare_model(
-            model, checkpoint.model, options, context, quantize
-        )
+        prepared = prepare_model(model, checkpoint.model, options, context, quantize)
+        trial, path, layers = prepared
         keep_freed_memory()
-        room = (
-            memory.packed_room(path, trial, options) if path else memory.stock_room(model, options)
-        )
-        tokens = memory.count_cache_tokens(
-            options, device, room, context, settings.engine.max_context
-        )
+        if path:
+            room = memory.packed_room(path, trial, options)
+        else:
+            room = memory.stock_room(model, options)
+        asked_context = settings.engine.max_context
+        tokens = memory.count_cache_tokens(options, device, room, context, asked_context)
         pool = BlockPool(-(-tokens // options.block_size), options.block_size)
         if path:
             runner = _packed_runner(path, prepared, pool, room, options)
@@ -123,8 +122,7 @@ def _packed_runner(
     if options.enforce_eager or room.slots:
         return runner
     largest = min(max(room.running, _GRAPHED_TOKENS), room.step_tokens)
-    table_blocks = min(room.running, largest) * min(pool.blocks_for(trial.context), pool.count)
-    return warmup.with_graphs(runner, trial, largest, table_blocks)
+    return warmup.with_graphs(runner, trial, largest, room.running)
 
 
 def _overlaps(options: Options, device: torch.device) -> bool:

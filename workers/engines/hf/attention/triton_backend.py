@@ -93,6 +93,7 @@ class TritonBackend:
                 shape = len(tiles), key_heads, lanes, pairs, width
                 parts = query.new_empty(shape, dtype=torch.float32)
             common = {
+                "WINDOW": layer.window or 0,
                 "KEY_HEADS": key_heads,
                 "GROUP": group,
                 "VALUE_SIZE": values.shape[2],
@@ -116,7 +117,6 @@ class TritonBackend:
                 last_visible,
                 ways,
                 SCALE=float(layer.scale),
-                WINDOW=layer.window or 0,
                 SOFTCAP=float(layer.softcap or 0),
                 BLOCK_SIZE=block_size,
                 KEY_SIZE=keys.shape[2],
@@ -132,6 +132,7 @@ class TritonBackend:
                     out,
                     parts,
                     tiles,
+                    uploaded["positions"],
                     last_visible,
                     ways,
                     ROWS=next_power_of_2(pairs),

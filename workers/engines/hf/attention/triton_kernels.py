@@ -75,20 +75,16 @@ def attend(
     key_axis = tl.arange(0, KEY_WIDTH)[None, :]
     value_axis = tl.arange(0, VALUE_WIDTH)[None, :]
     query = tl.load(queries + rows * KEY_SIZE + key_axis, key_axis < KEY_SIZE, 0)
-    last = tl.load(last_visible + tokens).to(tl.int32)
-    end = tl.max(last) + 1
-    begin = 0
-    if WINDOW:
-        first = tl.load(positions + tokens).to(tl.int32) - WINDOW + 1
-        begin = tl.maximum(tl.min(first), 0) // KEYS * KEYS
-    length, lanes = _segments(end, ways, KEYS, FIXED)
+    first, last = _visible(positions, last_visible, tokens, WINDOW)
+    begin, end, length, lanes = _segments(first, last, ways, KEYS, FIXED)
+    origin = 0 if FIXED else begin
     ones = tl.full((KEYS, 16), 1, query.dtype)
 
     top, total, output = _blank(ROWS, VALUE_WIDTH)
     for lane in range(tl.program_id(2), lanes, ways):
         lane_top, lane_total, lane_output = _blank(ROWS, VALUE_WIDTH)
         totals = tl.zeros((ROWS, 16), tl.float32)
-        for segment in range(lane * length, end, lanes * length):
+        for segment in range(origin + lane * length, end, lanes * length):
             for start in range(tl.maximum(segment, begin), tl.minimum(segment + length, end), KEYS):
                 places = start + tl.arange(0, KEYS)
                 # A mask on the scores would not hide a NaN in a slot that nobody has written.
@@ -141,8 +137,10 @@ def merge_lanes(
     out: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
+    positions: tl.tensor,
     last_visible: tl.tensor,
     ways: tl.tensor,
+    WINDOW: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -162,10 +160,11 @@ def merge_lanes(
     tokens = tl.load(tile) + tl.minimum(pairs // GROUP, count - 1)
     heads = tl.program_id(1) * GROUP + pairs % GROUP
     value_axis = tl.arange(0, VALUE_WIDTH)[None, :]
-    end = tl.max(tl.load(last_visible + tokens)).to(tl.int32) + 1
+    first, last = _visible(positions, last_visible, tokens, WINDOW)
+    lanes = _segments(first, last, ways, KEYS, FIXED)[3]
 
     top, total, output = _blank(ROWS, VALUE_WIDTH)
-    for lane in tl.range(_segments(end, ways, KEYS, FIXED)[1], loop_unroll_factor=4):
+    for lane in tl.range(lanes, loop_unroll_factor=4):
         part = _part(parts, lane, LANES if FIXED else ways, pairs, PAIRS, VALUE_WIDTH)
         lane_output = tl.load(part + value_axis, is_real, 0)
         lane_top = tl.load(part + VALUE_WIDTH, is_real, 0)
@@ -178,12 +177,27 @@ def merge_lanes(
 
 
 @triton.jit
-def _segments(
-    end: tl.tensor, ways: tl.tensor, KEYS: tl.constexpr, FIXED: tl.constexpr
+def _visible(
+    positions: tl.tensor, last_visible: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr
 ) -> tl.tensor:
-    """Return the length of a segment, and how many lanes the keys before `end` take."""
-    length = SEGMENT if FIXED else tl.cdiv(end, ways * KEYS) * KEYS
-    return length, tl.minimum(tl.cdiv(end, length), LANES)
+    """Return the first and the last position that each of the tokens sees."""
+    last = tl.load(last_visible + tokens).to(tl.int32)
+    first = tl.zeros_like(last)
+    if WINDOW:
+        first = tl.maximum(tl.load(positions + tokens).to(tl.int32) - WINDOW + 1, 0)
+    return first, last
+
+
+@triton.jit
+def _segments(
+    first: tl.tensor, last: tl.tensor, ways: tl.tensor, KEYS: tl.constexpr, FIXED: tl.constexpr
+) -> tl.tensor:
+    """Return where a tile's keys begin and end, the length of a segment, and the lanes in use."""
+    begin = tl.min(first) // KEYS * KEYS
+    end = tl.max(last) + 1
+    covered = end if FIXED else end - begin
+    length = SEGMENT if FIXED else tl.cdiv(covered, ways * KEYS) * KEYS
+    return begin, end, length, tl.minimum(tl.cdiv(covered, length), LANES)
 
 
 @triton.jit

@@ -14,6 +14,10 @@ def has_bfloat16_instructions() -> bool:
     return _has_onednn() and _has_feature("avx512_bf16")
 
 
+def has_amx() -> bool:
+    return _has_feature("amx_bf16")
+
+
 def exact_kernel(weight: Tensor, bias: Tensor | None) -> Kernel:
     """Return the fastest kernel that keeps the precision of the weight's dtype.
 

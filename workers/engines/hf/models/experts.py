@@ -11,7 +11,9 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from corral.workers.engines.device import describe_card
+from corral.workers.engines.hf.models.kernel_trial import check_rows, random_tensors
 from corral.workers.engines.hf.models.matmul import expert_linear
+from corral.workers.engines.hf.models.trial import Trial
 
 IMPLEMENTATION = "corral_triton"
 
@@ -20,6 +22,20 @@ def has_plain_experts(model: Any) -> bool:
     """Return whether a model has experts that are only weights, behind transformers' interface."""
     is_quantized = getattr(model.config, "quantization_config", None)
     return not is_quantized and any(hasattr(each, "is_transposed") for each in model.modules())
+
+
+def check_tiles(trial: Trial) -> None:
+    """Raise unless each size of tile is right. The trial's few tokens reach only the smallest."""
+    random = random_tensors(trial)
+    weights, card = random(2, 144, 80), describe_card(trial.device)
+    for rows in 65, 257:
+        inputs = random(2, rows, 80)
+        order = torch.arange(2 * rows, device=trial.device)
+        bounds = torch.arange(3, device=trial.device) * rows
+        expected = (inputs.float() @ weights.float().mT).flatten(0, 1)
+        for layout in weights, weights.mT.contiguous().mT:
+            actual = expert_linear(inputs.flatten(0, 1), layout, None, order, bounds, card)
+            check_rows(actual, expected, "a product differs from torch's")
 
 
 def _mix_experts(

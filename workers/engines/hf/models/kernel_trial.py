@@ -3,6 +3,8 @@
 A check raises if a kernel cannot be compiled, and `ArithmeticError` if its results are wrong.
 """
 
+from collections.abc import Callable, Hashable
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,8 @@ from corral.workers.sampling.sampler import Sampler
 
 # The end of a long prompt, a single token, a draft across a segment's end, and a short prompt.
 _CHUNKS = [(660, 700), (599, 600), (250, 259), (0, 3)]
+# A real model's window would hide none of their keys.
+_LONGEST_WINDOW = 300
 _SAMPLINGS = [
     Sampling(temperature=0),
     Sampling(seed=1),
@@ -32,6 +36,19 @@ _SAMPLINGS = [
     Sampling(seed=3, temperature=0.7, top_k=20, top_p=0.8),
     Sampling(seed=4, min_p=0.2),
 ]
+
+
+def random_tensors(trial: Trial) -> Callable[..., Tensor]:
+    """Return a function that makes seeded tensors of a shape, as the model has them."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(trial.device, trial.dtype)
+
+
+def check_rows(actual: Tensor, expected: Tensor, problem: str) -> None:
+    """Raise if any row is further from the one in float32 than its own rounding explains."""
+    errors = (actual - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    if not errors.max() <= max(2 * torch.finfo(actual.dtype).eps, 1e-4):
+        raise ArithmeticError(problem)
 
 
 def check_attention(backend: Backend, trial: Trial) -> None:
@@ -44,16 +61,13 @@ def check_attention(backend: Backend, trial: Trial) -> None:
     if trial.device.type == "cuda":  # With this many tiles, no programs share one.
         plans.append(plan.padded(2048, spare_block=blocks))
 
-    kinds = {}
+    kinds: dict[Hashable, tuple[AttentionLayer, Tensor, Tensor]] = {}
     for layer, (keys, values) in zip(trial.attention, trial.cache.layers, strict=True):
         kind = layer._replace(sinks=None), layer.sinks is None, keys.shape, values.shape
         kinds[kind] = layer, keys, values
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(trial.device, trial.dtype)
-
-    limit = max(2 * torch.finfo(trial.dtype).eps, 1e-4)
+        if layer.window and layer.window > _LONGEST_WINDOW:
+            kinds[*kind, "narrowed"] = layer._replace(window=_LONGEST_WINDOW), keys, values
+    random = random_tensors(trial)
     for layer, *like in kinds.values():
         keys, values = (random((blocks + 1) * plan.block_size, *each.shape[1:]) for each in like)
         # Scores of about 2, so that some keys count far more than others.
@@ -63,9 +77,7 @@ def check_attention(backend: Backend, trial: Trial) -> None:
         expected = _attend(TorchBackend(trial.device), plan, layer, *exact)
         for each in plans:
             actual = _attend(backend, each, layer, query, keys, values)[: len(plan)]
-            errors = (actual - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
-            if not errors.max() <= limit:
-                raise ArithmeticError("their attention differs from torch's")
+            check_rows(actual, expected, "their attention differs from torch's")
 
 
 def check_sampler(sampler: Sampler, trial: Trial) -> None:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from corral.errors import first_line
 from corral.workers.engines.device import describe_card
 from corral.workers.engines.hf.attention.triton_backend import TritonBackend
 from corral.workers.engines.hf.models import experts, gpu_kernels
@@ -51,7 +52,12 @@ def _settle_rotation(model: Any, context: int) -> None:
 
 def _switch_experts(model: Any, trial: Trial, decoder: Decoder, backend: TritonBackend) -> None:
     stock = model.config.get_text_config()._experts_implementation
-    model.set_experts_implementation(experts.IMPLEMENTATION)
-    if problem := trial.problem_in_run(decoder, backend):
-        log.warning("The model runs its stock experts, because with ours %s", problem)
+    try:
+        experts.check_tiles(trial)
+        model.set_experts_implementation(experts.IMPLEMENTATION)
+        problem = trial.problem_in_run(decoder, backend)
+    except Exception as error:  # Compiling may fail in any way.
+        problem = first_line(error)
+    if problem:
+        log.warning("The model runs its stock experts, because ours failed: %s", problem)
         model.set_experts_implementation(stock)

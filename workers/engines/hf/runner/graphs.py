@@ -45,10 +45,12 @@ class GraphRunner:
     def run(self, plan: StepPlan, previous: Tensor | None = None) -> Tensor:
         if len(plan) > self.sizes[-1] or plan.adapters or plan.images:
             return self._packed.run(plan, previous)
-        padded = self.pad(plan)
+        return self.replay(self.pad(plan), previous)[: len(plan.logit_rows)]
+
+    def replay(self, padded: StepPlan, previous: Tensor | None = None) -> Tensor:
         self._packed.prepare(padded, previous, self._buffer)
         self._replays[len(padded)]()
-        return self._logits[: len(plan.logit_rows)]
+        return self._logits
 
     def keep(self, counts: Mapping[int, int]) -> None:
         """Do nothing: a model that has graphs has no recurrent states."""
@@ -73,7 +75,10 @@ class Recorder:
         with _refusing_to_wait():  # Nor can waiting, and a recording that fails harms the device.
             function()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # A failure would not switch back.
+            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+        ):
             function()
         return graph.replay
 

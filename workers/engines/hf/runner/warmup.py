@@ -32,12 +32,14 @@ def compile_kernels(runner: PackedRunner, step_tokens: int) -> None:
         runner.run(plan.padded(min(2**exponent, step_tokens), runner.cache.spare_block))
 
 
-def with_graphs(packed: PackedRunner, trial: Trial, largest: int, table_blocks: int) -> Runner:
+def with_graphs(packed: PackedRunner, trial: Trial, largest: int, running: int) -> Runner:
     """Return a runner that replays graphs, or if they fail, the packed one."""
+    cache = packed.cache
+    longest_table = min(-(-trial.context // cache.block_size), cache.spare_block)
     try:
-        graphs = GraphRunner(packed, largest, table_blocks)
+        graphs = GraphRunner(packed, largest, min(running, largest) * longest_table)
         graphs.capture(_one_token(packed))
-        _check_replays(graphs, packed, trial)
+        _check_replays(graphs, packed, trial, running)
     except Exception as error:  # Any layer may do something that a graph cannot hold.
         log.warning("The model runs without CUDA graphs, which failed: %s", first_line(error))
         return packed
@@ -49,8 +51,8 @@ def _one_token(runner: PackedRunner) -> StepPlan:
     return StepPlan.of([Chunk.of(sequence, 0, 1)], runner.cache.block_size)
 
 
-def _check_replays(graphs: GraphRunner, packed: PackedRunner, trial: Trial) -> None:
-    """Compare each graph with the calls that it stands for, on a step unlike the captured one."""
+def _check_replays(graphs: GraphRunner, packed: PackedRunner, trial: Trial, running: int) -> None:
+    """Compare each graph with the calls that it stands for, on a prompt and on many sequences."""
     block_size = packed.cache.block_size
     length = min(_CHECKED_TOKENS, trial.context, packed.cache.spare_block * block_size)
     (sequence,) = scored_sequences(random_prompts([length], trial.vocab_size), block_size)
@@ -58,10 +60,13 @@ def _check_replays(graphs: GraphRunner, packed: PackedRunner, trial: Trial) -> N
         chunk = Chunk.of(sequence, start, min(start + graphs.sizes[-1], length))
         packed.run(StepPlan.of([chunk], block_size))
     for size in graphs.sizes:
-        chunk = Chunk.of(sequence, max(length - size, 0), length)
-        plan = StepPlan.of([chunk], block_size)
-        replayed = graphs.run(plan)
-        expected = packed.run(graphs.pad(plan))[: len(chunk)]
-        rows = torch.linspace(0, len(chunk) - 1, _COMPARED_ROWS).long()
-        if not trial.is_close(replayed[rows], expected[rows]):
-            raise ArithmeticError(f"a replay of {size} tokens gives other logits")
+        prompt = [Chunk.of(sequence, max(length - size, 0), length)]
+        # The same tokens once more, each as if it were another sequence's last.
+        ends = [length - 7 * number % length for number in range(min(size, running))]
+        decoding = [Chunk.of(sequence, end - 1, end) for end in ends]
+        for chunks in prompt, decoding:
+            plan = StepPlan.of(chunks, block_size)
+            padded = plan.padded(size, packed.cache.spare_block)
+            rows = torch.linspace(0, len(plan) - 1, _COMPARED_ROWS).long()
+            if not trial.is_close(graphs.replay(padded)[rows], packed.run(padded)[rows]):
+                raise ArithmeticError(f"a replay of {size} tokens gives other logits")
