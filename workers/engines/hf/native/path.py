@@ -31,9 +31,11 @@ def native_path(model: Any, trial: Trial) -> Path | None:
         log.warning("The model runs without our kernels for bfloat16: %s", first_line(error))
         return None
     fused = fuse(model, trial, backend, kernels.KERNELS)
+    if fused is None:
+        return None
     # oneDNN multiplies with AMX's tiles, which do several times the work of our vectors.
     make_kernel = exact_kernel if has_amx() else kernels.linear_kernel
-    return fused and Path(fused, backend, fused.projections, make_kernel)
+    return Path(fused, backend, fused.projections, make_kernel)
 
 
 def _check_products(trial: Trial) -> None:
