@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from corral.errors import SetupError
 from corral.workers.engines.hf.attention.cpu_backend import CpuBackend
 from corral.workers.engines.hf.attention.interface import Backend
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
@@ -14,7 +13,6 @@ from corral.workers.engines.hf.models import cpu_kernels
 from corral.workers.engines.hf.models.cpu_linear import (
     exact_kernel,
     has_bfloat16_instructions,
-    int8_kernel,
 )
 from corral.workers.engines.hf.models.fused import FusedDecoder, Kernels, can_fuse
 from corral.workers.engines.hf.models.modules import text_modules
@@ -40,19 +38,10 @@ class Path:
     decoder: Decoder
     backend: Backend
     projections: list[Projection] = field(default_factory=list)
-    """The decoder's, which still hold the stock layers until `pack` is called."""
+    """The decoder's, which still hold the stock layers until they are packed."""
     make_kernel: MakeKernel = plain_kernel
     sampler: Sampler = torch_sampler
     has_triton: bool = False
-
-    def pack(self, quantize: str | None, head: Any) -> None:
-        # The output layer is not quantized, because rounding costs most there.
-        rounded = [each for each in self.projections if quantize and head not in each.originals]
-        if quantize and not rounded:
-            raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
-        for projection in self.projections:
-            projection.pack(int8_kernel if projection in rounded else self.make_kernel)
-            torch.cuda.empty_cache()  # Or a GPU would hold the joined weights twice for a while.
 
 
 def torch_path(model: Any, trial: Trial, attention: str) -> Path:

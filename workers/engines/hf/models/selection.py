@@ -9,9 +9,10 @@ import torch
 from corral.errors import SetupError, first_line
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
-from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions
+from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions, int8_kernel
 from corral.workers.engines.hf.models.kernel_trial import problem_with_invariance
 from corral.workers.engines.hf.models.paths import Path, torch_path
+from corral.workers.engines.hf.models.projection import MakeKernel, Projection, plain_kernel
 from corral.workers.engines.hf.models.trial import Trial
 from corral.workers.engines.hf.native.path import native_path
 from corral.workers.engines.hf.options import Options
@@ -47,8 +48,6 @@ def prepare_model(
     head = model.get_output_embeddings()
     if problem and options.batch_invariant:
         raise _no_invariance(f"{name} cannot be batched: {problem}")
-    if problem and quantize:
-        raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
     if problem:
         log.warning(
             "%s runs on its stock cache, with nothing drafted and unbatched, because %s",
@@ -57,14 +56,26 @@ def prepare_model(
         )
     path = None if problem else _choose_path(model, trial, options)
 
-    targets = find_targets(linears, path.projections if path else [])
+    projections = path.projections if path else []
+    targets = find_targets(linears, projections)
     layers = AdaptedLayers(targets, trial.dtype, trial.device, is_invariant=options.batch_invariant)
     linears.clear()  # Or the layers that projections replace would not be freed.
-    if path:
-        path.pack(quantize, head)
+    _pack(projections, path.make_kernel if path else plain_kernel, quantize, head)
     if path and options.batch_invariant and (problem := problem_with_invariance(path, trial)):
         raise _no_invariance(problem)
     return Prepared(trial, path, layers)
+
+
+def _pack(
+    projections: list[Projection], make_kernel: MakeKernel, quantize: str | None, head: Any
+) -> None:
+    # The output layer is not quantized, because rounding costs most there.
+    rounded = [each for each in projections if quantize and head not in each.originals]
+    if quantize and not rounded:
+        raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
+    for projection in projections:
+        projection.pack(int8_kernel if projection in rounded else make_kernel)
+        torch.cuda.empty_cache()  # Or a GPU would hold the joined weights twice for a while.
 
 
 def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
