@@ -113,3 +113,12 @@ def test_a_pair_is_cut_as_the_tokenizer_cuts_it():
         backend.enable_truncation(room)
         owners = backend.encode(" a" * first, " a" * second).sequence_ids
         assert cut_longest_first(first, second, room) == (owners.count(0), owners.count(1))
+
+
+def test_loading_swaps_no_layer_for_a_kernel_from_the_hub(tmp_path, monkeypatch):
+    folder, asked = make_reranker(tmp_path, "qwen3"), []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *more: asked.append(use)
+    )
+    asyncio.run(engine_for(folder).start())
+    assert asked and not any(asked)

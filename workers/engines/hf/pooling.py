@@ -115,7 +115,10 @@ class PoolingEngine:
                 str(checkpoint.folder),
                 device=str(device),
                 trust_remote_code=self._settings.profile.trust_remote_code,
-                model_kwargs={"dtype": choose_embedding_dtype(engine.dtype, device, stored)},
+                model_kwargs={
+                    "dtype": choose_embedding_dtype(engine.dtype, device, stored),
+                    "use_kernels": False,  # They would be code from the hub.
+                },
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
             raise checkpoint.explain_load_failure("weights", error) from error
