@@ -58,6 +58,7 @@ bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral agai
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.batches
+	$(BIN)/python -m benchmarks.burst
 
 gpu-check: $(if $(filter $(GPU)/%,$(GPU_PYTHON)),$(VENV)/gpu.stamp)  ## The GPU tests and benchmark, on random weights
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device. Check that the driver is new enough for it.")'
@@ -121,7 +122,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium ip:iproute2 pg_ctlcluster:postgresql prometheus $(MORE_PROGRAMS); do \
+	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql prometheus $(MORE_PROGRAMS); do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

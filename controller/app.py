@@ -16,7 +16,7 @@ from corral.controller.store import MemoryStore, Store
 from corral.errors import CorralError, InvalidRequest, NameInUse, Unavailable
 from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
-from corral.runtime.cluster_guard import ClusterGuard
+from corral.runtime.cluster_guard import cluster_guard
 from corral.runtime.server import Listener, serving
 from corral.settings import ControllerSettings
 
@@ -29,7 +29,7 @@ _SWEEP_SECONDS = 60
 
 def create_app(store: Store) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_middleware(ClusterGuard)
+    app.add_middleware(cluster_guard)
     app.state.closing = False
 
     @app.exception_handler(CorralError)

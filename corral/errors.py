@@ -79,6 +79,18 @@ class RouteForbidden(Forbidden):
     code = "route_not_allowed"
 
 
+class HostForbidden(Forbidden):
+    """A server without keys does not answer under this name."""
+
+    code = "host_not_allowed"
+
+
+class OriginForbidden(Forbidden):
+    """A server without keys does not answer another site's page."""
+
+    code = "origin_not_allowed"
+
+
 class NotFound(CorralError):
     """What the request refers to does not exist."""
 
@@ -167,6 +179,10 @@ class StoreUnavailable(Unavailable):
     """The store of shared state does not answer."""
 
     code = "store_unavailable"
+
+
+class CommitUnconfirmed(StoreUnavailable):
+    """The database failed in the middle of a commit, so the write may have been made."""
 
 
 class HelperFailed(Unavailable):

@@ -17,6 +17,15 @@ NO_DATABASE = "none"
 WEIGHTLESS_ENGINES = ("synthetic", "remote")
 """The engines that load no weights, and so need neither torch nor a device."""
 
+FREE_BYTES = 2**16
+"""A request up to this size is outside --max-buffered-bytes, so big ones never keep it out."""
+
+NO_KEYS_REMEDY = (
+    "Give the gateway --keys FILE or --api-key KEY. If everyone who can reach it may use it and "
+    "read what it stores, pass --no-auth. In a cluster file, these are keys, api_key and no_auth "
+    "under gateway."
+)
+
 Settings = TypeVar("Settings")
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 
@@ -52,6 +61,16 @@ class ServerSettings:
         float, Flag("Seconds for which a client may read nothing of a waiting reply.", minimum=1)
     ] = 600
     log_format: Annotated[Literal["text", "json"], Flag("json writes one object a line.")] = "text"
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    """Who may reach a gateway that has no keys, or its UI."""
+
+    no_auth: Annotated[bool, Flag("Without keys, serve everyone who can reach --host.")] = False
+    allowed_host: Annotated[
+        list[str], Flag("Without keys, a further name under which it answers. May repeat.")
+    ] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -143,7 +162,7 @@ class WorkerSettings:
         int, Flag("Sequences that may queue at a worker before it answers busy.", minimum=1)
     ] = 256
     min_batch_sequences: Annotated[
-        int, Flag("Batches' sequences that may run beside any live request.", minimum=1)
+        int, Flag("Jobs' sequences that may run beside any live request.", minimum=1)
     ] = 1
     drain_seconds: DrainSeconds = 30
     profile: ProfileSettings = field(default_factory=ProfileSettings)
@@ -241,9 +260,9 @@ class StorageSettings:
 class GatewaySettings:
     """All the settings of a gateway, including its limits."""
 
-    api_key: Annotated[list[str], Flag("A key that clients must send. May repeat.")] = field(
-        default_factory=list, repr=False
-    )
+    api_key: Annotated[
+        list[str], Flag("A key that clients must send, or env:NAME. May repeat.")
+    ] = field(default_factory=list, repr=False)
     keys: Annotated[str | None, Flag("A file of keys with their models and quotas.")] = None
     redis: RedisUrl = None
     routing: Annotated[Routing, Flag("prefix prefers the worker that has the prompt cached.")] = (
@@ -262,7 +281,10 @@ class GatewaySettings:
         float, Flag("Seconds for which a request's body may stall.", minimum=1)
     ] = 30
     max_buffered_bytes: Annotated[
-        int, Flag("Size of all the big request bodies in flight. A key may use half.", minimum=1)
+        int,
+        Flag(
+            "Size of all big requests in flight. A key may use half, and jobs a quarter.", minimum=1
+        ),
     ] = 256 * 2**20
     cors_origin: Annotated[
         list[str], Flag("An origin whose pages may call the gateway, or *. May repeat.")
@@ -282,6 +304,7 @@ class GatewaySettings:
     ] = 64 * 2**20
     store_seconds: Annotated[int, Flag("How long a response is stored.", minimum=1)] = 7 * 86400
     drain_seconds: DrainSeconds = 30
+    access: AccessSettings = field(default_factory=AccessSettings)
     storage: StorageSettings = field(default_factory=StorageSettings)
     images: ImageSettings = field(default_factory=ImageSettings)
     limits: Limits = field(default_factory=Limits)

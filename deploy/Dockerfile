@@ -35,4 +35,5 @@ RUN useradd --create-home --uid 1000 corral && install --directory --owner corra
 USER corral
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none
 EXPOSE 8000
+# It starts once it has keys, as from --env CORRAL_API_KEY, or else --env CORRAL_NO_AUTH=1.
 CMD ["corral", "serve", "--host", "0.0.0.0"]

@@ -11,9 +11,9 @@ from typing import Any
 
 from ray.experimental import internal_kv as kv
 
-from corral.deploy.sections import SECRET
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE
+from corral.secret_values import CLIENT_KEY_VARIABLE, SECRET
 from corral.settings import REMOTE_KEY_VARIABLE
 
 _NAMESPACE = b"corral-v1"
@@ -21,7 +21,7 @@ _NAMESPACE = b"corral-v1"
 _IMPLICIT_SECRETS = {
     "controller": ["HF_TOKEN"],
     "worker": ["HF_TOKEN"],
-    "gateway": ["CORRAL_API_KEY", "PGPASSWORD"],
+    "gateway": [CLIENT_KEY_VARIABLE, "PGPASSWORD"],
 }
 _TRACING_VARIABLES = [
     *(

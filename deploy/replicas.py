@@ -17,10 +17,11 @@ from ray import serve
 
 from corral.deploy import kv_store, on_demand
 from corral.deploy.local_ray import HOME_VARIABLE
-from corral.protocol.cluster_token import TOKEN_VARIABLE
+from corral.protocol.cluster_token import MONITOR_VARIABLE, TOKEN_VARIABLE
 from corral.protocol.controller_client import ControllerClient
 from corral.runtime.child import Child
 from corral.runtime.server import free_port
+from corral.secret_values import CLIENT_KEY_VARIABLE
 
 _REMOVAL_SECONDS = 30
 
@@ -170,9 +171,11 @@ class Replica:
             ours.append(f"--controller=@{self._controller_file}")
         if self._role == "worker":
             ours.append(f"--generation={generation}")
-        if self._role == "gateway" and ("CORRAL_API_KEY" in env or "--keys" in given):
-            self._secret = secrets.token_urlsafe(32)
-            env["CORRAL_API_KEY"] = f"{env.get('CORRAL_API_KEY', '')} {self._secret}".strip()
+        if self._role == "gateway":
+            self._secret = env[MONITOR_VARIABLE] = secrets.token_urlsafe(32)
+            # Named by a flag, the file's key counts beside a key file too.
+            if file_key := args.get("env", {}).get(CLIENT_KEY_VARIABLE):
+                ours.append(f"--api-key={file_key}")
         return [*ours, *flags], env
 
     async def _sync_addresses(self) -> None:

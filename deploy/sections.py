@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from corral.errors import quote
+from corral.secret_values import SECRET
 from corral.settings import (
     NO_DATABASE,
     WEIGHTLESS_ENGINES,
@@ -27,8 +28,6 @@ from corral.settings import (
     WorkerSettings,
     flat_fields,
 )
-
-SECRET = re.compile(r"env:([A-Za-z_]\w*)")
 
 # The only colon after the scheme's, outside an IPv6 address, is that of a port.
 _WITHOUT_PASSWORD = re.compile(r"[^:]*://[^:]*?(\[[\da-fA-F:]+\])?(:\d{1,5})?([/?][^:@]*)?")
@@ -69,14 +68,7 @@ def _database_url(value: str) -> str:
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_values(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
 
     def flags(self) -> dict[str, Any]:
         """Return the values that were set and are flags of the role's command."""
@@ -118,7 +110,7 @@ def _lowercase(choice: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value] if value != "" else []
+    return value if isinstance(value, list) else [value]
 
 
 Count = Annotated[int, Field(ge=1)]

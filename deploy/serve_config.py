@@ -48,11 +48,9 @@ def applications(cluster: ClusterFile) -> list[App]:
     ]
     if cluster.ui:
         ui = UiSection() if cluster.ui is True else cluster.ui
-        apps.append(
-            _app(
-                "ui", {"role": "ui", "port": ui.port, "flags": [f"--host={ui.host}"]}, _placement(1)
-            )
-        )
+        access = {"no_auth": bool(gateway.no_auth), "allowed_host": gateway.allowed_host or []}
+        flags = list(as_flags({"host": ui.host, **access}))
+        apps.append(_app("ui", {"role": "ui", "port": ui.port, "flags": flags}, _placement(1)))
     return [*apps, *map(_model_app, cluster.models)]
 
 

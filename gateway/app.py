@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
-from corral.gateway.api.native import choose, counting, rerank, status, tokens, usage
+from corral.gateway.api.native import choose, counting, me, rerank, status, tokens, usage
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.background import BackgroundResponses
@@ -32,6 +32,7 @@ from corral.gateway.jobs.leases import Kind
 from corral.gateway.jobs.runner import Handler, JobRunner
 from corral.gateway.jobs.upkeep import keep_up, open_database
 from corral.runtime.server import Listener, Stop, serving
+from corral.runtime.sites import SitePolicy
 from corral.settings import GatewaySettings
 
 _CATCH_UP_SECONDS = 10
@@ -52,6 +53,7 @@ _APIS = (
     files,
     batches,
     usage,
+    me,
     arena,
 )
 
@@ -70,7 +72,9 @@ def create_app(services: Services) -> FastAPI:
         app.include_router(api.router)
     app.add_exception_handler(HTTPException, reraise_http_exception)
     app.add_exception_handler(RequestValidationError, reraise_validation_error)
-    app.add_middleware(RequestMiddleware, services)
+    app.add_middleware(
+        RequestMiddleware, services, SitePolicy(settings.access, settings.cors_origin)
+    )
     if settings.cors_origin:
         # Outermost, so that a page can read errors too.
         app.add_middleware(
@@ -122,9 +126,14 @@ async def running_gateway(
         watching = group.create_task(services.fleet.watch(controllers))
         # Clients wait in the socket's queue meanwhile, which is better than a 503.
         if services.database.exists:
+            stop.suspend_guards.append(services.database.between_writes)
             await open_database(services)
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
-        jobs, upkeep = [], [group.create_task(services.history.record())]
+        jobs = []
+        upkeep = [
+            group.create_task(each)
+            for each in (services.history.record(), services.keyring.watch())
+        ]
         if services.database.exists:
             jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
             upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))

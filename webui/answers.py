@@ -10,7 +10,6 @@ from typing import Any
 from corral.client.gateway import Body
 from corral.errors import CorralError
 from corral.webui.errors import is_lost_connection
-from corral.webui.markdown import render_blocks
 from corral.webui.visitor import Visitor
 
 _FRAME_SECONDS = 0.05
@@ -27,6 +26,7 @@ class Answer:
         self._texts = {"content": "", "reasoning_content": ""}
         self._sent = dict.fromkeys(self._texts, 0)
         self._sent_blocks: list[str] = []
+        self._render_seconds = 0.0
         self._is_data = "structured_outputs" in request
 
     async def frames(self) -> AsyncIterator[dict[str, Any]]:
@@ -38,11 +38,10 @@ class Answer:
         pause, last_sent = _FRAME_SECONDS, time.monotonic()
         try:
             while not (await asyncio.wait([receiving], timeout=pause))[0]:
-                start = time.monotonic()
-                if self._has_news() or start > last_sent + _KEEP_ALIVE_SECONDS:
+                if self._has_news() or time.monotonic() > last_sent + _KEEP_ALIVE_SECONDS:
                     frame = await self._frame()
                     last_sent = time.monotonic()
-                    pause = max(_FRAME_SECONDS, (last_sent - start) * _PAUSE_PER_RENDER)
+                    pause = max(_FRAME_SECONDS, self._render_seconds * _PAUSE_PER_RENDER)
                     yield frame
             yield await self._frame() | {"end": receiving.result()}
         finally:
@@ -57,7 +56,10 @@ class Answer:
         self._sent = {name: len(text) for name, text in texts.items()}
         if self._is_data:
             return frame
-        blocks = await asyncio.to_thread(render_blocks, texts["content"])
+        visitor = self._visitor
+        blocks, self._render_seconds = await visitor.parsers.render(
+            visitor.tenant, texts["content"]
+        )
         unchanged = (new == old for new, old in zip(blocks, self._sent_blocks, strict=False))
         keep, self._sent_blocks = sum(itertools.takewhile(bool, unchanged)), blocks
         return frame | {"keep": keep, "blocks": blocks[keep:]}

@@ -11,10 +11,14 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.client.gateway import GatewayClient
+from corral.runtime.threads import ThreadPools
+from corral.settings import AccessSettings
+from corral.webui.access import behind_door
 from corral.webui.choose import choose_tab
 from corral.webui.fleet import fleet_tab
 from corral.webui.katex import katex_tags
 from corral.webui.page import Page, component
+from corral.webui.parsers import Parsers
 from corral.webui.routes import script_routes
 from corral.webui.tokens import tokens_tab
 
@@ -24,12 +28,15 @@ _HOUR = 3600
 
 
 @contextlib.asynccontextmanager
-async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
+async def ui_app(
+    gateway: GatewayClient, path: str, access: AccessSettings, *, is_loopback: bool
+) -> AsyncIterator[ASGIApp]:
     """Yield the UI as an ASGI app that serves under `path`. The caller opens the client."""
     static, own = files("corral.webui") / "static", f"{path.rstrip('/')}/corral"
+    threads, parsers = ThreadPools(), Parsers()
     app = FastAPI(openapi_url=None)
     app.mount(f"{own}/static", StaticFiles(directory=str(static)))
-    app.mount(own, script_routes(gateway))
+    app.mount(own, script_routes(threads))
     gr.mount_gradio_app(
         app,
         _blocks(),
@@ -41,7 +48,6 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
         head=katex_tags(),
         footer_links=[],
         run_history=False,
-        max_file_size="1b",  # Nothing uses Gradio's route for uploads, which cannot be removed.
         enable_monitoring=False,
         show_error=False,
     )
@@ -57,8 +63,9 @@ async def ui_app(gateway: GatewayClient, path: str) -> AsyncIterator[ASGIApp]:
 
         await app(scope, receive, send_with_headers)
 
-    async with app.router.lifespan_context(app):
-        yield with_headers
+    async with app.router.lifespan_context(app), contextlib.aclosing(parsers):
+        with contextlib.closing(threads):
+            yield behind_door(with_headers, path, gateway, parsers, access, is_loopback=is_loopback)
 
 
 def _theme() -> gr.Theme:

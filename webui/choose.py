@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
-from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.responses import Response
 
@@ -12,6 +11,7 @@ from corral.client.options import with_spaces
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page, component
+from corral.webui.routing import new_router
 from corral.webui.settings import lines_in
 from corral.webui.streams import result_stream
 from corral.webui.visitor import Asker, Visitor
@@ -20,7 +20,7 @@ _ANSWERS, _CONTINUES = "Each answers the question", "Each continues the text"
 _SHOWN_OF_PROMPT = 24
 _LOW_COVERAGE = 0.1
 
-router = APIRouter()
+router = new_router()
 
 
 class Form(BaseModel):

@@ -1,27 +1,24 @@
 """The part of the Tokens tab that says which records of a table or a file fit."""
 
-import asyncio
-import base64
-import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from typing import Literal, NamedTuple
 
 import gradio as gr
-from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from corral.errors import CorralError, quote
-from corral.records import Record, read_records
-from corral.records.inputs import in_batches, locate
-from corral.records.record import make_record
+from corral.records.inputs import locate
 from corral.webui import markup
 from corral.webui.page import Page, component
+from corral.webui.parsers import RecordToCount
+from corral.webui.routing import new_router
 from corral.webui.streams import result_stream
 from corral.webui.visitor import Asker, Visitor
 
 _SHOWN_RECORDS = 2000
 
-router = APIRouter()
+router = new_router()
 
 
 class Form(BaseModel):
@@ -44,12 +41,12 @@ def fitting_section(page: Page, model: gr.HTML) -> None:
 
 @router.post("/check-table")
 async def check_table(form: Form, visitor: Asker) -> Response:
-    return result_stream(visitor, _judge(visitor, form, _in_table, "Row"))
+    return result_stream(visitor, _judge(visitor, form, "table", "Row"))
 
 
 @router.post("/check-file")
 async def check_file(form: Form, visitor: Asker) -> Response:
-    return result_stream(visitor, _judge(visitor, form, _in_file, "Line"))
+    return result_stream(visitor, _judge(visitor, form, "file", "Line"))
 
 
 def _read_limit(typed: str | None) -> int | None:
@@ -62,58 +59,65 @@ def _read_limit(typed: str | None) -> int | None:
     return int(typed)
 
 
-def _in_table(rows: str) -> list[Record]:
-    filled = [(at, row) for at, row in enumerate(json.loads(rows), 1) if any(row.values())]
-    if not filled:
-        raise CorralError("Fill in a row first.")
-    return [make_record(row, at) for at, row in filled]
+class _Counted(NamedTuple):
+    line: int
+    opening: str
+    tokens: int
 
 
-def _in_file(upload: str) -> list[Record]:
-    if not upload:
-        raise CorralError("Choose a file first.")
-    file = json.loads(upload)
-    return read_records(file["name"], base64.b64decode(file["data"]))
+class _Tally:
+    """The verdicts on a file's records. Of a long file, only the longest records are kept."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.total = self.fitting = 0
+        self.uncounted: dict[str, None] = {}
+        self.shown: list[_Counted] = []
+
+    def add(self, records: list[RecordToCount], counts: list[int]) -> None:
+        for record, tokens in zip(records, counts, strict=True):
+            self.total += 1
+            self.fitting += tokens <= self.limit
+            self.uncounted |= dict.fromkeys(record.uncounted)
+            self.shown.append(_Counted(record.line, record.opening, tokens))
+        if self.total > _SHOWN_RECORDS:
+            self.shown = sorted(self.shown, key=lambda each: -each.tokens)[:_SHOWN_RECORDS]
 
 
 async def _judge(
-    visitor: Visitor, form: Form, read: Callable[[str], list[Record]], place: str
+    visitor: Visitor, form: Form, kind: Literal["table", "file"], place: str
 ) -> AsyncIterator[str]:
     """Yield the progress of reading and counting, and then the verdicts."""
     yield markup.progress("Reading the records…")
-    limit, records = _read_limit(form.limit), await asyncio.to_thread(read, form.given or "")
-    model, counts = await visitor.model(form.model), list[int]()
-    name = model["id"]
-    for batch in in_batches(records):
-        done = f"Counted {len(counts):,} of {len(records):,} records…"
-        yield markup.progress(done, len(counts) / len(records))
-        inputs = [record.as_input(plain=not model["chat"]) for record in batch]
+    limit = _read_limit(form.limit)
+    model = await visitor.model(form.model)
+    total, batches = await visitor.parsers.records(
+        visitor.tenant, kind, form.given or "", plain=not model["chat"]
+    )
+    tally = _Tally(limit or model["context_length"])
+    for batch in batches:
+        yield markup.progress(f"Counted {tally.total:,} of {total:,} records…", tally.total / total)
+        inputs = [record.input for record in batch]
         try:
-            reply = await visitor.post("/tokenlen", {"model": name, "inputs": inputs})
+            reply = await visitor.post("/tokenlen", {"model": model["id"], "inputs": inputs})
         except CorralError as error:
             index, problem = locate(error)
             if index is None:
                 raise
             raise CorralError(f"{place} {batch[index].line}: {problem}") from error
-        counts += [result["count"] for result in reply["results"]]
-    yield _draw(records, counts, limit or model["context_length"], name, place)
+        tally.add(batch, [result["count"] for result in reply["results"]])
+    yield _draw(tally, model["id"], place)
 
 
-def _draw(records: list[Record], counts: list[int], limit: int, model: str, place: str) -> str:
-    rows = [
-        (
-            record.line,
-            record.opening(),
-            size,
-            "yes" if size <= limit else f"no, {size - limit} over",
-        )
-        for record, size in zip(records, counts, strict=True)
-    ]
-    fitting = sum(size <= limit for size in counts)
-    facts = f"{fitting:,} of {len(rows):,} fit in {limit:,} tokens of {model}."
-    if uncounted := dict.fromkeys(name for record in records for name in record.uncounted):
-        facts += f" Not counted: {', '.join(uncounted)}."
-    if len(rows) > _SHOWN_RECORDS:
-        rows = sorted(rows, key=lambda row: -row[2])[:_SHOWN_RECORDS]
+def _draw(tally: _Tally, model: str, place: str) -> str:
+    limit = tally.limit
+    facts = f"{tally.fitting:,} of {tally.total:,} fit in {limit:,} tokens of {model}."
+    if tally.uncounted:
+        facts += f" Not counted: {', '.join(tally.uncounted)}."
+    if tally.total > _SHOWN_RECORDS:
         facts += f" The {_SHOWN_RECORDS:,} longest are shown."
+    rows = [
+        (*each, "yes" if each.tokens <= limit else f"no, {each.tokens - limit} over")
+        for each in tally.shown
+    ]
     return markup.remark(facts) + markup.table([place, "Begins", "Tokens", "Fits"], rows)

@@ -8,18 +8,18 @@ from datetime import UTC, datetime
 from typing import Any
 
 import gradio as gr
-from fastapi import APIRouter
 from gradio.components.native_plot import PlotData
 
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page
+from corral.webui.routing import new_router
 from corral.webui.visitor import Asker, Visitor
 
 _USAGE_DAYS = 14
 _COLOURS = ("#14b8a6", "#f59e0b", "#8b5cf6", "#ef4444", "#3b82f6", "#84cc16", "#ec4899", "#a8a29e")
 
-router = APIRouter()
+router = new_router()
 
 
 def fleet_tab(page: Page) -> None:

@@ -3,48 +3,47 @@
 They are not Gradio events, because Gradio reloads the page when an event loses its connection.
 """
 
-import asyncio
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, FastAPI, Request
-from pydantic import BaseModel
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.responses import JSONResponse, Response
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, FailFast
+from starlette.responses import Response
 
-from corral.client.gateway import Body, GatewayClient
+from corral.client.gateway import Body
 from corral.client.status import takes_requests
-from corral.errors import CorralError
-from corral.records import RecordError
-from corral.records.decoding import decode
+from corral.errors import CorralError, InvalidRequest
+from corral.runtime.threads import ThreadPools
 from corral.webui import choose, fitting, fleet, tokens
+from corral.webui.access import refusal
 from corral.webui.answers import Answer
-from corral.webui.errors import is_lost_connection
 from corral.webui.leaderboard import draw_leaderboard
-from corral.webui.markdown import render_blocks
+from corral.webui.routing import new_router
 from corral.webui.settings import Settings
 from corral.webui.streams import frame_stream
-from corral.webui.visitor import NO_MODEL, Asker, Visitor, visitor_of
+from corral.webui.visitor import NO_MODEL, Asker, Visitor
 
-_MAX_BODY_BYTES = 2**27
-_NO_GATEWAY = "The gateway does not answer. This page will keep trying."
+# Without failing at the first wrong item, each would take a kilobyte for its error.
+Messages = Annotated[list[dict[str, Any]], FailFast()]
 
-_router = APIRouter()
+_router = new_router()
 
 
-def script_routes(gateway: GatewayClient) -> FastAPI:
+def script_routes(threads: ThreadPools) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.gateway = gateway
+    app.state.threads = threads
     for router in (_router, tokens.router, fitting.router, choose.router, fleet.router):
         app.include_router(router)
     app.add_exception_handler(CorralError, _refuse)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_MAX_BODY_BYTES)
+    app.add_exception_handler(RequestValidationError, _refuse)
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    assert isinstance(error, CorralError)
-    return JSONResponse({"error": (await visitor_of(request)).explain(error)}, 400)
+    if not isinstance(error, CorralError):
+        error = InvalidRequest("The page sent what this server does not understand. Reload it.")
+    return refusal(error, request.headers)
 
 
 class Question(BaseModel):
@@ -52,13 +51,13 @@ class Question(BaseModel):
 
     model: str = ""
     settings: Settings = Settings()
-    messages: list[dict[str, Any]]
+    messages: Messages
 
 
 class BattleQuestion(BaseModel):
     battle: str
     side: Literal["a", "b"]
-    messages: list[dict[str, Any]]
+    messages: Messages
 
 
 class Vote(BaseModel):
@@ -69,12 +68,7 @@ class Vote(BaseModel):
 @_router.post("/status")
 async def status(visitor: Asker) -> dict[str, Any]:
     """Return the models that generate, and the trouble to show at the top of the page."""
-    try:
-        known = (await visitor.get("/status"))["models"]
-    except CorralError as error:
-        if is_lost_connection(error):
-            return {"trouble": _NO_GATEWAY}
-        return {"trouble": visitor.explain(error), "needsKey": error.code == "invalid_api_key"}
+    known = (await visitor.get("/status"))["models"]
     models = [
         {"id": model["id"], "isUsable": takes_requests(model)}
         for model in sorted(known, key=lambda model: not model["chat"])  # The first is the default.
@@ -105,17 +99,14 @@ async def count(question: Question, visitor: Asker) -> dict[str, int]:
 
 
 @_router.post("/render")
-async def render(texts: list[str]) -> list[list[str]]:
-    return [await asyncio.to_thread(render_blocks, text) for text in texts]
+async def render(texts: Annotated[list[str], FailFast()], visitor: Asker) -> list[list[str]]:
+    return [(await visitor.parsers.render(visitor.tenant, text)).blocks for text in texts]
 
 
 @_router.post("/text")
-async def text(request: Request) -> str:
+async def text(request: Request, visitor: Asker, name: str = "The file") -> str:
     """Return the text of the file that is the body."""
-    try:
-        return await asyncio.to_thread(decode, await request.body())
-    except RecordError as error:
-        raise RecordError(f"{request.query_params.get('name')}, {error}") from error
+    return await visitor.parsers.text(visitor.tenant, name, await request.body())
 
 
 @_router.post("/battle")

@@ -1,24 +1,22 @@
 """The Tokens tab: how a text is split, and below that, which records fit."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
-from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.fitting import fitting_section
 from corral.webui.page import Page, component
+from corral.webui.routing import new_router
 from corral.webui.streams import result_stream
 from corral.webui.visitor import Asker, Visitor
 
 _SHOWN_TOKENS = 2000
 
-router = APIRouter()
+router = new_router()
 
 
 class Form(BaseModel):
@@ -53,19 +51,17 @@ async def _split(visitor: Visitor, form: Form) -> AsyncIterator[str]:
         yield ""
         return
     known = await visitor.model(form.model)
+    given = _input(visitor, form.source, form.reading)
     options = {"model": form.model, "with_pieces": True, "return_token_strs": False}
-    yield _draw(await visitor.post("/tokenize", _input(form.source, form.reading) | options), known)
+    yield _draw(await visitor.post("/tokenize", given | options), known)
 
 
-def _input(text: str, kind: str) -> dict[str, Any]:
+def _input(visitor: Visitor, text: str, kind: str) -> dict[str, Any]:
     if kind == "Raw text":
         return {"prompt": text}
     if kind == "One user turn":
         return {"messages": [{"role": "user", "content": text}]}
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CorralError(f"Text to split is not valid JSON: {error}.") from error
+    parsed = visitor.read_json(text, "Text to split")
     return parsed if isinstance(parsed, dict) else {"messages": parsed}
 
 

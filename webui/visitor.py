@@ -1,20 +1,27 @@
 """Calls the gateway with one visitor's key."""
 
 import asyncio
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Annotated, Any
-from urllib.parse import unquote
 
 from fastapi import Depends, Request
 
 from corral.client.errors import ConnectionBroken
 from corral.client.gateway import Body, GatewayClient
 from corral.errors import CorralError, Unavailable
+from corral.runtime.json_limits import check_values
+from corral.settings import Limits
 from corral.webui.errors import explain
+from corral.webui.parsers import Parsers
 
 NO_MODEL = "No model is ready yet. Models appear here by themselves once a worker is up."
+NO_GATEWAY = "The gateway does not answer. This page will keep trying."
 
-_READ_SECONDS = 8
+VISITOR = "corral.visitor"
+"""Where the door leaves the visitor in a request's scope."""
+
+READ_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -23,14 +30,18 @@ class Visitor:
 
     gateway: GatewayClient
     key: str | None
+    parsers: Parsers
+    tenant: str = ""
+    """The name under which they take turns with others."""
+    limits: Limits = field(default_factory=Limits)
 
     async def post(self, path: str, body: Body) -> Any:
         return await self.gateway.call(path, body, api_key=self.key)
 
-    async def get(self, path: str) -> Any:
+    async def get(self, path: str, seconds: float = READ_SECONDS) -> Any:
         """Return what a quick route says. A gateway that hangs counts as one that is away."""
         try:
-            async with asyncio.timeout(_READ_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await self.gateway.call(path, api_key=self.key)
         except TimeoutError as error:
             raise ConnectionBroken(f"{path} did not answer in time.") from error
@@ -42,13 +53,21 @@ class Visitor:
             raise Unavailable(f"{name} is not served. Pick another model." if name else NO_MODEL)
         return dict(known[name])
 
+    def read_json(self, text: str, what: str) -> Any:
+        """Parse JSON that was typed into a field, within the gateway's limits on a request."""
+        check_values(text.encode(errors="replace"), what, self.limits)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise CorralError(f"{what} is not valid JSON: {error}.") from error
+
     def explain(self, error: CorralError) -> str:
         return explain(error, has_key=bool(self.key))
 
 
 async def visitor_of(request: Request) -> Visitor:
-    # A proxy's own login may be using the Authorization header.
-    return Visitor(request.app.state.gateway, unquote(request.headers.get("x-corral-key", "")))
+    visitor: Visitor = request.scope[VISITOR]
+    return visitor
 
 
 Asker = Annotated[Visitor, Depends(visitor_of)]

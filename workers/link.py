@@ -16,7 +16,7 @@ from corral.protocol import wire
 from corral.protocol.features import missing_feature
 from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Output, Step, Submit
-from corral.runtime.cluster_guard import ClusterGuard
+from corral.runtime.cluster_guard import cluster_guard
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import Engine
 from corral.workers.shares import Shares
@@ -31,9 +31,8 @@ class LinkServer:
 
     def __init__(self, worker_id: str, engine: Engine, settings: WorkerSettings) -> None:
         self._engine = engine
-        self._max_waiting = settings.max_waiting
         self._shares = Shares(settings.max_waiting)
-        self._spare = SpareCapacity(settings.min_batch_sequences)
+        self._spare = SpareCapacity(settings.min_batch_sequences, settings.max_waiting)
         self.spans = SequenceSpans(worker_id, engine.name)
         self._pausing: int | None = None
         self._outboxes: set[Outbox] = set()
@@ -47,7 +46,7 @@ class LinkServer:
         # With the id in the path, no gateway mistakes a later worker on this port for this one.
         route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
         self.app = Starlette(
-            routes=[route, Route("/health", self._health)], middleware=[Middleware(ClusterGuard)]
+            routes=[route, Route("/health", self._health)], middleware=[Middleware(cluster_guard)]
         )
 
     def has_work(self) -> bool:
@@ -194,7 +193,7 @@ class LinkServer:
 
     def _has_room_for(self, submit: Submit) -> bool:
         if submit.is_batch:
-            return self._spare.held < self._max_waiting
+            return self._spare.has_room_for(submit.tenant)
         running = max(self._engine.load.running - self._spare.running, 0)
         is_resumed = bool(submit.resume_ids)
         return self._shares.has_room_for(submit.tenant, running=running, is_resumed=is_resumed)

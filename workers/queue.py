@@ -1,6 +1,7 @@
 """A queue in which no tenant can keep the others waiting."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
@@ -21,6 +22,10 @@ class FairQueue(Generic[T]):
         """Yield one item of each tenant in turn, then each one's second, and so on."""
         rounds = itertools.zip_longest(*(queue.values() for queue in self._queues.values()))
         return (item for items in rounds for item in items if item is not None)
+
+    def counts(self) -> Counter[str]:
+        """Return how many items each tenant has."""
+        return Counter({tenant: len(queue) for tenant, queue in self._queues.items()})
 
     def add(self, key: int, tenant: str, item: T) -> None:
         self._queues.setdefault(tenant, {})[key] = item

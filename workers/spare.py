@@ -1,7 +1,8 @@
-"""Lets batches' sequences use only what live requests leave of a worker."""
+"""Lets jobs' sequences use only what live requests leave of a worker."""
 
 import math
 import time
+from collections import Counter
 
 from corral.protocol.wire import Submit
 from corral.workers.engines.base import Engine
@@ -15,31 +16,34 @@ _LIVE_FOR_EACH = 4
 
 
 class SpareCapacity:
-    """Holds back the sequences of batches, and says which to start and which to pause.
+    """Holds back the sequences of jobs, and says which to start and which to pause.
 
     A worker without live requests runs as many as its engine takes. With them, it runs one for
     every four live ones, and at least `floor`.
     """
 
-    def __init__(self, floor: int) -> None:
+    def __init__(self, floor: int, max_waiting: int) -> None:
         self._floor = floor
+        self._max_waiting = max_waiting
         self._held = FairQueue[Submit]()
         self._held_since: dict[int, float] = {}
-        self._running: dict[int, None] = {}
-        """In the order in which they started."""
+        self._running: dict[int, str] = {}
+        """Their tenants, in the order in which they started."""
         self._starting: dict[int, tuple[float, int]] = {}
         """Those with no output yet, with how long each was held and its tokens."""
         self._pausing: set[int] = set()
         self._live_until = 0.0
 
     @property
-    def held(self) -> int:
-        return len(self._held)
-
-    @property
     def running(self) -> int:
         """The sequences that the engine has."""
         return len(self._running) + len(self._pausing)
+
+    def has_room_for(self, tenant: str) -> bool:
+        """Return whether it holds another sequence. A full queue takes a tenant up to its share."""
+        held, counts = len(self._held), self._held.counts()
+        share = self._max_waiting / (len(counts) + (tenant not in counts))
+        return held < self._max_waiting or (held < 2 * self._max_waiting and counts[tenant] < share)
 
     def hold(self, submit: Submit) -> None:
         self._held.add(submit.id, submit.tenant, submit)
@@ -84,8 +88,9 @@ class SpareCapacity:
         ):
             if sum(tokens for _, tokens in self._starting.values()) >= _MAX_STARTING_TOKENS:
                 break
-            to_start.append(submit := self._held.pop())
-            self._running[submit.id] = None
+            submit = self._held.pop(Counter(self._running.values()))
+            to_start.append(submit)
+            self._running[submit.id] = submit.tenant
             waited = now - self._held_since.pop(submit.id)
             self._starting[submit.id] = waited, len(submit.prompt_ids) + len(submit.resume_ids)
         return to_start, to_pause

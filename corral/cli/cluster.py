@@ -4,11 +4,16 @@ import importlib.util
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from corral.errors import SetupError
+from corral.secret_values import CLIENT_KEY_VARIABLE
+from corral.settings import NO_KEYS_REMEDY
+
+if TYPE_CHECKING:
+    from corral.deploy.sections import ClusterFile
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +59,7 @@ def up(
             "Gateways on different machines cannot share a SQLite file, so each would find only "
             "its own files, batches and usage. Name a PostgreSQL in database."
         )
+    _check_guarded(cluster)
     apps = applications(cluster)
     if dry_run:
         print(yaml.safe_dump(serve_config(apps), sort_keys=False), end="")
@@ -73,6 +79,19 @@ def up(
     print(f"\nCorral is ready at {status['url']}/v1 with {', '.join(names)}")
     if page := rollout.report(f"{PREFIX}ui"):
         print(f"In a browser: {page['url']}/")
+
+
+def _check_guarded(cluster: "ClusterFile") -> None:
+    """Refuse now what the gateway would refuse only after its predecessor has been stopped."""
+    gateway = cluster.gateway
+    if gateway.keys or gateway.api_key or gateway.no_auth or os.environ.get(CLIENT_KEY_VARIABLE):
+        return
+    for name in ("gateway", "ui"):
+        host = getattr(getattr(cluster, name), "host", None) or "localhost"
+        if not (host in ("localhost", "::1") or host.startswith("127.")):
+            raise SetupError(
+                f"{name}.host {host} would let anyone on the network in. {NO_KEYS_REMEDY}"
+            )
 
 
 def scale(

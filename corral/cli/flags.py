@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from typer.core import TyperCommand
 from corral import vllm_flags
 from corral.cli.terminal import set_up_logging
 from corral.errors import SetupError
+from corral.secret_values import CLIENT_KEY_VARIABLE
 from corral.settings import flag_name, from_flat
 
 Port = Annotated[
@@ -25,14 +27,27 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class _Command(TyperCommand):
-    """A command that knows what to advise about vLLM's flags."""
+    """A command that knows what to advise about vLLM's flags, and how a gateway reads its keys."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if any(parameter.name == "engine_arg" for parameter in self.params):
             for argument in itertools.takewhile(lambda each: each != "--", args):
                 _refuse_vllm_flag(argument.partition("=")[0])
             args = list(_in_our_spelling(args))
-        return super().parse_args(ctx, args)
+        rest = super().parse_args(ctx, args)
+        if "quota_wait" in ctx.params:  # The command starts a gateway.
+            _read_key_variables(ctx)
+        return rest
+
+
+def _read_key_variables(ctx: Any) -> None:
+    """Read the keys' variables as they are. Typer splits one at spaces, and drops an empty one."""
+    values = {"api_key": [f"env:{CLIENT_KEY_VARIABLE}"], "keys": os.environ.get("CORRAL_KEYS")}
+    for name, value in values.items():
+        source = ctx.get_parameter_source(name)
+        if source.name != "COMMANDLINE" and f"CORRAL_{name.upper()}" in os.environ:
+            ctx.params[name] = value
+            ctx.set_parameter_source(name, type(source).ENVIRONMENT)
 
 
 def _in_our_spelling(args: list[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`corral key`: makes, lists and revokes API keys."""
+"""`corral key`: makes, lists, rotates and revokes API keys."""
 
 import asyncio
 import secrets
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 _LIMIT_FLAGS = ("model", "requests", "tokens")
 _NEW_KEY_FLAGS = (*_LIMIT_FLAGS, "expires", "admin", "monitor")
+_OTHER_ACTIONS = {
+    "list": "it only shows keys",
+    "revoke": "it only removes a key",
+    "rotate": "it only replaces a key's secret",
+}
 
 
 def _excuse_name(context: typer.Context, is_listing: bool) -> bool:
@@ -40,9 +45,17 @@ def key(
         str | None,
         typer.Option(help="A duration such as 30d or 12h, a date, or an ISO time. Default: never."),
     ] = None,
-    admin: Annotated[bool, typer.Option("--admin", help="It sees everyone's usage.")] = False,
+    admin: Annotated[
+        bool,
+        typer.Option(
+            "--admin", help="It removes models, reads /metrics, and sees everyone's usage."
+        ),
+    ] = False,
     monitor: Annotated[
         bool, typer.Option("--monitor", help="It reads /metrics and /status, and nothing else.")
+    ] = False,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Give the key NAME a new secret. It keeps all else.")
     ] = False,
     revoke: Annotated[bool, typer.Option("--revoke", help="Remove the key NAME instead.")] = False,
     list: Annotated[
@@ -56,14 +69,15 @@ def key(
         str | None, typer.Option(help="The key for that check. Default: the new key.")
     ] = None,
 ) -> None:
-    """Print a new API key, and add its hash to a key file. Or list or revoke keys."""
+    """Print a new API key, and add its hash to a key file. Or list, rotate or revoke keys."""
     from corral.cli.model_check import check_models
-    from corral.gateway.accounts.key_file import KeyFile, add_key, editing, remove_key
+    from corral.gateway.accounts.key_editing import add_key, editing, remove_key, rotate_key
+    from corral.gateway.accounts.key_file import KeyFile
     from corral.gateway.accounts.keys import digest
 
     _check_flags(context)
     if list:
-        _print_keys(KeyFile.read(keys).keys or [])
+        _print_keys(KeyFile.read(keys).keys)
         return
     if revoke:
         with editing(keys):
@@ -72,6 +86,15 @@ def key(
         return
 
     secret = f"corral-{secrets.token_urlsafe(32)}"
+    if rotate:
+        with editing(keys):
+            rotated = rotate_key(keys, name, digest(secret))
+        print(secret, flush=True)
+        _note(f"This is {name}'s new key, shown only this once. The old one ends within a second.")
+        if rotated.is_expired:
+            _note(f"Warning: it has expired. To extend it, edit its expires in {keys}.")
+        return
+
     entry = {
         "name": name,
         "sha256": digest(secret),
@@ -112,9 +135,11 @@ def _check_flags(context: typer.Context) -> None:
 
     if values["list"] and values["name"]:
         raise SetupError(f"{_spelling(context, 'list')} shows all keys. Leave out the name.")
-    refuse("list", ["revoke"] * values["revoke"] + typed(*_NEW_KEY_FLAGS), "it only shows keys")
-    refuse("revoke", typed(*_NEW_KEY_FLAGS), "it only removes a key")
-    makes_key = not (values["list"] or values["revoke"])
+    actions = [flag for flag in _OTHER_ACTIONS if values[flag]]
+    for flag in actions:
+        others = [each for each in actions if each != flag]
+        refuse(flag, others + typed(*_NEW_KEY_FLAGS), _OTHER_ACTIONS[flag])
+    makes_key = not actions
     if makes_key and values["monitor"]:
         reason = "a monitor key only reads /metrics and /status"
         refuse("monitor", ["admin"] * values["admin"] + typed(*_LIMIT_FLAGS), reason)

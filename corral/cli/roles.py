@@ -13,6 +13,7 @@ import uvloop
 from corral.cli.flags import Port, parse_url
 from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
+from corral.protocol.cluster_token import adopt_token
 from corral.runtime.child import tell_parent
 from corral.settings import (
     WEIGHTLESS_ENGINES,
@@ -63,6 +64,7 @@ def gateway(
 ) -> None:
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
+    from corral.gateway.accounts.keyring import has_keys
     from corral.gateway.prompt.model import Model
     from corral.model.profile_builder import block_torch_import, read_profile
     from corral.runtime.server import Stop, listen
@@ -77,7 +79,7 @@ def gateway(
         log.info("Responses are not stored: the processes share neither Redis nor a database")
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else controller_urls(controller)
-    listener = listen(port, server)
+    listener = listen(port, server, is_guarded=has_keys(settings) or settings.access.no_auth)
     block_torch_import(profile)
     offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
 
@@ -162,8 +164,10 @@ def model_names(model: str, settings: WorkerSettings) -> list[str]:
 
 
 def controller_urls(controllers: str | None) -> list[str]:
-    """Return the addresses in a value of --controller."""
-    return [
+    """Return the addresses in a value of --controller, and find their token if none is set."""
+    urls = [
         url if url.startswith("@") else parse_url(url, "--controller")
         for url in (controllers or _CONTROLLER).split(",")
     ]
+    adopt_token(urls)
+    return urls

@@ -1,6 +1,7 @@
 """Sets up the commands' output, logging and signal handling."""
 
 import asyncio
+import contextlib
 import io
 import json
 import logging
@@ -36,7 +37,10 @@ def set_up_logging(*, as_json: bool) -> None:
 
 
 def stop_on_signal() -> "Stop":
-    """Return an event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once."""
+    """Return an event that Ctrl-C and SIGTERM set. A second Ctrl-C ends the process at once.
+
+    Ctrl-Z suspends the process once it is inside the event's `suspend_guards`.
+    """
     from corral.runtime.server import Stop
 
     stop, loop = Stop(), asyncio.get_running_loop()
@@ -46,6 +50,19 @@ def stop_on_signal() -> "Stop":
         stop.set()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    async def suspend() -> None:
+        async with contextlib.AsyncExitStack() as guards:
+            for guard in stop.suspend_guards:
+                await guards.enter_async_context(guard())
+            signal.raise_signal(signal.SIGSTOP)
+
+    suspending: list[asyncio.Task[None]] = []
+
+    def suspend_once() -> None:
+        if all(task.done() for task in suspending):
+            suspending[:] = [loop.create_task(suspend())]
+
+    loop.add_signal_handler(signal.SIGTSTP, suspend_once)
     loop.add_signal_handler(signal.SIGINT, interrupt)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     return stop

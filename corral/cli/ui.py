@@ -11,8 +11,8 @@ import uvloop
 
 from corral.cli.flags import DEFAULT_URL, GatewayUrl, Port, gateway_root
 from corral.cli.terminal import stop_on_signal
-from corral.errors import SetupError
-from corral.settings import ServerSettings
+from corral.errors import CorralError, SetupError
+from corral.settings import AccessSettings, ServerSettings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
@@ -22,23 +22,40 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ASK_SECONDS = 2
 
-def ui(server: ServerSettings, url: GatewayUrl = DEFAULT_URL, port: Port = 7860) -> None:
+
+def ui(
+    server: ServerSettings, access: AccessSettings, url: GatewayUrl = DEFAULT_URL, port: Port = 7860
+) -> None:
     """Chat, compare and count in the browser."""
     from corral.client.gateway import GatewayClient
     from corral.runtime.server import listen
 
     if not is_installed():
         raise SetupError.missing_extra("The UI", "ui")
-    client, listener = GatewayClient(gateway_root(url)), listen(port, server)
+    client = GatewayClient(gateway_root(url))
 
     async def run() -> None:
+        is_guarded = access.no_auth or not await _is_keyless(client.url)
+        listener = listen(port, server, is_guarded=is_guarded)
         stop = stop_on_signal()
-        async with running_ui(listener, client):
+        async with running_ui(listener, client, access):
             log.info("The UI is at %s/", listener.url)
             await stop.wait()
 
     uvloop.run(run())
+
+
+async def _is_keyless(url: str) -> bool:
+    """Return whether the gateway answers without a key. If it is away, the UI's door finds out."""
+    from corral.client.gateway import GatewayClient
+
+    with contextlib.suppress(CorralError, TimeoutError):
+        async with asyncio.timeout(_ASK_SECONDS), GatewayClient(url) as client:
+            await client.call("/me")
+            return True
+    return False
 
 
 def is_installed() -> bool:
@@ -46,32 +63,38 @@ def is_installed() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def running_ui(listener: "Listener", client: "GatewayClient") -> AsyncIterator[None]:
+async def running_ui(
+    listener: "Listener", client: "GatewayClient", access: AccessSettings
+) -> AsyncIterator[None]:
     """Serve the UI on a port of its own during the block."""
     from corral.runtime.server import serving
 
     # The client closes first. That ends what waits for the gateway, so the server stops at once.
-    async with _page(client, "/") as app, serving(app, listener), client:
+    async with _page(listener, client, access, "/") as app, serving(app, listener), client:
         yield
 
 
 @contextlib.asynccontextmanager
-async def _page(client: "GatewayClient", path: str) -> AsyncIterator["ASGIApp"]:
+async def _page(
+    listener: "Listener", client: "GatewayClient", access: AccessSettings, path: str
+) -> AsyncIterator["ASGIApp"]:
     # The import takes seconds, so it runs in a thread while any workers load.
     await asyncio.to_thread(importlib.import_module, "corral.webui.app")
     from corral.webui.app import ui_app
 
-    async with ui_app(client, path) as app:
+    async with ui_app(client, path, access, is_loopback=listener.is_loopback) as app:
         yield app
 
 
 @contextlib.asynccontextmanager
-async def gateway_wrapper(client: "GatewayClient") -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
+async def gateway_wrapper(
+    listener: "Listener", client: "GatewayClient", access: AccessSettings
+) -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
     """Yield a wrapper that adds the UI at /ui to the gateway's app.
 
     The UI's page needs no API key; its calls do.
     """
-    async with client, _page(client, "/ui") as page:
+    async with client, _page(listener, client, access, "/ui") as page:
 
         def wrap(api: "ASGIApp") -> "ASGIApp":
             async def route(scope: "Scope", receive: "Receive", send: "Send") -> None:

@@ -93,7 +93,7 @@ class ControllerClient:
             ) from error
         if response.is_success or response.status_code == accept:
             return response
-        if response.status_code == httpx.codes.UNAUTHORIZED:
+        if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise SetupError(f"The controller at {self.url} says: {response.text}")
         if response.status_code == RevisionConflict.status:
             raise RevisionConflict(response.text)

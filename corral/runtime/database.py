@@ -1,17 +1,30 @@
 """The connection to the SQL database: SQLite or PostgreSQL, behind the same calls."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import platformdirs
-from sqlalchemy import URL, Connection, event
+from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from corral.errors import InvalidRequest, SetupError, StoreUnavailable, first_line
+from corral.errors import (
+    CommitUnconfirmed,
+    CorralError,
+    InvalidRequest,
+    SetupError,
+    StoreUnavailable,
+    first_line,
+)
+from corral.runtime.sqlite import SqliteFile
+from corral.runtime.turns import FairSemaphore
 from corral.settings import NO_DATABASE
 
 log = logging.getLogger(__name__)
@@ -20,27 +33,78 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Query = Callable[Concatenate[Connection, P], T]
 """A function that runs its statements in one transaction."""
+Kind = Literal["read", "write"]
 
 _TIMEOUT_SECONDS = 10
 _MIGRATION_SECONDS = 3600
+# No key has either name.
+_UPKEEP, _ALL_JOBS = "(upkeep)", "(jobs)"
 
 
-class Database:
-    """Runs queries, each in a transaction of its own. It connects on first use.
+class Queries:
+    """Runs one tenant's queries, each in a transaction of its own, in turns with other tenants'.
 
-    A query that the database fails, or does not finish in time, raises `StoreUnavailable`. A write
-    may have been committed even so.
+    A query that the database fails, or does not finish in time, raises `StoreUnavailable`. Then
+    it has written nothing and never will, unless the error is a `CommitUnconfirmed`.
     """
+
+    def __init__(self, database: "Database", tenant: str, *, is_job: bool = False) -> None:
+        self._database = database
+        self.tenant = tenant
+        self.is_job = is_job
+
+    async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._database.run("read", self, lambda each: query(each, *args, **kwargs))
+
+    async def write(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._database.run("write", self, lambda each: query(each, *args, **kwargs))
+
+
+class _Lane:
+    """The connections for reading, or the one for writing.
+
+    Jobs take turns among themselves first, so together they are one tenant among the live ones.
+    """
+
+    def __init__(self, connections: int) -> None:
+        self._turns = FairSemaphore(connections)
+        self._job_turns = FairSemaphore(max(connections // 2, 1))
+        self.answered_at = 0.0
+        """When the database last finished a query."""
+
+    @contextlib.asynccontextmanager
+    async def turn(self, caller: Queries) -> AsyncIterator[None]:
+        if caller.is_job:
+            async with self._job_turns.turn(caller.tenant), self._turns.turn(_ALL_JOBS):
+                yield
+        else:
+            async with self._turns.turn(caller.tenant):
+                yield
+
+
+@dataclass
+class _Transaction:
+    """How far a query has got. Its task and its caller decide by this who may still give up."""
+
+    kind: Kind
+    seconds: float = _TIMEOUT_SECONDS
+    state: Literal["waiting", "running", "abandoned", "committing"] = "waiting"
+
+
+class Database(Queries):
+    """A database, which connects on first use. Its own queries are those of upkeep."""
 
     def __init__(
         self, url: str | None, is_current: Query[[], bool], migrate: Query[[], None]
     ) -> None:
-        self._engine = None if (url or "").lower() == NO_DATABASE else _create_engine(url)
+        super().__init__(self, _UPKEEP)
+        self._file: SqliteFile | None = None
+        self._engine = None if (url or "").lower() == NO_DATABASE else self._create_engine(url)
         self._is_current, self._migrate = is_current, migrate
         self._is_open = False
         self._opening: asyncio.Task[None] | None = None
         # SQLite has one writer anyway, and on PostgreSQL this rules out deadlocks with ourselves.
-        self._writing = asyncio.Lock()
+        self._lanes: dict[Kind, _Lane] = {"read": _Lane(4), "write": _Lane(1)}
         self._transactions: set[asyncio.Task[Any]] = set()
         self._failing: set[str] = set()
 
@@ -51,24 +115,49 @@ class Database:
     @property
     def label(self) -> str:
         """Where it is, without a password."""
-        return (self._engine and self._engine.url.database) or "PostgreSQL"
+        return str(self._file.path) if self._file else "PostgreSQL"
 
     @property
     def is_up(self) -> bool:
         """Whether the last read and the last write succeeded."""
         return self._is_open and not self._failing
 
+    def for_request(self, owner: str) -> Queries:
+        return Queries(self, owner)
+
+    def for_job(self, owner: str = "") -> Queries:
+        return Queries(self, owner, is_job=True)
+
+    @contextlib.asynccontextmanager
+    async def between_writes(self) -> AsyncIterator[None]:
+        """Hold none of the database's locks during the block, in which the process may stop."""
+        async with self._lanes["write"].turn(self):
+            yield
+
     async def open(self) -> None:
         """Bring the schema up to date. Raise `SetupError` if it is newer than this Corral."""
         if not self._opening or self._opening.done():
             self._opening = self._start(self._open())
-        await _finished(self._opening)
+        opening = self._opening
+        if not (await asyncio.wait([opening], timeout=_TIMEOUT_SECONDS))[0]:
+            raise _no_answer()
+        opening.result()
 
-    async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._run("read", lambda connection: query(connection, *args, **kwargs))
-
-    async def write(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._run("write", lambda connection: query(connection, *args, **kwargs))
+    async def run(self, kind: Kind, caller: Queries, query: Query[[], T]) -> T:
+        """Run a query when its turn comes. It waits for as long as the database answers others."""
+        await self._check_open()
+        transaction, lane, asked_at = _Transaction(kind), self._lanes[kind], time.monotonic()
+        task = self._start(self._transact(transaction, caller, query))
+        try:
+            while not task.done():
+                left = max(asked_at, lane.answered_at) + _TIMEOUT_SECONDS - time.monotonic()
+                if left <= 0:
+                    await _give_up(transaction, task)
+                await asyncio.wait([task], timeout=left)
+        finally:
+            if transaction.state == "waiting":
+                task.cancel()
+        return task.result()
 
     async def aclose(self) -> None:
         if self._engine:
@@ -79,14 +168,14 @@ class Database:
 
     async def _open(self) -> None:
         try:
-            if not await self._transact("read", self._is_current):
-                await self._transact("write", self._migrate, _MIGRATION_SECONDS)
+            if not await self._transact(_Transaction("read"), self, self._is_current):
+                await self._transact(_Transaction("write", _MIGRATION_SECONDS), self, self._migrate)
         except SetupError:
             self._is_open = False
             raise
         self._is_open = True
 
-    async def _run(self, kind: str, query: Query[[], T]) -> T:
+    async def _check_open(self) -> None:
         if not self._engine:
             raise InvalidRequest(
                 "This gateway keeps no database: --database is none, or it is one of several on "
@@ -97,85 +186,86 @@ class Database:
                 await self.open()
             except SetupError as error:
                 raise StoreUnavailable(str(error)) from error
-        return await _finished(self._start(self._transact(kind, query)))
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run work in a task that no caller can cancel, which could leave a lock held."""
+        """Run work in a task of its own, since cancelling a transaction could leave a lock held."""
         self._transactions.add(task := asyncio.create_task(work))
         task.add_done_callback(self._transactions.discard)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
-    async def _transact(self, kind: str, query: Query[[], T], seconds: int = _TIMEOUT_SECONDS) -> T:
-        assert self._engine
-        turn = self._writing if kind == "write" else asyncio.Lock()
-        try:
-            async with asyncio.timeout(seconds), turn, self._engine.connect() as connection:
-                await connection.execution_options(writes=kind == "write")
-                async with connection.begin():
-                    result = await connection.run_sync(query)
-        except (SQLAlchemyError, OSError) as error:
-            if not self._failing:
-                cause = first_line(getattr(error, "orig", None) or error)
-                log.error("The database failed to %s: %s", kind, cause)
-            self._failing.add(kind)
-            raise StoreUnavailable(
-                f"The database failed to {kind}. The gateway's log has the cause."
-            ) from error
+    async def _transact(self, transaction: _Transaction, caller: Queries, query: Query[[], T]) -> T:
+        kind, lane = transaction.kind, self._lanes[transaction.kind]
+        async with lane.turn(caller):
+            transaction.state = "running"
+            try:
+                result = await self._execute(transaction, query)
+            except (SQLAlchemyError, OSError) as error:
+                raise self._failure(transaction, error) from error
+            except CorralError:
+                lane.answered_at = time.monotonic()
+                raise
+            lane.answered_at = time.monotonic()
         if self._failing == {kind}:
             log.info("The database works again")
         self._failing.discard(kind)
         return result
 
+    async def _execute(self, transaction: _Transaction, query: Query[[], T]) -> T:
+        assert self._engine
+        writes = transaction.kind == "write"
+        if self._file:
+            query = partial(self._file.run, query, writes=writes)
+        async with (
+            asyncio.timeout(transaction.seconds) as timeout,
+            self._engine.connect() as connection,
+        ):
+            await connection.execution_options(writes=writes)
+            async with connection.begin():
+                result = await connection.run_sync(query)
+                if transaction.state == "abandoned":
+                    raise TimeoutError
+                if writes:
+                    transaction.state = "committing"
+                    timeout.reschedule(asyncio.get_running_loop().time() + transaction.seconds)
+        return result
 
-async def _finished(task: asyncio.Task[T]) -> T:
-    """Return a task's result. Do not wait for it to give up on a server that hangs."""
+    def _failure(self, transaction: _Transaction, error: Exception) -> StoreUnavailable:
+        kind = transaction.kind
+        if not self._failing:
+            cause = first_line(getattr(error, "orig", None) or error)
+            log.error("The database failed to %s: %s", kind, cause)
+        self._failing.add(kind)
+        failure = CommitUnconfirmed if transaction.state == "committing" else StoreUnavailable
+        return failure(f"The database failed to {kind}. The gateway's log has the cause.")
+
+    def _create_engine(self, url: str | None) -> AsyncEngine:
+        url = url or f"sqlite:///{platformdirs.user_data_path('corral') / 'corral.db'}"
+        scheme, _, rest = url.partition("://")
+        match scheme.partition("+")[0]:
+            case "postgres" | "postgresql":
+                return _postgres_engine(f"postgresql://{rest}")
+            case "sqlite" if rest.startswith("/") and rest not in ("/", "/:memory:"):
+                self._file = SqliteFile(Path(rest[1:]).expanduser().absolute())
+                return self._file.create_engine(lock_seconds=_TIMEOUT_SECONDS / 2)
+        # The message leaves out the URL, which may hold a password.
+        raise SetupError(
+            "--database is not postgresql://USER:PASSWORD@HOST/NAME, sqlite:///FILE or none."
+        )
+
+
+async def _give_up(transaction: _Transaction, task: asyncio.Task[Any]) -> None:
+    """Raise for a query that is overdue, and keep it from committing. Return if it just has."""
+    if transaction.state == "running":
+        transaction.state = "abandoned"
+    if transaction.state != "committing":
+        raise _no_answer()
     if not (await asyncio.wait([task], timeout=_TIMEOUT_SECONDS))[0]:
-        raise StoreUnavailable(f"The database did not answer in {_TIMEOUT_SECONDS} seconds.")
-    return task.result()
+        raise CommitUnconfirmed(str(_no_answer()))
 
 
-def _create_engine(url: str | None) -> AsyncEngine:
-    if not url:
-        return _sqlite_engine(platformdirs.user_data_path("corral") / "corral.db")
-    scheme, _, rest = url.partition("://")
-    match scheme.partition("+")[0]:
-        case "postgres" | "postgresql":
-            return _postgres_engine(f"postgresql://{rest}")
-        case "sqlite" if rest.startswith("/") and rest not in ("/", "/:memory:"):
-            return _sqlite_engine(Path(rest[1:]).expanduser().absolute())
-    # The message leaves out the URL, which may hold a password.
-    raise SetupError(
-        "--database is not postgresql://USER:PASSWORD@HOST/NAME, sqlite:///FILE or none."
-    )
-
-
-def _sqlite_engine(path: Path) -> AsyncEngine:
-    engine = create_async_engine(
-        URL.create("sqlite+aiosqlite", database=str(path)),
-        connect_args={"isolation_level": None, "timeout": _TIMEOUT_SECONDS / 2},
-        hide_parameters=True,
-        max_overflow=0,
-    )
-
-    @event.listens_for(engine.sync_engine, "do_connect")
-    def create_privately(*_: Any) -> None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Closing a file drops this process's locks on it, so one that exists is not opened here.
-        if not path.exists():
-            path.touch(mode=0o600)
-
-    @event.listens_for(engine.sync_engine, "connect")
-    def let_readers_pass_the_writer(connection: Any, _: Any) -> None:
-        connection.execute("PRAGMA journal_mode = WAL")
-
-    @event.listens_for(engine.sync_engine, "begin")
-    def begin(connection: Connection) -> None:
-        # A transaction that reads first could not wait for the write lock later.
-        writes = connection.get_execution_options()["writes"]
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-
-    return engine
+def _no_answer() -> StoreUnavailable:
+    return StoreUnavailable(f"The database did not answer in {_TIMEOUT_SECONDS} seconds.")
 
 
 def _postgres_engine(url: str) -> AsyncEngine:

@@ -6,16 +6,16 @@ import errno
 import ipaddress
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from corral.errors import SetupError
-from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_headers
+from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_token
 from corral.runtime.connection import Server
-from corral.settings import ServerSettings
+from corral.settings import NO_KEYS_REMEDY, ServerSettings
 
 _LOOPBACK = ServerSettings()
 
@@ -25,6 +25,11 @@ class Stop(asyncio.Event):
 
     immediate = False
     """Whether to stop without waiting for running answers, because a person pressed Ctrl-C."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.suspend_guards: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
+        """Blocks to be inside of while Ctrl-Z has the process suspended."""
 
     def grace(self, seconds: float) -> float:
         """Return how long running answers may go on: `seconds`, or 0 after Ctrl-C."""
@@ -47,6 +52,10 @@ class Listener:
         """Its URL for processes on this machine, whose own name may not resolve."""
         return self._url("::1" if self.socket.family == socket.AF_INET6 else "127.0.0.1")
 
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+
     def _url(self, for_any_address: str) -> str:
         host, port = self.socket.getsockname()[:2]
         if ipaddress.ip_address(host).is_unspecified:
@@ -55,11 +64,29 @@ class Listener:
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def listen(port: int = 0, settings: ServerSettings = _LOOPBACK, prefix: str = "--") -> Listener:
+def listen(
+    port: int = 0,
+    settings: ServerSettings = _LOOPBACK,
+    prefix: str = "--",
+    *,
+    is_guarded: bool = False,
+    remedy: str = NO_KEYS_REMEDY,
+) -> Listener:
     """Open the port now, so that a clash shows before a model is loaded.
 
-    Errors name the flags for the host and the port with `prefix` before them.
+    Unless the server `is_guarded`, refuse all addresses but loopback. Errors name the flags for
+    the host and the port with `prefix` before them.
     """
+    listener = _open(port, settings, prefix)
+    if not (is_guarded or listener.is_loopback):
+        listener.socket.close()
+        raise SetupError(
+            f"{prefix}host {settings.host} would let anyone on the network in. {remedy}"
+        )
+    return listener
+
+
+def _open(port: int, settings: ServerSettings, prefix: str) -> Listener:
     _check_tls(settings)
     host = settings.host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -85,16 +112,8 @@ def free_port() -> int:
 
 def listen_for_cluster(port: int, settings: ServerSettings, prefix: str = "--") -> Listener:
     """Listen as a controller or worker. Without a cluster token, refuse all but loopback."""
-    listener = listen(port, settings, prefix)
-    if not (
-        cluster_headers() or ipaddress.ip_address(listener.socket.getsockname()[0]).is_loopback
-    ):
-        listener.socket.close()
-        raise SetupError(
-            f"{prefix}host {settings.host} would let anyone on the network in. "
-            f"Set {TOKEN_VARIABLE} to the same secret for the controller, workers and gateways."
-        )
-    return listener
+    remedy = f"Set {TOKEN_VARIABLE} to the same secret for the controller, workers and gateways."
+    return listen(port, settings, prefix, is_guarded=bool(cluster_token()), remedy=remedy)
 
 
 def _check_tls(settings: ServerSettings) -> None:

@@ -90,7 +90,7 @@ class Bill:
             self._accept(await account.admit(self._reservation, is_new_request=not self.is_counted))
         self.model, self.usage, self.is_counted = model, usage, True
         if not self._only_reserves:
-            owner, name = (key.sha256, key.name) if key else (ANYONE, "")
+            owner, name = (key.owner_id, key.name) if key else (ANYONE, "")
             self._accounts.usage.begin(self, Entry.today(owner, name, model), usage)
 
     def tightest_quotas(self) -> list[Standing]:

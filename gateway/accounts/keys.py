@@ -1,49 +1,98 @@
 """An API key with its permissions and quotas. Corral keeps its hash, never the key."""
 
+import functools
 import hashlib
 import re
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Self
 
 import limits
-from msgspec import Meta, Struct
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from corral.gateway.accounts.expiry import parse_time
+
+# Python takes more, such as 18:0005:00, which is a time whose zone has lost its sign.
+_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)?)?")
 
 
-class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[\w.@-]{1,64}", name):
+        raise ValueError("is not valid: a name has 1 to 64 letters, digits or characters of _.@-")
+    return name
+
+
+def _hash(sha256: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise ValueError("should be a key's hash, as 64 characters of 0-9 and a-f")
+    return sha256
+
+
+@functools.lru_cache(maxsize=1024)
+def _quota(quota: str) -> str:
+    try:
+        limits.parse_many(quota)
+    except ValueError:
+        raise ValueError("should be a quota such as 60/minute") from None
+    return quota
+
+
+def _time(value: object) -> datetime:
+    expected = "Expected a date such as 2031-01-31, or a time such as 2031-01-31T18:00:00Z"
+    if not _TIME.fullmatch(str(value)):
+        raise ValueError(f"is not valid. {expected}")
+    try:
+        return parse_time(value)
+    except ValueError:
+        raise ValueError(f"is a time that does not exist. {expected}") from None
+
+
+Hash = Annotated[str, AfterValidator(_hash)]
+Quota = Annotated[str, AfterValidator(_quota)]
+
+
+class Key(BaseModel):
     """An API key's name and hash, what it may do and until when, and its quotas."""
 
-    name: str
-    sha256: str
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: Annotated[str, AfterValidator(_name)]
+    sha256: Hash
+    owner: Hash | None = None
+    """The hash of its first secret, once that has been replaced."""
     models: list[str] | None = None
     """The models that it may use. None allows all."""
-    requests: str | None = None
-    """A quota, such as `60/minute` or `60/minute; 5000/day`."""
-    tokens: str | None = None
+    requests: Quota | None = None
+    """Such as `60/minute` or `60/minute; 5000/day`."""
+    tokens: Quota | None = None
     admin: bool = False
-    """It sees everyone's usage."""
+    """It is an operator's, and sees everyone's usage."""
     monitor: bool = False
     """It reads /metrics and /status, and nothing else."""
-    expires: Annotated[datetime, Meta(tz=True)] | None = None
+    expires: Annotated[datetime, BeforeValidator(_time)] | None = None
     """The time from which it is refused."""
 
-    def __post_init__(self) -> None:
-        # Neither is quoted, because the key itself may have been put there.
-        if not re.fullmatch(r"[\w.@-]{1,64}", self.name):
-            raise ValueError("a name has 1 to 64 letters, digits or characters of _.@-")
-        if not re.fullmatch(r"[0-9a-f]{64}", self.sha256):
-            raise ValueError("sha256 should be the key's hash, as 64 characters of 0-9 and a-f")
-        for quota in (self.requests, self.tokens):
-            try:
-                limits.parse_many("1/day" if quota is None else quota)
-            except ValueError:
-                raise ValueError(f"{quota!r} is not a quota such as 60/minute") from None
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
         if self.monitor and (self.admin or self.models is not None or self.requests or self.tokens):
-            raise ValueError("a monitor key takes none of admin, models, requests and tokens")
+            raise ValueError(
+                "has a conflict: a monitor key takes none of admin, models, requests and tokens"
+            )
+        return self
+
+    @property
+    def owner_id(self) -> str:
+        """What its data, usage and counts are stored under. A new secret does not change it."""
+        return self.owner or self.sha256
+
+    @property
+    def is_operator(self) -> bool:
+        """Whether it may remove models and read the metrics."""
+        return self.admin
 
     @property
     def cache_salt(self) -> str:
-        """What keeps this key's prompts apart from others' in prefix caches."""
-        return digest(f"cache {self.sha256}")[:32]
+        """What keeps its owner's prompts apart from others' in prefix caches."""
+        return digest(f"cache {self.owner_id}")[:32]
 
     @property
     def is_expired(self) -> bool:
@@ -51,6 +100,14 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+
+class SoleSharedKey(Key):
+    """A gateway's only --api-key, which whoever started the gateway has chosen."""
+
+    @property
+    def is_operator(self) -> bool:
+        return True
 
 
 def digest(secret: str) -> str:

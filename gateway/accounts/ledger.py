@@ -81,7 +81,7 @@ class Ledger:
             found = []
             for unit in _UNITS:
                 for quota in _parse(getattr(key, unit)):
-                    renews_at, remaining = await limiter.get_window_stats(quota, key.sha256, unit)
+                    renews_at, remaining = await limiter.get_window_stats(quota, key.owner_id, unit)
                     if remaining == quota.amount:  # A window starts with its first use.
                         renews_at = time.time() + quota.get_expiry()
                     found.append(Standing(unit, quota, remaining, renews_at))
@@ -96,7 +96,7 @@ class Ledger:
 
         within = []
         for quota in _parse(getattr(key, unit)):
-            count: _Count = quota, key.sha256, unit
+            count: _Count = quota, key.owner_id, unit
             here = await self._local.hit(*count, cost=amount)
             shared = await self._spend_in_redis(count, amount)
             if shared is None and self._redis:
@@ -109,7 +109,7 @@ class Ledger:
         """Tell other gateways how many tokens this one reserves, and return how many they do."""
 
         async def exchange(redis: Any) -> int:
-            name, now = f"{KEY_PREFIX}:reserved:{key.sha256}", time.time()
+            name, now = f"{KEY_PREFIX}:reserved:{key.owner_id}", time.time()
             steps = redis.pipeline().hset(name, self._gateway_id, f"{tokens} {now}")
             *_, entries = await steps.expire(name, _LEASE_SECONDS).hgetall(name).execute()
             del entries[self._gateway_id]

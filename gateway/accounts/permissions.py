@@ -1,8 +1,15 @@
-"""Decides which models a key may see and use."""
+"""Decides which models a key may see and use, and whether it is an operator's."""
 
 from dataclasses import dataclass
 
-from corral.errors import Forbidden, InvalidRequest, ModelNotFound, Unavailable, quote
+from corral.errors import (
+    Forbidden,
+    InvalidRequest,
+    ModelNotFound,
+    RouteForbidden,
+    Unavailable,
+    quote,
+)
 from corral.gateway.accounts.keys import Key
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.pool import Pool
@@ -39,11 +46,6 @@ class AllowedModels:
             raise Forbidden(f"This key may not use the model {name}.", param="model")
         return name
 
-    def check_all_allowed(self, action: str) -> None:
-        """Refuse a key that is limited to some models."""
-        if self.key and self.key.models is not None:
-            raise Forbidden(f"{action} needs a key that may use every model.")
-
     def _only_name(self) -> str:
         names = self.names()
         names = [name for name in names if not self.fleet.fault(name)] or names
@@ -55,6 +57,14 @@ class AllowedModels:
         if not self.fleet.is_informed:
             raise Unavailable("The gateway has not reached its controller yet.")
         return sorted(filter(self.allows, self.fleet.names))
+
+
+def check_operator(key: Key | None, action: str) -> None:
+    """Refuse an ordinary key. At a gateway without keys, everyone is an operator."""
+    if key and not key.is_operator:
+        raise RouteForbidden(
+            f"{action} is for operators: a key made with --admin, or the gateway's only --api-key."
+        )
 
 
 def _served(names: list[str]) -> str:

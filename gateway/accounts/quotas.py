@@ -183,9 +183,9 @@ class Quotas:
     def account(self, key: Key | None) -> Account | None:
         if not (key and (key.tokens or key.requests)):
             return None
-        if key.sha256 not in self._accounts:
-            self._accounts[key.sha256] = Account(key, self._ledger, self._wait_seconds)
-        account = self._accounts[key.sha256]
+        if key.owner_id not in self._accounts:
+            self._accounts[key.owner_id] = Account(key, self._ledger, self._wait_seconds)
+        account = self._accounts[key.owner_id]
         account.key = key  # The key file may have changed its quotas.
         return account
 

@@ -6,9 +6,6 @@ It runs as a process of its own; see `pool`.
 import contextlib
 import json
 import re
-import resource
-import signal
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +35,7 @@ from corral.gateway.constraints.schema.places import Unenforceable, locate
 from corral.gateway.constraints.schema.rewrite import Rewritten, rewrite
 from corral.gateway.constraints.schema.validation import find_violation
 from corral.gateway.constraints.text_input import text_input_lark
+from corral.runtime.helpers import answer_questions
 
 _MAX_MEMORY = 2 * 2**30
 _POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): (?:failed to compile JSON schema: )?")
@@ -171,20 +169,9 @@ def _answer(question: Question) -> Verdict:
         return Refused(str(error), error.param)
 
 
-def main() -> None:
-    """For each line with a question, print one with the verdict.
-
-    The argument is the CPU time that one question may take. After it, SIGPROF ends the process.
-    """
-    cpu_seconds = max(float(sys.argv[1]), 1e-6)
-    with contextlib.suppress(ValueError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        verdict = _answer(msgspec.json.decode(line, type=Question))
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(msgspec.to_builtins(verdict)), flush=True)
+def _answer_line(line: bytes) -> object:
+    return msgspec.to_builtins(_answer(msgspec.json.decode(line, type=Question)))
 
 
 if __name__ == "__main__":
-    main()
+    answer_questions(_answer_line, _MAX_MEMORY)

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
 from corral.gateway.constraints.messages import Check, Checked, Compiled, Refused, Verdict
 from corral.gateway.constraints.parts import Recipe
-from corral.gateway.helpers import Crashed, Helpers, TooCostly
+from corral.runtime.helpers import Crashed, Helpers, TooCostly
 from corral.runtime.turns import FairSemaphore
 from corral.settings import Limits
 

@@ -14,7 +14,8 @@ from corral.gateway.fleet.dispatch import Dispatcher
 from corral.gateway.fleet.timeline import Timeline
 from corral.gateway.generation.services import Services
 from corral.gateway.prompt.content import LoadedImage
-from corral.gateway.threads import Threads
+from corral.runtime.database import Queries
+from corral.runtime.threads import Threads
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,14 @@ _MAX_IGNORED = 2000
 class RequestContext:
     """Who sent a request, and what it has started. Whoever makes one must `close` it."""
 
-    def __init__(
-        self, services: Services, request_id: str, *, job_id: str = "", is_batch: bool = False
-    ) -> None:
+    def __init__(self, services: Services, request_id: str, *, job_id: str = "") -> None:
         self.services = services
         self.limits = services.settings.limits
         self.request_id = request_id
         self.job_id = job_id
-        """The batch or background response that it runs for, if any."""
-        self.is_batch = is_batch
+        """The batch or background response that it runs for or has made, if any."""
+        self.is_job = bool(job_id)
+        """It runs with no client attached, on what live requests leave."""
         self.arrived = time.monotonic()
         self.key: Key | None = None
         self.size = 0
@@ -44,7 +44,7 @@ class RequestContext:
         self.error: CorralError | None = None
         self.conceal: Callable[[CorralError], CorralError] | None = None
         """Set if the client must not learn the model. It rewords errors, and hides the worker."""
-        self.bill = Bill(services.accounts, only_reserves=bool(job_id))
+        self.bill = Bill(services.accounts, only_reserves=self.is_job)
         self.timeline = Timeline(services.tracer)
         self.finishes: dict[str, None] = {}
         """The reasons for which its answers have ended."""
@@ -56,17 +56,23 @@ class RequestContext:
 
     @property
     def tenant(self) -> str:
-        """The name under which this key takes turns with others."""
-        return self.key.name if self.key else ""
+        """The name under which it takes turns. A key's jobs queue apart from its requests."""
+        name = self.key.name if self.key else ""
+        return f"{name} jobs" if self.is_job else name
 
     @property
     def threads(self) -> Threads:
-        return Threads(self.services.threads, self.tenant, self.size)
+        pools = self.services.job_threads if self.is_job else self.services.threads
+        return Threads(pools, self.tenant, self.size)
+
+    @property
+    def database(self) -> Queries:
+        return Queries(self.services.database, self.owner, is_job=self.is_job)
 
     @property
     def owner(self) -> str:
         """The name under which things are stored for this key."""
-        return self.key.sha256 if self.key else ANYONE
+        return self.key.owner_id if self.key else ANYONE
 
     @property
     def worker_id(self) -> str:

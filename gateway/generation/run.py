@@ -17,8 +17,8 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.interruption import Interruption
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.stream import Draft, OutputStream, Usage
-from corral.gateway.threads import Threads
 from corral.protocol.wire import Output, Submit
+from corral.runtime.threads import Threads
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class Generation:
                 break
             except ModelReplaced:
                 self.request, self.output = await _prepare(context, self._build)
-        if not context.is_batch:
+        if not context.is_job:
             model, waited = self.request.pool.name, time.monotonic() - context.arrived
             context.services.metrics.first_token.labels(model).observe(waited)
             context.services.history.note_first_token(model, waited)
@@ -246,5 +246,5 @@ def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
         tenant=context.tenant,
         cache_salt=salt,
         adapter=pool.adapter,
-        is_batch=context.is_batch,
+        is_batch=context.is_job,
     )

@@ -1,6 +1,7 @@
 """The objects that all of a gateway's requests share."""
 
 import asyncio
+from collections import Counter
 
 from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.keyring import Keyring
@@ -8,12 +9,13 @@ from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.gauges import FleetGauges
 from corral.gateway.fleet.history import History
+from corral.gateway.generation.job_memory import JobMemory
 from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
 from corral.gateway.storage import schema
-from corral.gateway.threads import ThreadPools
 from corral.runtime.database import Database
 from corral.runtime.redis import connect
+from corral.runtime.threads import ThreadPools
 from corral.runtime.tracing import Tracer
 from corral.settings import GatewaySettings
 
@@ -23,7 +25,10 @@ class Services:
 
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
-        self.keyring = Keyring(settings.api_key, settings.keys)
+        self.keyring = Keyring(settings)
+        self.buffered_bytes = Counter[str]()
+        """The big bodies of each tenant's live requests."""
+        self.job_memory = JobMemory(self.buffered_bytes, settings.max_buffered_bytes)
         self.redis = connect(settings.redis) if settings.redis else None
         self.database = Database(settings.storage.database, schema.is_current, schema.migrate)
         self.metrics = Metrics()
@@ -34,10 +39,12 @@ class Services:
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
         self.threads = ThreadPools()
+        self.job_threads = ThreadPools()
         self.metrics.expose(FleetGauges(self.fleet))
 
     async def aclose(self) -> None:
         self.threads.close()
+        self.job_threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
         await self.accounts.quotas.aclose()

@@ -11,19 +11,18 @@ _OPEN_PATHS = ("/health", "/ready")
 _MONITOR_PATHS = ("/metrics", "/status")
 
 
-def authenticate(keyring: Keyring, path: str, headers: Headers) -> Key | None:
+async def authenticate(keyring: Keyring, path: str, headers: Headers) -> Key | None:
     """Return the request's key, expired or not, or None if it needs none."""
     if not keyring.is_locked or path in _OPEN_PATHS:
         return None
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if known := list(filter(None, map(keyring.find, given))):
-        return next((key for key in known if not key.is_expired), known[0])
-    raise Unauthorized(
-        "The API key is not valid."
-        if any(given)
-        else "An API key is needed, as Authorization: Bearer KEY."
-    )
+    if not any(given):
+        raise Unauthorized("An API key is needed, as Authorization: Bearer KEY.")
+    known = await keyring.find([secret for secret in given if secret])
+    if not known:
+        raise Unauthorized("The API key is not valid.")
+    return next((key for key in known if not key.is_expired), known[0])
 
 
 def authorize(key: Key, path: str) -> None:

@@ -17,7 +17,7 @@ from pydantic_core import CoreSchema, ErrorDetails
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.http.surrogates import refuse_half_pairs
-from corral.gateway.json_limits import check_values
+from corral.runtime.json_limits import check_values
 from corral.settings import Limits
 from corral.validation import field_name, main_fault
 

@@ -1,13 +1,15 @@
-"""Wraps every request: its id, key and body, its errors, its log line, and a client that leaves."""
+"""Wraps every request: its id, the door, its errors, its log line, and a client that leaves."""
 
 import asyncio
 import re
 import secrets
+from dataclasses import replace
 from urllib.parse import quote as percent_encode
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from corral.errors import BodyTimedOut
 from corral.gateway.generation.context import RequestContext
@@ -15,7 +17,9 @@ from corral.gateway.generation.report import report
 from corral.gateway.generation.services import Services
 from corral.gateway.http.authentication import authenticate, authorize
 from corral.gateway.http.errors import error_reply
-from corral.gateway.http.uploads import Uploads
+from corral.runtime.door import Caller, Door
+from corral.runtime.sites import SitePolicy
+from corral.runtime.uploads import BodyLimits
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
@@ -37,14 +41,26 @@ class RequestMiddleware:
     It is pure ASGI, because Starlette's HTTP middleware is slow per event and hides disconnects.
     """
 
-    def __init__(self, app: ASGIApp, services: Services) -> None:
+    def __init__(self, app: ASGIApp, services: Services, sites: SitePolicy) -> None:
         self._app = app
         self._services = services
-        self._uploads = Uploads(services.settings)
+        settings = services.settings
+        self._door = Door(self._identify, sites, services.buffered_bytes)
+        self._body_limits = BodyLimits(
+            settings.limits.max_body_bytes,
+            max_buffered_bytes=settings.max_buffered_bytes,
+            timeout=settings.body_timeout,
+        )
+        self._file_limits = replace(
+            self._body_limits,
+            max_bytes=settings.storage.max_file_bytes,
+            flag="--max-file-bytes",
+            is_file=True,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
+            await WebSocketClose()(scope, receive, send)
             return
         headers = Headers(scope=scope)
         request_id = headers.get("x-request-id", "")
@@ -55,16 +71,12 @@ class RequestMiddleware:
         if scope["method"] == "POST":
             context.trace(headers)
         try:
-            context.key = authenticate(self._services.keyring, scope["path"], headers)
-            if context.key:  # Only now, so that the log of a refusal names the key.
-                authorize(context.key, scope["path"])
-            if (scope["method"], scope["path"]) == _FILE_UPLOAD:
-                async with self._uploads.file(context, headers, receive) as receive_part:
-                    await self._app(scope, receive_part, reply.send)
-            else:
-                body = await self._uploads.receive(context, headers, receive)
-                context.size = len(body)
-                await self._serve_until_disconnect(scope, body, receive, reply)
+            async with self._door.enter(scope, headers, receive) as entry:
+                if entry.body is None:
+                    await self._app(scope, entry.receive, reply.send)
+                else:
+                    context.size = len(entry.body)
+                    await self._serve_until_disconnect(scope, entry.receive, receive, reply)
         except ClientDisconnect:
             pass
         except Exception as cause:
@@ -73,9 +85,19 @@ class RequestMiddleware:
                 await error_reply(error, scope["path"], headers)(scope, receive, reply.send)
         finally:
             context.close()
-            self._uploads.release(context)
             del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
+
+    async def _identify(self, scope: Scope, headers: Headers) -> Caller:
+        context, keyring = context_of(scope), self._services.keyring
+        context.key = await authenticate(keyring, scope["path"], headers)
+        if context.key:  # Only now, so that the log of a refusal names the key.
+            authorize(context.key, scope["path"])
+        is_file = (scope["method"], scope["path"]) == _FILE_UPLOAD
+        limits = self._file_limits if is_file else self._body_limits
+        if keyring.is_locked and not context.key:  # The routes that need no key take no body.
+            limits = replace(limits, max_bytes=0, flag="this route takes none")
+        return Caller(context.tenant, keyring.is_locked, limits)
 
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
         """Count and log the request. Nothing that a client wrote goes into a label."""
@@ -89,14 +111,9 @@ class RequestMiddleware:
             report(context, route, status)
 
     async def _serve_until_disconnect(
-        self, scope: Scope, body: bytes, receive: Receive, reply: "_Reply"
+        self, scope: Scope, receive_body: Receive, receive: Receive, reply: "_Reply"
     ) -> None:
         """Run the app, and cancel it if the client leaves, whatever it is waiting for."""
-        unread = [{"type": "http.request", "body": body}]
-
-        async def receive_body_again() -> Message:
-            return unread.pop() if unread else await receive()
-
         task, cancels = asyncio.current_task(), 0
         assert task
 
@@ -111,7 +128,7 @@ class RequestMiddleware:
 
         watcher = asyncio.create_task(watch())
         try:
-            await self._app(scope, receive_body_again, reply.send)
+            await self._app(scope, receive_body, reply.send)
         except asyncio.CancelledError:
             if cancels and task.cancelling() == cancels:
                 raise ClientDisconnect from None

@@ -8,7 +8,7 @@ from msgspec import Raw, json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from corral.gateway.threads import Threads
+from corral.runtime.threads import Threads
 
 PART_BYTES = 2**17
 """A big reply is sent in parts of about this size, and others get their turn between them."""

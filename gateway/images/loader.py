@@ -8,12 +8,12 @@ import msgspec
 from cachetools import LRUCache
 
 from corral.errors import HelperFailed, InvalidRequest
-from corral.gateway.helpers import Crashed, Helpers, TooCostly
 from corral.gateway.images.messages import Answer, Expansion, Question, Refused, Unknown
 from corral.gateway.images.sources import Fetcher, is_data_url, read_data_url
 from corral.gateway.prompt.content import ImagePart, LoadedImage
 from corral.gateway.prompt.model import Model
-from corral.gateway.threads import Threads
+from corral.runtime.helpers import Crashed, Helpers, TooCostly
+from corral.runtime.threads import Threads
 from corral.runtime.turns import FairSemaphore
 from corral.settings import ImageSettings, Limits
 

@@ -47,13 +47,17 @@ class Attempts:
     def note_progress(self) -> None:
         self._crashes, self.waiting_for = 0, None
 
-    async def run(self, attempt: Callable[[RequestContext], Awaitable[T]]) -> T:
-        """Return the result of the attempt that succeeds, or raise the error that is final."""
+    async def run(self, attempt: Callable[[RequestContext], Awaitable[T]], size: int) -> T:
+        """Return the result of the attempt that succeeds, or raise the error that is final.
+
+        Each attempt reads the request's `size` bytes itself, once there is memory for them.
+        """
         pause = 0.25
         while True:
-            context = self.context = self._new_context()
             try:
-                result = await attempt(context)
+                async with self._services.job_memory.holding(self._job.owner, size):
+                    context = self.context = self._new_context()
+                    result = await attempt(context)
             except LeaseLost:
                 raise
             except Exception as cause:
@@ -69,15 +73,16 @@ class Attempts:
                 report(context, self._route, 200)
                 return result
             context.close()
+            # Only its bill is still needed, and these hold its prompt.
+            context.dispatchers.clear()
+            context.images.clear()
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _new_context(self) -> RequestContext:
         job, services = self._job, self._services
-        context = RequestContext(
-            services, secrets.token_hex(12), job_id=job.id, is_batch=job.kind == "batch"
-        )
-        context.key = services.keyring.with_hash(job.owner)
+        context = RequestContext(services, secrets.token_hex(12), job_id=job.id)
+        context.key = services.keyring.of_owner(job.owner)
         if services.keyring.is_locked and not context.key:
             raise LeaseLost  # Revoked. Without its key, the request would have no limits.
         context.bill.is_counted = bool(self.context and self.context.bill.is_counted)

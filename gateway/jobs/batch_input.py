@@ -1,12 +1,12 @@
 """A batch's first stage: splits its file into rows, and fails the lines that are no requests."""
 
-import asyncio
 import codecs
 import contextlib
 import hashlib
 import json
 import re
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -60,7 +60,11 @@ class _Line(NamedTuple):
 
 async def read_input(services: Services, job: Job, batch: Batch) -> None:
     """Store a row for each line, and begin the batch. It may have been tried before."""
-    database, settings, models = services.database, services.settings, set[str | None]()
+    database, settings, models = (
+        services.database.for_job(job.owner),
+        services.settings,
+        set[str | None](),
+    )
     longest, most = settings.limits.max_body_bytes, settings.storage.max_batch_lines
     try:
         async for texts in _lines(
@@ -69,7 +73,9 @@ async def read_input(services: Services, job: Job, batch: Batch) -> None:
             batch.total += len(texts)
             if batch.total > most:
                 raise InvalidRequest(f"The file has more than {most} lines (--max-batch-lines).")
-            lines = await asyncio.to_thread(_parse_all, texts, batch.endpoint, longest)
+            size = sum(len(text) for _, text in texts)
+            parse = partial(_parse_all, texts, batch.endpoint, longest)
+            lines = await services.job_threads.run(job.owner, size, parse)
             errors = await database.write(_add_lines, job, lines)
             models |= {line.model for line in lines if not line.error} & {None, *batch.served}
             batch.failed += len(errors)

@@ -16,7 +16,7 @@ from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
 from corral.gateway.jobs.attempts import Attempts
 from corral.gateway.jobs.batch_results import encode_result, line_error
-from corral.gateway.jobs.batch_state import Batch, read_lines, save_batch
+from corral.gateway.jobs.batch_state import Batch, read_body, read_open_lines, save_batch
 from corral.gateway.jobs.leases import Job, hold
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.tables import batch_lines
@@ -39,6 +39,7 @@ class LineRunner:
 
     def __init__(self, services: Services, job: Job, batch: Batch, endpoint: Endpoint) -> None:
         self._services, self._job, self._batch, self._endpoint = services, job, batch, endpoint
+        self._database = services.database.for_job(job.owner)
         self._running: dict[asyncio.Task[_Outcome], Attempts] = {}
         self._upcoming = deque[Row[Any]]()
         self._last_read = 0
@@ -65,8 +66,8 @@ class LineRunner:
         """Start further lines while there is room. Return whether any line runs."""
         while len(self._running) < (room := self._room()):
             if not self._upcoming:
-                rows = await self._services.database.read(
-                    read_lines, self._job.id, self._last_read, room, "body"
+                rows = await self._database.read(
+                    read_open_lines, self._job.id, self._last_read, room
                 )
                 if not rows:
                     break
@@ -85,9 +86,13 @@ class LineRunner:
         return self._services.settings.storage.batch_concurrency * max(len(workers), 1)
 
     async def _answer(self, row: Row[Any], attempts: Attempts) -> _Outcome:
+        async def attempt(context: RequestContext) -> bytes:
+            request = row.body or await self._database.read(read_body, self._job.id, row.number)
+            return await self._endpoint(context, request)
+
         error = None
         try:
-            reply = await attempts.run(lambda context: self._endpoint(context, row.body))
+            reply = await attempts.run(attempt, row.size)
             status, body = 200, Raw(reply)
         except CorralError as failure:
             status, body = failure.status, Raw(json.encode(openai_error(failure)))
@@ -106,7 +111,7 @@ class LineRunner:
         waiting_for = None if outcomes else next(filter(None, reasons), None)
         if outcomes or waiting_for != self._batch.waiting_for:
             self._batch.waiting_for = waiting_for
-            await self._services.database.write(self._write, outcomes)
+            await self._database.write(self._write, outcomes)
         for outcome in outcomes:
             if outcome.usage:
                 await self._services.accounts.charge(outcome.key, outcome.model, outcome.usage)

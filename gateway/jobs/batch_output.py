@@ -6,9 +6,10 @@ from typing import Any
 from msgspec import json
 from sqlalchemy import Connection, Row
 
+from corral.errors import CommitUnconfirmed, StoreUnavailable
 from corral.gateway.generation.services import Services
 from corral.gateway.jobs.batch_results import encode_result, line_error
-from corral.gateway.jobs.batch_state import Batch, Status, read_lines, save_batch
+from corral.gateway.jobs.batch_state import Batch, Status, read_results, save_batch
 from corral.gateway.jobs.files import FileWriter
 from corral.gateway.jobs.leases import Job, hold, remove_job
 from corral.gateway.storage.sweeping import discard_parts
@@ -18,11 +19,23 @@ _LINES_AT_ONCE = 200
 
 async def write_output(services: Services, job: Job, batch: Batch) -> None:
     """End a batch. Its results are stored even if its key has no room left."""
-    database, status, last = services.database, _final_status(batch), 0
     writers: dict[str, FileWriter] = {}
-    while batch.total and (
-        rows := await database.read(read_lines, job.id, last, _LINES_AT_ONCE, "result")
-    ):
+    try:
+        await _write_and_end(services, job, batch, writers)
+    except CommitUnconfirmed:
+        raise  # Its files may be whole.
+    except StoreUnavailable:
+        # Each later attempt would otherwise leave more on a disk that may be full.
+        for writer in writers.values():
+            await writer.abandon()
+        raise
+
+
+async def _write_and_end(
+    services: Services, job: Job, batch: Batch, writers: dict[str, FileWriter]
+) -> None:
+    database, status, last = services.database.for_job(job.owner), _final_status(batch), 0
+    while batch.total and (rows := await database.read(read_results, job.id, last, _LINES_AT_ONCE)):
         last = rows[-1].number
         for row in rows:
             if not (row.result or status == "expired"):

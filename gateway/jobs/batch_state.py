@@ -4,15 +4,15 @@ import time
 from typing import Any, Literal
 
 from msgspec import Struct, field, json
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, Row, case, func, insert, select, update
 
 from corral.errors import Conflict, InvalidRequest, NotFound, quote
 from corral.gateway.jobs.files import find_file
-from corral.gateway.jobs.leases import Job, add_job, seize
+from corral.gateway.jobs.leases import Job, LeaseLost, add_job, seize
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.owned import Page, check_room, list_page, owned_by
 from corral.gateway.storage.tables import batch_lines, batches
-from corral.settings import StorageSettings
+from corral.settings import FREE_BYTES, StorageSettings
 
 Status = Literal[
     "validating",
@@ -117,23 +117,37 @@ def cancel_batch(connection: Connection, owner: str, batch_id: str) -> Batch:
     return batch
 
 
-def read_lines(
-    connection: Connection, batch_id: str, after: int, count: int, part: Literal["body", "result"]
+def read_open_lines(
+    connection: Connection, batch_id: str, after: int, count: int
 ) -> list[Row[Any]]:
-    """Return the next lines with their `part`, but no more of them than fill a few megabytes.
+    """Return the next lines that have no result, each with its size and, if small, its body."""
+    columns = batch_lines.c
+    size = func.length(columns.body)
+    body = case((size <= FREE_BYTES, columns.body))
+    query = select(columns.number, columns.custom_id, size.label("size"), body.label("body"))
+    query = query.where(columns.id == batch_id, columns.number > after, size.is_not(None))
+    return list(connection.execute(query.order_by(columns.number).limit(count)))
 
-    A line has a body until it has a result. With `body`, only those that have one are returned.
-    """
+
+def read_body(connection: Connection, batch_id: str, number: int) -> bytes:
+    columns = batch_lines.c
+    query = select(columns.body).where(columns.id == batch_id, columns.number == number)
+    body: bytes | None = connection.scalar(query)
+    if body is None:
+        raise LeaseLost  # Another gateway has answered it.
+    return body
+
+
+def read_results(connection: Connection, batch_id: str, after: int, count: int) -> list[Row[Any]]:
+    """Return the next lines with their results, but no more of them than fill a few megabytes."""
     columns = batch_lines.c
     are_next = (columns.id == batch_id) & (columns.number > after)
-    if part == "body":
-        are_next &= columns.body.is_not(None)
-    sizes = select(columns.number, func.length(columns[part])).where(are_next)
+    sizes = select(columns.number, func.length(columns.result)).where(are_next)
     last, total = after, 0
     for number, size in connection.execute(sizes.order_by(columns.number).limit(count)).all():
         if total < _BYTES_AT_ONCE:
             last, total = number, total + (size or 0)
-    query = select(columns.number, columns.custom_id, columns.has_failed, columns[part])
+    query = select(columns.number, columns.custom_id, columns.has_failed, columns.result)
     return list(
         connection.execute(query.where(are_next, columns.number <= last).order_by(columns.number))
     )

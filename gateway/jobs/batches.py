@@ -14,13 +14,16 @@ from corral.gateway.jobs.leases import Job, hold
 
 async def run_batch(services: Services, endpoints: Mapping[str, Endpoint], job: Job) -> None:
     """Run a batch from where it stands."""
-    batch = await services.database.read(find_batch, job.owner, job.id)
+    database = services.database.for_job(job.owner)
+    batch = await database.read(find_batch, job.owner, job.id)
     if batch.status == "validating" and job.seconds_left > 0:
-        await read_input(services, job, batch)
+        longest_line = min(batch.input_bytes, services.settings.limits.max_body_bytes)
+        async with services.job_memory.holding(job.owner, longest_line):
+            await read_input(services, job, batch)
         return  # Its lines are for whichever gateway serves their models.
     if batch.status == "in_progress":
         await LineRunner(services, job, batch, endpoints[batch.endpoint]).run()
-        await services.database.write(_finalize, job, batch)
+        await database.write(_finalize, job, batch)
     await write_output(services, job, batch)
 
 

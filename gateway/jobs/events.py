@@ -11,7 +11,7 @@ from sqlalchemy import Connection, func, insert, select, tuple_
 from corral.errors import NotFound, StoreUnavailable
 from corral.gateway.jobs.leases import Job, LeaseLost, lock
 from corral.gateway.storage.tables import response_events
-from corral.runtime.database import Database
+from corral.runtime.database import Database, Queries
 from corral.runtime.waiting import wait_at_most
 
 # All responses share one commit and one query in this time, however many there are.
@@ -62,7 +62,7 @@ class EventLog:
     """Stores and follows the events of all of a gateway's background responses."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database = database.for_job()
         self._unwritten: list[tuple[Job, Chunk, asyncio.Future[None]]] = []
         self._awaited = defaultdict[_Place, list[asyncio.Future[Chunk]]](list)
         self._writer: asyncio.Task[None] | None = None
@@ -81,14 +81,14 @@ class EventLog:
         """Have the followers look for new chunks now."""
         self._has_news.set()
 
-    async def follow(self, response_id: str, after: int, seconds: float) -> AsyncIterator[bytes]:
+    async def follow(
+        self, database: Queries, response_id: str, after: int, seconds: float
+    ) -> AsyncIterator[bytes]:
         """Yield the events after a sequence number as they come, and b"" after a silence."""
         number, is_behind = after + 1, True
         while not self._is_closed:
             if is_behind:
-                chunks = await self._database.read(
-                    read_chunks, response_id, number, _CHUNKS_AT_ONCE
-                )
+                chunks = await database.read(read_chunks, response_id, number, _CHUNKS_AT_ONCE)
                 if not chunks:
                     raise NotFound(f"{response_id} has been deleted.")
                 is_behind = len(chunks) == _CHUNKS_AT_ONCE

@@ -9,9 +9,9 @@ from sqlalchemy import Connection, Row, insert, select, update
 
 from corral.errors import NotFound, StoreUnavailable, quote
 from corral.gateway.storage.owned import Page, list_page, new_id, owned_by
-from corral.gateway.storage.sweeping import discard
+from corral.gateway.storage.sweeping import discard, remove_parts
 from corral.gateway.storage.tables import file_parts, files
-from corral.runtime.database import Database
+from corral.runtime.database import Queries
 
 PART_BYTES = 2**20
 
@@ -22,7 +22,7 @@ _UNFINISHED_SECONDS = 600
 class FileWriter:
     """Writes a new file. Nobody sees it until `finish`."""
 
-    def __init__(self, database: Database, owner: str, name: str, purpose: str) -> None:
+    def __init__(self, database: Queries, owner: str, name: str, purpose: str) -> None:
         self.id = new_id("file-")
         self.size = 0
         self._database = database
@@ -54,6 +54,8 @@ class FileWriter:
         """Free the room of a file that could not be written, if the database allows that now."""
         with contextlib.suppress(StoreUnavailable):
             await self._database.write(discard, files, self.id)
+            while await self._database.write(remove_parts, self.id):
+                pass
 
     def _write_part(self, connection: Connection) -> None:
         kept = self._its_row().values(expires=time.time() + _UNFINISHED_SECONDS)
@@ -93,7 +95,7 @@ def delete_file(connection: Connection, owner: str, file_id: str) -> None:
     discard(connection, files, file_id)
 
 
-async def read_file(database: Database, file_id: str, size: int) -> AsyncIterator[bytes]:
+async def read_file(database: Queries, file_id: str, size: int) -> AsyncIterator[bytes]:
     """Yield a file's `size` bytes."""
     number = 0
     while size > 0:

@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from corral.errors import StoreUnavailable
+from corral.errors import CommitUnconfirmed, Overloaded, StoreUnavailable
 from corral.gateway.accounts.billing import ANYONE
 from corral.gateway.generation.services import Services
 from corral.gateway.jobs import leases
 from corral.gateway.jobs.leases import Job, Kind, LeaseLost
+from corral.gateway.storage.sweeping import withdraw
 from corral.runtime.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ Handler = Callable[[Job], Awaitable[None]]
 """Runs a job, or its next stage, from what is stored of it."""
 
 _POLL_SECONDS = 1
+_LONGEST_REST_SECONDS = 0.2
 _AT_ONCE_IN_A_QUEUE: dict[Kind, int] = {"batch": 4, "response": 256}
 
 
@@ -37,9 +39,35 @@ class JobRunner(Collector):
         self._to_release: list[Job] = []
         self._next_renewal = 0.0
         self._wake = asyncio.Event()
+        self._arriving = Counter[str]()
+        self._refused: set[str] = set()
+        """Jobs whose clients got an error, although the database may have stored them."""
 
-    def wake(self) -> None:
-        """Look at the jobs now, because one is new or has been cancelled."""
+    @contextlib.contextmanager
+    def arriving(self, job: Job) -> Iterator[None]:
+        """Count a job while its request waits for the database. Refuse it if too many do."""
+        limit = self._services.settings.storage.max_jobs
+        if self._arriving[job.owner] >= limit:
+            raise Overloaded(
+                f"This key has {limit} jobs waiting to be stored, the limit (--max-jobs)."
+            )
+        self._arriving[job.owner] += 1
+        try:
+            yield
+        finally:
+            self._arriving -= Counter([job.owner])
+
+    async def add(self, job: Job, storing: Awaitable[None]) -> None:
+        """Wait for the write that stores a new job. If that raises, the job does not run."""
+        try:
+            await storing
+        except CommitUnconfirmed:
+            self._refused.add(job.id)
+            raise
+        self._wake.set()
+
+    def note_cancelled(self) -> None:
+        """Look at the leases now, because a job has been cancelled."""
         self._next_renewal = 0.0
         self._wake.set()
 
@@ -48,6 +76,7 @@ class JobRunner(Collector):
         try:
             while True:
                 self._wake.clear()
+                began = time.monotonic()
                 try:
                     await self._keep_leases()
                     await self._take_jobs(handlers)
@@ -55,6 +84,8 @@ class JobRunner(Collector):
                     pass  # The database has logged it.
                 except Exception:  # Ordinary requests need no jobs, so the gateway goes on.
                     log.exception("Looking for jobs failed")
+                # In a burst every new job wakes this loop, which must not take all the time.
+                await asyncio.sleep(min(4 * (time.monotonic() - began), _LONGEST_REST_SECONDS))
                 await wait_at_most(min(_POLL_SECONDS, self._lease_seconds / 4), self._wake.wait())
         finally:
             self._to_release += self._running.values()
@@ -89,20 +120,26 @@ class JobRunner(Collector):
                 self._to_release.append(job)
 
     async def _release(self) -> None:
+        if refused := set(self._refused):
+            await self._database.write(withdraw, refused)
+            self._refused -= refused
         released, self._to_release = self._to_release, []
         if released:
             await self._database.write(leases.release, released)
 
     async def _take_jobs(self, handlers: Mapping[Kind, Handler]) -> None:
         counts = Counter(job.queue for job in self._running.values())
+        free = await self._database.read(leases.free_jobs, max(_AT_ONCE_IN_A_QUEUE.values()))
         ours, wanted = {job.id for job in self._running.values()}, []
-        for job in await self._database.read(leases.free_jobs, max(_AT_ONCE_IN_A_QUEUE.values())):
+        for job in free:
             has_room = counts[job.queue] < _AT_ONCE_IN_A_QUEUE[job.kind]
             if job.id not in ours and (has_room or job.seconds_left <= 0) and self._can_run(job):
                 counts[job.queue] += 1
                 wanted.append(job.id)
         if wanted:
             for job in await self._database.write(leases.claim, wanted, self._lease_seconds):
+                if job.id in self._refused:
+                    continue
                 task = asyncio.create_task(self._run_job(handlers[job.kind], job))
                 self._running[task] = job
                 task.add_done_callback(self._running.pop)
@@ -110,7 +147,7 @@ class JobRunner(Collector):
     def _can_run(self, job: Job) -> bool:
         """Return whether the job's key and models are known here, or it is overdue."""
         keyring = self._services.keyring
-        key = keyring.with_hash(job.owner)
+        key = keyring.of_owner(job.owner)
         knows_owner = (key and not key.is_expired) if keyring.is_locked else job.owner == ANYONE
         has_models = set(job.models) <= set(self._services.fleet.names)
         return job.seconds_left <= 0 or bool(knows_owner and has_models)

@@ -35,7 +35,7 @@ async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]])
 
     async def check_and_sweep() -> None:
         await services.database.open()  # A newer gateway may have migrated it meanwhile.
-        await sweep(services.database)
+        await sweep(services.database.for_job())
 
     try:
         await asyncio.gather(_repeat(save, _SAVE_SECONDS), _repeat(check_and_sweep, _SWEEP_SECONDS))

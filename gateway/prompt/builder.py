@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.json_limits import check_values
 from corral.gateway.prompt import repairs
 from corral.gateway.prompt.content import Content, LoadedImage, join_contents, parts_of
 from corral.gateway.prompt.conversation import Conversation, Message
@@ -18,6 +17,7 @@ from corral.gateway.prompt.thinking import thinking_variables
 from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Profile
+from corral.runtime.json_limits import check_values
 from corral.settings import Limits
 
 _TAG = re.compile(r"zq7x(\d+)x")

@@ -9,8 +9,8 @@ from typing import TypeVar
 from corral.errors import InvalidRequest
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.model import Model, Parts
-from corral.gateway.threads import Threads
 from corral.protocol.wire import Image
+from corral.runtime.threads import Threads
 from corral.settings import Limits
 
 T = TypeVar("T")

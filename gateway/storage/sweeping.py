@@ -1,16 +1,21 @@
 """Removes what has expired or been deleted, in steps so small that no other write waits long."""
 
 import time
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, Table, delete, exists, or_, select
+from sqlalchemy import Connection, LargeBinary, Table, delete, exists, func, literal, or_, select
 
 from corral.gateway.storage import tables
 from corral.gateway.storage.tables import discarded, insert, jobs
-from corral.runtime.database import Database
+from corral.runtime.database import Queries
 
 _WITH_PARTS = (tables.files, tables.batches, tables.background_responses)
 _WITH_IDS = (*_WITH_PARTS, tables.responses, tables.battles)
-_PARTS_IN_A_STEP = {tables.file_parts: 16, tables.batch_lines: 1000, tables.response_events: 1000}
+_PARTS = (tables.file_parts, tables.batch_lines, tables.response_events)
+# Where SQLite erases what it deletes, a step needs as much room in its log as it frees.
+_BYTES_IN_A_STEP = 2**20
+_PARTS_IN_A_STEP = 1000
 _ROWS_IN_A_STEP = 200
 
 
@@ -25,12 +30,33 @@ def discard(connection: Connection, table: Table, thing_id: str) -> None:
     discard_parts(connection, thing_id)
 
 
-async def sweep(database: Database) -> None:
+def withdraw(connection: Connection, job_ids: Collection[str]) -> None:
+    """Delete jobs with all that was stored for them."""
+    connection.execute(delete(jobs).where(jobs.c.id.in_(job_ids)))
+    for job_id in job_ids:
+        discard(connection, tables.batches, job_id)
+        discard(connection, tables.background_responses, job_id)
+
+
+def remove_parts(connection: Connection, thing_id: str) -> bool:
+    """Remove the last parts of a thing. Return whether it had any."""
+    for table in _PARTS:
+        is_its = table.c.id == thing_id
+        blobs = [column for column in table.c if isinstance(column.type, LargeBinary)]
+        size = sum((func.coalesce(func.length(blob), 0) for blob in blobs), literal(0))
+        last = select(table.c.number, size).where(is_its).order_by(table.c.number.desc())
+        if numbers := _one_step(connection.execute(last.limit(_PARTS_IN_A_STEP)).all()):
+            connection.execute(delete(table).where(is_its, table.c.number >= numbers[-1]))
+            return True
+    return False
+
+
+async def sweep(database: Queries) -> None:
     """Remove everything that is due."""
     # An empty write would succeed on a full disk, and report the database as working.
     if not await database.read(_is_anything_due):
         return
-    for step in (_discard_expired, _remove_parts):
+    for step in (_discard_expired, _remove_discarded):
         while await database.write(step):
             pass
 
@@ -45,11 +71,12 @@ def _discard_expired(connection: Connection) -> bool:
     now, found = time.time(), False
     connection.execute(delete(tables.quota_counts).where(tables.quota_counts.c.expires < now))
     for table in _WITH_IDS:
-        expired = select(table.c.id).where(
+        size = table.c.get("size", literal(0))
+        expired = select(table.c.id, size).where(
             table.c.expires < now, table.c.id.not_in(select(jobs.c.id))
         )
         expired = expired.limit(_ROWS_IN_A_STEP).with_for_update(skip_locked=True)
-        ids = list(connection.scalars(expired))
+        ids = _one_step(connection.execute(expired).all())
         connection.execute(delete(table).where(table.c.id.in_(ids)))
         for thing_id in ids if table in _WITH_PARTS else ():
             discard_parts(connection, thing_id)
@@ -57,19 +84,23 @@ def _discard_expired(connection: Connection) -> bool:
     return found
 
 
-def _remove_parts(connection: Connection) -> bool:
+def _remove_discarded(connection: Connection) -> bool:
     in_use = select(jobs.c.file_id).where(jobs.c.file_id.is_not(None))
     unused = select(discarded.c.id).where(discarded.c.id.not_in(in_use))
     thing_id = connection.scalar(unused.limit(1).with_for_update(skip_locked=True))
     if thing_id is None:
         return False
-    for table, count in _PARTS_IN_A_STEP.items():
-        is_its = table.c.id == thing_id
-        some = select(table.c.number).where(is_its).limit(count)
-        if (
-            connection.execute(delete(table).where(is_its, table.c.number.in_(some))).rowcount
-            == count
-        ):
-            return True
-    connection.execute(delete(discarded).where(discarded.c.id == thing_id))
+    if not remove_parts(connection, thing_id):
+        connection.execute(delete(discarded).where(discarded.c.id == thing_id))
     return True
+
+
+def _one_step(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """Of rows that hold a key and a size, return the first keys, until they fill a step."""
+    keys, total = [], 0
+    for key, size in rows:
+        if total >= _BYTES_IN_A_STEP:
+            break
+        keys.append(key)
+        total += size
+    return keys

@@ -1,6 +1,6 @@
 """The tables as they are today. A change here needs a migration.
 
-Times are seconds since 1970. An owner is the hash of a key, or `anyone`.
+Times are seconds since 1970. An owner is the hash of a key's first secret, or `anyone`.
 """
 
 from typing import Any

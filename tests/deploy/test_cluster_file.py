@@ -71,6 +71,25 @@ def apps_of(tmp_path):
         (MODEL + "port: 1\n", "Did you mean port under gateway?"),
         (MODEL + "    name: [a, m]\n  - {model: c/d, name: [b, m]}\n", "only for copies"),
         ("", "needs models"),
+        (MODEL + "gateway: {host: 0.0.0.0, keys:k.yaml}\n", "line 3: keys needs a space after"),
+        (MODEL + "gateway: {api_key:hunter2}\n", "line 3: api_key needs a space after"),
+        (MODEL + "gateway:\n  api_key:hunter2\n", "line 3: gateway should be a mapping"),
+        (MODEL + "gateway:\n  keys:\n", "line 4: keys has no value"),
+        (MODEL + "gateway:\n  keys: ''\n", "line 4: keys has no value"),
+        (MODEL + "gateway:\n  keys: null\n", "line 4: keys has no value"),
+        (MODEL + "gateway:\n", "line 3: gateway has no value"),
+        (MODEL + "    replicas: {min:0, max: 1}\n", "line 3: min needs a space after"),
+        (MODEL + "    replicas: {max: 2, downscale_seconds: 1,800}\n", "line 3: 800 stands alone"),
+        (MODEL + "    engine_args: {max_num_seqs:8}\n", "line 3: max_num_seqs needs a space"),
+        (
+            MODEL + "    name: a\n      cpus:2\n",
+            "line 4: this would go on with the value in line 3",
+        ),
+        (MODEL + "    model: c/d\n", "line 3: model is given twice. Is a dash missing"),
+        (MODEL + "    cpus: 1\n\tgpus: 1\n", "line 4: .* a tab"),
+        (MODEL + "    name: !env NAME\n", "line 3: .* put it in quotes"),
+        (MODEL + "    name: a\x07\n", "line 3: .* control character"),
+        (MODEL + "    name: &a [*a]\n", "refers to itself"),
     ],
 )
 def test_a_fault_is_reported_with_its_line(apps_of, text, message):
@@ -92,6 +111,12 @@ def test_a_file_from_windows_reads_the_same(apps_of):
         ("stop_id: 2\n    max_lora_bytes: 2GB", {"--stop-id=2", "--max-lora-bytes=2000000000"}),
         ("engine_args: {day: 2024-13-45}", {"--engine-arg=day=2024-13-45"}),
         ("name: [a, m]\n  - {model: a/b, name: [b, m]}", {"--name=b", "--name=m"}),
+        ("max_context: 0100", {"--max-context=100"}),
+        ("<<: {cpus: 3, dtype: float16}\n    dtype: float32", {"--threads=3", "--dtype=float32"}),
+        (
+            "engine_args: {a: null, b: [1, 0.50]}",
+            {"--engine-arg=a=null", "--engine-arg=b=[1, 0.5]"},
+        ),
         ("gpus: 0.5", {"--engine-arg=gpu_memory_utilization=0.45"}),
         (
             "cpus: 6\n    stop_id: [1, 2]\n    trust_remote_code: true",
@@ -171,3 +196,17 @@ def test_a_name_or_revision_that_yaml_takes_for_another_type_is_read_as_spelt(tm
     for line in (f"name: [a, {spelt}]", f"lora: {{{spelt}: c/d}}"):
         path.write_text(f"models:\n- model: a/b\n  {line}\n")
         assert read_cluster_file(path).models[0].all_names[1] == spelt
+
+
+@pytest.mark.parametrize("section", ["gateway", "ui"])
+def test_up_refuses_to_open_a_gateway_without_keys_to_the_network(tmp_path, section):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"{MODEL}{section}: {{host: 0.0.0.0}}\n")
+    refused = run("up", path, "--dry-run")
+    assert refused.returncode == 2 and "--no-auth" in refused.stderr
+
+
+def test_the_ui_on_ray_is_told_who_may_reach_it(apps_of):
+    apps = apps_of(f"{MODEL}ui: true\ngateway: {{no_auth: true, allowed_host: llm.example}}\n")
+    for app in apps[1:3]:
+        assert {"--no-auth", "--allowed-host=llm.example"} <= set(app["args"]["flags"])

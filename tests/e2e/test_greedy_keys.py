@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from corral.gateway.accounts.key_file import add_key
+from corral.gateway.accounts.key_editing import add_key
 from corral.gateway.accounts.keys import digest
 from harness.api import Api
 from harness.cluster import Cluster, metric, ready, recited

@@ -53,15 +53,15 @@ def check_that_spent_quotas_stay_spent(api, commit):
 
 
 @pytest.mark.parametrize("commit", commits_with("keys.yaml"))
-def test_each_key_may_do_what_it_could(commit, model):
+def test_each_key_keeps_its_models_and_its_role(commit, model):
     paths = ["/v1/models/m", "/metrics"]
-    narrower = {"bob": [], "monitor": ["/metrics"]}
+    unusual = {"bob": [], "monitor": ["/metrics"], "admin": paths}
     with Stack(GatewaySettings(api_key=["unused"], keys=str(DATA / commit / "keys.yaml"))) as stack:
         stack.add("m", profile(model))
         for name, secret in recorded(commit, "secrets.json").items():
             get = Api(stack.url, key=secret).http.get
             assert get("/status").status_code == 200
-            assert [path for path in paths if get(path).is_success] == narrower.get(name, paths)
+            assert [path for path in paths if get(path).is_success] == unusual.get(name, paths[:1])
 
 
 @pytest.mark.parametrize("commit", commits_with("redis.json"))

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from corral.gateway.http.uploads import Uploads
+from corral.runtime.uploads import Uploads
 from harness.pictures import file_of, picture
 from harness.processes import wait_until
 from tests.support import models

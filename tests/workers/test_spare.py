@@ -9,7 +9,7 @@ ROOMY = SimpleNamespace(is_full=False, load=Load())
 
 
 def running(count, tokens=10):
-    spare = SpareCapacity(floor=1)
+    spare = SpareCapacity(floor=1, max_waiting=256)
     for number in range(count):
         spare.hold(Submit([0] * tokens, 1, id=number))
     started, _ = spare.rebalance(0, ROOMY)

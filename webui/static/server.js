@@ -4,6 +4,10 @@ import { toast } from "./dom.js";
 const KEY = "corral.v1.key";
 const POLL_MS = 2000;
 const STATUS_MS = 15_000;
+const OFFLINE = {
+  trouble: "This page cannot reach its server, and will keep trying. What you type is kept.",
+  isOnline: false,
+};
 
 export class NoServer extends Error {
   message = "The page could not reach its server. Try again.";
@@ -40,8 +44,8 @@ async function post(route, body, signal) {
   }).catch(noServer);
   if (response.ok) return response;
   if (response.status === 413) throw new Error("That is too large to send. Remove an attachment.");
-  const { error } = await response.json().catch(() => ({}));
-  throw error ? new Error(error) : new NoServer();
+  const { error, ...status } = await response.json().catch(() => ({}));
+  throw error ? Object.assign(new Error(error), { status: { trouble: error, ...status } }) : new NoServer();
 }
 
 /** Return a route's reply, or throw an error whose message is for the visitor. */
@@ -90,10 +94,7 @@ export function watchRecovery(watcher) {
 
 async function refresh() {
   const mine = ++newest;
-  const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch(() => ({
-    trouble: "This page cannot reach its server, and will keep trying. What you type is kept.",
-    isOnline: false,
-  }));
+  const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch((error) => error.status ?? OFFLINE);
   if (mine !== newest) return; // It was asked with an older key.
   Object.assign(status, { isOnline: true }, news);
   watchers.forEach((watcher) => watcher());

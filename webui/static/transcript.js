@@ -8,6 +8,7 @@ const SCROLL_MS = 500;
 
 export class Transcript {
   #follows = true;
+  #lastTop = 0;
 
   /** `actions` may have onRetry(at), onEdit(at) and onVersion(at, position). */
   constructor(label, emptyText, actions) {
@@ -29,7 +30,8 @@ export class Transcript {
       const { scrollTop, scrollHeight, clientHeight } = this.scroller;
       const isReaders = performance.now() < touched + SCROLL_MS || this.scroller.matches(":active");
       if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END) this.#follows = true;
-      else if (isReaders) this.#follows = false;
+      else if (isReaders && scrollTop < this.#lastTop) this.#follows = false;
+      this.#lastTop = scrollTop;
       this.jump.hidden = this.#follows;
     };
     const sizes = new ResizeObserver(() => this.#follows && this.follow());
@@ -40,6 +42,7 @@ export class Transcript {
   follow() {
     this.#follows = this.jump.hidden = true;
     this.scroller.scrollTop = this.scroller.scrollHeight;
+    this.#lastTop = this.scroller.scrollTop;
   }
 
   /**

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from corral.cli.local.plans import secret_value
 from corral.deploy.sections import ClusterFile, UiSection
+from corral.secret_values import CLIENT_KEY_VARIABLE, secret_value
 from corral.settings import GatewaySettings, ServerSettings, flat_values, from_flat
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,13 @@ class Options:
     @classmethod
     def combine(cls, flags: Mapping[str, Any], cluster: ClusterFile | None) -> "Options":
         """Take each setting from the flags that were given, or else from the file."""
-        no_ui = {"ui": False} if flags.get("no_ui") else {}
-        return from_flat(cls, {**(_values(cluster, flags) if cluster else {}), **flags, **no_ui})
+        written = _values(cluster, flags) if cluster else {}
+        values = written | dict(flags)
+        if "api_key" in written and values["api_key"] == [f"env:{CLIENT_KEY_VARIABLE}"]:
+            values["api_key"] = written["api_key"]  # The variable is set for clients.
+        if flags.get("no_ui"):
+            values["ui"] = False
+        return from_flat(cls, values)
 
     def differences(self, other: "Options") -> list[str]:
         """Return the names of the settings that differ."""
@@ -43,8 +48,8 @@ def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:
         "controller_port": cluster.controller.port,
         "ui": cluster.ui if "ui" in cluster.model_fields_set else None,
     }
-    if cluster.gateway.api_key and "api_key" not in flags:
-        values["api_key"] = secret_value(cluster.gateway.api_key).split()
+    if cluster.gateway.api_key:
+        values["api_key"] = [cluster.gateway.api_key]
     if cluster.redis and "redis" not in flags:
         values["redis"] = secret_value(cluster.redis)
     if cluster.database and "database" not in flags:

@@ -10,9 +10,10 @@ from corral.cli.local.launch import Launch, WorkerSpec, plan_launches
 from corral.cli.local.replicas import ModelPlan
 from corral.cli.roles import model_names
 from corral.deploy.declarations import Declaration
-from corral.deploy.sections import SECRET, Autoscaling, ModelSection
+from corral.deploy.sections import Autoscaling, ModelSection
 from corral.errors import SetupError
 from corral.runtime.waiting import gather_or_cancel
+from corral.secret_values import secret_value
 from corral.settings import (
     REMOTE_KEY_VARIABLE,
     AdapterSettings,
@@ -74,15 +75,6 @@ async def plans_of_file(
     ]
     _check_memory(plans, max_memory)
     return plans
-
-
-def secret_value(value: str) -> str:
-    """Return the variable's value for an `env:NAME`, and any other value as it is."""
-    if not (secret := SECRET.fullmatch(value)):
-        return value
-    if not os.environ.get(secret[1]):
-        raise SetupError(f"The cluster file refers to the variable {secret[1]}, which is not set.")
-    return os.environ[secret[1]]
 
 
 def _spec(section: ModelSection, defaults: Mapping[str, Any]) -> WorkerSpec:

@@ -16,8 +16,10 @@ from corral.controller.app import running_controller
 from corral.deploy.declarations import Declarer
 from corral.deploy.sections import UiSection
 from corral.errors import SetupError
+from corral.gateway.accounts.keyring import has_keys
 from corral.gateway.app import running_gateway
 from corral.gateway.fleet.fleet import Fleet
+from corral.protocol.cluster_token import own_token
 from corral.protocol.controller_client import ControllerClient
 from corral.runtime.server import Stop, listen, listen_for_cluster
 from corral.settings import ControllerSettings, ServerSettings
@@ -38,7 +40,8 @@ class LocalFleet:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._fleet: Fleet | None = None
-        self._public = listen(options.port, options.server)
+        is_guarded = has_keys(options.gateway) or options.gateway.access.no_auth
+        self._public = listen(options.port, options.server, is_guarded=is_guarded)
         self._private = listen_for_cluster(
             options.controller_port, ServerSettings(host=options.controller_host), "--controller-"
         )
@@ -49,13 +52,21 @@ class LocalFleet:
                 raise missing
             log.info("%s", missing)
         self._ui_listener = (
-            listen(options.ui.port, ServerSettings(host=options.ui.host))
+            listen(
+                options.ui.port, ServerSettings(host=options.ui.host), "ui.", is_guarded=is_guarded
+            )
             if isinstance(options.ui, UiSection)
             else None
         )
 
     async def run(self, manage: Manage, generation: int) -> None:
-        """Serve until a signal comes. The workers start first, because they take the longest."""
+        """Serve until a signal comes."""
+        port = self._private.socket.getsockname()[1]
+        with own_token(port, is_port_fixed=bool(self._options.controller_port)):
+            await self._run_roles(manage, generation)
+
+    async def _run_roles(self, manage: Manage, generation: int) -> None:
+        """The workers start first, because they take the longest."""
         stop, controller = stop_on_signal(), self._private.local_url
         flags = [f"--controller={controller}", f"--log-format={self._options.server.log_format}"]
         declarer = Declarer(ControllerClient(controller))
@@ -83,11 +94,12 @@ class LocalFleet:
     ) -> None:
         wrap = None
         # TLS is not verified: the UI calls its own process, under a name the certificate may lack.
-        client = GatewayClient(self._public.url, verify_tls=False)
+        client = GatewayClient(self._public.local_url, verify_tls=False)
+        access = self._options.gateway.access
         if self._ui_listener:
-            await stack.enter_async_context(ui.running_ui(self._ui_listener, client))
+            await stack.enter_async_context(ui.running_ui(self._ui_listener, client, access))
         elif self._has_ui:
-            wrap = await stack.enter_async_context(ui.gateway_wrapper(client))
+            wrap = await stack.enter_async_context(ui.gateway_wrapper(self._public, client, access))
         self._fleet = await stack.enter_async_context(
             running_gateway(self._public, [controller], self._options.gateway, stop, wrap)
         )

@@ -39,14 +39,14 @@ class Leaderboard(TypedDict):
 async def create_battle(context: Context) -> BattleBody:
     """Draw two of the key's chat models at random, and keep their names secret."""
     battle = battles.pair(context.services.fleet, context.models.all())
-    await context.services.database.write(battles.add_battle, context.owner, battle)
+    await context.database.write(battles.add_battle, context.owner, battle)
     return _body(battle)
 
 
 @router.get("/arena/battles/{battle_id}")
 async def get_battle(battle_id: str, context: Context) -> BattleBody:
     """Return a battle. Once it has a vote, that includes its models."""
-    database = context.services.database
+    database = context.database
     return _body(await database.read(battles.find_battle, context.owner, battle_id))
 
 
@@ -55,7 +55,7 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
     """Have one side of a battle answer. This is a chat completion without `model` and usage."""
     if body.logprobs:
         raise InvalidRequest("logprobs would give a battle's model away.", param="logprobs")
-    database, label = context.services.database, f"Model {side.upper()}"
+    database, label = context.database, f"Model {side.upper()}"
     battle = await database.read(battles.find_battle, context.owner, battle_id)
     context.ignore(["model"] * bool(body.model) + ["stream_options"] * body.streams_usage)
     context.conceal = partial(conceal, label=label)
@@ -69,14 +69,14 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
 @router.post("/arena/battles/{battle_id}/vote")
 async def vote(battle_id: str, body: Vote, context: Context) -> BattleBody:
     """Vote once both sides have answered, and learn their names."""
-    database = context.services.database
+    database = context.database
     return _body(await database.write(battles.add_vote, context.owner, battle_id, body.winner))
 
 
 @router.get("/arena/leaderboard")
 async def leaderboard(context: Context) -> Leaderboard:
     """Rate the models from everyone's votes, and list those that the key may use, best first."""
-    votes = await context.services.database.read(battles.count_votes)
+    votes = await context.database.read(battles.count_votes)
     ratings = await context.threads.run(lambda: rate(votes))
     return Leaderboard(
         votes=sum(votes.values()),

@@ -22,4 +22,5 @@ def new_job(context: RequestContext, job_id: str, kind: Kind, models: list[str])
     """Return a job for the key that sent this request."""
     context.job_id = job_id
     deadline = time.time() + context.services.settings.storage.job_seconds
-    return Job(job_id, kind, context.owner, context.tenant, models, deadline)
+    key = context.key.name if context.key else ""
+    return Job(job_id, kind, context.owner, key, models, deadline)

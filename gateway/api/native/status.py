@@ -6,6 +6,7 @@ from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
 from corral.errors import Unavailable
+from corral.gateway.accounts.permissions import check_operator
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.history import Point
 from corral.gateway.fleet.pool import Pool
@@ -115,7 +116,8 @@ async def history(context: Context) -> StatusHistory:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
     """Return the metrics in Prometheus' text format."""
-    context.models.check_all_allowed("/metrics")
+    if not (context.key and context.key.monitor):
+        check_operator(context.key, "Without a --monitor key, /metrics")
     return Response(context.services.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
 

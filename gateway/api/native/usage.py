@@ -35,7 +35,7 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
         with contextlib.suppress(StoreUnavailable):  # A full database can still be read.
             await services.accounts.save()
     owner = None if key and key.admin else context.owner
-    rows = await services.database.read(read_usage, owner, first, last, groups)
+    rows = await context.database.read(read_usage, owner, first, last, groups)
     return json_reply({"since": first, "until": last, "by": groups, "rows": rows})
 
 

@@ -64,8 +64,7 @@ async def create_batch(body: BatchRequest, context: Context, runner: Runner) -> 
         created_at=int(time.time()),
         expires_at=int(job.deadline),
     )
-    await context.services.database.write(batch_state.add_batch, batch, job, storage)
-    runner.wake()
+    await runner.add(job, context.database.write(batch_state.add_batch, batch, job, storage))
     return json_reply(_batch_body(batch))
 
 
@@ -74,7 +73,7 @@ async def list_batches(
     context: Context, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:
     """List the key's batches, newest first."""
-    batches, has_more = await context.services.database.read(
+    batches, has_more = await context.database.read(
         batch_state.list_batches, context.owner, Page(limit, after)
     )
     return json_reply(list_body([_batch_body(batch) for batch in batches], has_more))
@@ -83,15 +82,15 @@ async def list_batches(
 @router.get("/v1/batches/{batch_id}")
 async def get_batch(batch_id: str, context: Context) -> Response:
     """Return a batch with its progress."""
-    batch = await context.services.database.read(batch_state.find_batch, context.owner, batch_id)
+    batch = await context.database.read(batch_state.find_batch, context.owner, batch_id)
     return json_reply(_batch_body(batch))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, context: Context, runner: Runner) -> Response:
     """Stop a batch. The lines that are done keep their results."""
-    batch = await context.services.database.write(batch_state.cancel_batch, context.owner, batch_id)
-    runner.wake()
+    batch = await context.database.write(batch_state.cancel_batch, context.owner, batch_id)
+    runner.note_cancelled()
     return json_reply(_batch_body(batch))
 
 

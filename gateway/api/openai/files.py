@@ -34,7 +34,7 @@ _FORM = {
 )
 async def upload_file(request: Request, context: Context) -> Response:
     """Store a batch's input: JSON Lines, with one request in each."""
-    database, storage = context.services.database, context.services.settings.storage
+    database, storage = context.database, context.services.settings.storage
     # Refuses before the file is sent, if the database is away or the key's room is gone.
     await database.read(check_room, context.owner, 0, storage.max_storage_bytes)
     async with _form(request) as form:
@@ -65,9 +65,7 @@ async def list_files(
 ) -> Response:
     """List the key's files."""
     page = Page(limit, after, order)
-    rows, has_more = await context.services.database.read(
-        files.list_files, context.owner, purpose, page
-    )
+    rows, has_more = await context.database.read(files.list_files, context.owner, purpose, page)
     return json_reply(list_body([_file_body(row) for row in rows], has_more))
 
 
@@ -83,7 +81,7 @@ async def get_file_content(file_id: str, context: Context) -> Response:
     size = (await _find(context, file_id)).size
     # With its length, a client can tell a download that the database has cut short.
     return StreamingResponse(
-        files.read_file(context.services.database, file_id, size),
+        files.read_file(context.database, file_id, size),
         headers={"content-length": str(size), "content-type": "application/octet-stream"},
     )
 
@@ -91,12 +89,12 @@ async def get_file_content(file_id: str, context: Context) -> Response:
 @router.delete("/v1/files/{file_id}")
 async def delete_file(file_id: str, context: Context) -> Response:
     """Delete a file. A batch that was made from it goes on."""
-    await context.services.database.write(files.delete_file, context.owner, file_id)
+    await context.database.write(files.delete_file, context.owner, file_id)
     return json_reply({"id": file_id, "object": "file", "deleted": True})
 
 
 async def _find(context: RequestContext, file_id: str) -> Row[Any]:
-    return await context.services.database.read(files.find_file, context.owner, file_id, "file_id")
+    return await context.database.read(files.find_file, context.owner, file_id, "file_id")
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NotRequired
 from fastapi import Query
 from typing_extensions import TypedDict
 
+from corral.gateway.accounts.permissions import check_operator
 from corral.gateway.api.openai.codex import catalog_entry
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.pool import Pool
@@ -92,7 +93,7 @@ async def get_model(model: str, context: Context) -> ModelCard:
 @router.delete("/v1/models/{model:path}")
 async def forget_model(model: str, context: Context) -> DeletedModel:
     """Remove a model's name from every controller and gateway. Answer 409 if it has a worker."""
-    context.models.check_all_allowed("Forgetting a model")
+    check_operator(context.key, "Removing a model")
     await context.services.fleet.forget(context.models.check(model))
     return DeletedModel(id=model, object="model", deleted=True)
 

@@ -11,7 +11,11 @@ from corral.errors import CorralError, InvalidRequest, Unavailable
 from corral.gateway.api.fields.jobs import new_job
 from corral.gateway.api.responses.background_end import FinalUsage, ResponseFinisher
 from corral.gateway.api.responses.background_run import BackgroundRun
-from corral.gateway.api.responses.background_state import UnfinishedResponse, add_response
+from corral.gateway.api.responses.background_state import (
+    UnfinishedResponse,
+    add_response,
+    stored_size,
+)
 from corral.gateway.api.responses.output import new_response, status_event
 from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.api.responses.store import ResponseStore, new_response_id
@@ -27,8 +31,10 @@ from corral.gateway.jobs.leases import Job, hold, seize
 from corral.gateway.jobs.runner import JobRunner
 from corral.gateway.storage.sweeping import discard
 from corral.gateway.storage.tables import background_responses
+from corral.runtime.turns import FairSemaphore
 
 _RECHECK_SECONDS = 10
+_PREPARED_AT_ONCE = 16
 
 
 class BackgroundResponses:
@@ -36,7 +42,7 @@ class BackgroundResponses:
 
     def __init__(self, services: Services, store: ResponseStore, runner: JobRunner) -> None:
         self._services, self._store, self._runner = services, store, runner
-        self._database = services.database
+        self._preparing = FairSemaphore(_PREPARED_AT_ONCE, per_tenant=_PREPARED_AT_ONCE // 4)
         self.events = EventLog(services.database)
         self._finisher = ResponseFinisher(services, self.events, store.seconds)
 
@@ -47,10 +53,22 @@ class BackgroundResponses:
             reason = "store is false" if self._store.room else "this gateway stores no responses"
             raise InvalidRequest(f"background is true, but {reason}.", param="background")
         await context.bill.check(context.key)
+        storage = self._services.settings.storage
+        job = new_job(context, new_response_id(in_background=True), "response", [model])
+        with self._runner.arriving(job):
+            # A burst is prepared a few at a time, and other requests run between them.
+            async with self._preparing.turn(context.tenant):
+                stored = await self._prepare(body, context, job)
+                await asyncio.sleep(0)
+            adding = context.database.write(add_response, job, stored, storage, self._store.seconds)
+            await self._runner.add(job, adding)
+        return stored.response
+
+    async def _prepare(
+        self, body: ResponsesRequest, context: RequestContext, job: Job
+    ) -> UnfinishedResponse:
         items = await body.items(context, self._store)
         generation = await prepare_generation(context, lambda _: body.to_request(items, context))
-
-        job = new_job(context, new_response_id(in_background=True), "response", [model])
         response = new_response(job.id, body.echo(generation.request), is_stored=True)
         response |= {"background": True, "status": "queued", "output": []}
         opening = status_event("created", response, 0) + status_event("queued", response, 1)
@@ -58,25 +76,22 @@ class BackgroundResponses:
         def to_store() -> UnfinishedResponse:
             fields = body.model_dump(by_alias=True, exclude_unset=True, exclude={"input"})
             history = [item.model_dump(exclude_unset=True) for item in items.values()]
-            request = encode(fields | {"model": model})
+            request = encode(fields | {"model": job.models[0]})
             return UnfinishedResponse(
                 response, request, encode(history), [Chunk(job.id, 0, opening)]
             )
 
-        stored = await context.threads.run_unless_small(to_store)
-        storage = self._services.settings.storage
-        await self._database.write(add_response, job, stored, storage, self._store.seconds)
-        self._runner.wake()
-        return response
+        return await context.threads.run_unless_small(to_store)
 
     async def run(self, job: Job) -> None:
         """Run a response to its end, which may be a failure."""
+        size = await self._services.database.for_job(job.owner).read(stored_size, job)
         attempts = Attempts(self._services, job, "/v1/responses")
         try:
             if job.seconds_left <= 0:
                 raise TimeoutError
             async with asyncio.timeout(job.seconds_left):
-                await attempts.run(BackgroundRun(job, self.events, self._finisher, attempts))
+                await attempts.run(BackgroundRun(job, self.events, self._finisher, attempts), size)
         except TimeoutError:
             late = f"The response did not end in time (--job-seconds). {attempts.waiting_for or ''}"
             await self._fail(job, Unavailable(late.strip()), attempts)
@@ -85,7 +100,9 @@ class BackgroundResponses:
         finally:
             attempts.close()
 
-    async def cancel(self, response_id: str, *, and_delete: bool = False) -> None:
+    async def cancel(
+        self, context: RequestContext, response_id: str, *, and_delete: bool = False
+    ) -> None:
         """End a response at its last stored event, whichever gateway runs it."""
 
         def cancel(connection: Connection) -> FinalUsage | None:
@@ -95,8 +112,8 @@ class BackgroundResponses:
                 discard(connection, background_responses, response_id)
             return ended
 
-        await self._finisher.commit(cancel)
-        self._runner.wake()
+        await self._finisher.commit(context.database, cancel)
+        self._runner.note_cancelled()
 
     def stream(self, context: RequestContext, response_id: str, after: int) -> Response:
         """Return the stream of a response's events after a sequence number."""
@@ -105,7 +122,7 @@ class BackgroundResponses:
         async def events() -> AsyncIterator[bytes]:
             try:
                 async for some in self.events.follow(
-                    response_id, after, keep_alive or _RECHECK_SECONDS
+                    context.database, response_id, after, keep_alive or _RECHECK_SECONDS
                 ):
                     # A comment, because every gateway must give the same events the same numbers.
                     yield some or b": keep-alive\n\n" * bool(keep_alive)
@@ -122,4 +139,4 @@ class BackgroundResponses:
             hold(connection, job)
             return self._finisher.cut_short(connection, job, error, usage)
 
-        await self._finisher.commit(fail)
+        await self._finisher.commit(self._services.database.for_job(job.owner), fail)

@@ -19,6 +19,7 @@ from corral.gateway.jobs.leases import Job, remove_job
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.tables import background_responses as table
 from corral.gateway.storage.tables import response_events
+from corral.runtime.database import Queries
 
 
 class FinalUsage(NamedTuple):
@@ -36,15 +37,17 @@ class ResponseFinisher:
         self._seconds = seconds
         """How long a response is kept from its end."""
 
-    async def commit(self, end: Callable[[Connection], FinalUsage | None]) -> None:
+    async def commit(
+        self, database: Queries, end: Callable[[Connection], FinalUsage | None]
+    ) -> None:
         """Run the transaction that ends a response, and then charge its key's quota."""
 
         async def write_and_charge() -> None:
             services = self._services
-            ended = await services.database.write(end)
+            ended = await database.write(end)
             self._events.note_stored()
             if ended and ended.usage:
-                key = services.keyring.with_hash(ended.job.owner)
+                key = services.keyring.of_owner(ended.job.owner)
                 await services.accounts.charge(key, ended.job.models[0], ended.usage)
 
         await asyncio.shield(write_and_charge())  # No cancellation may come between the two.

@@ -45,7 +45,7 @@ class BackgroundRun:
         self._job, self._events, self._finisher, self._attempts = job, events, finisher, attempts
 
     async def __call__(self, context: RequestContext) -> None:
-        database, job = context.services.database, self._job
+        database, job = context.database, self._job
         stored = await database.read(read_response, job)
         context.size = len(stored.request) + len(stored.input)
         body, items = await context.threads.run_unless_small(lambda: _read_request(stored))
@@ -107,7 +107,7 @@ class BackgroundRun:
             if not is_early():
                 progress = msgpack.encode(Progress([], generation.usage))
                 chunk = Chunk(job.id, writer.next_number, writer.keep_alive(), progress)
-                await context.services.database.write(
+                await context.database.write(
                     mark_in_progress, job, encode(writer.response()), chunk
                 )
                 due = time.monotonic() + _USAGE_SECONDS
@@ -122,7 +122,7 @@ class BackgroundRun:
         is_new: bool,
     ) -> None:
         """Store the events as they come, each with the outputs that it was made from."""
-        database, job = context.services.database, self._job
+        database, job = context.database, self._job
         while True:
             number, opened = writer.next_number, encode(writer.response()) if is_new else b""
             deltas = generation.output.take()
@@ -152,7 +152,7 @@ class BackgroundRun:
             hold(connection, job)
             return self._finisher.finish(connection, job, response, last, generation.usage)
 
-        await self._finisher.commit(finish)
+        await self._finisher.commit(database, finish)
 
 
 def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[str, InputItem]]:

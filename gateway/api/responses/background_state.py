@@ -73,6 +73,10 @@ def add_response(
     add_chunks(connection, *stored.chunks)
 
 
+def stored_size(connection: Connection, job: Job) -> int:
+    return connection.scalar(select(table.c.size).where(table.c.id == job.id)) or 0
+
+
 def read_response(connection: Connection, job: Job) -> UnfinishedResponse:
     row = connection.execute(select(table).where(table.c.id == job.id)).first()
     if not (row and row.request):

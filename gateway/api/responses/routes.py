@@ -79,7 +79,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
         return await store.put(context.owner, Record(1, response, history))
 
     # A batch's responses would push all others out of the key's room.
-    is_stored = not context.is_batch if body.store is None else body.store
+    is_stored = not context.is_job if body.store is None else body.store
     generation = await prepare_generation(context, functools.partial(body.to_request, items))
     writer = ResponseWriter(
         generation,
@@ -111,10 +111,10 @@ async def get_response(
     starting_after: Annotated[int | None, Query(ge=-1, lt=2**53)] = None,
 ) -> Response:
     """Return a stored response, or stream a background one. Only the key that made it can."""
-    record = await store.get(context.owner, response_id, "response_id")
+    response = await store.get_response(context.owner, response_id)
     if not stream:
         context.ignore(["starting_after"] * (starting_after is not None))
-        return json_reply(record.response)
+        return json_reply(response)
     if not is_background(response_id):
         raise InvalidRequest(
             "stream is true, but a response is only sent whole unless it ran in the background.",
@@ -142,11 +142,11 @@ async def cancel_response(
     response_id: str, context: Context, store: Store, background: Background
 ) -> Response:
     """Stop a background response. It keeps its output so far, and one that has ended stays so."""
-    await store.get(context.owner, response_id, "response_id")
+    await store.get_response(context.owner, response_id)
     if not is_background(response_id):
         raise InvalidRequest("Only a background response can be cancelled.", param="response_id")
-    await background.cancel(response_id)
-    return json_reply((await store.get(context.owner, response_id, "response_id")).response)
+    await background.cancel(context, response_id)
+    return json_reply(await store.get_response(context.owner, response_id))
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -155,8 +155,8 @@ async def delete_response(
 ) -> Deleted:
     """Delete a stored response, and stop it if it runs. Only the key that made it can."""
     if is_background(response_id):
-        await store.get(context.owner, response_id, "response_id")
-        await background.cancel(response_id, and_delete=True)
+        await store.get_response(context.owner, response_id)
+        await background.cancel(context, response_id, and_delete=True)
     else:
         await store.delete(context.owner, response_id)
     return Deleted(id=response_id, object="response", deleted=True)

@@ -35,10 +35,13 @@ def get(connection: Connection, owner: str, response_id: str) -> bytes | None:
     return record
 
 
-def get_background(connection: Connection, owner: str, response_id: str) -> bytes | None:
+def get_background(
+    connection: Connection, owner: str, response_id: str, with_input: bool
+) -> bytes | None:
     """Return a background response as a record."""
     table = background_responses
-    query = select(table.c.response, table.c.input).where(owned_by(table, owner))
+    history = table.c.input if with_input else sqlalchemy.literal(b"[]")
+    query = select(table.c.response, history).where(owned_by(table, owner))
     row = connection.execute(query.where(table.c.id == response_id)).first()
     return row and b'{"version":1,"response":%b,"input":%b}' % tuple(row)
 

@@ -103,15 +103,24 @@ class ResponseStore:
                     self._local[owner].pop(response_id, None)
             self._is_stuck = False
 
-    async def get(self, owner: str, response_id: str, param: str) -> Record:
+    async def get_response(self, owner: str, response_id: str) -> dict[str, Any]:
+        """Return a response alone. Clients poll those in the background, whose input may be big."""
+        return (await self.get(owner, response_id, "response_id", needs_input=False)).response
+
+    async def get(
+        self, owner: str, response_id: str, param: str, *, needs_input: bool = True
+    ) -> Record:
+        database = self._database.for_request(owner)
         encoded: bytes | str | None = self._local[owner].get(response_id)
         if encoded is None and is_background(response_id) and self._database.exists:
-            encoded = await self._database.read(sql_records.get_background, owner, response_id)
+            encoded = await database.read(
+                sql_records.get_background, owner, response_id, needs_input
+            )
         elif encoded is None:
             if self._redis:
                 encoded = await self._redis.get(owner, response_id)
             elif self._database.exists:
-                encoded = await self._database.read(sql_records.get, owner, response_id)
+                encoded = await database.read(sql_records.get, owner, response_id)
         if encoded is None:
             raise self.missing(response_id, param)
         try:
@@ -147,7 +156,8 @@ class ResponseStore:
             if self._redis:
                 was_shared = await self._redis.delete(owner, response_id)
             elif self._database.exists:
-                was_shared = await self._database.write(sql_records.delete, owner, response_id)
+                database = self._database.for_request(owner)
+                was_shared = await database.write(sql_records.delete, owner, response_id)
         except StoreUnavailable:
             if not was_here:
                 raise

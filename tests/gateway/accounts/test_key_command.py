@@ -1,6 +1,7 @@
 """Listing and revoking keys, their roles and their expiry, and the check of their models."""
 
 import logging
+import os
 import socket
 from datetime import UTC, datetime, timedelta
 
@@ -10,7 +11,8 @@ from typer.testing import CliRunner
 
 from corral.cli import app, model_check
 from corral.errors import SetupError
-from corral.gateway.accounts.key_file import KeyFile, add_key, remove_key
+from corral.gateway.accounts.key_editing import add_key, remove_key, rotate_key
+from corral.gateway.accounts.key_file import KeyFile
 from corral.gateway.accounts.keys import digest
 from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
@@ -140,7 +142,7 @@ def test_a_date_or_time_means_the_same_in_the_flag_and_in_the_file(path, text, h
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ("expires: 30d", r"Expected a date .*keys\[0\].expires"),
+        ("expires: 30d", "line 2: expires is not valid. Expected a date"),
         ("expires: 20310131", "Expected a date"),
         ("expires: 2031-02-30", "does not exist"),
         ("expires: '9999-12-31T23:00:00-05:00'", "Expected a date"),
@@ -165,6 +167,8 @@ def test_a_bad_entry_is_explained(path, fields, message):
         ("ann --monitor", {"CORRAL_ADMIN": "1"}, "--monitor does not go with CORRAL_ADMIN"),
         ("ann --monitor --tokens=5/day", {}, "--monitor does not go with --tokens"),
         ("ann --revoke --expires=1d", {}, "--revoke does not go with --expires"),
+        ("ann --rotate --tokens=5/day", {}, "--rotate does not go with --tokens"),
+        ("ann --rotate --revoke", {}, "--revoke does not go with --rotate"),
         ("--list --revoke", {}, "--list does not go with --revoke"),
         ("--list --admin", {}, "--list does not go with --admin"),
         ("ann", {"CORRAL_LIST": "1"}, "CORRAL_LIST shows all keys"),
@@ -284,3 +288,40 @@ def test_the_key_is_made_when_no_gateway_can_be_asked(path, monkeypatch, cause):
         result = key(path, "ann", "--model=smol", f"--url={url}")
     assert "could not be checked" in result.stderr and cause in result.stderr
     assert KeyFile.read(path).keys[0].sha256 == digest(result.stdout.removesuffix("\n"))
+
+
+def test_a_key_is_revoked_although_another_entry_is_broken(path):
+    broken = f"- {entry('ann', ', modles: [a]')}\n"
+    path.write_text(f"version: 1\nkeys:\n{broken}- {entry('bob')}\n")
+    remove_key(path, "bob")
+    assert path.read_text() == f"version: 1\nkeys:\n{broken}"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("- name: ann\n  sha256: {}  # Hers\n", "- name: ann\n  sha256: {}\n  owner: {}  # Hers\n"),
+        ("- sha256: '{}'\r\n  name: ann\r\n", "- sha256: '{}'\r\n  owner: {}\r\n  name: ann\r\n"),
+        ("- {{name: ann, sha256: {}}}\n", "- {{name: ann, sha256: {}, owner: {}}}\n"),
+    ],
+)
+def test_rotating_changes_the_hash_and_keeps_the_first_as_the_owner(path, before, after):
+    opening = "# Ours 🦩\nversion: 1\nkeys:\n"
+    path.write_bytes((opening + before.format(digest("first"))).encode("utf-8-sig"))
+    for secret in ("second", "third"):
+        rotate_key(path, "ann", digest(secret))
+        expected = opening + after.format(digest(secret), digest("first"))
+        assert path.read_bytes().decode("utf-8-sig") == expected
+
+
+@pytest.mark.parametrize("arguments", ["bob", "ann --rotate", "ann --revoke"])
+def test_an_edit_keeps_the_files_owner_and_mode(path, arguments):
+    key(path, "ann")
+    owner = (1234, 5678) if os.getuid() == 0 else (os.getuid(), os.getgroups()[-1])
+    os.chown(path, *owner)
+    path.chmod(0o640)
+    before = path.read_text()
+    key(path, *arguments.split())
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, 0o640)
+    assert path.read_text() != before

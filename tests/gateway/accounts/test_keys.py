@@ -8,7 +8,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from corral.gateway.accounts.key_file import KeyFile, add_key
+from corral.gateway.accounts.key_editing import add_key
+from corral.gateway.accounts.key_file import KeyFile
 from corral.gateway.accounts.keys import digest
 from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
@@ -112,7 +113,8 @@ def test_the_key_file_holds_hashes_and_is_read_again_unless_it_is_broken(locked)
     path.write_text(before)
     dan = locked.holder("dan")
     assert dan.client.api_key not in path.read_text()
-    for broken in ("keys: [", "version: 2\nkeys: []"):
+    whole = path.read_text()
+    for broken in (f"{whole}keys: [", whole.replace("version: 1", "version: 2")):
         path.write_text(broken)
         assert "not" in run("gateway", "--port=0", "--keys", path).stderr
         assert dan.say()[1] == "stop"

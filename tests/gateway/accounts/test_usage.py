@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from corral.cli import app
-from corral.gateway.accounts.key_file import add_key
+from corral.gateway.accounts.key_editing import add_key
 from corral.gateway.accounts.keys import digest
 from tests.support import models
 from tests.support.lasting import as_key, gateway_on, sql

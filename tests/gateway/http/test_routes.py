@@ -45,7 +45,7 @@ def client():
 
     app = create_app(Services(GatewaySettings()))
     app.include_router(router)
-    return TestClient(app, headers={"x-team": "staff"})
+    return TestClient(app, "http://localhost", headers={"x-team": "staff"})
 
 
 def test_dependencies_and_typed_parameters_reach_the_endpoint(client):

@@ -8,7 +8,7 @@ import re
 import openai
 import pytest
 
-from corral.gateway.accounts.key_file import add_key
+from corral.gateway.accounts.key_editing import add_key
 from corral.gateway.accounts.keys import digest
 from corral.gateway.storage.sweeping import sweep
 from harness.batches import CHAT, batch_when, chat_body, lines_of, results_in, start_batch

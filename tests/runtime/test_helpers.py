@@ -3,7 +3,7 @@
 import pytest
 import uvloop
 
-from corral.gateway.helpers import Crashed, Helper
+from corral.runtime.helpers import Crashed, Helper
 
 
 def test_a_helper_that_died_before_it_got_its_recipe_has_crashed():

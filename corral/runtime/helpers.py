@@ -1,12 +1,14 @@
-"""Helper processes, for work that could stall or crash a gateway. They speak in lines of JSON."""
+"""Helper processes, for work that could stall or crash a server. They speak in lines of JSON."""
 
 import asyncio
 import contextlib
+import json
+import resource
 import signal
 import sys
 from asyncio.subprocess import PIPE, STDOUT, Process
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -56,7 +58,7 @@ class Helper:
         try:
             async with asyncio.timeout(self._patience):
                 while line := await process.stdout.readline():
-                    with contextlib.suppress(msgspec.DecodeError):
+                    with contextlib.suppress(msgspec.DecodeError, json.JSONDecodeError):
                         return decode(line)
                     complaints += line[:1000]
                 code = await process.wait()
@@ -97,3 +99,18 @@ class Helpers:
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().end()
+
+
+def answer_questions(answer: Callable[[bytes], Any], max_memory: int) -> None:
+    """Be a helper: for each line with a question, print one with the answer as JSON.
+
+    The process's argument is the CPU time that one question may take. After it, SIGPROF ends it.
+    """
+    cpu_seconds = max(float(sys.argv[1]), 1e-6)
+    with contextlib.suppress(ValueError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        reply = answer(line)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)

@@ -19,7 +19,7 @@ _THREADS_BY_MAX_BYTES = {2**18: 4, 2**22: 1, math.inf: 1}
 
 
 class ThreadPools:
-    """A gateway's threads: a pool for each size of work, at which tenants take turns."""
+    """Threads for work on text: a pool for each size of work, at which tenants take turns."""
 
     def __init__(self) -> None:
         self._pools = {
