@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 
 from fastapi import FastAPI
@@ -116,6 +117,7 @@ async def running_gateway(
     On exit, running answers get the time that `stop` allows, and then end with a clear error.
     Jobs are left to other gateways at once.
     """
+    settings = replace(settings, access=listener.with_own_name(settings.access))
     async with (
         contextlib.aclosing(Services(settings)) as services,
         asyncio.TaskGroup() as group,

@@ -82,6 +82,7 @@ async def _page(
     await asyncio.to_thread(importlib.import_module, "corral.webui.app")
     from corral.webui.app import ui_app
 
+    access = listener.with_own_name(access)
     async with ui_app(client, path, access, is_loopback=listener.is_loopback) as app:
         yield app
 

@@ -7,7 +7,7 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_token
 from corral.runtime.connection import Server
-from corral.settings import NO_KEYS_REMEDY, ServerSettings
+from corral.settings import NO_KEYS_REMEDY, AccessSettings, ServerSettings
 
 _LOOPBACK = ServerSettings()
 
@@ -55,6 +55,13 @@ class Listener:
     @property
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+
+    def with_own_name(self, access: AccessSettings) -> AccessSettings:
+        """Return the settings with --host among the allowed hosts, if that is a name."""
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(self.settings.host or "0.0.0.0")
+            return access
+        return replace(access, allowed_host=[*access.allowed_host, self.settings.host])
 
     def _url(self, for_any_address: str) -> str:
         host, port = self.socket.getsockname()[:2]
