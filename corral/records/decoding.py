@@ -9,7 +9,8 @@ from corral.records.record import RecordError
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 # How ZIP (and so xlsx and docx), gzip, PDF, Parquet and old Office files begin.
 _BINARY_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
-_LINE_END = re.compile(r"\r+\n|\r")
+# A run of carriage returns is read only from its start, or a long one would take quadratic time.
+_LINE_END = re.compile(r"(?<!\r)\r++\n|\r")
 
 
 def decode(content: bytes, encoding: str | None = None) -> str:

@@ -1,6 +1,7 @@
 """Converts ShareGPT's turns and tools to OpenAI's shape."""
 
 import json
+from collections import deque
 from typing import Any
 
 from corral.errors import quote
@@ -12,7 +13,7 @@ def from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return the turns as messages, or raise `ValueError`. Those without `from` already are."""
     messages = []
     call_count = 0
-    unanswered: list[str] = []
+    unanswered: deque[str] = deque()
     for turn in turns:
         if "from" not in turn:
             messages.append(turn)
@@ -29,9 +30,9 @@ def from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
             role = _ROLES.get(str(turn["from"]), turn["from"])
             messages.append({"role": role, "content": turn.get("value")})
             if role != "tool":
-                unanswered = []
+                unanswered.clear()
             elif unanswered:
-                messages[-1]["tool_call_id"] = unanswered.pop(0)
+                messages[-1]["tool_call_id"] = unanswered.popleft()
     return messages
 
 

@@ -23,6 +23,8 @@ from corral.records.record import (
 # Joining files that each begin with a byte-order mark leaves marks between the values.
 _GAP = re.compile(r"[\s\ufeff]*")
 _ARRAY_GAP = re.compile(r"[\s,]*")
+# Aliases of aliases can make a few lines of YAML stand for gigabytes. Sizes are in characters.
+_MOST_GROWTH, _FREE_GROWTH, _NODE_SIZE = 10, 10_000_000, 16
 
 
 def read_json(text: str, columns: Sequence[str] | None = None) -> list[Record]:
@@ -41,7 +43,7 @@ def read_json(text: str, columns: Sequence[str] | None = None) -> list[Record]:
 
 def read_yaml(text: str, columns: Sequence[str] | None = None) -> list[Record]:
     try:
-        documents = list(filter(None, yaml.load_all(text, _TextLoader)))
+        documents = _TextLoader(text).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise RecordError.at(line, f"not valid YAML: {error.problem}.") from error
@@ -78,7 +80,7 @@ def _records_in(
             raise (
                 RecordError(f"{error} (Item {number} of {quote(key)}.)") if key else error
             ) from None
-        yield replace(record, uncounted=record.uncounted + beside)
+        yield replace(record, uncounted=record.uncounted + beside) if number == 1 else record
 
 
 def _is_list_of_records(value: Any, columns: Sequence[str] | None) -> bool:
@@ -104,8 +106,9 @@ def _key_of_records(value: dict[str, Any]) -> str | None:
     ]
     if examples := [key for key in lists if key.casefold() == "seed_examples"]:
         return examples[0]
+    listed = set(lists)
     is_record = any(
-        standard_name(key) and (key not in lists or standard_name(key) != "question")
+        standard_name(key) and (key not in listed or standard_name(key) != "question")
         for key in value
     )
     return lists[0] if len(lists) == 1 and not is_record else None
@@ -153,6 +156,41 @@ class _Mapping(dict[str, Any]):
 
 class _TextLoader(yaml.BaseLoader):
     """Loads every scalar as text: an answer of `no` or `1.10` is not a boolean or a number."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._size = 0
+        """Of all that has been read, with each alias spelt out."""
+        self._max_size = _MOST_GROWTH * len(text) + _FREE_GROWTH
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def documents(self) -> list[Any]:
+        """Return the documents that are not empty."""
+        documents = []
+        try:
+            while self.check_data():
+                documents.append(self.get_data())
+        except (ValueError, OverflowError) as error:  # Such as for the escape \UFFFFFFFF.
+            raise RecordError.at(
+                self.line + 1, "not valid YAML: a number is out of range."
+            ) from error
+        return list(filter(None, documents))
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        size_before = self._size
+        node = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            self._size += _NODE_SIZE + len(getattr(event, "value", ""))
+            self._sizes[node] = self._size - size_before
+            return node
+        self._size += self._sizes.get(node, 0)
+        if self._size > self._max_size:
+            raise RecordError.at(
+                self.line + 1,
+                f"its aliases stand for more than {self._max_size} characters. Split the file.",
+            )
+        return node
 
     def construct_scalar(self, node: Any) -> str:
         return str(node.value).strip()

@@ -3,13 +3,13 @@
 import csv
 import io
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Literal
 
 from corral.errors import quote
-from corral.records.columns import free_name, matching_columns, missing_columns
+from corral.records.columns import FreeNames, matching_columns, missing_columns
 from corral.records.record import (
     EXPECTED,
     Record,
@@ -41,7 +41,8 @@ def read_table(text: str, columns: Sequence[str] | None = None) -> list[Record]:
         if columns is None
         else [name for column in columns for name in matching_columns(column, header)]
     )
-    if repeated := [name for name in used if header.count(name) > 1]:
+    counts = Counter(header)
+    if repeated := [name for name in used if counts[name] > 1]:
         raise RecordError.at(first + 1, f"two columns are called {quote(repeated[0])}. Rename one.")
     last_named = max((index for index, name in enumerate(header) if name), default=0)
     kept = _kept_columns(header[: last_named + 1], [cells for _, cells in rows])
@@ -60,7 +61,7 @@ def read_table(text: str, columns: Sequence[str] | None = None) -> list[Record]:
             )
         fields = {name: cells[index] for index, name in kept.items()}
         if columns is None:
-            named = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
+            named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             records.append(replace(make_record(named, line), fields=fields))
         else:
             records.append(Record(line, fields=fields))
@@ -69,12 +70,16 @@ def read_table(text: str, columns: Sequence[str] | None = None) -> list[Record]:
 
 def _kept_columns(header: list[str], rows: list[list[str]]) -> dict[int, str]:
     """Return a name of its own for each column that has a name or a value, by its index."""
+    filled = {index for cells in rows for index, cell in enumerate(cells) if cell}
+    free_names = FreeNames(header)
+    seen: set[str] = set()
     kept: dict[int, str] = {}
     for index, name in enumerate(header):
-        if name and name not in kept.values():
+        if name and name not in seen:
+            seen.add(name)
             kept[index] = name
-        elif name or any(cells[index] for cells in rows if index < len(cells)):
-            kept[index] = free_name(name or f"column_{index + 1}", [*header, *kept.values()])
+        elif name or index in filled:
+            kept[index] = free_names.take(name or f"column_{index + 1}")
     return kept
 
 
