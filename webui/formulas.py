@@ -14,10 +14,11 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 _MAX_LINES = 60
+# No formula holds its own opener, so no text is read for more than one of a kind.
 _INLINE = re.compile(
     r"""
-      \\\( (.{1,1000}?) \\\)
-    | \\\[ \s (.{1,4000}?) \\\]
+      \\\( ((?: (?!\\\() . ){1,1000}?) \\\)
+    | \\\[ \s ((?: (?!\\\[\s) . ){1,4000}?) \\\]
     | \$\$ ([^$`]{1,4000}) \$\$ (?!\w)
     | (?<![A-Za-z0-9\\$]) \$ (?! [\s"'{] | \d[\d.,]* \s [A-Za-z]{2} )
       ([^$`\n]{1,1000}) (?<![\s\\/:"(]) \$ (?![A-Za-z0-9_({])
@@ -53,19 +54,22 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
     if state.is_code_block(start) or not (closer := _CLOSERS.get(line(start)[:2])):
         return False
-    lines = []
-    for number in range(start, min(end, start + _MAX_LINES)):
-        lines.append(line(number))
-        source = "\n".join(lines)
-        tex, is_closed, rest = source[2:].partition(closer)
-        if is_closed:
-            break
-    if not is_closed or rest or not tex.strip():
+    after_opener = state.src.index(line(start)[:2], state.bMarks[start]) + 2
+    furthest = min(end, start + _MAX_LINES) - 1
+    closer_at = state.src.find(closer, after_opener, state.eMarks[furthest])
+    if closer_at < 0:
+        return False
+    last = start + state.src.count("\n", after_opener, closer_at)
+    if state.src[closer_at + 2 : state.eMarks[last]].strip():
+        return False
+    source = "\n".join(map(line, range(start, last + 1)))
+    tex = source[2:-2]
+    if not tex.strip():
         return False
     if not silent:
         token = state.push("formula", "div", 0)
         token.content, token.markup, token.meta["is_display"] = tex, source, True
-        state.line = number + 1
+        state.line = last + 1
     return True
 
 

@@ -11,6 +11,7 @@ from html import escape
 from typing import Any
 
 from markdown_it import MarkdownIt, rules_block, rules_inline
+from markdown_it.parser_inline import ParserInline
 from markdown_it.renderer import RendererHTML
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit
@@ -18,13 +19,18 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
+from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from corral.webui import formulas
 
 # Longer texts are shown as they are, because rendering them would hold a thread for seconds.
 _MAX_RENDERED, _MAX_HIGHLIGHTED = 300_000, 50_000
+# markdown-it reads some texts again and again, and fills short rows with cells. Ordinary answers
+# take a small part of these steps, and a text that needs more is also shown as it is.
+_FREE_STEPS, _STEPS_PER_CHARACTER = 50_000, 2
+_CHARACTERS_PER_STEP = 16
+# Pygments would search every installed package for any other name.
+_LANGUAGES = {alias for _, aliases, _, _ in get_all_lexers(plugins=False) for alias in aliases}
 # What stands before and after a run of stars that opens or closes emphasis. Chinese and Japanese
 # have no spaces between words, so any letter beyond Latin, Greek and Cyrillic may touch it.
 _OPENS = re.compile(r"""[\s(\["'~«\u2000-\U0010ffff-][^\s)\],/;]""")
@@ -39,11 +45,19 @@ _SCHEMES = ("http://", "https://", "mailto:")
 BlockRule = Callable[[StateBlock, int, int, bool], bool]
 
 
+class _TooCostly(Exception):
+    pass
+
+
 def render_blocks(source: str) -> list[str]:
     """Return the HTML of each top-level block. It holds no HTML or image from the source."""
     if len(source) > _MAX_RENDERED:
         return [_as_it_is(source)]
-    tokens = _MARKDOWN.parse(source)
+    steps = _FREE_STEPS + _STEPS_PER_CHARACTER * len(source)
+    try:
+        tokens = _MARKDOWN.parse(source, {"steps_left": steps})
+    except _TooCostly:
+        return [_as_it_is(source)]
     # markdown-it leaves out what is nested deeper than its limit.
     if any(token.level >= _MARKDOWN.options["maxNesting"] - 1 for token in tokens):
         return [_as_it_is(source)]
@@ -60,6 +74,26 @@ def _blocks(tokens: list[Token]) -> Iterator[list[Token]]:
 
 def _as_it_is(source: str) -> str:
     return f'<p class="plain">{escape(source)}</p>'
+
+
+def _spend(state: StateBlock | StateInline, steps: int) -> None:
+    state.env["steps_left"] -= steps
+    if state.env["steps_left"] < 0:
+        raise _TooCostly
+
+
+def _count_line(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Spend steps whenever the rules are tried on a line. This rule never matches."""
+    _spend(state, 1 + (state.eMarks[start] - state.bMarks[start]) // _CHARACTERS_PER_STEP)
+    return False
+
+
+class _CountingInlineParser(ParserInline):
+    """Spends a step for each token that it passes in looking for the end of a link."""
+
+    def skipToken(self, state: StateInline) -> None:
+        _spend(state, 1)
+        super().skipToken(state)
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
@@ -99,6 +133,7 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     tokens = len(state.tokens)
     if not (found := rules_block.table(state, start, end, silent)) or silent:
         return found
+    _spend(state, len(state.tokens) - tokens)
     rows = state.getLines(start, state.line, state.blkIndent, keepLastLF=False).split("\n")
     widths = [len(escapedSplit(row.strip().removeprefix("|").removesuffix("|"))) for row in rows]
     if max(widths) > widths[0]:
@@ -110,12 +145,9 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _highlighted(code: str, language: str) -> str:
-    try:
-        lexer = get_lexer_by_name(language, stripnl=False, ensurenl=False)
-    except ClassNotFound:
+    if language.lower() not in _LANGUAGES or len(code) > _MAX_HIGHLIGHTED:
         return escape(code)
-    if len(code) > _MAX_HIGHLIGHTED:
-        return escape(code)
+    lexer = get_lexer_by_name(language, stripnl=False, ensurenl=False)
     return highlight(code, lexer, HtmlFormatter(nowrap=True, classprefix="hl-"))
 
 
@@ -144,8 +176,10 @@ def _list_item(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any
 
 
 def _parser() -> MarkdownIt:
+    parser = MarkdownIt("js-default", {"html": False})
+    parser.inline = _CountingInlineParser()
+    parser.use(formulas.plugin)
     # With the image rule off, an image becomes a link, so the browser does not load it.
-    parser = MarkdownIt("js-default", {"html": False}).use(formulas.plugin)
     parser.disable(["image", "escape", "entity", "reference", "lheading"])
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.inline.ruler.at("newline", _line_break)
@@ -158,6 +192,9 @@ def _parser() -> MarkdownIt:
     ):
         parser.block.ruler.at(name, _unless(pattern, rule), {"alt": ends})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
+    parser.block.ruler.before(
+        "table", "count", _count_line, {"alt": ["paragraph", "blockquote", "list"]}
+    )
     parser.add_render_rule("fence", _code)
     parser.add_render_rule("code_block", _code)
     parser.add_render_rule("link_open", _link)
