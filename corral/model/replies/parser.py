@@ -23,6 +23,9 @@ _NOTHING = Pattern("(*FAIL)")
 _LINE_BREAKS = Pattern(r"\n{0,2}")
 _CHARACTER = Pattern(f"{LAYOUT}(?!{END}).?")
 _END = Pattern(END)
+# What turns out to be no call is read again, as it may hold one. A reply with many openers that
+# all run on to its end would take quadratic time, so it is read at most about this often.
+_MOST_READINGS, _FREE_CHARACTERS = 4, 10_000
 
 
 class Piece(Struct, gc=False):
@@ -109,6 +112,8 @@ class ReplyParser:
         self.is_done = False
         """Whether the reply has had no call, and all further text would pass through unchanged."""
         self._has_called = False
+        self._read_in_vain = 0
+        self._no_calls_before = 0
         self._reading = self._reply()
         next(self._reading)
 
@@ -195,7 +200,7 @@ class ReplyParser:
     def _call(self, reader: CallReader, head: Pattern) -> Reading[bool]:
         """Read one call. If none begins here, go back and return False."""
         scanner, expected = self._scanner, self._expected
-        if not (yield from scanner.peek(head)):
+        if scanner.offset < self._no_calls_before or not (yield from scanner.peek(head)):
             return False
         call = Call(self._begin_call, self._add_arguments, streams=expected.streams_calls)
         scanner.mark()
@@ -204,13 +209,21 @@ class ReplyParser:
             yield from reader.read(scanner, head, expected.tools, call)
         except Malformed:
             if not call.has_begun:
-                scanner.rewind()
+                self._go_back()
             else:
                 self.has_broken_call = True
                 if scanner.is_cut:  # What is left is half a marker or half a number.
                     yield from scanner.until(_NOTHING, lambda _: None)
         self.in_call = False
         return call.has_begun
+
+    def _go_back(self) -> None:
+        """Return to the start of what was no call."""
+        failed_at = self._scanner.offset
+        self._scanner.rewind()
+        self._read_in_vain += failed_at - self._scanner.offset
+        if self._read_in_vain > _MOST_READINGS * failed_at + _FREE_CHARACTERS:
+            self._no_calls_before = failed_at
 
     def _begin_call(self, name: str) -> None:
         self._has_called = True

@@ -38,6 +38,10 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._mark: int | None = None
+        """An offset. The text from there on is kept, in `_kept` and then in `_text`."""
+        self._kept: list[str] = []
+        self._searches: dict[Pattern, tuple[int, int]] = {}
+        """Where in `_text` a pattern was searched from, and where it was found undecided."""
         self._length = 0
         """That of the whole text, of which `_text` is the end."""
         self.has_ended = False
@@ -59,10 +63,11 @@ class Scanner:
 
     def feed(self, text: str) -> None:
         self._length += len(text)
-        if self._mark is None:
-            self._text, self._at = self._text[self._at :] + text, 0
-        else:
-            self._text += text
+        if self._mark is not None:
+            self._kept.append(self._text[: self._at])
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self._searches.clear()
 
     def end(self, *, cut: bool, drop_unread: bool = False) -> None:
         """Add the symbol that ends the text. From here on no reader waits."""
@@ -73,21 +78,27 @@ class Scanner:
 
     def mark(self) -> None:
         """Keep the text from here on, so that `rewind` can come back to it."""
-        self._mark = self._at
+        self._mark = self.offset
 
     def unmark(self) -> None:
         self._mark = None
+        self._kept.clear()
 
     def rewind(self) -> None:
         assert self._mark is not None
-        self._at, self._mark = self._mark, None
+        self._restore_kept()
+        self._at -= self.offset - self._mark
+        self._mark = None
 
     def put_back(self, text: str) -> None:
         """Undo the reading of the text that was read last."""
+        if self._at < len(text):
+            self._restore_kept()
         if self._at >= len(text):
             self._at -= len(text)
         else:
             self._text, self._at = text + self.unread, 0
+            self._searches.clear()
 
     def peek(self, pattern: Pattern) -> Reading[Match | None]:
         """Return the pattern's match at this place, and stay here."""
@@ -116,8 +127,8 @@ class Scanner:
             text, start = self._text, self._at
             end = len(text) - self.has_ended
             found = pattern.whole.search(text, start)
-            if not self.has_ended and (open := pattern.undecided.search(text, start, partial=True)):
-                end = open.start()
+            if not self.has_ended:
+                end = self._undecided_from(pattern)
                 if found and found.start() >= end:
                     found = None
             if found:
@@ -129,6 +140,26 @@ class Scanner:
             if found or self.has_ended:
                 return found
             yield
+
+    def _undecided_from(self, pattern: Pattern) -> int:
+        """Return the first place from here at which more text could change the pattern's match.
+
+        The search runs to the text's end, so it is not repeated for each match in a long text.
+        """
+        searched_from, place = self._searches.get(pattern, (0, -1))
+        if not searched_from <= self._at <= place:
+            found = pattern.undecided.search(self._text, self._at, partial=True)
+            place = found.start() if found else len(self._text)
+            self._searches[pattern] = self._at, place
+        return place
+
+    def _restore_kept(self) -> None:
+        if self._kept:
+            kept = "".join(self._kept)
+            self._text = kept + self._text
+            self._at += len(kept)
+            self._kept.clear()
+            self._searches.clear()
 
 
 def read_whole(text: str, read: Callable[[Scanner], Reading[T]]) -> T:

@@ -1,5 +1,6 @@
 """Finds the JSON types that a tool's schema allows a parameter to have."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 
@@ -48,9 +50,10 @@ def referred(root: Any, reference: Any) -> Any:
         return None
     for step in reference.split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(key) if isinstance(root, dict) else None
+        if isinstance(root, list) and _INDEX.fullmatch(key) and int(key) < len(root):
+            root = root[int(key)]
+        else:
+            root = root.get(key) if isinstance(root, dict) else None
     return root
 
 
