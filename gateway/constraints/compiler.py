@@ -40,9 +40,10 @@ from corral.gateway.constraints.schema.validation import find_violation
 from corral.gateway.constraints.text_input import text_input_lark
 
 _MAX_MEMORY = 2 * 2**30
-_POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): (?:failed to compile JSON schema: )?")
+_POSITION = re.compile(r"(?:at )?(?<!\d)(\d+)\((\d+)\): (?:failed to compile JSON schema: )?")
 _ADVICE = re.compile(r"; either increase limits\..*")
-_LITERALS = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\\n])+/')
+# The group is the rest of a line on which one is not closed.
+_LITERALS = re.compile(r'"(?:\\.|[^"\\\n])*+"|(?://|#).*|/(?:\\.|[^/\\\n])++/|(["/].*)')
 _EXTENSIONS = re.compile(r"\b(?:max_tokens|stop)\s*=|%json|%lark|<[^<>\s]+>")
 
 
@@ -120,7 +121,7 @@ def _to_lark(part: Choice | Regex | Schema | Grammar | Arguments) -> _Lark:
             return _Lark(lark, Schema(part.param, part.schema), rewritten.ignored)
         case Grammar(text=text):
             lark = any_to_lark(text)
-            if extension := _EXTENSIONS.search(_LITERALS.sub("", lark)):
+            if extension := _EXTENSIONS.search(_LITERALS.sub(r"\1", lark)):
                 raise ValueError(
                     f"{extension[0]} is not supported: with it, an answer could be invalid"
                 )

@@ -17,7 +17,9 @@ _ESCAPES = {
 _WANTED = _ESCAPES | {r"\d": "[0-9]", r"\D": r"\P{Nd}"}
 _FORBIDDEN = _ESCAPES | {r"\d": r"\p{Nd}", r"\D": "[^0-9]"}
 _TOKEN = re.compile(
-    r"\\[pPx]\{\w+\}|\\.|\[(\^?)(\]?(?:\\.|[^\]\\])*)\]|(?P<repeat>[*+?]|\{(?:\d+|\d*,\d*)\})(?P<greed>[+?]?)|[{}]",
+    r"\\[pPx]\{\w+\}|\\.|\[(\^?)(\]?(?:\\.|[^\]\\])*+)\]"
+    r"|\[.*"  # A set that is never closed. Reading on in it would take quadratic time.
+    r"|(?P<repeat>[*+?]|\{(?:\d+|\d*,\d*)\})(?P<greed>[+?]?)|[{}]",
     re.DOTALL,
 )
 # Inside a set, Rust gives these a meaning and Python does not.

@@ -4,6 +4,7 @@ Kubernetes writes Go's, Pydantic takes Rust's, and many OpenAPI documents have J
 """
 
 import re
+from dataclasses import dataclass, field
 
 import regress
 
@@ -24,16 +25,45 @@ _POSIX = {
     "xdigit": "0-9A-Fa-f",
 }
 _POSIX_CLASS = rf"\[:(?:{'|'.join(_POSIX)}):\]"
-_ESCAPE = r"\\(?:[pPx]\{[^}]*\}|[pP][A-Z]|.)"
+_ESCAPE = r"\\(?:[pPx]\{[^{}]*\}|[pP][A-Z]|.)"
 _TOKEN = re.compile(
     r"(?P<flags>\(\?(?:[ims]+|[ims]*-[ims]+)\))"
     rf"|(?P<set>\[(?:{_POSIX_CLASS}|\\.|[^\]\\])*\])"
-    rf"|\(\?P<|\{{[0-9]+,?[0-9]*\}}|{_ESCAPE}|.",
+    r"|\[.*"  # A set that is never closed. Reading on in it would take quadratic time.
+    rf"|\(\?P<|\{{[0-9]+(?:,[0-9]*)?\}}|{_ESCAPE}|.",
     re.DOTALL,
 )
 _MEMBER = re.compile(rf"({_POSIX_CLASS}|{_ESCAPE})(-?)", re.DOTALL)
 _SHORTHAND = re.compile(r"\[:|\\[dDsSwWpP]")
 _PLAIN = {r"\A": "^", r"\z": "$", r"\Z": "$", "(?P<": "(?<", "{": r"\{", "}": r"\}", "]": r"\]"}
+
+
+@dataclass
+class _Scope:
+    """The flags of one group. They hold to its end, where JavaScript's need a group of their own."""
+
+    flags: dict[str, bool] = field(default_factory=dict)
+    open_groups: int = 0
+
+    def set_flags(self, text: str) -> str:
+        """Note flags such as `(?i-s)`, and return the opener of a group that has them."""
+        on, _, off = text[2:-1].partition("-")
+        self.flags |= dict.fromkeys(on, True) | dict.fromkeys(off, False)
+        self.open_groups += 1
+        return f"{text[:-1]}:"
+
+    def close(self) -> str:
+        closers = ")" * self.open_groups
+        self.open_groups = 0
+        return closers
+
+    def reopen(self) -> str:
+        """Return the opener of one group with all the flags so far, for the next alternative."""
+        if not self.flags:
+            return ""
+        on = "".join(flag for flag, is_on in self.flags.items() if is_on)
+        off = "".join(flag for flag, is_on in self.flags.items() if not is_on)
+        return self.set_flags(f"(?{on}-{off})" if off else f"(?{on})")
 
 
 def has_posix_class(pattern: str) -> bool:
@@ -45,23 +75,22 @@ def has_posix_class(pattern: str) -> bool:
 def to_javascript(pattern: str) -> str:
     """Return the pattern with what only other languages have in JavaScript's Unicode syntax."""
     spelt: list[str] = []
-    # Flags hold to the end of their group. These are the ones of each group that is open.
-    scopes: list[list[str]] = [[]]
+    scopes = [_Scope()]
     for token in _TOKEN.finditer(pattern):
         text = token[0]
         if token["flags"]:
-            scopes[-1].append(f"{text[:-1]}:")
-            spelt.append(scopes[-1][-1])
+            spelt.append(scopes[-1].set_flags(text))
         elif token["set"]:
             spelt.append(f"[{_MEMBER.sub(_member, text[1:-1])}]")
         elif text == "|":
-            spelt += [")" * len(scopes[-1]), text, *scopes[-1]]
+            spelt += [scopes[-1].close(), text, scopes[-1].reopen()]
         elif text == ")" and len(scopes) > 1:
-            spelt += [")" * len(scopes.pop()), text]
+            spelt += [scopes.pop().close(), text]
         else:
-            scopes += [[]] if text.startswith("(") else []
+            if text.startswith("("):
+                scopes.append(_Scope())
             spelt.append(_PLAIN.get(text) or _escape(text, in_set=False))
-    return "".join(spelt) + ")" * len(scopes[-1])
+    return "".join(spelt) + scopes[-1].close()
 
 
 def _member(match: re.Match[str]) -> str:

@@ -15,6 +15,8 @@ from corral.gateway.constraints.schema.pattern_syntax import (
 )
 
 _MAX_BRANCHES = 64
+# The pattern that avoids a text grows with the square of its length.
+_MAX_ITEMS = 256
 _COUNT = re.compile(r"\{([0-9]{1,2})\}")
 _SKIPS = (replace(DOT, repeat="*"), *parse(r"[\s\S]*")[0], *parse("[^]*")[0])
 
@@ -37,13 +39,15 @@ def _flatten(branch: list[Item]) -> list[list[Item]]:
             options = [each for inner in item.branches for each in _flatten(inner)]
         elif count := _COUNT.fullmatch(item.repeat):
             options = [[replace(item, repeat="")] * int(count[1])]
-        if len(flat) * len(options) > _MAX_BRANCHES:
+        if len(flat) * len(options) > _MAX_BRANCHES or len(flat[0]) > _MAX_ITEMS:
             return [branch]
         flat = [head + tail for head in flat for tail in options]
     return flat
 
 
 def _avoid(items: list[Item]) -> str | None:
+    if len(items) > _MAX_ITEMS:
+        return None
     if items[:1] == [START]:
         items = items[1:]
     anywhere, at_end = bool(items) and items[0] in _SKIPS, items[-1:] == [END]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|U[0-9a-fA-F]{8}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
+_ESCAPE = r"\\(?:[pPu]\{[^{}]*\}|U[0-9a-fA-F]{8}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
 _TOKEN = re.compile(
     r"(?P<flags>\(\?[a-zA-Z]+\))"
     r"|(?P<reference>\\[1-9][0-9]*|\\k<\w+>|\(\?P=\w+\))"
@@ -14,12 +14,16 @@ _TOKEN = re.compile(
     rf"|{_ESCAPE}|.",
     re.DOTALL,
 )
-_SHORTHAND = re.compile(r"\\(?:[dDsSwW]|[pP]\{[^}]*\})")
+_SHORTHAND = re.compile(r"\\(?:[dDsSwW]|[pP]\{[^{}]*\})")
 _MEMBER = re.compile(
     rf"({_SHORTHAND.pattern})|({_ESCAPE}|.)(?:-(?!{_SHORTHAND.pattern})({_ESCAPE}|.))?", re.DOTALL
 )
 # Python's named and octal characters, comments, verbose mode, and sets that start with a bracket.
-_UNREAD = re.compile(r"\\N|\\[0-9]{2}|\(\?#|\(\?[a-z]*x|\[\^?\][^\[]*\]")
+_UNREAD = re.compile(
+    r"\\N|\\[0-9]{2}|\(\?#|\(\?[a-z]*x|\[\^?\][^\[]*\]"
+    # Escapes that name no character, which JavaScript's older syntax reads as letters.
+    r"|\\u\{(?!0*(?:10[0-9a-fA-F]{4}|[0-9a-fA-F]{1,5})\})|\\U(?!000|0010)[0-9a-fA-F]{8}"
+)
 _ANCHORS = {"^": "^", r"\A": "^", "$": "$", r"\Z": "$", r"\z": "$"}
 _CONTROLS = dict(zip("0abtnvfr", "\0\a\b\t\n\v\f\r", strict=True))
 _JAVASCRIPT = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\t-\r\p{Z}\x{feff}"}

@@ -23,7 +23,7 @@ from corral.gateway.constraints.schema.pattern_syntax import (
 )
 
 _LOOK_AHEAD, _LOOK_BEHIND = ("(?=", "(?!"), ("(?<=", "(?<!")
-_DOT_ALL = re.compile(r"\(\?[a-z]*s[a-z]*[:)]")
+_DOT_ALL = re.compile(r"\(\?[a-rt-z]*s[a-z]*[:)]")
 
 
 @dataclass(frozen=True)
