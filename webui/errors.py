@@ -21,7 +21,8 @@ _PART = r"messages\[\d+\]\.content\[\d+\][\w.]*"
 _REWORDINGS = {
     rf"The image {_PART}": "An attached image",
     _PART: "An attachment",
-    r" \(--[\w-]+\)| `corral [^.]*\.|, or [^.,]*(, as in)? --encoding[^.]*(?=\.)": "",
+    r" \(--[\w-]+\)| `corral [^.]{0,200}\.": "",
+    r", or [^.,]{0,200}(, as in)? --encoding[^.]{0,200}(?=\.)": "",
     r"(?<=no chat template\. ).*": "Pick another one.",
     r", which is only for echo.*": "; use at least 1, or leave it empty.",
     r"(?<=has not finished an answer yet\.)": " Press Retry under it, or ask something else.",

@@ -11,12 +11,15 @@ class EventReader:
     """
 
     def __init__(self) -> None:
-        self._pending = b""
+        self._pending = bytearray()
         self.done = False
 
     def feed(self, received: bytes) -> list[Any]:
         """Take more bytes, and return the events that they complete."""
-        *lines, self._pending = (self._pending + received).split(b"\n")
+        self._pending += received
+        if b"\n" not in received:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
         payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
         self.done |= b"[DONE]" in payloads
         return [json.loads(payload) for payload in payloads if payload != b"[DONE]"]

@@ -29,7 +29,7 @@ _GEN_AI_NAMES = {
 }
 
 # One that `quote` has cut short has no end, so all that follows it is left out.
-_QUOTED_TEXT = re.compile(r'"(?:[^"\\…]|\\.)*"')
+_QUOTED_TEXT = re.compile(r'"(?:[^"\\…]|\\.)*+(?:(?P<end>")|(?s:.*))')
 # Where a message goes on with another kind of value, or with a place in a schema.
 _VALUE = re.compile(r"""["`{#]|(?<!\w)['\[]|(?<=it was )|(?<=, not )""")
 
@@ -75,7 +75,8 @@ def _cause(error: CorralError) -> str:
 
 
 def _without_values(text: str) -> str:
-    before, *after = _VALUE.split(_QUOTED_TEXT.sub("…", text), maxsplit=1)
+    unquoted = _QUOTED_TEXT.sub(lambda quoted: "…" if quoted["end"] else '"', text)
+    before, *after = _VALUE.split(unquoted, maxsplit=1)
     return before[:300] + "…" * len(after)
 
 

@@ -116,7 +116,7 @@ class MessagesInput(Body):
         That line is dropped: it changes with every request, so no prefix would be cached.
         """
         first = self.system[0].text if self.system and isinstance(self.system, list) else None
-        return bool(first and re.fullmatch(r"x-anthropic-billing-header:.*\s*", first))
+        return bool(first and re.fullmatch(r"x-anthropic-billing-header:.*+\s*", first))
 
     def conversation(self) -> tuple[Conversation, Toolbox]:
         """Return the conversation, and its tools as they stand at its end."""
