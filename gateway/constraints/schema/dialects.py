@@ -40,7 +40,7 @@ _PLAIN = {r"\A": "^", r"\z": "$", r"\Z": "$", "(?P<": "(?<", "{": r"\{", "}": r"
 
 @dataclass
 class _Scope:
-    """The flags of one group. They hold to its end, where JavaScript's need a group of their own."""
+    """The flags that hold to the end of one group. In JavaScript, they need groups of their own."""
 
     flags: dict[str, bool] = field(default_factory=dict)
     open_groups: int = 0
