@@ -5,13 +5,14 @@ import contextlib
 import math
 import time
 from dataclasses import asdict
-from json import dumps, loads
+from json import loads
 from typing import Annotated, Any
 
 import typer
 import uvloop
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
+from corral.cli.printing import harmless, show, show_json
 from corral.errors import SetupError, quote
 
 _TIMES = {
@@ -48,6 +49,7 @@ def bench(
 ) -> None:
     """Measure throughput and latency. Exits 1 if a request failed."""
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
     from corral.bench.driver import drive, first_model
@@ -80,7 +82,7 @@ def bench(
     samples: list[Sample] = []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        bar = progress.add_task(work.model, total=work.chats * turns)
+        bar = progress.add_task(escape(harmless(work.model)), total=work.chats * turns)
 
         def record(sample: Sample) -> None:
             samples.append(sample)
@@ -92,7 +94,7 @@ def bench(
         report = summarize(samples, time.perf_counter() - start)
         report["interrupted"] = not progress.finished
     if json:
-        print(dumps({"version": 1, "workload": asdict(work), **report}, indent=2))
+        show_json({"version": 1, "workload": asdict(work), **report})
     else:
         _print_table(report)
     raise typer.Exit(130 if report["interrupted"] else 1 if report["failures"] else 0)
@@ -106,7 +108,7 @@ def _parse_fields(text: str) -> dict[str, Any]:
 
 
 def _print_table(report: dict[str, Any]) -> None:
-    print(
+    show(
         "{requests} requests in {seconds:.1f} s: {output_tokens_per_second:,.1f} output tokens/s, "
         "{requests_per_second:,.2f} requests/s\n{output_tokens:,} output tokens; "
         "{prompt_tokens:,} prompt tokens, {cached_tokens:,} of them cached".format(**report)
@@ -115,14 +117,14 @@ def _print_table(report: dict[str, Any]) -> None:
     if len(by_turn := report["first_token_ms_by_turn"]) > 1:
         rows |= {f"to first token, turn {turn}": row for turn, row in enumerate(by_turn, 1)}
     if header := report["first_token_ms"]:
-        print(f"\n{'milliseconds':<30}" + "".join(f"{name:>10}" for name in header))
+        show(f"\n{'milliseconds':<30}" + "".join(f"{name:>10}" for name in header))
     for label, row in rows.items():
         if header:
             cells = [f"{row[name]:,.1f}" if row else "-" for name in header]
-            print(f"{label:<30}" + "".join(f"{cell:>10}" for cell in cells))
+            show(f"{label:<30}" + "".join(f"{cell:>10}" for cell in cells))
     if count := report["requests_without_usage"]:
-        print(f"\n{count} replies had no usage, so each of their events counts as one token.")
+        show(f"\n{count} replies had no usage, so each of their events counts as one token.")
     for cause, count in report["failures"].items():
-        print(f"\n{count} failed: {cause}")
+        show(f"\n{count} failed: {cause}")
     if report["interrupted"]:
-        print("\nInterrupted: requests that were still running are not counted.")
+        show("\nInterrupted: requests that were still running are not counted.")

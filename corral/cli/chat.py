@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.cli.printing import show, show_data
 from corral.errors import CorralError, SetupError
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def chat(
     if prompt is not None:
         session.ask(prompt)
     elif sys.stdin.isatty():
-        print(f"{request['model']}. Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
+        show(f"{request['model']}. Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
         _converse(session)
     else:
         for line in filter(str.strip, sys.stdin):
@@ -86,7 +87,7 @@ def _converse(session: "_Chat") -> None:
         except EOFError:
             return
         except CorralError as error:
-            print(f"Error: {error}", file=sys.stderr)
+            show(f"Error: {error}", file=sys.stderr)
 
 
 class _Chat:
@@ -127,13 +128,13 @@ class _Chat:
             async with self._client, aclosing(self._pieces(body)) as pieces:
                 async for text, finish in pieces:  # noqa: B007 (the last one is used below)
                     answer += text
-                    print(text, end="", flush=True)
+                    show_data(text)
         finally:
             if answer or finish:
-                print()
+                show_data("\n")
                 self._messages = [*messages, {"role": "assistant", "content": answer}]
         if finish == "length":
-            print("(The answer was cut at the token limit.)", file=sys.stderr)
+            show("(The answer was cut at the token limit.)", file=sys.stderr)
 
     async def _pieces(self, body: dict[str, Any]) -> AsyncGenerator[tuple[str, str | None]]:
         """Yield the answer's text as it comes, each piece with the finish reason so far."""

@@ -1,11 +1,11 @@
 """`corral choose`: how likely a model finds each option."""
 
-from json import dumps
 from typing import Annotated
 
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.cli.printing import as_json, show, show_json
 from corral.client.options import with_spaces
 
 
@@ -43,19 +43,19 @@ def choose(
         {"model": model or default_model(client), "min_coverage": min_coverage, **question},
     )
     if json:
-        print(dumps(reply, indent=2, ensure_ascii=False))
+        show_json(reply)
     else:
         for option in reply["options"]:
             bar = "█" * round(option["probability"] * 20)
-            scored = dumps(option["text"], ensure_ascii=False)
-            print(f"{option['probability']:7.1%}  {bar:<20}  {scored}")
+            scored = as_json(option["text"])
+            show(f"{option['probability']:7.1%}  {bar:<20}  {scored}")
         verdict = (
             "none, below --min-coverage" if reply["choice"] is None else reply["choice"].strip()
         )
-        print(
+        show(
             f"\nchoice: {verdict}\n"
             f"coverage: {reply['coverage'] * 100:.3g}% of the model's probability"
         )
         if options != given:
-            print("A space was put before the options. --no-space scores them as they are.")
+            show("A space was put before the options. --no-space scores them as they are.")
     raise typer.Exit(1 if reply["choice"] is None else 0)

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -12,6 +11,7 @@ from rich.progress import track
 
 from corral.cli.files import check_format_is_known, read_file
 from corral.cli.flags import ApiKey
+from corral.cli.printing import show, show_json
 from corral.errors import CorralError, SetupError
 from corral.records import Record, RecordError, read_records
 from corral.records.inputs import in_batches, locate
@@ -83,12 +83,12 @@ def count(
         if json:
             report = {"model": counter.model, "limit": limit, "over": over, "records": rows}
             report |= {"errors": list(map(str, errors))} if errors else {}
-            print(dumps(report, indent=2, ensure_ascii=False))
+            show_json(report)
         else:
-            print(*_table(rows), sep="\n")
-            print(f"\n{len(rows) - over} of {len(rows)} fit in {limit} tokens of {counter.model}.")
+            show(*_table(rows))
+            show(f"\n{len(rows) - over} of {len(rows)} fit in {limit} tokens of {counter.model}.")
     if errors:
-        print(f"{len(errors)} of {len(files)} files could not be counted.", file=sys.stderr)
+        show(f"{len(errors)} of {len(files)} files could not be counted.", file=sys.stderr)
     raise typer.Exit(2 if errors else 1 if over else 0)
 
 
@@ -98,7 +98,7 @@ def _noting(errors: list[RecordError]) -> Iterator[None]:
     try:
         yield
     except RecordError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        show(f"Error: {error}", file=sys.stderr)
         errors.append(error)
 
 
@@ -106,7 +106,7 @@ def _rows(
     counter: "Counter", name: str, records: list[Record], limit: int, plain: bool
 ) -> list[dict[str, Any]]:
     if uncounted := dict.fromkeys(field for record in records for field in record.uncounted):
-        print(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
+        show(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
     counts = _counts(counter, name, records, plain)
     if sys.stderr.isatty():
         console = Console(stderr=True)

@@ -4,11 +4,11 @@ import base64
 import io
 import sys
 from contextlib import closing, redirect_stdout
-from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from corral.cli.printing import show, show_json
 from corral.errors import InvalidRequest
 from corral.settings import EngineSettings, Limits, ProfileSettings, WorkerSettings
 
@@ -26,7 +26,7 @@ def inspect(
     with redirect_stdout(sys.stderr):  # vLLM logs there, and a model's own code may print.
         report = _report(model, WorkerSettings(profile=settings, engine=engine))
     if json:
-        print(dumps(report, indent=2, ensure_ascii=False))
+        show_json(report)
         return
     stops = [f"{s['id']} {s['token']} (from {', '.join(s['origins'])})" for s in report["stop_ids"]]
     lines = {
@@ -53,10 +53,10 @@ def inspect(
         lines["thinking switch"] = replies["thinking_switches"]
         lines["tools"] = [report["tools"], replies["origin"]]
     for label, values in lines.items():
-        print(f"{label:<20}" + f"\n{'':<20}".join(values or ["none"]))
+        show(f"{label:<20}" + f"\n{'':<20}".join(values or ["none"]))
     if sample := report["sample"]:
-        print(f"\nA sample prompt, of {len(sample['ids'])} tokens:\n\n{sample['text']}")
-        print(f"\nA sample reply that calls a tool:\n\n{report['reply_format']['example']}")
+        show(f"\nA sample prompt, of {len(sample['ids'])} tokens:\n\n{sample['text']}")
+        show(f"\nA sample reply that calls a tool:\n\n{report['reply_format']['example']}")
 
 
 def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:

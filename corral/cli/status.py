@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from json import dumps
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +13,7 @@ from rich.text import Text
 
 from corral.cli.cluster import connect
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.cli.printing import harmless, show_json
 from corral.errors import CorralError
 
 
@@ -35,7 +35,7 @@ def status(
     fetch = _from_ray(address) if address else lambda: call(client, "/status")
     report = fetch()
     if json:
-        print(dumps(report, indent=2, ensure_ascii=False))
+        show_json(report)
     elif once or not console.is_terminal:
         console.print(_tables(report))
     else:
@@ -45,7 +45,7 @@ def status(
                 try:
                     live.update(_tables(fetch()))
                 except CorralError as error:
-                    live.update(Text(str(error)))
+                    live.update(_text(error))
 
 
 def _from_ray(address: str) -> Callable[[], dict[str, Any]]:
@@ -76,7 +76,7 @@ def _tables(report: dict[str, Any]) -> Group:
         "id": "worker",
         **{key: key for key in ("model", "engine", "state", "running", "waiting")},
     }
-    errors = [Text(model["error"]) for model in report["models"] if model.get("error")]
+    errors = [_text(model["error"]) for model in report["models"] if model.get("error")]
     rows = [
         model | {"workers": "on demand"}
         if model.get("on_demand") and not model["workers"]
@@ -91,5 +91,9 @@ def _table(rows: list[dict[str, Any]], headings: dict[str, str]) -> Table:
     for heading in headings.values():
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(row[key])) for key in headings))
+        table.add_row(*(_text(row[key]) for key in headings))
     return table
+
+
+def _text(value: object) -> Text:
+    return Text(harmless(str(value)))

@@ -8,6 +8,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
+from corral.cli import printing
+
 if TYPE_CHECKING:
     from corral.runtime.server import Stop
 
@@ -52,6 +54,9 @@ def stop_on_signal() -> "Stop":
 
 
 class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printing.harmless(super().format(record))
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = (
             f"{key}={_as_word(value)}" for key, value in getattr(record, "fields", {}).items()
@@ -62,7 +67,7 @@ class _TextFormatter(logging.Formatter):
 def _as_word(value: object) -> str:
     """Return a field's value so that it cannot be taken for another field or line."""
     text = ",".join(value) if isinstance(value, list) else str(value)
-    return text if text.isprintable() and " " not in text else json.dumps(text, ensure_ascii=False)
+    return text if text.isprintable() and " " not in text else printing.as_json(text)
 
 
 class _JsonFormatter(logging.Formatter):

@@ -1,14 +1,12 @@
 """`corral usage`: who has used how much."""
 
-import sys
-from csv import DictWriter
-from json import dumps
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.cli.printing import show, show_data, show_json, text_cell
 from corral.errors import SetupError
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
@@ -34,15 +32,20 @@ def usage(
     reply = call(client_for(url, api_key), f"/usage?{query}")
     rows = reply["rows"]
     if json:
-        print(dumps(reply, indent=2, ensure_ascii=False))
+        show_json(reply)
     elif csv:
-        writer = DictWriter(sys.stdout, [*reply["by"], *_COUNTS], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+        show_data(_csv([*reply["by"], *_COUNTS], rows))
     else:
-        print(*_table(rows) if rows else ["No usage is recorded."], sep="\n")
+        show(*_table(rows) if rows else ["No usage is recorded."])
         if days := [f"{name} {reply[name]}" for name in ("since", "until") if reply[name]]:
-            print(f"\nWhole days in UTC, {' '.join(days)}.")
+            show(f"\nWhole days in UTC, {' '.join(days)}.")
+
+
+def _csv(names: list[str], rows: list[dict[str, Any]]) -> str:
+    lines = [names]
+    for row in rows:
+        lines.append(["" if row[name] is None else str(row[name]) for name in names])
+    return "".join(",".join(map(text_cell, line)) + "\n" for line in lines)
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:

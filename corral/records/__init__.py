@@ -9,7 +9,15 @@ from corral.records.record import Record, RecordError, UnknownColumn, make_recor
 from corral.records.structured import read_json, read_yaml
 from corral.records.tables import read_table
 
-__all__ = ["FORMATS", "Record", "RecordError", "UnknownColumn", "column_names", "read_records"]
+__all__ = [
+    "FORMATS",
+    "Record",
+    "RecordError",
+    "UnknownColumn",
+    "column_names",
+    "format_of",
+    "read_records",
+]
 
 
 def _read_text(text: str, columns: Sequence[str] | None = None) -> list[Record]:
@@ -37,7 +45,7 @@ def read_records(
     With `columns`, the file must have those and may have any others, and only the records' `fields`
     are read. A name that it lacks raises `UnknownColumn`, whose message leaves out the file's name.
     """
-    read = _READERS[format or _SUFFIXES.get(Path(name).suffix.lower(), "text")]
+    read = _READERS[format_of(name, format)]
     try:
         records = read(decode(content, encoding), columns)
     except UnknownColumn:
@@ -51,6 +59,11 @@ def read_records(
     if columns and (missing := missing_columns(columns, found := column_names(records))):
         raise UnknownColumn(missing[0], found)
     return records
+
+
+def format_of(name: str, format: str | None = None) -> str:
+    """Return the format that was asked for, or else the one that the file's name says."""
+    return format or _SUFFIXES.get(Path(name).suffix.lower(), "text")
 
 
 def column_names(records: Sequence[Record]) -> list[str]:

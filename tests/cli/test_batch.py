@@ -182,10 +182,17 @@ def test_answers_are_new_columns_in_the_inputs_order(scripted, batch, monkeypatc
     assert "3 of 3 records done." in said
     assert table("out.csv") == [
         ["\ufeffAnswer", "City", "answer_2", "finish_reason", "error"],
-        ["'=1", "Köln", "It is, " * 20, "stop", ""],
+        ["=1", "Köln", "It is, " * 20, "stop", ""],
         ["-5", "Oslo", "Norway", "stop", ""],
         ["", "Lima", "'=Peru", "stop", ""],
     ]
+
+
+def test_an_input_that_was_no_table_gives_no_formula(scripted, batch):
+    Path("in.jsonl").write_text('{"=note": "@ann", "n": -5, "city": "Oslo"}\n')
+    answer_by_city(scripted, LAND)
+    assert batch("in.jsonl", "--output=out.csv", ASK)[0] == 0
+    assert [row[:2] for row in table("out.csv")] == [["'=note", "n"], ["'@ann", "-5"]]
 
 
 def test_a_schema_gives_columns_in_a_table_and_values_in_json_lines(scripted, batch):

@@ -16,8 +16,9 @@ from corral.cli.batch.results import Result
 from corral.cli.batch.template import Template
 from corral.cli.files import check_format_is_known, read_file
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
+from corral.cli.printing import show
 from corral.errors import SetupError, quote
-from corral.records import Record, RecordError, column_names
+from corral.records import Record, RecordError, column_names, format_of
 
 if TYPE_CHECKING:
     from corral.cli.batch.runner import Runner
@@ -102,21 +103,22 @@ def batch(
         else answer_columns(results, spread=json_schema if target.is_table else None)
     )
     # Without the mark, a spreadsheet would take the output for the input's old code page.
-    _write(target, records, columns, bool(encoding) or content.startswith(_BYTE_ORDER_MARKS))
-    failed = _report_problems(file, records, results)
-    print(
-        f"{served.name} answered {len(records) - failed} of {len(records)} records. See {output}."
+    byte_order_mark = bool(encoding) or content.startswith(_BYTE_ORDER_MARKS)
+    _write(
+        target, records, columns, byte_order_mark, is_from_table=format_of(file, format) == "csv"
     )
+    failed = _report_problems(file, records, results)
+    show(f"{served.name} answered {len(records) - failed} of {len(records)} records. See {output}.")
     raise typer.Exit(1 if failed else 0)
 
 
 def _cancel(runner: "Runner") -> None:
     if asyncio.run(runner.cancel()):
-        print(
+        show(
             "Cancelled. The answers so far are kept, and a run without --cancel goes on from them."
         )
     else:
-        print("No batch is running for this file with these flags, so none was cancelled.")
+        show("No batch is running for this file with these flags, so none was cancelled.")
 
 
 def _run(runner: "Runner", file: str, records: list[Record], again: bool) -> list[Result]:
@@ -138,7 +140,12 @@ def _run(runner: "Runner", file: str, records: list[Record], again: bool) -> lis
 
 
 def _write(
-    target: OutputFile, records: list[Record], columns: list[Column], byte_order_mark: bool
+    target: OutputFile,
+    records: list[Record],
+    columns: list[Column],
+    byte_order_mark: bool,
+    *,
+    is_from_table: bool,
 ) -> None:
     own = column_names(records)
     names = free_names(columns, own)
@@ -150,7 +157,9 @@ def _write(
         {**record.fields, **dict(zip(names, values, strict=True))}
         for record, values in zip(records, added, strict=True)
     )
-    target.write([*own, *names], rows, byte_order_mark=byte_order_mark)
+    # What was a cell already goes back as it came. Any other text becomes one for the first time.
+    exact = set(own) if is_from_table else set()
+    target.write([*own, *names], rows, byte_order_mark=byte_order_mark, exact=exact)
 
 
 def _report_problems(file: str, records: list[Record], results: list[Result]) -> int:
@@ -176,4 +185,4 @@ def _place(file: str, records: list[Record], index: int) -> str:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+    show(message, file=sys.stderr)

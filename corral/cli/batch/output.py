@@ -3,23 +3,17 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from corral.cli.batch.template import as_text
+from corral.cli.printing import exact_cell, text_cell
 from corral.errors import SetupError
 
 _DELIMITERS = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
-# Spreadsheets may skip leading space, and in East Asian locales they take the wide signs too.
-_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@－＝＋＠]")
-_NUMBER = re.compile(r" *[-+](\d+([.,]\d+)*|\.\d+)([eE][-+]?\d+)?%?", re.ASCII)
-# Wider than the csv module's rule: a spreadsheet may also split at a semicolon or a tab, and what
-# followed one would begin a cell.
-_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 
 class OutputFile:
@@ -46,17 +40,22 @@ class OutputFile:
             self._temporary.touch()
 
     def write(
-        self, header: list[str], rows: Iterable[Mapping[str, Any]], *, byte_order_mark: bool
+        self,
+        header: list[str],
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        byte_order_mark: bool,
+        exact: Collection[str] = (),
     ) -> None:
-        """Replace the file in one step, so that it is never half written."""
+        """Replace the file in one step, so that it is never half written.
+
+        In a table, only the columns in `exact` may hold what a spreadsheet takes for a formula.
+        """
         lines: Iterable[str]
         if self._delimiter is None:
             lines = map(_json_line, rows)
         else:
-            cells = ([row.get(name) for name in header] for row in rows)
-            lines = (
-                _table_line(row, self._delimiter) for rows in ([header], cells) for row in rows
-            )
+            lines = _table_lines(header, rows, self._delimiter, exact)
         encoding = "utf-8-sig" if byte_order_mark and self.is_table else "utf-8"
         with self._explaining("The gateway keeps the answers: mend that, and run this again."):
             with self._temporary.open(
@@ -93,13 +92,11 @@ def _json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(strict, ensure_ascii=False) + "\n"
 
 
-def _table_line(values: list[Any], delimiter: str) -> str:
-    return delimiter.join(map(_cell, values)) + "\r\n"
-
-
-def _cell(value: Any) -> str:
-    """Return a value as a table's cell. An apostrophe keeps text from being read as a formula."""
-    text = as_text(value)
-    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-        text = f"'{text}"
-    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+def _table_lines(
+    header: list[str], rows: Iterable[Mapping[str, Any]], delimiter: str, exact: Collection[str]
+) -> Iterator[str]:
+    writers = {name: exact_cell if name in exact else text_cell for name in header}
+    yield delimiter.join(writers[name](name) for name in header) + "\r\n"
+    for row in rows:
+        cells = (writers[name](as_text(row.get(name))) for name in header)
+        yield delimiter.join(cells) + "\r\n"

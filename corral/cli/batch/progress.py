@@ -7,6 +7,8 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from corral.cli.printing import show
+
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -39,7 +41,7 @@ class Progress:
 
     def say(self, message: str) -> None:
         """Print a line that stays, above the bar."""
-        print(message, file=sys.stderr, flush=True)
+        show(message, file=sys.stderr, flush=True)
 
     def update(self, succeeded: int, failed: int) -> None:
         """Show how many records are done."""
