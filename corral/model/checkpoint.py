@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,11 @@ class Checkpoint:
         """Turn an error from loading a part of the checkpoint into a message for the user."""
         if "trust_remote_code" in str(error):
             return self.untrusted_code_refusal()
+        if "pip install kernels" in str(error) and sys.modules.get("kernels", ...) is None:
+            return SetupError(
+                f"{self.model} needs kernels that are code from the hub. "
+                "If you trust that code, pass --trust-remote-code."
+            )
         return SetupError(f"Cannot load the {part} of {self.model}: {first_line(error)}")
 
     def untrusted_code_refusal(self) -> SetupError:

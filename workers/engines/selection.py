@@ -10,6 +10,7 @@ from corral.model.config import check_reranker
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
+from corral.workers.engines.hub_kernels import block_hub_kernels
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ def check_installed(settings: EngineSettings) -> None:
 
 def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Engine:
     _check_remote_url(settings.engine)
+    if not settings.profile.trust_remote_code:
+        block_hub_kernels()
     name = choose_engine(settings.engine)
     _require(name)
     if profile.kind == "rerank":

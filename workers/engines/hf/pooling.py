@@ -1,6 +1,7 @@
 """Embeddings and rerankers' scores by sentence-transformers, batched across requests."""
 
 import asyncio
+import copy
 import itertools
 import logging
 from collections.abc import AsyncIterator
@@ -21,12 +22,20 @@ from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context, embedding_output
 from corral.workers.engines.device import choose_device, choose_embedding_dtype, use_device
 from corral.workers.engines.hf.models.checks import check_pooler
-from corral.workers.engines.hf.models.quantization import prepare_quantization
+from corral.workers.engines.hf.models.quantization import prepare_quantization, stated_quantization
 from corral.workers.engines.hf.options import Options
 from corral.workers.engines.hf.thread import TensorThread
+from corral.workers.engines.hub_kernels import STOCK_IMPLEMENTATIONS
 from corral.workers.queue import FairQueue
 
 log = logging.getLogger(__name__)
+
+# These override what a checkpoint's own files pass to transformers.
+_NO_FOREIGN_CODE: dict[str, Any] = {
+    "use_kernels": False,
+    "weights_only": True,
+    **STOCK_IMPLEMENTATIONS,
+}
 
 
 class PoolingEngine:
@@ -39,6 +48,7 @@ class PoolingEngine:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
         self._settings = settings
+        self._trust = settings.profile.trust_remote_code
         self._reranks = profile.kind == "rerank"
         self._options = Options.parse(
             settings.engine.engine_arg,
@@ -99,25 +109,30 @@ class PoolingEngine:
     def _read_config(self) -> Any:
         """Return the model's config. Refuse a model that cannot be loaded on this device."""
         config = check_pooler(self._checkpoint, self._settings.profile)
-        prepare_quantization(self._checkpoint, config, choose_device(self._settings.engine.device))
+        device = choose_device(self._settings.engine.device)
+        prepare_quantization(self._checkpoint, config, device, trust_remote_code=self._trust)
         return config
 
     def _load(self) -> Any:
         checkpoint, engine = self._checkpoint, self._settings.engine
         device = choose_device(engine.device)
         use_device(device)
-        stored = self._read_config().dtype
+        checked = self._read_config()
+        overrides: dict[str, Any] = dict(STOCK_IMPLEMENTATIONS)
+        if quantization := stated_quantization(checked):
+            overrides["quantization_config"] = quantization
         checkpoint.fetch_weights()
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
-            missing = self._missing_weights()
+            missing = self._missing_weights(checked)
             model: Any = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
                 device=str(device),
-                trust_remote_code=self._settings.profile.trust_remote_code,
+                trust_remote_code=self._trust,
+                config_kwargs=overrides,
                 model_kwargs={
-                    "dtype": choose_embedding_dtype(engine.dtype, device, stored),
-                    "use_kernels": False,  # They would be code from the hub.
+                    "dtype": choose_embedding_dtype(engine.dtype, device, checked.dtype),
+                    **_NO_FOREIGN_CODE,
                 },
             ).eval()
         except Exception as error:  # Each kind of module fails in its own way.
@@ -134,16 +149,17 @@ class PoolingEngine:
         self._padding = config.pad_token_id if self._reranks else 0
         return model
 
-    def _missing_weights(self) -> set[str]:
+    def _missing_weights(self, config: Any) -> set[str]:
         """Return the weights that a classifier lacks, which sentence-transformers does not tell."""
         if not (self._reranks and is_classifier(self._checkpoint.read_json("config.json"))):
             return set()
         _, report = AutoModelForSequenceClassification.from_pretrained(
             self._checkpoint.folder,
-            trust_remote_code=self._settings.profile.trust_remote_code,
+            config=copy.deepcopy(config),
+            trust_remote_code=self._trust,
             device_map="meta",
-            use_kernels=False,
             output_loading_info=True,
+            **_NO_FOREIGN_CODE,
         )
         return set(report["missing_keys"])
 

@@ -17,6 +17,7 @@ from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
 from corral.workers.engines.device import choose_device
+from corral.workers.engines.hub_kernels import use_stock_implementations
 from corral.workers.engines.vllm.adapters import lora_arguments
 from corral.workers.engines.vllm.scheduler import extended_scheduler
 
@@ -88,9 +89,13 @@ def engine_arguments(
 def engine_config(checkpoint: Checkpoint, arguments: Any) -> Any:
     """Return vLLM's config. Refuse an architecture, quantization or context that it cannot run."""
     try:
-        return arguments.create_engine_config(usage_context=_USAGE)
+        config = arguments.create_engine_config(usage_context=_USAGE)
     except Exception as error:  # Each of its checks raises an error of its own.
         raise _refusal(checkpoint, error) from error
+    if not arguments.trust_remote_code:
+        # vLLM builds some models from transformers' classes, in processes of its own.
+        use_stock_implementations(config.model_config.hf_config)
+    return config
 
 
 def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:

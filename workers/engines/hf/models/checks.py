@@ -12,6 +12,7 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.weights import find_weights
 from corral.settings import ProfileSettings
+from corral.workers.engines.hub_kernels import STOCK_IMPLEMENTATIONS
 
 _GENERATORS = {
     "AutoModelForCausalLM": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -86,11 +87,10 @@ def _read_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
                 f"{transformers.__version__} does not know. Upgrade Corral, or try --engine vllm."
             )
     try:
-        # A config may name the attention kernel of its training run, which need not be here.
         return transformers.AutoConfig.from_pretrained(
             checkpoint.folder,
             trust_remote_code=settings.trust_remote_code,
-            attn_implementation=None,
+            **STOCK_IMPLEMENTATIONS,
         )
     except Exception as error:  # Each config class has checks of its own.
         raise checkpoint.explain_load_failure("config", error) from error

@@ -39,7 +39,9 @@ class ModelLoader:
         """Whether the model is to see. That ends if the weights for it prove to be missing."""
         self._auto_class = getattr(transformers, auto_classes[-1 if self.with_vision else 0])
         self._dtype = choose_dtype(settings.engine.dtype, self.device, self._config.dtype)
-        self._quantization = prepare_quantization(checkpoint, self._config, self.device)
+        self._quantization = prepare_quantization(
+            checkpoint, self._config, self.device, trust_remote_code=self._trust
+        )
         with self._explaining_failures():
             self._check_room()
 
