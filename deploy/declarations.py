@@ -10,9 +10,10 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -32,12 +33,21 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/]+/)+")
 _PATH = re.compile(r"(?:--chat-template=|--lora=[^=]*=)?(/.*)")
 _DESCRIBING = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
+_READERS = WeakValueDictionary[Hashable, "_Reader"]()
 
 
 class Description(Struct, frozen=True):
-    """What `corral describe` prints: a model's profile, and an entry for each of its names."""
+    """A model's profile, and an entry for each of its names."""
 
     profile: Profile
+    models: list[ModelInfo]
+
+
+class DescribedEntry(Struct, frozen=True):
+    """A line that `corral describe` prints."""
+
+    profile: Profile | None
+    """None if an earlier line has it, as it takes megabytes."""
     models: list[ModelInfo]
 
 
@@ -183,13 +193,68 @@ async def _read_again(declaration: Declaration) -> None:
 
 
 async def _describe(arguments: list[str], env: dict[str, str]) -> Description:
-    """Describe a model in a process of its own, since that takes seconds and may run its code."""
-    async with _DESCRIBING:
-        child = await Child.start(["describe", *arguments], env, stdout=asyncio.subprocess.PIPE)
+    """Describe a model in a process, since that takes seconds and may run its code.
+
+    The entries of one checkpoint that are asked for together share that process.
+    """
+    key = arguments[-1], "--trust-remote-code" in arguments, tuple(env.items())
+    reader = _READERS.get(key)
+    if reader is None or not reader.takes_entries:
+        reader = _READERS[key] = _Reader(env)
+    return await reader.describe(arguments)
+
+
+class _Reader:
+    """Describes entries of one checkpoint. It stops when nobody waits for any of them."""
+
+    def __init__(self, env: dict[str, str]) -> None:
+        self.takes_entries = True
+        self._env = env
+        self._unread: list[tuple[list[str], asyncio.Future[Description]]] = []
+        self._waiting = 0
+        self._task = asyncio.create_task(self._read_all())
+
+    async def describe(self, arguments: list[str]) -> Description:
+        result = asyncio.Future[Description]()
+        self._unread.append((arguments, result))
+        self._waiting += 1
+        try:
+            return await result
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self.takes_entries = False
+                self._task.cancel()
+                await asyncio.wait([self._task])
+
+    async def _read_all(self) -> None:
+        async with _DESCRIBING:
+            self.takes_entries = False
+            while self._unread:
+                try:
+                    await self._read_until_failure()
+                except Exception as error:  # It is the fault of the entry that was being read.
+                    _, result = self._unread.pop(0)
+                    if not result.done():
+                        result.set_exception(error)
+
+    async def _read_until_failure(self) -> None:
+        first, *others = (arguments for arguments, _ in self._unread)
+        also = [f"--also={json.encode(arguments).decode()}" for arguments in others]
+        command = ["describe", *also, *first]
+        child = await Child.start(command, self._env, stdout=asyncio.subprocess.PIPE)
         try:
             output, _ = await child.process.communicate()
         finally:
             await child.stop(grace=0)
-    if child.process.returncode:
-        raise SetupError(child.told("error") or f"Reading it {child.exit_description}.")
-    return json.decode(output, type=Description)
+        profiles: dict[str, Profile] = {}
+        for line in output.split(b"\n")[:-1]:
+            entry = json.decode(line, type=DescribedEntry)
+            if entry.profile:
+                profiles[entry.profile.revision] = entry.profile
+            description = Description(profiles[entry.models[0].revision], entry.models)
+            _, result = self._unread.pop(0)
+            if not result.done():
+                result.set_result(description)
+        if self._unread:
+            raise SetupError(child.told("error") or f"Reading it {child.exit_description}.")

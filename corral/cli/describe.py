@@ -1,33 +1,65 @@
 """`corral describe`: what a cluster file's model is, for listing it while it has no worker."""
 
+import json
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
 
 from corral.cli.roles import model_names
-from corral.settings import WorkerSettings
+from corral.settings import WorkerSettings, from_flat
 
 
-def describe(settings: WorkerSettings, model: str) -> None:
-    """Print a model's profile and names as JSON, without loading its weights."""
-    from msgspec import json
+def describe(
+    settings: WorkerSettings,
+    model: str,
+    also: Annotated[
+        list[str] | None,
+        typer.Option(help="The arguments for another entry of this model, as JSON. May repeat."),
+    ] = None,
+) -> None:
+    """Print a line of JSON with each entry's profile and names, without loading the weights."""
+    import msgspec
 
-    from corral.deploy.declarations import Description
+    from corral.deploy.declarations import DescribedEntry
     from corral.model.profile_builder import block_torch_import
-    from corral.model.reading import read_model
+    from corral.model.reading import ModelFiles, read_model
     from corral.protocol.membership import ModelInfo, models_of
     from corral.workers.engines.base import choose_context
 
-    names = model_names(model, settings)
-    with redirect_stdout(sys.stderr):  # A model's own code may print.
-        block_torch_import(settings.profile)
-        files = read_model(model, settings)
-    first = ModelInfo(
-        names[0],
-        files.profile.revision,
-        choose_context(files.profile, settings.engine.max_context),
-        created=int(time.time()),
-        content=files.content,
-    )
-    description = Description(files.profile, models_of(names, files.adapters, first))
-    sys.stdout.buffer.write(json.encode(description))
+    block_torch_import(settings.profile)
+    readings: dict[str, ModelFiles] = {}
+    for entry in _entries(settings, also or []):
+        same = readings.get(repr(entry.profile))
+        with redirect_stdout(sys.stderr):  # A model's own code may print.
+            files = read_model(model, entry, same)
+        readings[repr(entry.profile)] = files
+        names = model_names(model, entry)
+        first = ModelInfo(
+            names[0],
+            files.profile.revision,
+            choose_context(files.profile, entry.engine.max_context),
+            created=int(time.time()),
+            content=files.content,
+        )
+        models = models_of(names, files.adapters, first)
+        described = DescribedEntry(None if same else files.profile, models)
+        sys.stdout.buffer.write(msgspec.json.encode(described) + b"\n")
+        sys.stdout.flush()
+
+
+def _entries(first: WorkerSettings, others: list[str]) -> Iterator[WorkerSettings]:
+    """Yield each entry's settings. One with a wrong flag ends the command only in its turn."""
+    from corral.cli import app
+
+    yield first
+    command = typer.main.get_group(app).commands["describe"]
+    for arguments in others:
+        values = command.make_context("describe", json.loads(arguments)).params
+        for name, value in values.items():
+            if isinstance(value, tuple):
+                values[name] = list(value)
+        yield from_flat(WorkerSettings, values)

@@ -73,7 +73,7 @@ def plan_launches(specs: list[WorkerSpec], *, may_change: bool = False) -> list[
         if replica < spec.most
     ]
     has_company = may_change or len(workers) > 1
-    sizes = [_Sizes.of(spec) if has_company and spec.holds_weights else _Sizes() for spec in specs]
+    sizes = _sizes_of(specs) if has_company else [_Sizes()] * len(specs)
     visible = visible_gpus() if has_company and any(map(_needs_placement, specs)) else []
     demands = {
         (index, replica): demand
@@ -117,6 +117,18 @@ class _Sizes:
         is_half = config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
         is_widened = is_half and spec.settings.engine.dtype in ("auto", "float32")
         return cls(stored, 2 * stored if is_widened else stored)
+
+
+def _sizes_of(specs: list[WorkerSpec]) -> list[_Sizes]:
+    """Return the sizes of each model. A checkpoint is looked up once, as that may ask the hub."""
+    known: dict[tuple[str, str | None, str], _Sizes] = {}
+    sizes = []
+    for spec in specs:
+        key = spec.model, spec.settings.profile.revision, spec.settings.engine.dtype
+        if spec.holds_weights and key not in known:
+            known[key] = _Sizes.of(spec)
+        sizes.append(known[key] if spec.holds_weights else _Sizes())
+    return sizes
 
 
 def _threads_each(specs: list[WorkerSpec]) -> int | None:
