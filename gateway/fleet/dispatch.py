@@ -321,14 +321,16 @@ class Dispatcher:
     def _check_deadline(self) -> None:
         """Give up once no sequence has had a worker for --worker-wait or --load-wait seconds."""
         name, settings = self._pool.name, self._settings
-        is_first_load = self._awaits_load and not self.worker_id
+        # A model that was unloaded between a request's sequences comes back with its next turn.
+        has_lost_worker = any(each.lost_workers for each in self._sequences.values())
+        waits_for_load = self._awaits_load and not (self.worker_id and has_lost_worker)
         if self._deadline is None:
-            wait = settings.load_wait if is_first_load else settings.worker_wait
+            wait = settings.load_wait if waits_for_load else settings.worker_wait
             self._deadline = time.monotonic() + wait
         elif time.monotonic() > self._deadline:
             raise Unavailable(
                 f"{name} was not loaded within {settings.load_wait:g} seconds (--load-wait)."
-                if is_first_load
+                if waits_for_load
                 else f"No worker took over {name} within {settings.worker_wait:g} seconds "
                 "(--worker-wait)."
             )

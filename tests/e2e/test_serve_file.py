@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -110,7 +112,7 @@ def test_without_room_for_both_the_old_worker_stops_first_and_requests_wait(tmp_
         assert api.say(max_tokens=5)[0] == recited(5)
 
 
-def test_the_longest_idle_model_makes_room_and_a_busy_one_never_does(tmp_path):
+def test_the_longest_idle_model_makes_room_and_a_busy_one_keeps_its_turn(tmp_path):
     sections = [SYNTHETIC | {"name": name, "replicas": LASTING} for name in "abc"]
     with served_file(tmp_path, *sections, max_memory="500MB") as api, ThreadPoolExecutor() as pool:
 
@@ -134,6 +136,29 @@ def test_the_longest_idle_model_makes_room_and_a_busy_one_never_does(tmp_path):
             assert loaded() == {"a", "c"} and not waiting.done()
             newer.close()
             assert waiting.result() and loaded() == {"a", "b"} and api.worker_ids("a") == kept
+
+
+@pytest.mark.full
+def test_models_that_are_always_in_use_take_turns_and_no_request_fails(tmp_path):
+    sections = [SYNTHETIC | {"name": name, "replicas": LASTING} for name in "ab"]
+    with served_file(tmp_path, *sections, max_memory="300MB") as api, ThreadPoolExecutor() as pool:
+        served_by, done = [], threading.Event()
+
+        def keep_asking(name):
+            while not done.wait(0.3):
+                reply = api.post("/v1/completions", model=name, prompt="Hi", max_tokens=3)
+                assert reply.is_success, reply.text
+                served_by.append(reply.headers["x-corral-worker"])
+
+        clients = [pool.submit(keep_asking, name) for name in "ab"]
+        try:
+            wait_until(lambda: len(set(served_by)) >= 3, 300)
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+        first, second, *_ = Counter(served_by).values()
+        assert min(first, second) > 10
 
 
 def test_a_failed_load_gives_every_waiting_request_its_error_and_is_not_repeated(tmp_path):

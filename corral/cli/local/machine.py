@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol
@@ -18,6 +19,10 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _POLLS_BEFORE_LOGGING = 20
+# While another model waits for its memory, a model that is in use keeps it for one turn. That is
+# some times as long as it took to load, so that most time goes to answering.
+_LOADS_PER_TURN = 3
+_SHORTEST_TURN_SECONDS, _LONGEST_TURN_SECONDS = 10, 300
 
 Memory = Gpu | None
 """A GPU's memory, or with None, main memory."""
@@ -28,6 +33,8 @@ class Resident(Protocol):
 
     launch: Launch
     is_optional: bool
+    ready_at: float | None
+    load_seconds: float
 
     @property
     def state(self) -> str: ...
@@ -35,20 +42,23 @@ class Resident(Protocol):
     @property
     def idle_since(self) -> float | None: ...
 
+    @property
+    def sequences(self) -> int: ...
+
     def resident_bytes(self) -> int: ...
 
     def stop(self) -> None: ...
 
 
 class Machine:
-    """Admits workers while memory holds them, and unloads idle ones to admit others."""
+    """Admits workers while memory holds them, and has them take turns when it does not."""
 
     def __init__(self, tasks: asyncio.TaskGroup, links: Callable[[], Iterable[Link]]) -> None:
         self.tasks = tasks
         self.links = links
         self.max_memory: int | None = None
         self._residents: list[Resident] = []
-        self._queue = asyncio.Lock()
+        self._waiting: list[Resident] = []
         self._loading_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def holds(self, launches: Sequence[Launch]) -> bool:
@@ -58,16 +68,19 @@ class Machine:
     @contextlib.asynccontextmanager
     async def room_for(self, worker: Resident) -> AsyncIterator[None]:
         """Wait until there is room for a worker, and hold it during the block."""
-        # Optional workers are admitted in the order of their asking, or a big one might never be.
-        async with self._queue if worker.is_optional else contextlib.nullcontext():
+        asked_at = time.monotonic()
+        self._waiting.append(worker)
+        try:
             for attempt in itertools.count():
-                if self._make_room(worker.launch):
+                if self._is_next(worker) and self._make_room(worker, asked_at):
                     break
                 if attempt == _POLLS_BEFORE_LOGGING:
                     holders = ", ".join(dict.fromkeys(_name(w.launch) for w in self._residents))
                     log.info("%s waits for memory, held by %s", _name(worker.launch), holders)
                 await asyncio.sleep(_POLL_SECONDS)
-            self._residents.append(worker)
+        finally:
+            self._waiting.remove(worker)
+        self._residents.append(worker)
         try:
             yield
         finally:
@@ -85,21 +98,49 @@ class Machine:
                 await locks.enter_async_context(self._loading_locks[gpu_id])
             yield
 
-    def _make_room(self, launch: Launch) -> bool:
-        """Return whether a worker may start now. If not, unload the longest idle one in its way.
+    def _is_next(self, worker: Resident) -> bool:
+        """Return whether no other worker is to be admitted before this one.
+
+        Optional ones go in the order of their asking, or a big one might never be admitted. But a
+        model's first worker does not wait behind another's further one.
+        """
+        if not worker.is_optional:
+            return True
+        optional = [each for each in self._waiting if each.is_optional]
+        return worker is min(optional, key=self._is_further)
+
+    def _is_further(self, worker: Resident) -> bool:
+        """Return whether an optional worker's model has another that serves it, or is about to."""
+        others = [w for w in self._residents if w is not worker and w.state != "stopping"]
+        return worker.is_optional and any(_name(w.launch) == _name(worker.launch) for w in others)
+
+    def _make_room(self, worker: Resident, asked_at: float) -> bool:
+        """Return whether a worker may start now. If not, unload one in its way that has to go.
 
         Where no worker could ever make room, it may: sizes are estimates, and its error is exact.
         """
+        launch = worker.launch
         if not self._lacking([launch], self._residents):
             return True
         staying = [each for each in self._residents if each.state != "stopping"]
         lacking = self._lacking([launch], staying)
         in_the_way = [w for w in staying if w.is_optional and lacking & {None, *w.launch.gpus}]
-        if idle := list(filter(_can_go, in_the_way)):
-            longest = min(idle, key=lambda each: each.idle_since or 0)
-            log.info("Unloading %s to make room for %s", *map(_name, (longest.launch, launch)))
-            longest.stop()
+        if leaving := self._next_to_leave(in_the_way, worker, asked_at):
+            log.info("Unloading %s to make room for %s", _name(leaving.launch), _name(launch))
+            leaving.stop()
         return not in_the_way and staying == self._residents
+
+    def _next_to_leave(
+        self, in_the_way: list[Resident], worker: Resident, asked_at: float
+    ) -> Resident | None:
+        """Return the worker that has been idle longest, or else one whose turn is over."""
+        if idle := list(filter(_can_go, in_the_way)):
+            return min(idle, key=lambda each: each.idle_since or 0)
+        if self._is_further(worker):
+            return None
+        overdue = [each for each in in_the_way if _has_had_turn(each, asked_at)]
+        # The one that is least missed, and quickest to finish its answers.
+        return min(overdue, key=lambda w: (not self._is_further(w), w.sequences), default=None)
 
     def _lacking(self, launches: Sequence[Launch], beside: list[Resident]) -> set[Memory]:
         """Return the memories that cannot hold these workers, if only `beside` stay."""
@@ -122,6 +163,15 @@ class Machine:
 
 def _can_go(worker: Resident) -> bool:
     return worker.state == "stopping" or (worker.is_optional and worker.idle_since is not None)
+
+
+def _has_had_turn(worker: Resident, wanted_at: float) -> bool:
+    """Return whether a worker has served for a whole turn since its memory was wanted."""
+    if worker.ready_at is None:
+        return False
+    turn = _LOADS_PER_TURN * worker.load_seconds
+    turn = min(max(turn, _SHORTEST_TURN_SECONDS), _LONGEST_TURN_SECONDS)
+    return time.monotonic() > max(worker.ready_at, wanted_at) + turn
 
 
 def _name(launch: Launch) -> str:

@@ -48,6 +48,7 @@ class WorkerProcess:
         self.state: Literal["loading", "ready", "stopping", "ended"] = "loading"
         self.link: Link | None = None
         self.ready_at: float | None = None
+        self.load_seconds = 0.0
         self.failure: LoadFailed | None = None
         self.crash: str | None = None
         """How it ended, if that was after it was ready and nobody had stopped it."""
@@ -59,6 +60,10 @@ class WorkerProcess:
     @property
     def waits_for_room(self) -> bool:
         return self.state == "loading" and not self._child
+
+    @property
+    def sequences(self) -> int:
+        return self.link.queue_depth if self.link else 0
 
     @property
     def idle_since(self) -> float | None:
@@ -120,6 +125,7 @@ class WorkerProcess:
             for link in self._machine.links():
                 if link.worker.url == url and link.ready:
                     self.state, self.link, self.ready_at = "ready", link, time.monotonic()
+                    self.load_seconds = self.ready_at - started
                     return
                 if link.worker.url == url and link.fault:
                     raise LoadFailed(f"Its profile cannot be used: {link.fault}", is_printed=False)
