@@ -15,6 +15,8 @@ from corral.model.checkpoint import Checkpoint
 _OWN_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _FILES_THAT_NAME_THE_CLASS = (*reversed(_OWN_FILES), "tokenizer_config.json", "config.json")
+# These change only the values of the pixels, on which nearly all of a processor's time goes.
+_ANY_PIXELS = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
 
 
 def processor_files(checkpoint: Checkpoint) -> dict[str, str]:
@@ -68,12 +70,24 @@ def sample_image() -> PIL.Image.Image:
     return PIL.Image.new("RGB", (224, 56))
 
 
-def expand(processor: Any, image: Any) -> str:
+def expand(processor: Any, image: Any, **options: Any) -> str:
     """Return the text that stands in a prompt in place of an image's placeholder."""
     inputs = processor(
-        text=[processor.image_token], images=[image], return_text_replacement_offsets=True
+        text=[processor.image_token],
+        images=[image],
+        return_text_replacement_offsets=True,
+        **options,
     )
     return str(inputs["text_replacement_offsets"][0][0]["replacement"])
+
+
+def expand_size(processor: Any, size: tuple[int, int]) -> str:
+    """Return the text for any image of this size, with as little work on pixels as can be."""
+    blank = PIL.Image.new("RGB", size)
+    try:
+        return expand(processor, blank, **_ANY_PIXELS)
+    except Exception:  # A processor need not take these options.
+        return expand(processor, blank)
 
 
 def _processor_class(folder: Path) -> Any:

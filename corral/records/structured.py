@@ -162,13 +162,13 @@ class _TextLoader(yaml.BaseLoader):
         self._size = 0
         """Of all that has been read, with each alias spelt out."""
         self._max_size = _MOST_GROWTH * len(text) + _FREE_GROWTH
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[Any, int] = {}
 
     def documents(self) -> list[Any]:
         """Return the documents that are not empty."""
         documents = []
         try:
-            while self.check_data():
+            while self.check_data():  # type: ignore[no-untyped-call]
                 documents.append(self.get_data())
         except (ValueError, OverflowError) as error:  # Such as for the escape \UFFFFFFFF.
             raise RecordError.at(
@@ -176,7 +176,7 @@ class _TextLoader(yaml.BaseLoader):
             ) from error
         return list(filter(None, documents))
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         size_before = self._size
         node = super().compose_node(parent, index)

@@ -39,7 +39,10 @@ async def chat_tokens(
 
 async def chat_prompt(context: RequestContext, pool: Pool, conversation: Conversation) -> Prompt:
     """Return a conversation's prompt, with the place of each image in it."""
-    conversation, model = await with_images(context, pool, conversation), pool.model
+    model = pool.model
+    if conversation.image_parts():
+        await context.bill.check(context.key)
+    conversation = await with_images(context, pool, conversation, must_fit=True)
     ids = await _encode(context, pool, conversation, pool.gather)
     prompt = Prompt(ids, conversation.ending == "continued")
     if not conversation.images:
@@ -72,7 +75,7 @@ async def chat_input(
         earlier_calls=sum(len(message.calls) for message in conversation.messages),
     )
     space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
-    prepared = await _prepare(context, [prompt], form, space_first=space_first)
+    prepared = await _prepare(context, pool, [prompt], form, space_first=space_first)
     # After reasoning, or with a marker for each, a model makes the choice well by itself.
     chooses_itself = is_dictated or turn.has_room_for_reasoning or syntax.form.texts[0].opener
     if not (constraint and use) or use.required or chooses_itself:
@@ -84,16 +87,16 @@ async def chat_input(
         if wants_to_call:
             return prepared
         no_calls = replace(form, tool_use=None)
-        return await _prepare(context, [prompt], no_calls, space_first=space_first)
+        return await _prepare(context, pool, [prompt], no_calls, space_first=space_first)
 
     return replace(prepared, choose_call_or_answer=without_calls_unless_wanted)
 
 
 async def completion_input(
-    context: RequestContext, prompts: list[Prompt], constraint: Part | None
+    context: RequestContext, pool: Pool, prompts: list[Prompt], constraint: Part | None
 ) -> ModelInput:
     """Return the input for continuing raw prompts."""
-    return await _prepare(context, prompts, AnswerFormat(constraint), space_first=False)
+    return await _prepare(context, pool, prompts, AnswerFormat(constraint), space_first=False)
 
 
 async def _encode(
@@ -105,8 +108,16 @@ async def _encode(
 
 
 async def _prepare(
-    context: RequestContext, prompts: list[Prompt], form: AnswerFormat, *, space_first: bool
+    context: RequestContext,
+    pool: Pool,
+    prompts: list[Prompt],
+    form: AnswerFormat,
+    *,
+    space_first: bool,
 ) -> ModelInput:
+    # Before a grammar is written and compiled, which can take seconds.
+    for prompt in prompts:
+        pool.check_room(len(prompt.ids), needed=0)
     recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
     return await model_input(context, prompts, form, recipe)
 

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import PIL.Image
 from cachetools import LRUCache
 
 from corral.errors import InvalidRequest, SetupError, first_line
 from corral.gateway.images.messages import Answer, Expansion, Question, Refused, Unknown
 from corral.model.images import decode_image, stated_size
-from corral.model.processor import expand, load_processor
+from corral.model.processor import expand_size, load_processor
 
 _processors = LRUCache[str, Any](16)
 
@@ -55,7 +54,7 @@ def _expansion(revision: str, size: tuple[int, int]) -> Answer:
     """Only an image's size decides its tokens, so a blank one stands for all of that size."""
     processor = _processors[revision]
     try:
-        return Expansion(processor.image_token, expand(processor, PIL.Image.new("RGB", size)))
+        return Expansion(processor.image_token, expand_size(processor, size))
     except Exception as error:  # Such as for a picture that is too narrow for the model.
         return Refused(f"the model's processor refuses it ({first_line(error).rstrip('.')})")
 

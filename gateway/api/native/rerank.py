@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from corral.errors import ContextLengthExceeded
 from corral.gateway.api.fields.truncation import Truncation, first_ids
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.replies import sized_reply
@@ -83,7 +84,7 @@ class Ranking(TypedDict):
 @router.post("/v2/rerank", response_model=Ranking)
 async def rerank(body: RerankRequest, context: Context) -> Response:
     """Score how well each document answers the query, from 0 to 1, and list the best first."""
-    pool = context.models.find(body.model, "rerank")
+    pool = await pool_to_run(context, body.model, "rerank")
     context.limits.check("max_inputs", "documents", len(body.documents), "items")
     query, fitted = await context.threads.run(lambda: _tokenize(body, pool))
     form = pool.model.tokenizer.pair_format

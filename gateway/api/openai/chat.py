@@ -8,6 +8,7 @@ from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.logprobs import Alternatives, alternatives, entries
 from corral.gateway.api.openai.choices import ChoicesWriter
 from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
@@ -73,7 +74,8 @@ class ChatRequest(CompletionFields, PromptOptions):
                 return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool, limits = context.models.find(self.model, "generation"), context.limits
+        pool = await pool_to_run(context, self.model, "generation")
+        limits = context.limits
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),

@@ -12,6 +12,7 @@ from corral.gateway.api.fields.logprobs import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter
 from corral.gateway.api.openai.fields import CompletionFields
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
@@ -35,7 +36,8 @@ class CompletionRequest(CompletionFields):
     add_special_tokens: bool = True
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool, limits = context.models.find(self.model, "generation"), context.limits
+        pool = await pool_to_run(context, self.model, "generation")
+        limits = context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
         if self.suffix and self.echo:
             raise InvalidRequest("echo does not go with suffix.", param="echo")
@@ -51,7 +53,9 @@ class CompletionRequest(CompletionFields):
             max_tokens=self.token_budget(echo=self.echo),
             logprobs=self.logprobs,
             echo=self.echo,
-            input=await completion_input(context, await self._prompts(context, pool), constraint),
+            input=await completion_input(
+                context, pool, await self._prompts(context, pool), constraint
+            ),
         )
 
     async def _prompts(self, context: RequestContext, pool: Pool) -> list[Prompt]:

@@ -13,6 +13,7 @@ from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.truncation import Truncation, first_ids
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Int
 from corral.gateway.http.replies import sized_reply
@@ -57,7 +58,7 @@ class Embeddings(TypedDict):
 @router.post("/v1/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
-    pool = context.models.find(body.model, "embedding")
+    pool = await pool_to_run(context, body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
     prompts = await context.threads.run(
         lambda: [_ids(pool, body, *entry) for entry in enumerate(inputs)]

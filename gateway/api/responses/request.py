@@ -8,6 +8,7 @@ from corral.gateway.api.fields.generation import GenerationFields, budget
 from corral.gateway.api.fields.logprobs import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.tools import ResponsesToolChoice
+from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
@@ -50,7 +51,8 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
     async def to_request(
         self, items: dict[str, InputItem], context: RequestContext
     ) -> GenerationRequest:
-        pool, limits = context.models.find(self.model, "generation"), context.limits
+        pool = await pool_to_run(context, self.model, "generation")
+        limits = context.limits
         limits.check("max_inputs", "metadata", len(self.metadata), "entries")
         return GenerationRequest(
             pool=pool,
