@@ -52,15 +52,15 @@ class _TooCostly(Exception):
 def render_blocks(source: str) -> list[str]:
     """Return the HTML of each top-level block. It holds no HTML or image from the source."""
     if len(source) > _MAX_RENDERED:
-        return [_as_it_is(source)]
+        return [as_plain_text(source)]
     steps = _FREE_STEPS + _STEPS_PER_CHARACTER * len(source)
     try:
         tokens = _MARKDOWN.parse(source, {"steps_left": steps})
     except _TooCostly:
-        return [_as_it_is(source)]
+        return [as_plain_text(source)]
     # markdown-it leaves out what is nested deeper than its limit.
     if any(token.level >= _MARKDOWN.options["maxNesting"] - 1 for token in tokens):
-        return [_as_it_is(source)]
+        return [as_plain_text(source)]
     return [_MARKDOWN.renderer.render(block, _MARKDOWN.options, {}) for block in _blocks(tokens)]
 
 
@@ -72,7 +72,7 @@ def _blocks(tokens: list[Token]) -> Iterator[list[Token]]:
             start = end
 
 
-def _as_it_is(source: str) -> str:
+def as_plain_text(source: str) -> str:
     return f'<p class="plain">{escape(source)}</p>'
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from corral.errors import BodyTooLarge, CorralError, InvalidRequest
 from corral.runtime.helpers import Crashed, Helpers, TooCostly
 from corral.runtime.turns import FairSemaphore
-from corral.webui.markdown import _as_it_is
+from corral.webui.markdown import as_plain_text
 from corral.webui.parser_process import MAX_MEMORY
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Parsers:
         try:
             return Rendered(*await self._renderers.ask(tenant, "render", text))
         except (TooCostly, CorralError):
-            return Rendered([_as_it_is(text)], _RENDER_SECONDS)
+            return Rendered([as_plain_text(text)], _RENDER_SECONDS)
 
     async def _read(self, tenant: str, *question: Any) -> Any:
         try:
