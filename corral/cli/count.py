@@ -3,13 +3,20 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from corral.cli.files import check_format_is_known, read_file
+from corral.cli.files import (
+    KINDS_OF_FILES,
+    Encoding,
+    InputFormat,
+    Sheet,
+    check_format_is_known,
+    read_file,
+)
 from corral.cli.flags import ApiKey
 from corral.cli.printing import show, show_json
 from corral.errors import CorralError, SetupError
@@ -23,10 +30,7 @@ if TYPE_CHECKING:
 
 def count(
     profile: ProfileSettings,
-    files: Annotated[
-        list[str],
-        typer.Argument(help="Text, JSON, JSON Lines, CSV, TSV or qna.yaml; - is standard input."),
-    ],
+    files: Annotated[list[str], typer.Argument(help=KINDS_OF_FILES)],
     url: Annotated[
         str | None, typer.Option(help="Ask this gateway. Default: load the tokenizer here.")
     ] = None,
@@ -40,13 +44,9 @@ def count(
     plain: Annotated[
         bool, typer.Option("--plain", help="Count questions and answers without the chat template.")
     ] = False,
-    format: Annotated[
-        Literal["text", "json", "yaml", "csv"] | None,
-        typer.Option(help="Default: by the file's ending.", case_sensitive=False),
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="For files that are not Unicode, such as cp1252.")
-    ] = None,
+    format: InputFormat = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Count each record's tokens. Exits 1 if one is over the limit, and 2 on an error."""
@@ -62,7 +62,8 @@ def count(
     contents = []
     for name in files:
         with _noting(errors):
-            contents.append((name, read_records(name, read_file(name), format, encoding)))
+            records = read_records(name, read_file(name), format, encoding, sheet=sheet)
+            contents.append((name, records))
     if not contents:
         raise typer.Exit(2)
     counter: Counter = (

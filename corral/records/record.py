@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from corral.errors import CorralError, quote
 from corral.records.columns import column_key, list_columns
+from corral.records.exact_json import to_json
 from corral.records.sharegpt import from_sharegpt, wrap_tools
 
 _STANDARD_NAMES = {
@@ -26,15 +27,16 @@ class RecordError(CorralError):
     """A file's records cannot be read or counted."""
 
     @classmethod
-    def at(cls, line: int, problem: str) -> "RecordError":
+    def at(cls, line: int, problem: str) -> Self:
         return cls(f"line {line}: {problem}")
 
 
 class UnknownColumn(RecordError):
     """A file has no column of a name that was asked for."""
 
-    def __init__(self, name: str, columns: Iterable[str]) -> None:
-        super().__init__(f"no column is called {quote(name)}. It has: {list_columns(columns)}.")
+    def __init__(self, name: str, columns: Iterable[str], advice: str = "") -> None:
+        problem = f"no column is called {quote(name)}. It has: {list_columns(columns)}."
+        super().__init__(f"{problem} {advice}".rstrip())
         self.name = name
 
 
@@ -50,6 +52,8 @@ class Record:
     """Fields that mean nothing to a model, such as an id."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """All that the file holds for this record, under the file's own names."""
+    is_blank: bool = False
+    """It is a row with nothing for a model, such as one of units or totals."""
 
     def as_input(self, *, plain: bool) -> Any:
         """Return the record as an input of `/tokenlen`.
@@ -74,6 +78,16 @@ class Record:
         return words if len(words) <= width else f"{words[: width - 1]}…"
 
 
+@dataclass(frozen=True)
+class Contents:
+    """A file's records, and how it was laid out."""
+
+    records: list[Record]
+    delimiter: str = ""
+    """That of a table in a text file."""
+    is_table: bool = False
+
+
 def standard_name(name: str) -> str | None:
     """Return the standard name of a field or column, such as `answer` for `Response`, or None."""
     return _STANDARD_NAMES.get(column_key(name))
@@ -85,6 +99,21 @@ def is_conversation(value: Any) -> bool:
         and isinstance(value, list)
         and all(isinstance(m, dict) and "role" in m for m in value)
     )
+
+
+def without_repeats(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
+    """Return the pairs as a dict, and refuse a key that is given twice.
+
+    Parsers keep the last of two equal keys, and the first one's text would go uncounted.
+    """
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in unique:
+            raise RecordError.at(
+                line, f"the value that starts here has the key {quote(key)} twice."
+            )
+        unique[key] = value
+    return unique
 
 
 def own_fields(value: Any) -> dict[str, Any]:
@@ -161,7 +190,7 @@ class _Fields:
         name, value = self._known.pop(meaning, ("", ""))
         if isinstance(value, list | dict):
             raise RecordError.at(self.line, f"{quote(name)} should be text; it is {quote(value)}.")
-        return value if isinstance(value, str) else json.dumps(value)
+        return value if isinstance(value, str) else to_json(value)
 
     def take_json(self, meaning: str) -> Any:
         """Remove and return a value, parsing it if it is a string: a table's cells hold JSON."""

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import yaml
-
 from corral.errors import quote
 from corral.records.columns import missing_columns
+from corral.records.exact_json import parse_decimal
 from corral.records.record import (
     Record,
     RecordError,
@@ -18,13 +17,13 @@ from corral.records.record import (
     make_row,
     own_fields,
     standard_name,
+    without_repeats,
 )
+from corral.records.yaml_text import check_is_whole, load_documents
 
 # Joining files that each begin with a byte-order mark leaves marks between the values.
 _GAP = re.compile(r"[\s\ufeff]*")
 _ARRAY_GAP = re.compile(r"[\s,]*")
-# Aliases of aliases can make a few lines of YAML stand for gigabytes. Sizes are in characters.
-_MOST_GROWTH, _FREE_GROWTH, _NODE_SIZE = 10, 10_000_000, 16
 
 
 def read_json(text: str, columns: Sequence[str] | None = None) -> list[Record]:
@@ -42,19 +41,15 @@ def read_json(text: str, columns: Sequence[str] | None = None) -> list[Record]:
 
 
 def read_yaml(text: str, columns: Sequence[str] | None = None) -> list[Record]:
-    try:
-        documents = _TextLoader(text).documents()
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise RecordError.at(line, f"not valid YAML: {error.problem}.") from error
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise RecordError.at(line, f"not valid YAML: {error.reason}.") from error
-    return [
-        record
-        for document in documents
-        for record in _records_in(document, 1, columns, is_alone=len(documents) == 1)
-    ]
+    documents = load_documents(text)
+    records: list[Record] = []
+    for document in documents:
+        records += _records_in(document, 1, columns, is_alone=len(documents) == 1)
+    for record in records:
+        for name, value in record.fields.items():
+            if columns is not None or standard_name(name):
+                check_is_whole(value)
+    return records
 
 
 def _records_in(
@@ -118,7 +113,10 @@ def _json_values(
     text: str, at: int, stop: int, line: int, gap: re.Pattern[str]
 ) -> Iterator[tuple[Any, int, int, int]]:
     """Yield each value between two offsets, with its start, its end and its line."""
-    decoder, counted = json.JSONDecoder(object_pairs_hook=lambda pairs: _unique(pairs, line)), at
+    decoder = json.JSONDecoder(
+        object_pairs_hook=lambda pairs: without_repeats(pairs, line), parse_float=parse_decimal
+    )
+    counted = at
     while (at := gap.match(text, at).end()) < stop:  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         try:
@@ -133,71 +131,3 @@ def _json_values(
             raise RecordError.at(line, "a number is too long to read.") from error
         yield value, at, end, line
         at = end
-
-
-def _unique(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
-    """Return the pairs as a dict, and refuse a key that is given twice.
-
-    Parsers keep the last of two equal keys, and the first one's text would go uncounted.
-    """
-    unique: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in unique:
-            raise RecordError.at(
-                line, f"the value that starts here has the key {quote(key)} twice."
-            )
-        unique[key] = value
-    return unique
-
-
-class _Mapping(dict[str, Any]):
-    line: int
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Loads every scalar as text: an answer of `no` or `1.10` is not a boolean or a number."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._size = 0
-        """Of all that has been read, with each alias spelt out."""
-        self._max_size = _MOST_GROWTH * len(text) + _FREE_GROWTH
-        self._sizes: dict[Any, int] = {}
-
-    def documents(self) -> list[Any]:
-        """Return the documents that are not empty."""
-        documents = []
-        try:
-            while self.check_data():  # type: ignore[no-untyped-call]
-                documents.append(self.get_data())
-        except (ValueError, OverflowError) as error:  # Such as for the escape \UFFFFFFFF.
-            raise RecordError.at(
-                self.line + 1, "not valid YAML: a number is out of range."
-            ) from error
-        return list(filter(None, documents))
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
-        size_before = self._size
-        node = super().compose_node(parent, index)
-        if not isinstance(event, yaml.AliasEvent):
-            self._size += _NODE_SIZE + len(getattr(event, "value", ""))
-            self._sizes[node] = self._size - size_before
-            return node
-        self._size += self._sizes.get(node, 0)
-        if self._size > self._max_size:
-            raise RecordError.at(
-                self.line + 1,
-                f"its aliases stand for more than {self._max_size} characters. Split the file.",
-            )
-        return node
-
-    def construct_scalar(self, node: Any) -> str:
-        return str(node.value).strip()
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        line = node.start_mark.line + 1
-        pairs = [(str(key), value) for key, value in self.construct_pairs(node, deep)]
-        mapping = _Mapping(_unique(pairs, line))
-        mapping.line = line
-        return mapping

@@ -20,6 +20,7 @@ from corral.settings import GatewaySettings, Limits
 from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.scripted import Stack, last_prompt
+from tests.support.workbooks import workbook
 
 CITIES = "id,City\n1,Köln\n2,Oslo\n3,Lima\n"
 LAND = {"Köln": "Germany", "Oslo": "Norway", "Lima": "Peru"}
@@ -133,10 +134,13 @@ def test_a_model_that_does_not_chat_gets_text(endpoint, body):
 
 
 def test_empty_and_missing_fields_are_pointed_out():
-    builder = RequestBuilder(Model("m", "r1", COMPLETIONS), Template("{a}"), None, None, None, None)
-    records = read_records("a.jsonl", b'{"a": 0}\n{"b": 1}\n{"A": ""}', columns=["a"])
-    assert list(builder.notes(records)) == [
-        "{a} is empty or missing in 2 of 3 records. The first is on line 2."
+    builder = RequestBuilder(
+        Model("m", "r1", COMPLETIONS), Template("{a}{b}"), None, None, None, None
+    )
+    content = b'{"a": 0, "b": 1}\n{"b": 1}\n{"A": "", "b": 1}\n{"c": 1}'
+    assert list(builder.notes(read_records("a.jsonl", content, columns=["a"]))) == [
+        "1 of 4 records have nothing to send, and are skipped. The first is on line 4.",
+        "{a} is empty or missing in 2 of 3 records. The first is on line 2.",
     ]
 
 
@@ -180,12 +184,47 @@ def test_answers_are_new_columns_in_the_inputs_order(scripted, batch, monkeypatc
     code, said = batch("in.csv", "--output=out.csv", ASK, "--encoding=cp1252")
     assert (code, said.count("Sent ")) == (0, 2)
     assert "3 of 3 records done." in said
-    assert table("out.csv") == [
+    assert table("out.csv", ";") == [
         ["\ufeffAnswer", "City", "answer_2", "finish_reason", "error"],
         ["=1", "Köln", "It is, " * 20, "stop", ""],
         ["-5", "Oslo", "Norway", "stop", ""],
         ["", "Lima", "'=Peru", "stop", ""],
     ]
+
+
+def test_rows_of_units_and_totals_are_kept_but_not_sent(scripted, batch):
+    Path("in.csv").write_text("id;City;area\n;;km²\n1;Köln;405,0\n2;Oslo;454\nTotal;;859\n")
+    answer_by_city(scripted, LAND)
+    code, said = batch("in.csv", "--output=out.csv", ASK)
+    assert (code, newest_batch(scripted).request_counts.total) == (0, 2)
+    assert "2 of 4 records have nothing to send" in said
+    assert table("out.csv", ";") == [
+        ["\ufeffid", "City", "area", "answer", "finish_reason", "error"],
+        ["", "", "km²", "", "skipped", ""],
+        ["1", "Köln", "405,0", "Germany", "stop", ""],
+        ["2", "Oslo", "454", "Norway", "stop", ""],
+        ["Total", "", "859", "", "skipped", ""],
+    ]
+
+
+def test_a_workbooks_text_does_not_become_a_formula(scripted, batch):
+    sheets = {"Old": [["City"], ["Lima"]], "New": [["note", "City"], ["@ann", "Oslo"]]}
+    Path("in.xlsx").write_bytes(workbook(".xlsx", sheets))
+    answer_by_city(scripted, LAND)
+    assert batch("in.xlsx", "--output=out.csv", ASK, "--sheet=new")[0] == 0
+    assert [row[:3] for row in table("out.csv")] == [
+        ["\ufeffnote", "City", "answer"],
+        ["'@ann", "Oslo", "Norway"],
+    ]
+
+
+def test_json_lines_keep_every_digit_and_stay_one_line_each(scripted, batch):
+    record = '{"n": 0.12345678901234567890123, "more": [1.10, 1E5, 1e999], "note": "a\\u2028b"'
+    Path("in.jsonl").write_text(record + "}")
+    assert batch("in.jsonl", "--output=out.jsonl", "--prompt={n} {more}")[0] == 0
+    assert "0.12345678901234567890123 [1.10, 1E5, 1e999]" in last_prompt(scripted)
+    (line,) = Path("out.jsonl").read_text().splitlines()
+    assert line.startswith(record)
 
 
 def test_an_input_that_was_no_table_gives_no_formula(scripted, batch):

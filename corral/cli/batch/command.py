@@ -4,21 +4,29 @@ import asyncio
 import codecs
 import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from corral.cli.batch.columns import Column, answer_columns, embedding_columns, free_names
-from corral.cli.batch.inputs import parse_records, read_schema
+from corral.cli.batch.inputs import parse_contents, read_schema
 from corral.cli.batch.output import OutputFile
 from corral.cli.batch.requests import EMBEDDINGS, Model, RequestBuilder
-from corral.cli.batch.results import Result
+from corral.cli.batch.results import SKIPPED, Result
 from corral.cli.batch.template import Template
-from corral.cli.files import check_format_is_known, read_file
+from corral.cli.files import (
+    KINDS_OF_FILES,
+    Encoding,
+    InputFormat,
+    Sheet,
+    check_format_is_known,
+    read_file,
+)
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
 from corral.cli.printing import show
 from corral.errors import SetupError, quote
-from corral.records import Record, RecordError, column_names, format_of
+from corral.records import Contents, Record, RecordError, column_names, read_contents
 
 if TYPE_CHECKING:
     from corral.cli.batch.runner import Runner
@@ -29,9 +37,7 @@ _FAILURES_NAMED = 5
 
 
 def batch(
-    file: Annotated[
-        str, typer.Argument(help="Text, JSON, JSON Lines, CSV, TSV or YAML; - is standard input.")
-    ],
+    file: Annotated[str, typer.Argument(help=KINDS_OF_FILES)],
     output: Annotated[str, typer.Option(help="The file to write: .jsonl, .ndjson, .csv or .tsv.")],
     prompt: Annotated[
         str | None,
@@ -50,13 +56,9 @@ def batch(
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")
     ] = None,
-    format: Annotated[
-        Literal["text", "json", "yaml", "csv"] | None,
-        typer.Option(help="Of the input. Default: by its ending.", case_sensitive=False),
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="For files that are not Unicode, such as cp1252.")
-    ] = None,
+    format: InputFormat = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     again: Annotated[
         bool, typer.Option("--again", help="Get new answers, instead of an earlier run's.")
     ] = False,
@@ -76,7 +78,8 @@ def batch(
     template = None if prompt is None else Template(prompt)
     json_schema = None if schema is None else read_schema(schema)
     content = read_file(file)
-    records = parse_records(file, content, format, encoding, template)
+    read = partial(read_contents, file, content, format, encoding, sheet=sheet)
+    contents = parse_contents(file, read, template)
 
     client = GatewayClient(
         gateway_root(url), check_key(api_key), use_proxy=True, silence_seconds=_SILENCE_SECONDS
@@ -84,30 +87,33 @@ def batch(
     served = Model.choose(call(client, "/status")["models"], model)
     builder = RequestBuilder(served, template, system, json_schema, max_tokens, temperature)
     try:
+        records = [record for record in contents.records if builder.has_prompt(record)]
         lines = builder.lines(records)
     except RecordError as error:
         raise RecordError(f"{file}, {error}") from error
+    if not records:
+        raise RecordError(f"{file}: every record is empty, so there is nothing to send.")
     runner = Runner(
         client, served.endpoint, lines, builder.digest(lines), as_json=schema is not None
     )
     if cancel:
         _cancel(runner)
         return
-    for note in builder.notes(records):
+    for note in builder.notes(contents.records):
         _say(f"{file}: {note}")
-    results = _run(runner, file, records, again)
+    answers = iter(_run(runner, file, records, again))
+    results = [next(answers) if builder.has_prompt(each) else SKIPPED for each in contents.records]
 
     columns = (
         embedding_columns(results)
         if served.endpoint == EMBEDDINGS
         else answer_columns(results, spread=json_schema if target.is_table else None)
     )
-    # Without the mark, a spreadsheet would take the output for the input's old code page.
-    byte_order_mark = bool(encoding) or content.startswith(_BYTE_ORDER_MARKS)
-    _write(
-        target, records, columns, byte_order_mark, is_from_table=format_of(file, format) == "csv"
-    )
-    failed = _report_problems(file, records, results)
+    # Without the mark, Excel would take the output for an old code page.
+    is_from_spreadsheet = contents.is_table and contents.delimiter in ("", ";")
+    is_marked = content.startswith(_BYTE_ORDER_MARKS)
+    _write(target, contents, columns, bool(encoding) or is_marked or is_from_spreadsheet)
+    failed = _report_problems(file, contents.records, results)
     show(f"{served.name} answered {len(records) - failed} of {len(records)} records. See {output}.")
     raise typer.Exit(1 if failed else 0)
 
@@ -140,13 +146,9 @@ def _run(runner: "Runner", file: str, records: list[Record], again: bool) -> lis
 
 
 def _write(
-    target: OutputFile,
-    records: list[Record],
-    columns: list[Column],
-    byte_order_mark: bool,
-    *,
-    is_from_table: bool,
+    target: OutputFile, contents: Contents, columns: list[Column], byte_order_mark: bool
 ) -> None:
+    records = contents.records
     own = column_names(records)
     names = free_names(columns, own)
     for name, (wanted, _) in zip(names, columns, strict=True):
@@ -157,9 +159,15 @@ def _write(
         {**record.fields, **dict(zip(names, values, strict=True))}
         for record, values in zip(records, added, strict=True)
     )
-    # What was a cell already goes back as it came. Any other text becomes one for the first time.
-    exact = set(own) if is_from_table else set()
-    target.write([*own, *names], rows, byte_order_mark=byte_order_mark, exact=exact)
+    # What was a cell of a text file goes back as it came. A workbook knew its text from formulas.
+    exact = set(own) if contents.delimiter else set()
+    target.write(
+        [*own, *names],
+        rows,
+        byte_order_mark=byte_order_mark,
+        exact=exact,
+        with_semicolons=contents.delimiter == ";",
+    )
 
 
 def _report_problems(file: str, records: list[Record], results: list[Result]) -> int:

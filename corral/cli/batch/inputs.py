@@ -1,12 +1,13 @@
 """Reads the file of records and the schema."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from corral.cli.batch.template import Template
 from corral.cli.files import read_file
 from corral.errors import SetupError, quote
-from corral.records import Record, RecordError, UnknownColumn, column_names, read_records
+from corral.records import Contents, RecordError, UnknownColumn, column_names
 from corral.records.columns import list_columns
 from corral.records.decoding import decode
 
@@ -24,21 +25,19 @@ _CONSTRAINING = (
 )
 
 
-def parse_records(
-    name: str, content: bytes, format: str | None, encoding: str | None, template: Template | None
-) -> list[Record]:
-    """Return a file's records: any rows for a template, or else what `corral count` reads."""
+def parse_contents(name: str, read: Callable[..., Contents], template: Template | None) -> Contents:
+    """Read a file's records: any rows for a template, or else what `corral count` reads."""
     if template is None:
         try:
-            return read_records(name, content, format, encoding)
+            return read()
         except RecordError as error:
-            if _has_rows(name, content, format, encoding):
+            if _has_rows(read):
                 raise RecordError(
                     f"{error} For columns of any name, pass a --prompt that has them in braces."
                 ) from error
             raise
     try:
-        records = read_records(name, content, format, encoding, template.columns)
+        contents = read(columns=template.columns)
     except UnknownColumn as error:
         braced = f"{{{error.name}}}"
         raise RecordError(
@@ -47,9 +46,9 @@ def parse_records(
     if not template.columns:
         raise SetupError(
             "--prompt names no column, so every record would get the same prompt. Write a "
-            f"column's name in braces. {name} has: {list_columns(column_names(records))}."
+            f"column's name in braces. {name} has: {list_columns(column_names(contents.records))}."
         )
-    return records
+    return contents
 
 
 def read_schema(name: str) -> dict[str, Any]:
@@ -76,8 +75,8 @@ def read_schema(name: str) -> dict[str, Any]:
     return schema
 
 
-def _has_rows(name: str, content: bytes, format: str | None, encoding: str | None) -> bool:
+def _has_rows(read: Callable[..., Contents]) -> bool:
     try:
-        return bool(read_records(name, content, format, encoding, columns=()))
+        return bool(read(columns=()).records)
     except RecordError:
         return False

@@ -1,7 +1,6 @@
 """Writes the output file, as JSON Lines, CSV or TSV."""
 
 import contextlib
-import json
 import os
 import shutil
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 from corral.cli.batch.template import as_text
 from corral.cli.printing import exact_cell, text_cell
 from corral.errors import SetupError
+from corral.records.exact_json import to_json_line
 
 _DELIMITERS = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
 
@@ -46,6 +46,7 @@ class OutputFile:
         *,
         byte_order_mark: bool,
         exact: Collection[str] = (),
+        with_semicolons: bool = False,
     ) -> None:
         """Replace the file in one step, so that it is never half written.
 
@@ -53,9 +54,10 @@ class OutputFile:
         """
         lines: Iterable[str]
         if self._delimiter is None:
-            lines = map(_json_line, rows)
+            lines = map(to_json_line, rows)
         else:
-            lines = _table_lines(header, rows, self._delimiter, exact)
+            delimiter = ";" if with_semicolons and self._delimiter == "," else self._delimiter
+            lines = _table_lines(header, rows, delimiter, exact)
         encoding = "utf-8-sig" if byte_order_mark and self.is_table else "utf-8"
         with self._explaining("The gateway keeps the answers: mend that, and run this again."):
             with self._temporary.open(
@@ -84,12 +86,6 @@ def _is_input(path: Path, input_name: str) -> bool:
     except OSError:
         return False
     return os.path.samestat(source, path.stat())
-
-
-def _json_line(row: Mapping[str, Any]) -> str:
-    """Return a row as JSON. That has no NaN or Infinity, so an input's are written as text."""
-    strict = json.loads(json.dumps(row), parse_constant=str)
-    return json.dumps(strict, ensure_ascii=False) + "\n"
 
 
 def _table_lines(

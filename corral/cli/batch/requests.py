@@ -65,6 +65,12 @@ class RequestBuilder:
                     f"--{name.replace('_', '-')}. Leave that out, or pass another --model."
                 )
 
+    def has_prompt(self, record: Record) -> bool:
+        """Return whether a record has anything for the model. A row of totals, say, has not."""
+        if self.template:
+            return any(field_text(record, name).strip() for name in self.template.columns)
+        return not record.is_blank and (record.text is None or bool(record.text.strip()))
+
     def lines(self, records: list[Record]) -> list[bytes]:
         """Return each record's line of a batch's file. Its `custom_id` is the record's index."""
         return [self._line(index, record) for index, record in enumerate(records)]
@@ -80,6 +86,12 @@ class RequestBuilder:
         """Yield what the user should know about the parts of the records that are not sent."""
         if unsent := dict.fromkeys(name for record in records for name in record.uncounted):
             yield f"not sent to the model: {', '.join(unsent)}"
+        if skipped := [record for record in records if not self.has_prompt(record)]:
+            yield (
+                f"{len(skipped)} of {len(records)} records have nothing to send, and are skipped. "
+                f"The first is on line {skipped[0].line}."
+            )
+        records = list(filter(self.has_prompt, records))
         for name in self.template.columns if self.template else ():
             if empty := [record for record in records if not field_text(record, name)]:
                 yield (

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from corral.records.exact_json import parse_decimal
+
 
 @dataclass(frozen=True, slots=True)
 class Result:
@@ -18,6 +20,10 @@ class Result:
     tool_calls: list[Any] | None = None
     ignored: tuple[str, ...] = ()
     """What the gateway accepted of the request but did not use."""
+
+
+SKIPPED = Result(finish_reason="skipped")
+"""The result of a record that has nothing to send."""
 
 
 def read_result(line: dict[str, Any], *, as_json: bool) -> Result:
@@ -47,6 +53,6 @@ def _parse(text: str, finish_reason: str) -> tuple[Any, str | None]:
     if finish_reason == "length":
         return text, "The JSON was cut at the token limit. Raise --max-tokens."
     try:
-        return json.loads(text), None
+        return json.loads(text, parse_float=parse_decimal), None
     except (ValueError, RecursionError) as error:
         return text, f"The answer is not valid JSON: {error}."

@@ -1,12 +1,12 @@
 """Fills a prompt template with a record's fields."""
 
-import json
 import re
 from typing import Any
 
 from corral.errors import quote
 from corral.records import Record, RecordError
 from corral.records.columns import list_columns, matching_columns
+from corral.records.exact_json import to_json
 
 # What begins with a quote is JSON, such as {"a": 1}, and not a name.
 _NAME = r"""[ \t]*([^\s{}"'][^{}\n]*)"""
@@ -34,7 +34,7 @@ def as_text(value: Any) -> str:
     """Return a string as it is, null as nothing, and any other value as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    return to_json(value)
 
 
 def field_text(record: Record, name: str) -> str:
