@@ -57,7 +57,10 @@ def _read_sheets(content: bytes, wanted: str | None) -> dict[str, list[Row]]:
     """Return the rows of the wanted sheet, or else of each that is visible and has any."""
     try:
         with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
-            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in _sheet_names(book, wanted)]
+            sheets = [
+                book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in _sheet_names(book, wanted)
+            ]
             return {sheet.name: _rows(sheet) for sheet in sheets if sheet.end}
     except PasswordError as error:
         raise RecordError("it is locked with a password. Save a copy without one.") from error

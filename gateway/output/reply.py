@@ -29,6 +29,7 @@ class ReplyReader:
             tools={name: tool.parameters for name, tool in self._tools.items()},
             # A call that a stop string cuts is text, so it cannot be sent before it is whole.
             streams_calls=not options.stops.strings,
+            has_grammar=form.is_constrained or bool(form.tool_use and form.tool_use.needs_grammar),
         )
         self.parser = ReplyParser(turn.syntax, expected)
         self._tokens_in_reasoning = 0

@@ -15,9 +15,11 @@ Schemas = Mapping[str, dict[str, Any] | None]
 """The schema of each function's arguments, by its name."""
 
 _OBJECT = Pattern(rf"{LAYOUT}\{{")
-_KEY = Pattern(rf"{LAYOUT},?{LAYOUT}[\"'](?P<key>[\w-]{{1,64}}+)[\"']{LAYOUT}:{LAYOUT}")
+_KEY_SOURCE = rf"{LAYOUT},?{LAYOUT}[\"'](?P<key>[\w-]{{1,64}}+)[\"']{LAYOUT}:{LAYOUT}"
+_KEY = Pattern(_KEY_SOURCE)
 _CUT_KEY = Pattern(rf"[\s,\"\w]{{0,64}}+(?={END})")
 _OBJECT_END = Pattern(rf"{LAYOUT}\}}")
+_MORE_ARGUMENTS = Pattern(r"""[\s,:\]}]{0,64}+["']?[^"'\n<]{1,64}+["']\s{0,64}+:""")
 _FIRST_VALUE = re.compile(r'"\s*:\s*\S')
 
 
@@ -30,19 +32,30 @@ class Call:
         """With `streams`, it begins at its first value, and otherwise once it is whole."""
         self._begin, self._write, self._streams = begin, write, streams
         self._held: list[str] = []
+        self._closer = ""
+        self.last_written = ""
         self.name: str | None = None
         self.has_begun = False
 
     def write(self, arguments: str) -> None:
         """Add to the arguments."""
+        self.last_written = (self.last_written + arguments)[-64:]
         if self.has_begun:
             self._write(arguments)
             return
         self._held.append(arguments)
         if self._streams and self.name and _FIRST_VALUE.search("".join(self._held[-3:])):
-            self.begin()
+            self._announce()
 
-    def begin(self) -> None:
+    def write_closer(self, closer: str) -> None:
+        """Keep the end of the arguments for `finish`, so that a broken call is never valid JSON."""
+        self._closer = closer
+
+    def finish(self) -> None:
+        self.write(self._closer)
+        self._announce()
+
+    def _announce(self) -> None:
         if not self.has_begun:
             assert self.name
             self.has_begun = True
@@ -64,6 +77,10 @@ class CallReader:
             start = self._parameters.start if self._parameters else rf'(?={LAYOUT}[{{"])'
             return patterns.after_layout(lead + form.head) + start
 
+        self._own_keys = {*re.findall(r'"(\w+)":', form.head + form.tail), "id", "type"}
+        # Arguments that end so may have lost a brace, and have taken that of the call's object.
+        tails = [rf'"{key}": "[^"]*"' for key in re.findall(r'"(\w+)":', form.tail)]
+        self._doubtful_end = re.compile(any_of([r'\}"?', *tails]) + r"\s*\Z")
         self.first_head = Pattern(head(form.opener))
         self.next_head = Pattern(any_of(map(head, form.betweens)))
         # Llama parts its calls with semicolons, which its template never shows.
@@ -79,10 +96,14 @@ class CallReader:
         else:
             call.name = _offered(found["name"], schemas)
             if self._parameters:
-                yield from self._parameters.read(scanner, schemas[call.name], call.write)
+                schema = schemas[call.name]
+                yield from self._parameters.read(scanner, schema, set(schemas), call.write)
             else:
                 yield from self._json_arguments(scanner, call)
-        call.begin()
+        # A brace too many has ended the arguments early.
+        if not self._parameters and (yield from scanner.peek(_MORE_ARGUMENTS)):
+            raise Malformed
+        call.finish()
 
     def close(self, scanner: Scanner) -> Reading[None]:
         """Read as much of the closer as the model wrote, and the whitespace after it."""
@@ -106,11 +127,13 @@ class CallReader:
                 yield from self._json_arguments(scanner, call)
                 has_arguments = True
                 continue
+            if found["key"] not in self._own_keys:  # It may be an argument that lost its place.
+                raise Malformed
             pieces: list[str] = []
             try:
                 yield from self._literals.read(scanner, pieces.append)
             except Malformed:
-                if call.name and has_arguments:  # Only the call's id is cut off.
+                if call.name and has_arguments and scanner.has_ended:  # Only its id is cut off.
                     return
                 raise
             if found["key"] == name_key and pieces[0] == '"' and not call.name:
@@ -120,13 +143,15 @@ class CallReader:
         if not (call.name and (has_arguments or (is_closed and self.form.opener.strip()))):
             raise Malformed
         if not is_closed:
+            if self._doubtful_end.search(call.last_written):
+                raise Malformed
             yield from scanner.take(_CUT_KEY)
         if not has_arguments:
             call.write("{}")
 
     def _json_arguments(self, scanner: Scanner, call: Call) -> Reading[None]:
         if (yield from scanner.peek(_OBJECT)):
-            yield from self._literals.read(scanner, call.write)
+            yield from self._literals.read(scanner, call.write, call.write_closer)
             return
         pieces: list[str] = []
         yield from self._literals.read(scanner, pieces.append)
@@ -136,7 +161,8 @@ class CallReader:
         arguments = "{}" if written in ("", "null") else self._literals.as_json(written)
         if not (arguments and arguments.startswith("{")):
             raise Malformed
-        call.write(arguments)
+        call.write(arguments[:-1])
+        call.write_closer("}")
 
 
 def _offered(name: str, schemas: Schemas) -> str:

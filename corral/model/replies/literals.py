@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import regex
 
+from corral.model.replies.damage import has_doubled_quote, is_doubtful_key, precedes_a_string
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write, read_whole
 from corral.model.replies.symbols import ANY_SYMBOL, STOPPED
 
@@ -53,8 +54,10 @@ class LiteralReader:
         self._start = Pattern(rf"{_SPACE}(?:(?P<bracket>[\[{{])|(?P<scalar>{SCALAR})(?![\w.]))?")
         self._own_string_end = Pattern(rf"{own}(?={_SPACE}[,:\]}}{STOPPED}])")
 
-    def read(self, scanner: Scanner, write: Write) -> Reading[None]:
-        """Read one value."""
+    def read(
+        self, scanner: Scanner, write: Write, write_closer: Write | None = None
+    ) -> Reading[None]:
+        """Read one value. The bracket that ends it goes to `write_closer`, if that is given."""
         closers: list[str] = []
         while True:
             start = yield from scanner.expect(self._start)
@@ -67,9 +70,8 @@ class LiteralReader:
                 write(CONSTANTS.get(scalar, scalar))
             else:
                 yield from self._string(scanner, write)
-            if not (
-                yield from self._to_next_value(scanner, write, closers, is_first=bool(bracket))
-            ):
+            writers = write, write_closer or write
+            if not (yield from self._to_next_value(scanner, *writers, closers, bool(bracket))):
                 return
 
     def as_json(self, text: str) -> str | None:
@@ -91,7 +93,12 @@ class LiteralReader:
         return json.dumps(self._spell(text), ensure_ascii=False)[1:-1]
 
     def _to_next_value(
-        self, scanner: Scanner, write: Write, closers: list[str], *, is_first: bool
+        self,
+        scanner: Scanner,
+        write: Write,
+        write_closer: Write,
+        closers: list[str],
+        is_first: bool,
     ) -> Reading[bool]:
         """Read closing brackets, a comma and a key. Return whether another value follows."""
         while closers:
@@ -99,7 +106,7 @@ class LiteralReader:
             if found["closer"]:
                 if found["closer"] != closers.pop():
                     raise Malformed
-                write(found["space"] + found["closer"])
+                (write if closers else write_closer)(found["space"] + found["closer"])
                 is_first = False
             elif bool(found["comma"]) == is_first:
                 raise Malformed
@@ -112,6 +119,8 @@ class LiteralReader:
 
     def _key(self, scanner: Scanner, write: Write) -> Reading[None]:
         if self._own_quote and (bare := (yield from scanner.take(_BARE_KEY))):
+            if is_doubtful_key(bare[0]):
+                raise Malformed
             write(f'"{self.escaped(bare[0])}"')
         else:
             yield from self._string(scanner, write)
@@ -121,7 +130,10 @@ class LiteralReader:
         return f"{separator.strip()} " if self._own_quote and separator.strip() else separator
 
     def _string(self, scanner: Scanner, write: Write) -> Reading[None]:
+        written: list[str] = []
+
         def write_text(text: str) -> None:
+            written.append(text)
             write(self.escaped(text))
 
         quote = (yield from scanner.expect(self._quote))[0]
@@ -129,14 +141,20 @@ class LiteralReader:
         write('"')
         while (stop := (yield from scanner.until(stops, write_text))) and stop[0] == "\\":
             escape = yield from scanner.take(self._escape)
+            written.append("\\")
             if escape and escape["json"]:
                 write("\\" + escape[0])
             elif escape:
-                write_text("'" if escape[0] == "'" else chr(int(escape["code"], 16)))
+                write(self.escaped("'" if escape[0] == "'" else chr(int(escape["code"], 16))))
             elif not scanner.is_cut or len(scanner.unread) > len(r"uXXXX\uXXXX"):
                 write_text("\\")
             else:  # The cut may have fallen inside the escape.
                 raise Malformed
-        if not stop:
+        # If its last bare quote could open a string, it may have run on into its neighbour.
+        text = "".join(written)
+        before, bare_quote, _ = text.rpartition(quote)
+        if not stop or (bare_quote and precedes_a_string(before)) or has_doubled_quote(text, quote):
+            raise Malformed
+        if quote == self._own_quote and 2 * quote in text:
             raise Malformed
         write('"')

@@ -4,14 +4,16 @@ import json
 import re
 from typing import Any
 
-from corral.model.replies.formats import KEY, CallFormat, Markers, Parameters
+from corral.model.replies.damage import QuotedStrings, TaggedStrings, is_doubtful_key
+from corral.model.replies.formats import KEY, TAG, CallFormat, Markers, Parameters
 from corral.model.replies.literals import SCALAR, VALUE_AHEAD, LiteralReader
 from corral.model.replies.patterns import END, LAYOUT, Patterns, ahead, any_of
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write
 from corral.model.replies.symbols import STOPPED
-from corral.model.replies.value_types import Allowed, allowed_for, type_of
+from corral.model.replies.value_types import Allowed, allowed_for, listed_keys, type_of
 
 _BRACKET = Pattern(rf"{LAYOUT}(?:(?P<array>\[)|\{{)")
+_STRUCTURE = re.compile(r"[\[\]{}]")
 _LEADING_ZEROS = re.compile(r"^\s*(?:\+|(-))?0*(?=[0-9])")
 
 
@@ -19,7 +21,8 @@ class ParameterReader:
     """Reads one format's parameters.
 
     A string stands as it is, so it may hold its own closer. A closer therefore ends it only where
-    the next parameter or the end of the call follows.
+    the next parameter or the end of the call follows. Whether it has run on, because a marker was
+    lost, is judged at the end of the call.
     """
 
     def __init__(self, form: CallFormat, parameters: Parameters, patterns: Patterns) -> None:
@@ -27,6 +30,11 @@ class ParameterReader:
         own_quote = symbols.encode(parameters.quote) if parameters.has_own_quote else None
         self._literals = LiteralReader(symbols.spell, own_quote, is_python=parameters.quote == "'")
         self._is_typed = string not in parameters.others
+        self._judge: QuotedStrings | TaggedStrings | None = None
+        if string and string.opener.endswith(string.closer):
+            self._judge = QuotedStrings(parameters, patterns)
+        elif string:
+            self._judge = TaggedStrings(form, parameters, patterns)
 
         def key(lead: str, value: Markers) -> str:
             return LAYOUT + patterns.opener(lead + parameters.key + value.opener)
@@ -39,9 +47,12 @@ class ParameterReader:
         next_call, call_end = _after_parameters(form, patterns)
         last_comma = f"(?:{LAYOUT},)?" if "," in parameters.between else ""
         call_end = last_comma + call_end
+        if string and TAG.match(string.opener):  # No call ends where a key's own end follows.
+            call_end += rf"(?![^<>\n]{{1,256}}+{patterns.marker(string.opener)})"
         follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
         string_end = closed = patterns.closer(string.closer) + follow if string else "(*FAIL)"
-        if string and form.closer.strip():  # A model may leave out the last closer.
+        # A model may leave out the last closing tag. Without a quote, nothing shows the value's end.
+        if isinstance(self._judge, TaggedStrings) and form.closer.strip():
             ends_reply = patterns.closer(parameters.after + form.closer) + LAYOUT + STOPPED
             string_end = f"(?:{closed}|(?={ends_reply}))"
 
@@ -55,37 +66,50 @@ class ParameterReader:
         closers = (patterns.after_layout(value.closer) for value in parameters.others)
         self._other_end = Pattern(any_of(closers))
 
-    def read(self, scanner: Scanner, schema: dict[str, Any] | None, write: Write) -> Reading[None]:
-        """Read all parameters of a call, and stop before what ends the call."""
+    def read(
+        self, scanner: Scanner, schema: dict[str, Any] | None, functions: set[str], write: Write
+    ) -> Reading[None]:
+        """Read all parameters of a call of one of `functions`, and stop before what ends it."""
         write("{")
-        keys, separator = self._first_key, ""
-        while found := (yield from scanner.take(keys)):
-            write(f'{separator}"{self._literals.escaped(found["key"])}": ')
+        listed = listed_keys(schema)
+        texts: dict[str, str] = {}
+        while found := (yield from scanner.take(self._next_key if texts else self._first_key)):
+            key = found["key"]
+            if key in texts or (key not in listed and is_doubtful_key(key)):
+                raise Malformed
+            write(f'{", " if texts else ""}"{self._literals.escaped(key)}": ')
             if not self._is_typed:
-                yield from self._untyped(scanner, allowed_for(schema, found["key"]), write)
+                texts[key] = yield from self._untyped(scanner, allowed_for(schema, key), write)
             elif found.groupdict().get("string"):
-                yield from self._string(scanner, write)
+                texts[key] = yield from self._string(scanner, write)
             else:
-                yield from self._other(scanner, write)
-            keys, separator = self._next_key, ", "
+                texts[key] = yield from self._other(scanner, write)
         if not (yield from scanner.take(self._call_end)):
             raise Malformed
+        absent = listed - texts.keys()
+        for text in texts.values():
+            if self._judge and self._judge.is_doubtful(text, absent, functions):
+                raise Malformed
         write("}")
 
-    def _untyped(self, scanner: Scanner, allowed: Allowed, write: Write) -> Reading[None]:
+    # Each reader of a value returns the text that stood without escapes, if any did.
+
+    def _untyped(self, scanner: Scanner, allowed: Allowed, write: Write) -> Reading[str]:
         """Read a value whose markers do not say its type. It streams once its type is sure."""
         types, bracket = allowed.types, (yield from scanner.peek(_BRACKET))
         may_nest = bracket and ("array" if bracket["array"] else "object") in types
         if "string" not in types and may_nest:
-            yield from self._other(scanner, write)
-        elif "string" not in types or may_nest or (yield from scanner.peek(self._scalar)):
-            pieces: list[str] = []
-            yield from self._raw_text(scanner, pieces.append)
-            text = "".join(pieces)
-            literal = None if text in allowed.constants else self._as_other(text, types)
-            write(literal or f'"{self._literals.escaped(text)}"')
-        else:
-            yield from self._string(scanner, write)
+            return (yield from self._other(scanner, write))
+        if "string" in types and not (may_nest or (yield from scanner.peek(self._scalar))):
+            return (yield from self._string(scanner, write))
+        pieces: list[str] = []
+        yield from self._raw_text(scanner, pieces.append)
+        text = "".join(pieces)
+        literal = None if text in allowed.constants else self._as_other(text, types)
+        if not literal and "string" not in types and _STRUCTURE.search(text):
+            raise Malformed
+        write(literal or f'"{self._literals.escaped(text)}"')
+        return text
 
     def _as_other(self, text: str, types: frozenset[str]) -> str | None:
         """Return a whole value as JSON, or None if it is to be a string."""
@@ -99,21 +123,38 @@ class ParameterReader:
         )
         return literal if kind in types - {"string"} else None
 
-    def _other(self, scanner: Scanner, write: Write) -> Reading[None]:
+    def _other(self, scanner: Scanner, write: Write) -> Reading[str]:
         yield from self._literals.read(scanner, write)
         yield from scanner.expect(self._other_end)
+        return ""
 
-    def _string(self, scanner: Scanner, write: Write) -> Reading[None]:
+    def _string(self, scanner: Scanner, write: Write) -> Reading[str]:
+        pieces: list[str] = []
+
+        def write_text(text: str) -> None:
+            pieces.append(text)
+            write(self._literals.escaped(text))
+
         write('"')
-        yield from self._raw_text(scanner, lambda text: write(self._literals.escaped(text)))
+        yield from self._raw_text(scanner, write_text)
         write('"')
+        return "".join(pieces)
 
     def _raw_text(self, scanner: Scanner, write: Write) -> Reading[None]:
         """Pass on a value's text up to its closer.
 
         Where the call seems to end, it does only if no such end comes again before the next call.
         """
-        if not (end := (yield from scanner.until(self._string_end, write))):
+        last = ""
+
+        def write_text(text: str) -> None:
+            nonlocal last
+            last = text[-1]
+            write(text)
+
+        end = yield from scanner.until(self._string_end, write_text)
+        # Without its closer, a space or a tag at a value's end may be the format's.
+        if not end or (not end[0] and (last.isspace() or last == ">")):
             raise Malformed
         while end["last"] is not None:
             after: list[str] = []
@@ -133,5 +174,5 @@ def _after_parameters(form: CallFormat, patterns: Patterns) -> tuple[str, str]:
     if form.closer.strip():
         ends.append(patterns.marker(form.closer))
     if form.between:
-        ends.append(patterns.shared(form.closer, form.between))
+        ends.append(patterns.shared(form.closer, form.between) + r'(?![\w\[{"])')
     return any_of(after_text + next_in_list), LAYOUT + any_of(ends)

@@ -1,7 +1,9 @@
 """Splits a reply into reasoning, text and tool calls, with the same result for any split."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
 from typing import Literal
 
 import regex
@@ -23,6 +25,7 @@ _NOTHING = Pattern("(*FAIL)")
 _LINE_BREAKS = Pattern(r"\n{0,2}")
 _CHARACTER = Pattern(f"{LAYOUT}(?!{END}).?")
 _END = Pattern(END)
+_TURN_END = Pattern(LAYOUT + STOPPED)
 # What turns out to be no call is read again, as it may hold one. A reply with many openers that
 # all run on to its end would take quadratic time, so it is read at most about this often.
 _MOST_READINGS, _FREE_CHARACTERS = 4, 10_000
@@ -35,7 +38,7 @@ class Piece(Struct, gc=False):
     text: str
     start: int = 0
     end: int = 0
-    """For the kind `text`, where it stands in all that was fed."""
+    """Where a `text` stands in all that was fed. A `call` has only its start."""
 
 
 class Syntax:
@@ -49,6 +52,8 @@ class Syntax:
         self.reasoning_opener = Pattern(patterns.after_layout(reasoning.opener))
         self.before_reasoning = Pattern(optional(trailing_space(reasoning.opener)))
         self.reasoning_closer = Pattern(patterns.closer(reasoning.closer))
+        heads = any_of(each.first_head.source for each in self.calls if each.form.opener.strip())
+        self.closer_or_call = Pattern(f"{patterns.closer(reasoning.closer)}|(?P<call>(?={heads}))")
         self.after_reasoning = Pattern(optional(trailing_space(reasoning.closer)))
         self.gap_when_off = Pattern(optional(reasoning.gap_when_off))
 
@@ -92,6 +97,8 @@ class Expectation:
     """The text is under a constraint, so a marker in it is data, and its whitespace counts."""
     tools: Schemas = field(default_factory=dict)
     streams_calls: bool = True
+    has_grammar: bool = False
+    """A grammar guides the calls, and so vouches for none inside the reasoning."""
 
 
 class ReplyParser:
@@ -111,7 +118,7 @@ class ReplyParser:
         """Whether a call has begun, and its arguments have not become a whole object."""
         self.is_done = False
         """Whether the reply has had no call, and all further text would pass through unchanged."""
-        self._has_called = False
+        self._has_called = self._has_answered = False
         self._read_in_vain = 0
         self._no_calls_before = 0
         self._reading = self._reply()
@@ -166,10 +173,38 @@ class ReplyParser:
         syntax, scanner = self._syntax, self._scanner
         self.in_reasoning = True
         yield from scanner.take(syntax.before_reasoning)
-        yield from scanner.until(syntax.reasoning_closer, self._add_reasoning)
+        may_call = self._readers and not (self._expected.has_grammar or self._has_answered)
+        end = syntax.closer_or_call if may_call else syntax.reasoning_closer
+        found = yield from scanner.until(end, self._add_reasoning)
+        held: list[str] = []
+        if found and may_call and found["call"] is not None:
+            yield from scanner.until(syntax.reasoning_closer, held.append)
         self.in_reasoning = False
+        if held and (yield from scanner.peek(_TURN_END)):
+            self._add_last_calls("".join(held))
+        elif held:
+            self._add_reasoning("".join(held))
         is_constrained = self._expected.is_constrained
         yield from scanner.take(syntax.after_reasoning if is_constrained else _LINE_BREAKS)
+
+    def _add_last_calls(self, reasoning: str) -> None:
+        """Take the calls from the reasoning of a turn that has nothing else, as the model meant them.
+
+        Of several runs of calls, the others were drafts if the last ends the turn. Else none counts.
+        """
+        expected = replace(self._expected, start="text", may_reason=False, streams_calls=False)
+        parser = ReplyParser(self._syntax, expected)
+        pieces = parser.feed(reasoning) + parser.end(cut=False)
+        pieces = [each for each in pieces if each.kind != "text" or each.text.strip()]
+        runs = [list(run) for _, run in groupby(pieces, key=lambda each: each.kind == "text")]
+        call_runs = [run for run in runs if run[0].kind == "call"]
+        if not call_runs or (len(call_runs) > 1 and call_runs[-1] is not runs[-1]):
+            self._add_reasoning(reasoning)
+            return
+        calls = call_runs[-1]
+        after = "" if calls is runs[-1] else reasoning[runs[-1][0].start :]
+        self._add_reasoning(reasoning[: calls[0].start] + after)
+        self._pieces += calls
 
     def _text(self) -> Reading[None]:
         """Read a text, up to its closer or through the calls that follow it."""
@@ -202,7 +237,8 @@ class ReplyParser:
         scanner, expected = self._scanner, self._expected
         if scanner.offset < self._no_calls_before or not (yield from scanner.peek(head)):
             return False
-        call = Call(self._begin_call, self._add_arguments, streams=expected.streams_calls)
+        begin = partial(self._begin_call, scanner.offset)
+        call = Call(begin, self._add_arguments, streams=expected.streams_calls)
         scanner.mark()
         self.in_call = True
         try:
@@ -225,10 +261,10 @@ class ReplyParser:
         if self._read_in_vain > _MOST_READINGS * failed_at + _FREE_CHARACTERS:
             self._no_calls_before = failed_at
 
-    def _begin_call(self, name: str) -> None:
-        self._has_called = True
+    def _begin_call(self, start: int, name: str) -> None:
+        self._has_called = self._has_answered = True
         self._scanner.unmark()
-        self._pieces.append(Piece("call", name))
+        self._pieces.append(Piece("call", name, start))
 
     def _add_arguments(self, text: str) -> None:
         self._pieces.append(Piece("arguments", text))
@@ -237,5 +273,6 @@ class ReplyParser:
         self._pieces.append(Piece("reasoning", without_symbols(text)))
 
     def _add_text(self, text: str, start: int | None = None) -> None:
+        self._has_answered = True
         start = self._scanner.passed_from if start is None else start
         self._pieces.append(Piece("text", without_symbols(text), start, start + len(text)))

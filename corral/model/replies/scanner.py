@@ -26,6 +26,7 @@ class Pattern:
     """A regular expression that can also tell whether more text could change its match."""
 
     def __init__(self, source: str) -> None:
+        self.source = source
         self.whole = regex.compile(source, regex.DOTALL)
         # This never matches, but it matches in part wherever an attempt runs into the text's end.
         self.undecided = regex.compile(f"(?>{source})(*FAIL)", regex.DOTALL)

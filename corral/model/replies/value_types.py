@@ -44,6 +44,12 @@ def allowed_for(root: dict[str, Any] | None, key: str) -> Allowed:
     return Allowed(ANY_TYPE.intersection(types) or ANY_TYPE, constants)
 
 
+def listed_keys(root: dict[str, Any] | None) -> set[str]:
+    """Return the parameters that a schema names."""
+    objects = [each for each in _branches([root], root) if _has(each, "properties", dict)]
+    return {key for each in objects for key in each["properties"]}
+
+
 def referred(root: Any, reference: Any) -> Any:
     """Return what a `$ref` within the schema points to, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):
