@@ -122,7 +122,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql prometheus $(MORE_PROGRAMS); do \
+	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql /usr/sbin/pgbouncer:pgbouncer prometheus $(MORE_PROGRAMS); do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

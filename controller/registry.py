@@ -14,31 +14,28 @@ from corral.protocol.membership import (
     Snapshot,
     WorkerInfo,
     models_of,
-    same_model,
 )
 
 
 def check_admission(newcomer: WorkerInfo, members: list[WorkerInfo]) -> None:
     """Refuse a worker if one of its names is already served with another model.
 
-    A higher generation may take the name over, and so may the same model with its images.
+    A higher generation may take the name over.
     """
-    identities = same_model(newcomer.identities, members)
     for member in members:
         if (
             member.state != "draining"
             and member.generation >= newcomer.generation
             # Both were let in before a controller restarted, in the middle of an update.
             and not (newcomer.state != "loading" and member.generation > newcomer.generation)
-            and not (newcomer.adds_images_to(member) or member.adds_images_to(newcomer))
-            and (conflict := _conflict(newcomer, member, member.has_any(identities)))
+            and (conflict := _conflict(newcomer, member))
         ):
             raise RevisionConflict(
                 f"{conflict}, or --generation {member.generation + 1} to take the name over."
             )
 
 
-def _conflict(newcomer: WorkerInfo, member: WorkerInfo, is_same_model: bool) -> str | None:
+def _conflict(newcomer: WorkerInfo, member: WorkerInfo) -> str | None:
     """Describe a name under which two workers would serve different models, if there is one."""
     ours, theirs = ({each.name: each.digest for each in w.adapters} for w in (newcomer, member))
     for name in newcomer.all_names:
@@ -47,7 +44,7 @@ def _conflict(newcomer: WorkerInfo, member: WorkerInfo, is_same_model: bool) -> 
         if ours.get(name) != theirs.get(name):
             other = "another adapter" if name in theirs else "a whole model"
             return f"{name} is already served as {other}. Give this one another name"
-        if not is_same_model:
+        if newcomer.revision != member.revision:
             return (
                 f"{name} is already served in another revision, which differs in "
                 f"{_differences(newcomer.sources, member.sources)}. Pass another --name"
@@ -63,8 +60,8 @@ def names_to_claim(
         return []
     known = {model.name: model for model in models}
 
-    def rank(worker: WorkerInfo) -> tuple[bool, int, bool]:
-        return worker.state == "ready", *worker.precedence
+    def rank(worker: WorkerInfo) -> tuple[bool, int]:
+        return worker.state == "ready", worker.generation
 
     return [
         replace(model, created=known[model.name].created if model.name in known else now)
@@ -100,9 +97,7 @@ def take_snapshot(
 def _served_by(worker: WorkerInfo) -> list[ModelInfo]:
     if not worker.names:
         return []
-    first = ModelInfo(
-        worker.names[0], worker.revision, worker.context_length, created=0, content=worker.content
-    )
+    first = ModelInfo(worker.names[0], worker.revision, worker.context_length, created=0)
     return models_of(worker.names, worker.adapters, first)
 
 

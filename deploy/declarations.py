@@ -80,8 +80,8 @@ class Declaration:
         return [model.name for model in self.description.models]
 
     @property
-    def identities(self) -> frozenset[str]:
-        return self.description.models[0].identities
+    def revision(self) -> str:
+        return self.description.profile.revision
 
     @property
     def current_error(self) -> str:
@@ -129,7 +129,7 @@ class Declarer:
         return not declaration.current_error and any(map(waiting.get, declaration.names))
 
     def has_ready_worker(self, declaration: Declaration) -> bool:
-        return any(each.has_any(declaration.identities) for each in self._ready(declaration))
+        return any(each.revision == declaration.revision for each in self._ready(declaration))
 
     def is_published(self) -> bool:
         """Return whether the controller lists every declaration as it is now."""

@@ -266,7 +266,8 @@ def _check_names(models: list[ModelSection]) -> list[ModelSection]:
     """Refuse a name that is used twice, unless it is a further name of two copies of one model."""
 
     def identity(model: ModelSection) -> list[Any]:
-        return [model.model, *(getattr(model, each.name) for each in flat_fields(ProfileSettings))]
+        names = ["model", "quantize", *(each.name for each in flat_fields(ProfileSettings))]
+        return [getattr(model, name) for name in names]
 
     names = Counter(name for model in models for name in model.all_names)
     for name in (name for name, count in names.items() if count > 1):
@@ -279,7 +280,7 @@ def _check_names(models: list[ModelSection]) -> list[ModelSection]:
         if any(identity(each) != identity(sharing[0]) or not each.scaling.min for each in sharing):
             raise ValueError(
                 f"has two models named {name}, which is only for copies that always run and have "
-                "the same model, revision, template and stop ids"
+                "the same model, revision, quantization, template and stop ids"
             )
     return models
 

@@ -31,7 +31,6 @@ async def run_worker(
     listener: Listener,
     url: str,
     stop: Stop,
-    content: str = "",
     adapters: tuple[Adapter, ...] = (),
     on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
@@ -46,7 +45,6 @@ async def run_worker(
         sources=profile.sources,
         generation=settings.generation,
         context_length=engine.context_length,
-        content=content,
         adapters=adapters,
     )
     heartbeat = Heartbeat(controllers, worker, profile)

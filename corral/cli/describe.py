@@ -32,21 +32,19 @@ def describe(
 
     block_torch_import(settings.profile)
     readings: dict[str, ModelFiles] = {}
+    printed: set[str] = set()
     for entry in _entries(settings, also or []):
-        same = readings.get(repr(entry.profile))
         with redirect_stdout(sys.stderr):  # A model's own code may print.
-            files = read_model(model, entry, same)
-        readings[repr(entry.profile)] = files
-        names = model_names(model, entry)
-        first = ModelInfo(
-            names[0],
-            files.profile.revision,
-            choose_context(files.profile, entry.engine.max_context),
-            created=int(time.time()),
-            content=files.content,
-        )
-        models = models_of(names, files.adapters, first)
-        described = DescribedEntry(None if same else files.profile, models)
+            if repr(entry.profile) not in readings:
+                readings[repr(entry.profile)] = read_model(model, entry.profile)
+            files = readings[repr(entry.profile)]
+            adapters = files.adapters(entry)
+        profile, names = files.served_profile(entry), model_names(model, entry)
+        context = choose_context(profile, entry.engine.max_context)
+        first = ModelInfo(names[0], profile.revision, context, created=int(time.time()))
+        is_new = profile.revision not in printed
+        described = DescribedEntry(profile if is_new else None, models_of(names, adapters, first))
+        printed.add(profile.revision)
         sys.stdout.buffer.write(msgspec.json.encode(described) + b"\n")
         sys.stdout.flush()
 

@@ -66,7 +66,8 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     from corral.gateway.prompt.conversation import Conversation, Message
     from corral.gateway.prompt.model import Model
     from corral.model.checkpoint import Checkpoint
-    from corral.model.profile_builder import block_torch_import, build_profile
+    from corral.model.profile_builder import block_torch_import
+    from corral.model.reading import ModelFiles
     from corral.model.tokenizer import joined
     from corral.workers.engines.preflight import Preflight
 
@@ -74,7 +75,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     preflight = Preflight(checkpoint, settings)
     if not preflight.needs_torch:
         block_torch_import(settings.profile)
-    profile = build_profile(checkpoint, settings.profile)
+    profile = ModelFiles.read(checkpoint, settings.profile).served_profile(settings)
     refusal = preflight.refusal(profile)
     model = Model(profile)
     tokenizer, sample, tools, reply_format = model.tokenizer, None, None, None

@@ -10,8 +10,8 @@ from typing import TextIO
 
 # All control characters but the tab and the line break. Every escape sequence begins with one.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# Those that json leaves as they are, and half surrogate pairs, which UTF-8 cannot hold.
-_UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\ud800-\udfff]")
+# Those that json leaves as they are, line separators, and what UTF-8 cannot hold.
+_UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 # Spreadsheets may skip leading space, and in East Asian locales they take the wide signs too.
 _FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@－＝＋＠]")
 _NUMBER = re.compile(r" *[-+](\d+([.,]\d+)*|\.\d+)([eE][-+]?\d+)?%?", re.ASCII)

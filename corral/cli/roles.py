@@ -130,21 +130,21 @@ def worker(
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
     tell_parent("url", url or listener.url)
     log.info("Reading %s", model)
-    files = read_model(model, settings)
-    engine = create_engine(files.checkpoint, files.profile, settings)
+    files = read_model(model, settings.profile)
+    profile, adapters = files.served_profile(settings), files.adapters(settings)
+    engine = create_engine(files.checkpoint, profile, settings)
 
     async def run() -> None:
         beating = asyncio.create_task(sentinel.run())
         await run_worker(
             engine,
-            files.profile,
+            profile,
             settings,
             controllers=controllers,
             listener=listener,
             url=url or listener.url,
             stop=stop_on_signal(),
-            content=files.content,
-            adapters=files.adapters,
+            adapters=adapters,
             on_loaded=sentinel.loaded,
         )
         beating.cancel()

@@ -32,7 +32,7 @@ def set_up_logging(*, as_json: bool) -> None:
     handler.setFormatter(
         _JsonFormatter()
         if as_json
-        else _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+        else _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
     )
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("corral").setLevel(logging.INFO)

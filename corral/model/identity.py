@@ -1,4 +1,4 @@
-"""Tells whether two checkpoints hold the same weights."""
+"""Gives a model its revision, which is a digest of all that changes its answers."""
 
 import hashlib
 import json
@@ -6,83 +6,115 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from corral.errors import SetupError
 from corral.model import hub
 from corral.model.checkpoint import Checkpoint
-from corral.model.weights import FORMS, find_weights, form_of, matching
+from corral.model.weights import find_weights
 from corral.protocol.profile import Profile
+from corral.settings import EngineSettings
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_ADAPTER = "adapter_model.*"
+_WEIGHT_ENDINGS = (".safetensors", ".bin")
+# All other arguments decide only how fast a model runs, or how its floating-point numbers round.
+_ARGUMENTS_THAT_CHANGE_ANSWERS = {
+    "calculate_kv_scales",
+    "disable_sliding_window",
+    "hf_config_path",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "load_format",
+    "mm_processor_kwargs",
+    "model_weights",
+    "override_generation_config",
+    "pooler_config",
+    "quantization",
+    "quantization_config",
+}
 
 
-def quick_identity(checkpoint: Checkpoint) -> str:
-    """Return the hub commit or, for a folder, a digest of samples of the weights.
-
-    A profile's revision is made from this, so a change would part new workers from released ones.
-    """
-    if checkpoint.commit:
-        return checkpoint.commit
-    # Training changes whole tensors, so a thousand samples across each file tell two apart.
-    digest = hashlib.sha256()
-    for path in _sampled_files(checkpoint):
-        size = path.stat().st_size
-        digest.update(f"{path.name} {size}".encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // 1000, 4096)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
+def digest(content: object) -> str:
+    """Return a short digest of bytes, or of a value as JSON."""
+    if not isinstance(content, bytes):
+        content = json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
-def content_digest(checkpoint: Checkpoint, profile: Profile, *, with_code: bool) -> str:
-    """Return a digest of everything that decides a model's answers, wherever it came from.
+def with_sources(profile: Profile, more: dict[str, str]) -> Profile:
+    """Return the profile with further sources, and the revision that they all make."""
+    sources = profile.sources | more
+    return replace(profile, sources=sources, revision=digest(sources))
+
+
+def weight_sources(checkpoint: Checkpoint, *, with_code: bool) -> dict[str, str]:
+    """Return the identity of a model's weights and further layers, wherever they came from.
 
     A hub model's weights need not be downloaded for this. A folder's are read once.
     """
-    # The settings of an embedding model's further layers, and of an adapter.
-    others = ["[0-9]_*/*.json", "adapter_config.json", _ADAPTER, *(["*.py"] if with_code else [])]
-    parts = [
-        profile.sources | {"weights": _weights(checkpoint)},
-        _blob_ids(checkpoint, _files(checkpoint, others)),
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    names = set(checkpoint.file_sizes())
+    small = checkpoint.folder.rglob("*.json")
+    names |= {path.relative_to(checkpoint.folder).as_posix() for path in small}
+    modules = _module_folders(checkpoint)
+    others = {
+        name
+        for name in names
+        if name.startswith(("adapter_config.", "adapter_model."))
+        or (name.startswith(modules) and name.endswith((".json", *_WEIGHT_ENDINGS)))
+        or (with_code and name.endswith(".py"))
+    }
+    sources = {"weights": _files_digest(checkpoint, _weight_names(checkpoint))}
+    if others:
+        sources["further layers and code"] = _files_digest(checkpoint, _once_each(others))
+    return sources
 
 
-def _sampled_files(checkpoint: Checkpoint) -> list[Path]:
-    """Return the weights of the usual names, as released workers do, or else an index's files."""
-    if _files(checkpoint, list(FORMS)):
-        return _files(checkpoint, [*FORMS, _ADAPTER])
-    loaded = [checkpoint.folder / name for name in _loaded_names(checkpoint)]
-    return [*loaded, *_files(checkpoint, [_ADAPTER])]
+def engine_sources(settings: EngineSettings) -> dict[str, str]:
+    """Return those of an engine's settings that change a model's answers."""
+    sources: dict[str, str] = {}
+    if settings.engine == "synthetic":
+        sources["--engine"] = settings.engine
+    if settings.quantize:
+        sources["--quantize"] = settings.quantize
+    for pair in settings.engine_arg:
+        key, _, value = pair.partition("=")
+        key = key.strip().lstrip("-").replace("-", "_")
+        if key.partition(".")[0] in _ARGUMENTS_THAT_CHANGE_ANSWERS and value.strip() != "auto":
+            sources[f"--engine-arg {key}"] = digest(value.strip())  # A value may hold a path.
+    return sources
 
 
-def _weights(checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the id that the hub gives, or would give, each file of the form that is loaded."""
-    if not (loaded := _loaded_names(checkpoint)):
-        return {"unknown": quick_identity(checkpoint)}
-    # Other files of that form count too. They always have, and a digest must not change.
-    names = {*loaded, *matching(checkpoint.file_sizes(), form_of(loaded[0]))}
-    if checkpoint.commit and (listed := hub.listed_files(checkpoint.model, checkpoint.commit)):
-        return {file.path: file.blob_id for file in listed if file.path in names}
-    return _blob_ids(checkpoint, [checkpoint.folder / name for name in names])
-
-
-def _loaded_names(checkpoint: Checkpoint) -> list[str]:
+def _weight_names(checkpoint: Checkpoint) -> set[str]:
     try:
-        return list(find_weights(checkpoint).sizes)
-    except SetupError:  # Counting and the synthetic engine need no weights.
-        return []
+        return set(find_weights(checkpoint).sizes)
+    except SetupError:  # The remote and synthetic engines need no weights.
+        return set()
 
 
-def _files(checkpoint: Checkpoint, patterns: list[str]) -> list[Path]:
-    return sorted(path for pattern in patterns for path in checkpoint.folder.glob(pattern))
+def _module_folders(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Return the folders of the layers that sentence-transformers runs around the model."""
+    try:
+        modules = json.loads((checkpoint.folder / "modules.json").read_bytes())
+        return tuple(f"{module['path']}/" for module in modules if module["path"])
+    except (OSError, ValueError, TypeError, KeyError):  # Loading says what is wrong with it.
+        return ()
 
 
-def _blob_ids(checkpoint: Checkpoint, paths: list[Path]) -> dict[str, str]:
-    names = [path.relative_to(checkpoint.folder).as_posix() for path in paths]
+def _once_each(names: set[str]) -> set[str]:
+    """Leave out the pickled weights of a folder that has safetensors, as loading does."""
+    safe = {Path(name).parent for name in names if name.endswith(".safetensors")}
+    return {name for name in names if not (name.endswith(".bin") and Path(name).parent in safe)}
+
+
+def _files_digest(checkpoint: Checkpoint, names: set[str]) -> str:
+    """Return a digest of files by the ids that the hub gives them, or would give them."""
+    listed = hub.listed_files(checkpoint.model, checkpoint.commit) if checkpoint.commit else []
+    large = {name for name in names if name.endswith(_WEIGHT_ENDINGS)}
+    ids = {file.path: file.blob_id for file in listed if file.path in large}
+    unlisted = sorted(names - ids.keys())
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(_blob_id, paths), strict=True))
+        found = threads.map(_blob_id, (checkpoint.folder / name for name in unlisted))
+        return digest(ids | dict(zip(unlisted, found, strict=True)))
 
 
 def _blob_id(path: Path) -> str:

@@ -1,7 +1,5 @@
-"""Reads a checkpoint's profile from its small files. No weights are loaded."""
+"""Reads a checkpoint's profile from its small files. `reading` adds the weights to its revision."""
 
-import hashlib
-import json
 import logging
 import sys
 from collections.abc import Iterator
@@ -12,13 +10,13 @@ import msgspec
 from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import read_context_length, read_kind, stated_text_config
-from corral.model.identity import quick_identity
+from corral.model.identity import digest
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.processor import processor_files
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.model.weights import adapter_refusal
-from corral.protocol.profile import PROCESSOR_SOURCE, Profile
+from corral.protocol.profile import Profile
 from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
 
@@ -103,13 +101,11 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
                 stop_ids.setdefault(token_id, []).append(origin)
 
     sources = _sources(checkpoint, settings, override)
-    sources |= {name: _digest(content) for name, content in tokenizer_sources.items()}
-    if kind == "rerank":  # Or a profile that commit 6c0bfc4 stored, of another kind, would stand.
-        sources["kind"] = kind
+    sources |= {name: digest(content) for name, content in tokenizer_sources.items()}
     if files:
-        sources[PROCESSOR_SOURCE] = _digest(json.dumps([files, for_images]).encode())
+        sources["processor"] = digest([files, for_images])
     return Profile(
-        revision=_digest(json.dumps(sources, sort_keys=True).encode()),
+        revision=digest(sources),
         sources=sources,
         kind=kind,
         lowercase=bool(sentence_config.get("do_lower_case")),
@@ -189,19 +185,15 @@ def _default_sampling(generation_config: dict[str, Any]) -> Sampling:
 def _sources(
     checkpoint: Checkpoint, settings: ProfileSettings, override: ChosenTemplate | None
 ) -> dict[str, str]:
-    """Return what the revision is made from: the weights, the small files and the overrides."""
-    sources = {"weights": quick_identity(checkpoint)[:16]}
-    for name in _SOURCE_FILES:
+    """Return the small files and the overrides that a revision is made from."""
+    sources = {}
+    for name in (*_SOURCE_FILES, "config_sentence_transformers.json"):
         if (path := checkpoint.folder / name).exists():
-            sources[name] = _digest(path.read_bytes())
+            sources[name] = digest(path.read_bytes())
     if override:
-        sources["--chat-template"] = _digest(json.dumps([override.source, override.stops]).encode())
+        sources["--chat-template"] = digest([override.source, override.stops])
     if settings.tool_format:
         sources["--tool-format"] = settings.tool_format
     if settings.stop_id:
         sources["--stop-id"] = ",".join(map(str, sorted(set(settings.stop_id))))
     return sources
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

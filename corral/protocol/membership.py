@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corral.protocol.features import STANDARD_FEATURES
-from corral.protocol.profile import PROCESSOR_SOURCE
 from corral.protocol.wire import Adapter
 
 HEARTBEAT_SECONDS = 1.0
@@ -30,39 +29,14 @@ class WorkerInfo(Struct, frozen=True):
     context_length: int
     cache_tokens: int = 0
     """How many tokens its prefix cache holds."""
-    content: str = ""
-    """A digest of the model's content, which is the same for all commits and copies of it."""
     features: tuple[str, ...] = STANDARD_FEATURES
     adapters: tuple[Adapter, ...] = ()
     """Those of its --lora. Each is a model name that any worker of its pool may serve."""
 
     @property
-    def identities(self) -> frozenset[str]:
-        """Its revision and its content. Workers that share either one serve the same model."""
-        return frozenset([self.revision, self.content or self.revision])
-
-    def has_any(self, identities: frozenset[str]) -> bool:
-        return self.revision in identities or self.content in identities
-
-    @property
-    def precedence(self) -> tuple[int, bool]:
-        """Among the workers of one name, the highest decides what the name stands for."""
-        return self.generation, PROCESSOR_SOURCE in self.sources
-
-    def adds_images_to(self, other: "WorkerInfo") -> bool:
-        """Return whether the other has this model for text alone, as workers of 6c0bfc4 do."""
-        for_text = {key: value for key, value in self.sources.items() if key != PROCESSOR_SOURCE}
-        return PROCESSOR_SOURCE in self.sources and other.sources == for_text
-
-    @property
     def all_names(self) -> tuple[str, ...]:
         """Its model's names and its adapters'."""
         return (*self.names, *(adapter.name for adapter in self.adapters))
-
-
-def same_model(identities: frozenset[str], workers: Iterable[WorkerInfo]) -> frozenset[str]:
-    """Return a model's identities, with the others under which these workers know it."""
-    return identities.union(*(w.identities for w in workers if w.has_any(identities)))
 
 
 class ModelInfo(Struct, frozen=True):
@@ -77,7 +51,6 @@ class ModelInfo(Struct, frozen=True):
     created: int
     provisional: bool = False
     """No worker has been ready under this name, so it ends with the workers that are loading."""
-    content: str = ""
     adapter: Adapter | None = None
     base: str = ""
     """For an adapter: the name whose workers serve it."""
@@ -85,10 +58,6 @@ class ModelInfo(Struct, frozen=True):
     """A request that finds no worker waits, and one is started for it."""
     error: str = ""
     """Why its worker failed to load, until that is tried again."""
-
-    @property
-    def identities(self) -> frozenset[str]:
-        return frozenset([self.revision, self.content or self.revision])
 
 
 def models_of(

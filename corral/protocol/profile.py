@@ -10,8 +10,6 @@ Kind = Literal["generation", "embedding", "rerank"]
 
 # The context length of a model that states none, as recurrent models do.
 UNSTATED_CONTEXT = 8192
-# The key of `sources` that only a model which can see has.
-PROCESSOR_SOURCE = "processor"
 
 
 class Profile(Struct, frozen=True, kw_only=True):

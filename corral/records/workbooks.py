@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import Any
 
 from python_calamine import (
     CalamineError,
@@ -87,7 +88,7 @@ def _rows(sheet: CalamineSheet) -> list[Row]:
             f"{last_column + 1}; the limit is {_MAX_CELLS:,} cells. Delete what lies outside "
             "its table, or save it as CSV."
         )
-    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows: Any = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     return [(line, list(map(_cell_text, row))) for line, row in enumerate(rows, 1)]
 
 

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 import platformdirs
 from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from corral.errors import (
     CommitUnconfirmed,
@@ -23,6 +23,7 @@ from corral.errors import (
     StoreUnavailable,
     first_line,
 )
+from corral.runtime.postgres import postgres_engine
 from corral.runtime.sqlite import SqliteFile
 from corral.runtime.turns import FairSemaphore
 from corral.settings import NO_DATABASE
@@ -244,7 +245,7 @@ class Database(Queries):
         scheme, _, rest = url.partition("://")
         match scheme.partition("+")[0]:
             case "postgres" | "postgresql":
-                return _postgres_engine(f"postgresql://{rest}")
+                return postgres_engine(f"postgresql://{rest}", _TIMEOUT_SECONDS)
             case "sqlite" if rest.startswith("/") and rest not in ("/", "/:memory:"):
                 self._file = SqliteFile(Path(rest[1:]).expanduser().absolute())
                 return self._file.create_engine(lock_seconds=_TIMEOUT_SECONDS / 2)
@@ -266,33 +267,3 @@ async def _give_up(transaction: _Transaction, task: asyncio.Task[Any]) -> None:
 
 def _no_answer() -> StoreUnavailable:
     return StoreUnavailable(f"The database did not answer in {_TIMEOUT_SECONDS} seconds.")
-
-
-def _postgres_engine(url: str) -> AsyncEngine:
-    try:
-        import asyncpg
-    except ImportError as error:
-        raise SetupError.missing_extra("A PostgreSQL database", "postgres") from error
-
-    async def connect() -> Any:
-        # A gateway that freezes in a transaction must not keep its jobs' rows locked.
-        settings = {"idle_in_transaction_session_timeout": f"{_TIMEOUT_SECONDS}s"}
-        try:
-            return await asyncpg.connect(url, server_settings=settings)
-        except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-            raise ConnectionError(first_line(error)) from error
-        except (
-            ValueError,
-            OverflowError,
-        ) as error:  # Its message may quote a part of the password.
-            raise SetupError(
-                "--database is not a valid URL. Check its port, and percent-encode its password."
-            ) from error
-
-    return create_async_engine(
-        "postgresql+asyncpg://",
-        async_creator=connect,
-        hide_parameters=True,
-        max_overflow=0,
-        pool_pre_ping=True,
-    )

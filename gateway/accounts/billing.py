@@ -1,12 +1,18 @@
 """Counts a request's tokens against its key's quotas, in its usage and in the metrics."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from sqlalchemy import Connection
+
+from corral.gateway.accounts.counts import Count
+from corral.gateway.accounts.database_counts import DatabaseCounts
 from corral.gateway.accounts.keys import Key
-from corral.gateway.accounts.ledger import Ledger, Standing
+from corral.gateway.accounts.ledger import Ledger, Standing, amounts_of
 from corral.gateway.accounts.quotas import Account, Demand, Quotas, Reservation, Verdict
-from corral.gateway.accounts.saved_counts import SavedCounts
+from corral.gateway.accounts.redis_counts import RedisCounts
 from corral.gateway.accounts.usage import Entry, UsageLog
 from corral.gateway.metrics import Metrics
 from corral.gateway.output.stream import Usage
@@ -19,6 +25,14 @@ ANYONE = "anyone"
 """The owner of what is stored at a gateway without keys."""
 
 
+class Charge(NamedTuple):
+    """What a job's request has used."""
+
+    key: Key | None
+    entry: Entry
+    usage: Usage
+
+
 class Accounts:
     """A gateway's quotas and usage."""
 
@@ -27,16 +41,21 @@ class Accounts:
     ) -> None:
         self._metrics = metrics
         self.usage = UsageLog(database)
-        self._counts = SavedCounts(database, self.usage.source)
-        self._ledger = Ledger(redis, self._counts)
+        self._counts = DatabaseCounts(database, self.usage.source)
+        self._ledger = Ledger(self._counts, RedisCounts(redis) if redis else None, database.exists)
         self.quotas = Quotas(self._ledger, quota_wait)
         self._saving = asyncio.Lock()
 
-    async def charge(self, key: Key | None, model: str, usage: Usage) -> None:
-        """Count the tokens of a job's request, once its result and its usage are stored."""
-        self.count_in_metrics(model, usage)
-        if key and key.tokens:
-            await self._ledger.spend(key, "tokens", usage.total_tokens)
+    def store(self, connection: Connection, charges: Sequence[Charge]) -> None:
+        """Count jobs' requests in the transaction that stores their results."""
+        self.usage.add(connection, [(each.entry, each.usage) for each in charges])
+        self._counts.store_for_jobs(connection, _amounts(charges))
+
+    async def note_stored(self, charges: Sequence[Charge]) -> None:
+        """Count them in memory and in Redis too, once that transaction is committed."""
+        for each in charges:
+            self.count_in_metrics(each.entry.model, each.usage)
+        await self._ledger.spend(_amounts(charges), is_stored=True)
 
     def count_in_metrics(self, model: str, usage: Usage) -> None:
         amounts = {
@@ -53,12 +72,24 @@ class Accounts:
             await self._counts.save()
             await self.usage.save()
 
+    async def leave(self) -> None:
+        """Tell other gateways that this one counts no more."""
+        await self._counts.leave()
+
+
+def _amounts(charges: Sequence[Charge]) -> dict[Count, int]:
+    amounts = Counter[Count]()
+    for key, _, usage in charges:
+        if key:
+            amounts.update(amounts_of(key, requests=1, tokens=usage.total_tokens))
+    return amounts
+
 
 class Bill:
     """What one request is charged. It is opened when work is sent, and settled at the end.
 
-    A job's request may run more than once, so its bill only reserves tokens. Whoever stores its
-    result charges them.
+    A job's request may run more than once, so its bill only reserves. Whoever stores its result
+    charges for it.
     """
 
     def __init__(self, accounts: Accounts, *, only_reserves: bool) -> None:
@@ -87,7 +118,8 @@ class Bill:
         if account := self._accounts.quotas.account(key):
             self._account = account
             self._reservation = Reservation(demand, usage, is_for_job=self._only_reserves)
-            self._accept(await account.admit(self._reservation, is_new_request=not self.is_counted))
+            is_new = self._only_reserves or not self.is_counted
+            self._accept(await account.admit(self._reservation, is_new_request=is_new))
         self.model, self.usage, self.is_counted = model, usage, True
         if not self._only_reserves:
             owner, name = (key.owner_id, key.name) if key else (ANYONE, "")

@@ -4,33 +4,23 @@ import asyncio
 import functools
 import logging
 import math
-import secrets
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TypeVar
 
 from limits import RateLimitItem, parse_many
-from limits.aio.storage import MemoryStorage, RedisStorage
-from limits.aio.strategies import FixedWindowRateLimiter
 
+from corral.gateway.accounts.counts import UNITS, Count, SharedCounts, Spent, Unit
+from corral.gateway.accounts.database_counts import DatabaseCounts
 from corral.gateway.accounts.keys import Key
-from corral.runtime.redis import KEY_PREFIX
-
-if TYPE_CHECKING:
-    from redis.asyncio import Redis
+from corral.gateway.accounts.redis_counts import RedisCounts
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Unit = Literal["tokens", "requests"]
-_Count = tuple[RateLimitItem, str, Unit]
 
-_UNITS: tuple[Unit, ...] = ("tokens", "requests")
 _PAUSE_SECONDS = 1.0
-# After this, the reservations of a gateway that died stop counting.
-_LEASE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -54,103 +44,95 @@ class Standing:
 
 
 class Ledger:
-    """Counts both in Redis and in this process.
+    """Counts in this process, and shares its counts through Redis or else the database.
 
-    While Redis is unreachable, this gateway's own counts decide.
+    While that is unreachable, what this gateway knows decides.
     """
 
-    def __init__(self, redis: "Redis | None", local: MemoryStorage) -> None:
+    def __init__(self, own: DatabaseCounts, redis: RedisCounts | None, has_database: bool) -> None:
+        self._own = own
         self._redis = redis
-        self._gateway_id = secrets.token_hex(8).encode()
-        self._local = FixedWindowRateLimiter(local)
-        if redis:
-            pool: Any = redis.connection_pool
-            storage = RedisStorage(
-                "async+redis://",
-                implementation="redispy",
-                connection_pool=pool,
-                key_prefix=f"{KEY_PREFIX}:quota",
-            )
-            self._shared = FixedWindowRateLimiter(storage)
-        self._skip_redis_until = 0.0
-        self._unshared = Counter[tuple[_Count, int]]()
-        """What Redis has missed, by the count and the end of its window."""
+        self._shares_database = has_database and not redis
+        self._alone_until = 0.0
 
     async def standings(self, key: Key) -> list[Standing]:
-        async def read(limiter: FixedWindowRateLimiter) -> list[Standing]:
-            found = []
-            for unit in _UNITS:
-                for quota in _parse(getattr(key, unit)):
-                    renews_at, remaining = await limiter.get_window_stats(quota, key.owner_id, unit)
-                    if remaining == quota.amount:  # A window starts with its first use.
-                        renews_at = time.time() + quota.get_expiry()
-                    found.append(Standing(unit, quota, remaining, renews_at))
-            return found
+        quotas = [(unit, quota) for unit in UNITS for quota in _parse(getattr(key, unit))]
+        totals = await self._add(amounts_of(key, tokens=0, requests=0))
+        standings = []
+        for unit, quota in quotas:
+            spent = totals[Count(key.owner_id, unit, quota.get_expiry())]
+            remaining = max(quota.amount - spent.amount, 0)
+            standings.append(Standing(unit, quota, remaining, spent.expires))
+        return standings
 
-        await self._catch_up()
-        shared = await self._ask_redis(lambda: read(self._shared), otherwise=None)
-        return await read(self._local) if shared is None else shared
+    async def spend(self, amounts: dict[Count, int], *, is_stored: bool = False) -> None:
+        """Count amounts. With `is_stored`, the database has them already."""
+        await self._add(amounts, is_stored=is_stored)
 
-    async def spend(self, key: Key, unit: Unit, amount: int) -> bool:
-        """Count an amount against the key's quotas. Return whether it was within all of them."""
+    async def spend_request(self, key: Key) -> bool:
+        """Count a request if all of the key's quotas have room for it. Return whether they had."""
+        amounts = amounts_of(key, requests=1)
+        totals = await self._add(amounts)
+        for quota in _parse(key.requests):
+            if totals[Count(key.owner_id, "requests", quota.get_expiry())].amount > quota.amount:
+                await self._add(dict.fromkeys(amounts, -1))
+                return False
+        return True
 
-        within = []
-        for quota in _parse(getattr(key, unit)):
-            count: _Count = quota, key.owner_id, unit
-            here = await self._local.hit(*count, cost=amount)
-            shared = await self._spend_in_redis(count, amount)
-            if shared is None and self._redis:
-                renews_at, _ = await self._local.get_window_stats(*count)
-                self._unshared[count, round(renews_at)] += amount
-            within.append(here if shared is None else shared)
-        return all(within)
+    async def share_reserved(self, key: Key, unit: Unit, amount: int) -> int:
+        """Tell other gateways how much this one reserves, and return how much they do."""
+        if self._shares_database:
+            self._own.note_reserved(key.owner_id, unit, amount)
+        others = await self._ask(lambda shared: shared.share_reserved(key.owner_id, unit, amount))
+        return others or 0
 
-    async def share_reserved(self, key: Key, tokens: int) -> int:
-        """Tell other gateways how many tokens this one reserves, and return how many they do."""
+    async def _add(
+        self, amounts: dict[Count, int], *, is_stored: bool = False
+    ) -> dict[Count, Spent]:
+        if not amounts:
+            return {}
+        changes = {count: amount for count, amount in amounts.items() if amount}
+        for count, amount in changes.items():
+            self._own.spend(count, amount, is_stored=is_stored)
+        if totals := await self._ask(lambda shared: shared.add(amounts)):
+            return totals
+        totals = {count: self._own.total(count) for count in amounts}
+        if self._redis:
+            for count, amount in changes.items():
+                self._redis.note_missed(count, amount, totals[count].expires)
+        return totals
 
-        async def exchange(redis: Any) -> int:
-            name, now = f"{KEY_PREFIX}:reserved:{key.owner_id}", time.time()
-            steps = redis.pipeline().hset(name, self._gateway_id, f"{tokens} {now}")
-            *_, entries = await steps.expire(name, _LEASE_SECONDS).hgetall(name).execute()
-            del entries[self._gateway_id]
-            reserved = 0
-            for gateway_id, entry in entries.items():
-                amount, written_at = entry.split()
-                if now - float(written_at) < _LEASE_SECONDS:
-                    reserved += int(amount)
-                else:
-                    await redis.hdel(name, gateway_id)
-            return reserved
-
-        return await self._ask_redis(lambda: exchange(self._redis), otherwise=0)
-
-    async def _spend_in_redis(self, count: _Count, amount: int) -> bool | None:
-        return await self._ask_redis(lambda: self._shared.hit(*count, cost=amount), otherwise=None)
-
-    async def _catch_up(self) -> None:
-        """Tell Redis what was spent while it was away, in windows that have not ended."""
-        while self._unshared:
-            (count, renews_at), amount = self._unshared.popitem()
-            if renews_at > time.time() and await self._spend_in_redis(count, amount) is None:
-                self._unshared[count, renews_at] += amount
-                return
-
-    async def _ask_redis(self, ask: Callable[[], Awaitable[T]], otherwise: T) -> T:
-        if self._redis is None or time.monotonic() < self._skip_redis_until:
-            return otherwise
+    async def _ask(self, question: Callable[[SharedCounts], Awaitable[T]]) -> T | None:
+        """Return the shared store's answer, or None if this gateway is or has to do alone."""
+        shared: SharedCounts | None = self._redis
+        if self._shares_database:
+            await self._own.join()
+            shared = self._own if self._own.has_company else None
+        if shared is None or time.monotonic() < self._alone_until:
+            return None
         try:
             async with asyncio.timeout(_PAUSE_SECONDS):
-                answer = await ask()
-        except Exception as error:  # Whatever is wrong with Redis, requests go on.
-            if not self._skip_redis_until:
+                answer = await question(shared)
+        except Exception as error:  # Whatever is wrong with the store, requests go on.
+            if not self._alone_until:
+                store, cause = "Redis" if self._redis else "The database", type(error).__name__
                 log.warning(
-                    "Redis does not answer (%s); quotas count this gateway alone",
-                    type(error).__name__,
+                    "%s does not answer (%s); quotas count this gateway alone", store, cause
                 )
-            self._skip_redis_until = time.monotonic() + _PAUSE_SECONDS
-            return otherwise
-        self._skip_redis_until = 0
+            self._alone_until = time.monotonic() + _PAUSE_SECONDS
+            return None
+        self._alone_until = 0
         return answer
+
+
+def amounts_of(key: Key, **amounts: int) -> dict[Count, int]:
+    """Return the amount of each named unit, for each count that the key's quotas need."""
+    return {
+        Count(key.owner_id, unit, quota.get_expiry()): amounts[unit]
+        for unit in UNITS
+        if unit in amounts
+        for quota in _parse(getattr(key, unit))
+    }
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,7 +13,6 @@ from corral.errors import (
 from corral.gateway.accounts.keys import Key
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.pool import Pool
-from corral.protocol.profile import Kind
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,9 @@ class AllowedModels:
     def all(self) -> list[Pool]:
         return [pool for pool in self.fleet.pools() if self.allows(pool.name)]
 
-    def find(self, name: str | None, kind: Kind | None = None) -> Pool:
+    def find(self, name: str | None) -> Pool:
         """Return the pool of the named model, or with no name, of the only allowed one."""
-        pool = self.fleet.pool(self.check(self._only_name() if name is None else name))
-        if kind:
-            pool.check_kind(kind)
-        return pool
+        return self.fleet.pool(self.check(self._only_name() if name is None else name))
 
     def check(self, name: str) -> str:
         """Return the name, or refuse it if it is unknown or not allowed."""

@@ -1,7 +1,8 @@
 """Admits a key's requests so that, however many come at once, it overspends by one answer at most.
 
 A request reserves the most that it can use. Its tokens are charged as they are made, and what is
-left of the reservation is freed when it ends.
+left of the reservation is freed when it ends. A job's request reserves its place in the quota of
+requests too, because it is charged only with its result.
 """
 
 import asyncio
@@ -10,8 +11,9 @@ import time
 from dataclasses import dataclass
 
 from corral.errors import QuotaSpent
+from corral.gateway.accounts.counts import UNITS, Unit
 from corral.gateway.accounts.keys import Key
-from corral.gateway.accounts.ledger import Ledger, Standing
+from corral.gateway.accounts.ledger import Ledger, Standing, amounts_of
 from corral.gateway.output.stream import Usage
 from corral.runtime.waiting import wait_at_most
 
@@ -44,8 +46,9 @@ class Reservation:
     final: int | None = None
     """The tokens that it pays for, once it has ended."""
 
-    @property
-    def held(self) -> int:
+    def held(self, unit: Unit) -> int:
+        if unit == "requests":
+            return int(self.is_for_job)
         return max(self.demand.total - self.charged, 0)
 
     @property
@@ -75,7 +78,7 @@ class Account:
         self._reservations: set[Reservation] = set()
         self._line, self._updating = asyncio.Lock(), asyncio.Lock()
         self._freed = asyncio.Event()
-        self._updates: set[asyncio.Task[int]] = set()
+        self._updates: set[asyncio.Task[dict[Unit, int]]] = set()
         self._next_charge: asyncio.TimerHandle | None = None
 
     async def check(self) -> Verdict:
@@ -110,29 +113,33 @@ class Account:
 
     async def _try_to_admit(self, wanted: Reservation, is_new: bool) -> tuple[Verdict, bool]:
         """Return the verdict, and whether a refusal is for reservations alone."""
-        reserved = 0
-        if self.key.tokens:
-            # Shared before it is checked, so of two gateways at least one sees the other's.
-            self._reservations.add(wanted)
-            reserved = await asyncio.shield(self._update_soon()) - wanted.held
+        # Shared before it is checked, so of two gateways at least one sees the other's.
+        self._reservations.add(wanted)
+        everyone = await asyncio.shield(self._update_soon())
+        reserved = {unit: max(everyone[unit] - wanted.held(unit), 0) for unit in UNITS}
         unspent = await self._ledger.standings(self.key)
         unspent = [each for each in unspent if is_new or each.unit == "tokens"]
-        free = [each.less(reserved, "tokens") for each in unspent]
-        final = _spent(unspent) or _too_big(unspent, wanted.demand)
+        free = [each.less(reserved[each.unit], each.unit) for each in unspent]
+        final = (
+            _spent(unspent)
+            or _spent([each for each in free if each.unit == "requests"])
+            or _too_big(unspent, wanted.demand)
+        )
         refusal = (
             final
-            or _past_half(unspent, reserved, wanted)
+            or _past_half(unspent, reserved["tokens"], wanted)
             or self._all_reserved(free, wanted.demand)
         )
-        if not refusal and is_new and not await self._ledger.spend(self.key, "requests", 1):
-            # Another gateway has taken the last one meanwhile.
+        counts_now = is_new and not (refusal or wanted.is_for_job)
+        if counts_now and not await self._ledger.spend_request(self.key):
+            # Another gateway has taken the last one meanwhile, or has tried to.
             free = await self._ledger.standings(self.key)
-            refusal = final = _spent(free) or QuotaSpent("This key's quota of requests is spent.")
+            final = _spent(free)
+            refusal = final or QuotaSpent("This key's quota of requests is spent.")
         if not refusal:
             return Verdict([each.less(1, "requests") for each in free]), False
-        if self.key.tokens:
-            self._reservations.discard(wanted)
-            self._update_soon()
+        self._reservations.discard(wanted)
+        self._update_soon()
         return Verdict(free, refusal), not final
 
     def _all_reserved(self, free: list[Standing], demand: Demand) -> QuotaSpent | None:
@@ -145,23 +152,26 @@ class Account:
                 )
         return None
 
-    def _update_soon(self) -> asyncio.Task[int]:
+    def _update_soon(self) -> asyncio.Task[dict[Unit, int]]:
         self._updates.add(task := asyncio.create_task(self._update()))
         task.add_done_callback(self._updates.discard)
         return task
 
-    async def _update(self) -> int:
+    async def _update(self) -> dict[Unit, int]:
         """Charge what is due, free what has ended, and return what all gateways still reserve."""
         async with self._updating:
             due = {each: each.due for each in self._reservations}
             ended = {each for each in due if each.final is not None}
             if tokens := sum(due.values()):
-                await self._ledger.spend(self.key, "tokens", tokens)
+                await self._ledger.spend(amounts_of(self.key, tokens=tokens))
             for reservation, amount in due.items():
                 reservation.charged += amount
             self._reservations -= ended
-            here = sum(each.held for each in self._reservations)
-            elsewhere = await self._ledger.share_reserved(self.key, here)
+            reserved = dict.fromkeys(UNITS, 0)
+            for unit in UNITS:
+                if getattr(self.key, unit):
+                    here = sum(each.held(unit) for each in self._reservations)
+                    reserved[unit] = here + await self._ledger.share_reserved(self.key, unit, here)
         if ended:
             self._freed.set()
         if self._next_charge:
@@ -169,7 +179,7 @@ class Account:
         if self._reservations:
             loop = asyncio.get_running_loop()
             self._next_charge = loop.call_later(_CHARGE_SECONDS, self._update_soon)
-        return here + elsewhere
+        return reserved
 
 
 class Quotas:
@@ -219,7 +229,7 @@ def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
 def _past_half(standings: list[Standing], reserved: int, wanted: Reservation) -> QuotaSpent | None:
     """Keep half of the unspent tokens from jobs, for live requests. One may always run alone."""
     unspent = [standing.remaining for standing in standings if standing.unit == "tokens"]
-    if wanted.is_for_job and reserved and 2 * (reserved + wanted.held) > min(unspent):
+    if wanted.is_for_job and reserved and 2 * (reserved + wanted.held("tokens")) > min(unspent):
         return QuotaSpent("Running requests reserve half of the tokens that this key has left.")
     return None
 

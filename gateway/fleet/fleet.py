@@ -16,7 +16,7 @@ from corral.gateway.fleet.routing import Router
 from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model
 from corral.protocol.controller_client import ControllerAway, ControllerClient
-from corral.protocol.membership import ModelInfo, Snapshot, same_model
+from corral.protocol.membership import ModelInfo, Snapshot
 from corral.settings import Routing
 
 log = logging.getLogger(__name__)
@@ -69,16 +69,14 @@ class Fleet:
         An adapter stays with the model that it was checked against.
         """
         known = self.known[name]
-        base, revision, identities = known.base or name, known.revision, known.identities
+        base, revision = known.base or name, known.revision
         workers = [link.worker for link in self._links_by_name.get(base, ()) if link.ready]
         if workers and not known.adapter:
-            newest = max(workers, key=lambda worker: worker.precedence)
-            revision, identities = newest.revision, newest.identities
-        identities = same_model(identities, workers)
+            revision = max(workers, key=lambda worker: worker.generation).revision
         if model := self._revisions.models.get(revision):
-            contexts = (w.context_length for w in workers if w.has_any(identities))
+            contexts = (w.context_length for w in workers if w.revision == revision)
             context = min(contexts, default=known.context_length)
-            return Pool(name, model, identities, context, known.created, base, known.adapter)
+            return Pool(name, model, context, known.created, base, known.adapter)
         if fault := self.fault(name):
             raise Unavailable(f"{name} is disabled, because its profile cannot be used: {fault}")
         raise Unavailable(f"The gateway is still loading the profile of {name}.")
@@ -104,7 +102,7 @@ class Fleet:
     def all_links(self, pool: Pool) -> list[Link]:
         """Return the links to a pool's workers, in whatever state."""
         links = self._links_by_name.get(pool.base, ())
-        return [link for link in links if link.worker.has_any(pool.identities)]
+        return [link for link in links if link.worker.revision == pool.model.revision]
 
     def ready_links(self, pool: Pool) -> list[Link]:
         return [link for link in self.all_links(pool) if link.ready]

@@ -21,13 +21,17 @@ class Pool:
 
     name: str
     model: Model
-    identities: frozenset[str]
-    """A worker with any of these revisions or contents serves the same model."""
     context_length: int
     created: int
     base: str
     """The name under which its workers register. Only an adapter's differs from its own."""
     adapter: Adapter | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """What its answers come from: its revision, and the digest of its adapter if it has one."""
+        revision = self.model.revision
+        return f"{revision}+{self.adapter.digest[:16]}" if self.adapter else revision
 
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""

@@ -11,7 +11,7 @@ async def pool_to_run(context: RequestContext, name: str | None, kind: Kind) -> 
     A spent quota is refused here if the request is large. A small one is quicker to prepare than
     the quota is to ask twice.
     """
-    pool = context.models.find(name, kind)
+    pool = context.find_pool(name, kind)
     if not context.threads.is_small:
         await context.bill.check(context.key)
     return pool

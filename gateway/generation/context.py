@@ -11,15 +11,18 @@ from corral.gateway.accounts.billing import ANYONE, Bill
 from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
+from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.timeline import Timeline
 from corral.gateway.generation.services import Services
 from corral.gateway.prompt.content import LoadedImage
+from corral.protocol.profile import Kind
 from corral.runtime.database import Queries
 from corral.runtime.threads import Threads
 
 log = logging.getLogger(__name__)
 
 _MAX_IGNORED = 2000
+_MAX_NAME_LENGTH = 200
 
 
 class RequestContext:
@@ -35,6 +38,9 @@ class RequestContext:
         """It runs with no client attached, on what live requests leave."""
         self.arrived = time.monotonic()
         self.key: Key | None = None
+        self.model = ""
+        """The name that it asks for, whether or not that is served."""
+        self.fingerprint = ""
         self.size = 0
         """The bytes of its body, and of the stored text and the images that it refers to."""
         self.images: dict[str, dict[str, LoadedImage]] = {}
@@ -83,6 +89,15 @@ class RequestContext:
     def awaited_worker_id(self) -> str:
         """The worker that has the request now, or "" if none has."""
         return self.dispatchers[-1].awaited_worker_id if self.dispatchers else ""
+
+    def find_pool(self, name: str | None, kind: Kind | None = None) -> Pool:
+        """Return the pool of the model that the request is for, and note it for the log."""
+        self.model = (name or "")[:_MAX_NAME_LENGTH]
+        pool = self.models.find(name)
+        self.model, self.fingerprint = pool.name, pool.fingerprint
+        if kind:
+            pool.check_kind(kind)
+        return pool
 
     def trace(self, parent: Mapping[str, str]) -> None:
         """Begin the request's span if tracing is on. `report` ends it."""

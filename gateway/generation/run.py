@@ -42,6 +42,8 @@ class Generation:
     ) -> None:
         self.request = request
         self.output = output
+        self.on_start: Callable[[], Awaitable[None]] | None = None
+        """Is awaited at the first token, before any client sees that."""
         self._context = context
         self._build = build
         self._dispatcher: Dispatcher
@@ -80,6 +82,8 @@ class Generation:
             model, waited = self.request.pool.name, time.monotonic() - context.arrived
             context.services.metrics.first_token.labels(model).observe(waited)
             context.services.history.note_first_token(model, waited)
+        if self.on_start:
+            await self.on_start()
 
     def threads(self, delta: Delta | None = None) -> Threads:
         """Return the threads for writing a delta, or else the whole reply."""

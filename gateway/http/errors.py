@@ -69,16 +69,23 @@ async def reraise_http_exception(request: Request, cause: Exception) -> NoReturn
     assert isinstance(cause, HTTPException)
     allowed = (cause.headers or {}).get("Allow")
     if allowed or "route" not in request.scope:
-        error = CorralError(
-            f"There is no route {request.method} {quote(request.scope['path'])}. "
-            + (f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1.")
-        )
+        path = request.scope["path"]
+        advice = f"Use {allowed}." if allowed else _advice_on(path)
+        error = CorralError(f"There is no route {request.method} {quote(path)}. {advice}")
         error.code = "unknown_route"
     else:
         error = CorralError(cause.detail)
         error.code = HTTPStatus(cause.status_code).name.lower()
     error.status = cause.status_code
     raise error
+
+
+def _advice_on(path: str) -> str:
+    if path.startswith("/v1/v1/"):
+        return "This client adds /v1 itself, so take that off its base URL."
+    if path.startswith("/v1/"):
+        return "/openapi.json lists the routes that Corral has."
+    return "OpenAI clients need a base URL that ends in /v1."
 
 
 async def reraise_validation_error(request: Request, cause: Exception) -> NoReturn:

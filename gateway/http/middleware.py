@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import string
 from dataclasses import replace
 from urllib.parse import quote as percent_encode
 
@@ -168,10 +169,12 @@ class _Reply:
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
         worker = context.worker_id or context.awaited_worker_id
+        model = context.model if worker and not context.conceal else ""
         headers = {
             b"x-request-id": context.request_id,
             b"request-id": context.request_id,  # Anthropic's name for it.
             b"x-corral-worker": "" if context.conceal else worker,
+            b"x-corral-model": percent_encode(model, safe=string.punctuation),
             b"x-corral-ignored": ignored,
         }
         for standing in context.bill.tightest_quotas():

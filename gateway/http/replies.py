@@ -18,7 +18,17 @@ def _encode_iterator(items: Iterator[Any]) -> Raw:
     return Raw(b"".join(_list_pieces(items)))
 
 
-encode = json.Encoder(enc_hook=_encode_iterator).encode
+_encoder = json.Encoder(enc_hook=_encode_iterator)
+_LINE_SEPARATORS = {each.encode(): b"\\u%04x" % ord(each) for each in "\x85\u2028\u2029"}
+
+
+def encode(value: Any) -> bytes:
+    """Return JSON that is one line, also for readers that end a line at Unicode's separators."""
+    encoded = _encoder.encode(value)
+    if not encoded.isascii():
+        for separator, escape in _LINE_SEPARATORS.items():
+            encoded = encoded.replace(separator, escape)
+    return encoded
 
 
 def json_reply(content: Any, status: int = 200) -> Response:

@@ -85,7 +85,6 @@ class Attempts:
         context.key = services.keyring.of_owner(job.owner)
         if services.keyring.is_locked and not context.key:
             raise LeaseLost  # Revoked. Without its key, the request would have no limits.
-        context.bill.is_counted = bool(self.context and self.context.bill.is_counted)
         context.trace({})
         return context
 

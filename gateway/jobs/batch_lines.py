@@ -10,7 +10,7 @@ from msgspec import Raw, json
 from sqlalchemy import Connection, Row, bindparam, update
 
 from corral.errors import CorralError, Unavailable
-from corral.gateway.accounts.keys import Key
+from corral.gateway.accounts.billing import Charge
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
@@ -18,7 +18,6 @@ from corral.gateway.jobs.attempts import Attempts
 from corral.gateway.jobs.batch_results import encode_result, line_error
 from corral.gateway.jobs.batch_state import Batch, read_body, read_open_lines, save_batch
 from corral.gateway.jobs.leases import Job, hold
-from corral.gateway.output.stream import Usage
 from corral.gateway.storage.tables import batch_lines
 
 Endpoint = Callable[[RequestContext, bytes], Awaitable[bytes]]
@@ -29,9 +28,7 @@ class _Outcome(NamedTuple):
     number: int
     result: bytes
     has_failed: bool
-    key: Key | None
-    model: str
-    usage: Usage | None
+    charge: Charge | None
 
 
 class LineRunner:
@@ -103,8 +100,10 @@ class LineRunner:
         if context.ignored:
             response["ignored"] = list(context.ignored)
         result = encode_result(row.number, row.custom_id.decode(), response, error)
-        bill = context.bill
-        return _Outcome(row.number, result, bool(error), context.key, bill.model, bill.usage)
+        bill, charge = context.bill, None
+        if bill.usage:
+            charge = Charge(context.key, self._job.entry(bill.model), bill.usage)
+        return _Outcome(row.number, result, bool(error), charge)
 
     async def _store(self, outcomes: list[_Outcome]) -> None:
         reasons = (attempts.waiting_for for attempts in self._running.values())
@@ -112,9 +111,7 @@ class LineRunner:
         if outcomes or waiting_for != self._batch.waiting_for:
             self._batch.waiting_for = waiting_for
             await self._database.write(self._write, outcomes)
-        for outcome in outcomes:
-            if outcome.usage:
-                await self._services.accounts.charge(outcome.key, outcome.model, outcome.usage)
+        await self._services.accounts.note_stored([each.charge for each in outcomes if each.charge])
 
     def _write(self, connection: Connection, outcomes: list[_Outcome]) -> None:
         """Store results and their usage together, so that each is there once or not at all."""
@@ -129,10 +126,10 @@ class LineRunner:
                     for o in outcomes
                 ],
             )
-        charges = [(job.entry(each.model), each.usage) for each in outcomes if each.usage]
-        self._services.accounts.usage.add(connection, charges)
-        for _, usage in charges:
-            batch.usage.add(usage)
+        charges = [each.charge for each in outcomes if each.charge]
+        self._services.accounts.store(connection, charges)
+        for charge in charges:
+            batch.usage.add(charge.usage)
         batch.failed += sum(each.has_failed for each in outcomes)
         batch.completed += sum(not each.has_failed for each in outcomes)
         save_batch(connection, batch)

@@ -3,8 +3,7 @@
 import secrets
 from typing import Any
 
-from msgspec import json
-
+from corral.gateway.http.replies import encode
 from corral.gateway.jobs.batch_state import LineError
 
 
@@ -19,4 +18,4 @@ def encode_result(
     error: LineError | None = None,
 ) -> bytes:
     result = {"id": f"batch_req_{secrets.token_hex(12)}", "custom_id": custom_id, "line": number}
-    return json.encode(result | {"response": response, "error": error}) + b"\n"
+    return encode(result | {"response": response, "error": error}) + b"\n"

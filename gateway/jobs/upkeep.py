@@ -33,6 +33,10 @@ async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]])
         for each in (services.accounts.save, *also_save):
             await each()
 
+    async def save_and_leave() -> None:
+        await save()
+        await services.accounts.leave()
+
     async def check_and_sweep() -> None:
         await services.database.open()  # A newer gateway may have migrated it meanwhile.
         await sweep(services.database.for_job())
@@ -42,7 +46,7 @@ async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]])
     finally:
         await services.accounts.quotas.aclose()
         with contextlib.suppress(StoreUnavailable):
-            await wait_at_most(_START_SECONDS, save())
+            await wait_at_most(_START_SECONDS, save_and_leave())
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], seconds: float) -> None:

@@ -151,6 +151,8 @@ battles = Table(
     Column("created", Double, nullable=False),
     Column("expires", Double, index=True),
     Column("winner", Name),
+    Column("fingerprint_a", Name),
+    Column("fingerprint_b", Name),
 )
 
 # Things whose parts are still to be removed.

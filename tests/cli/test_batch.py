@@ -145,10 +145,12 @@ def test_empty_and_missing_fields_are_pointed_out():
 
 
 def test_json_that_was_cut_has_failed_even_if_it_parses():
-    line = {"response": {"body": {"choices": [{"text": "12", "finish_reason": "length"}]}}}
-    result = read_result(line, as_json=True)
+    body = {"choices": [{"text": "12", "finish_reason": "length"}], "system_fingerprint": "r1"}
+    line = {"response": {"body": body}}
+    assert "Another revision" in read_result(line, "r2", as_json=False).error
+    result = read_result(line, "r1", as_json=True)
     assert (result.answer, "Raise --max-tokens" in result.error) == ("12", True)
-    assert read_result(line, as_json=False).error is None
+    assert read_result(line, "r1", as_json=False).error is None
 
 
 @pytest.mark.parametrize(

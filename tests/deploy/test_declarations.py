@@ -6,7 +6,9 @@ import pytest
 
 from corral.deploy.declarations import Declaration
 from corral.errors import SetupError
+from corral.model.reading import read_model
 from corral.runtime.child import Child
+from corral.settings import ProfileSettings
 from tests.support import models
 
 
@@ -27,8 +29,8 @@ def test_entries_of_one_checkpoint_share_a_process_and_keep_their_own_settings(m
     entries[1:3] = [["--name=x", "--stop-id=7"], ["--name=y", "--name=z", "--stop-id=7"]]
     (first, x, y, *others), processes = read_together(monkeypatch, *entries)
     assert processes == 1 and (x.names, y.names) == (["x"], ["y", "z"])
-    assert first.description.profile == models.profile(models.SMOL)
-    assert x.identities == y.identities != first.identities and 7 in y.description.profile.stop_ids
+    assert first.description.profile == read_model(models.SMOL, ProfileSettings()).profile
+    assert x.revision == y.revision != first.revision and 7 in y.description.profile.stop_ids
     for number, other in enumerate(others, 3):
         (entry,) = other.entries()
         assert (entry.name, entry.context_length) == (f"m{number}", 100 + number)

@@ -6,8 +6,7 @@ import pytest
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.identity import content_digest
-from corral.model.profile_builder import build_profile
+from corral.model.reading import ModelFiles
 from corral.settings import ProfileSettings
 from harness.cluster import Cluster, interrupted, ready, recited
 from harness.processes import CORRAL
@@ -22,7 +21,7 @@ def fetched(model=MODEL, **settings):
 
 
 def content(checkpoint):
-    return content_digest(checkpoint, build_profile(checkpoint, ProfileSettings()), with_code=False)
+    return ModelFiles.read(checkpoint, ProfileSettings()).profile.revision
 
 
 def test_content_is_the_same_for_every_commit_and_copy_until_one_byte_of_weights_differs(

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.model.checkpoint import Checkpoint
-from corral.model.profile_builder import read_profile
+from corral.model.reading import read_model
 from corral.model.tokenizer import load_tokenizer
 from corral.settings import ProfileSettings
 from harness.processes import run
@@ -132,7 +132,7 @@ def test_a_revision_follows_the_weights_the_files_and_the_overrides_but_not_the_
     tiny, tmp_path
 ):
     def revision(folder, **overrides):
-        return read_profile(str(folder), ProfileSettings(**overrides)).revision
+        return read_model(str(folder), ProfileSettings(**overrides)).profile.revision
 
     copy = shutil.copytree(tiny, tmp_path / "copy")
     assert revision(copy) == revision(tiny)

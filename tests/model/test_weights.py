@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.identity import content_digest, quick_identity
+from corral.model.identity import weight_sources
 from corral.model.weights import find_weights
 from tests.support import models
 from tests.support.hub import MODEL
@@ -28,9 +27,8 @@ def folder_of(folder, *names, **texts):
     return Checkpoint.open(str(folder))
 
 
-def identities(checkpoint):
-    content = content_digest(checkpoint, SimpleNamespace(sources={}), with_code=False)
-    return quick_identity(checkpoint)[:16], content
+def identity(checkpoint):
+    return weight_sources(checkpoint, with_code=False)
 
 
 @pytest.mark.parametrize(
@@ -69,40 +67,27 @@ def test_missing_and_damaged_weights_are_refused(tmp_path, texts, reason):
         folder_of(tmp_path / "model", **texts).fetch_weights()
 
 
-@pytest.mark.parametrize(
-    ("names", "texts", "expected"),
-    [
-        (
-            ["model.safetensors", "model.fp16.safetensors", "pytorch_model.bin"],
-            {},
-            ("d816da8e1b7a6ece", "fe9ae0234f4234b4"),
-        ),
-        (
-            ["pytorch_model.bin", "2_Dense/pytorch_model.bin", "adapter_model.bin"],
-            {},
-            ("7387077f6ff2fe14", "a4e377957c7f847e"),
-        ),
-        (
-            ["model-1.safetensors", "model-2.safetensors", "consolidated.safetensors"],
-            {INDEX: index("model-1.safetensors", "model-2.safetensors")},
-            ("21382d6589b32796", "096d03b832fb6d0a"),
-        ),
-    ],
-)
-def test_weights_of_the_usual_names_keep_the_identity_that_running_workers_have(
-    tmp_path, names, texts, expected
-):
-    assert identities(folder_of(tmp_path, *names, **texts)) == expected
+def test_each_layer_of_an_embedder_is_part_of_its_identity(tmp_path):
+    modules = json.dumps([{"path": ""}, {"path": "2_Dense"}, {"path": "router"}])
+    names = ["2_Dense/model.safetensors", "2_Dense/config.json", "router/a/b/config.json"]
+    checkpoint = folder_of(tmp_path, "model.safetensors", *names, **{"modules.json": modules})
+    seen = [identity(checkpoint)]
+    for name in names:
+        (tmp_path / name).write_text("retrained")
+        assert identity(checkpoint) not in seen
+        seen.append(identity(checkpoint))
+    folder_of(tmp_path, "2_Dense/pytorch_model.bin", "eval/results.json")
+    assert identity(checkpoint) == seen[-1]
 
 
 def test_every_file_that_an_index_names_is_part_of_the_identity(tmp_path):
     texts = {INDEX: index("layers-0.safetensors", "layers-1.safetensors")}
     checkpoint = folder_of(tmp_path, "layers-0.safetensors", "layers-1.safetensors", **texts)
-    before = identities(checkpoint)
+    before = identity(checkpoint)
     (tmp_path / "optimizer.safetensors").write_text("no weights")
-    assert identities(checkpoint) == before
+    assert identity(checkpoint) == before
     (tmp_path / "layers-1.safetensors").write_text("retrained")
-    assert not set(identities(checkpoint)) & set(before)
+    assert identity(checkpoint) != before
 
 
 def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content(hub, tmp_path):
@@ -110,14 +95,14 @@ def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content
     folder = models.make_sharded(tmp_path / "sharded", name=names.__getitem__)
     commit = hub.commit(folder, **{"consolidated.safetensors": b"the same again"})
     checkpoint = Checkpoint.open(MODEL)
-    content = identities(checkpoint)[1]
+    content = identity(checkpoint)
     assert not list(hub.snapshot(commit).glob("*.safetensors"))
 
     checkpoint.fetch_weights()
     assert sorted(path.name for path in hub.snapshot(commit).glob("*.safetensors")) == names
-    assert identities(Checkpoint.open(str(folder)))[1] == content
+    assert identity(Checkpoint.open(str(folder))) == content
     hub.commit(folder, **{names[1]: b"retrained"})
-    assert identities(Checkpoint.open(MODEL))[1] != content
+    assert identity(Checkpoint.open(MODEL)) != content
 
 
 @pytest.mark.parametrize("failures", [{}, {"/": 503}], ids=["online", "offline"])

@@ -12,11 +12,9 @@ from sentence_transformers import CrossEncoder
 from tokenizers.processors import RobertaProcessing
 
 from corral.errors import SetupError
-from corral.model import profile_builder
 from corral.model.pairs import cut_longest_first
-from corral.model.profile_builder import read_profile
 from corral.protocol.wire import Submit
-from corral.settings import EngineSettings, ProfileSettings, WorkerSettings
+from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.selection import create_engine
 from harness.random_models import trained_tokenizer
 from tests.support import models
@@ -97,14 +95,6 @@ def test_a_reranker_without_its_head_is_refused(tmp_path):
     models.edit_tensors(tmp_path, lambda old: {k: v for k, v in old.items() if "score" not in k})
     with pytest.raises(SetupError, match=r"lacks 1 weights of a reranker, such as score\.weight"):
         asyncio.run(engine_for(tmp_path).start())
-
-
-def test_a_reranker_has_another_revision_than_the_generator_that_it_was_once_taken_for(
-    tmp_path, monkeypatch
-):
-    revision = read_profile(str(make_reranker(tmp_path, "qwen3")), ProfileSettings()).revision
-    monkeypatch.setattr(profile_builder, "read_kind", lambda checkpoint: "generation")
-    assert read_profile(str(tmp_path), ProfileSettings()).revision != revision
 
 
 def test_a_pair_is_cut_as_the_tokenizer_cuts_it():

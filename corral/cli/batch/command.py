@@ -93,9 +93,7 @@ def batch(
         raise RecordError(f"{file}, {error}") from error
     if not records:
         raise RecordError(f"{file}: every record is empty, so there is nothing to send.")
-    runner = Runner(
-        client, served.endpoint, lines, builder.digest(lines), as_json=schema is not None
-    )
+    runner = Runner(client, served, lines, builder.digest(lines), as_json=schema is not None)
     if cancel:
         _cancel(runner)
         return

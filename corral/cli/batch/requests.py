@@ -34,7 +34,7 @@ class Model:
                 if models
                 else "The gateway has no model yet. `corral status` shows its workers."
             )
-        revision = model["revision"] + (model.get("adapter_digest") or "")
+        revision = model["system_fingerprint"]
         if model["kind"] == "embedding":
             return cls(model["id"], revision, EMBEDDINGS)
         if model["kind"] == "generation":

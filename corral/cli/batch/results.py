@@ -26,11 +26,13 @@ SKIPPED = Result(finish_reason="skipped")
 """The result of a record that has nothing to send."""
 
 
-def read_result(line: dict[str, Any], *, as_json: bool) -> Result:
+def read_result(line: dict[str, Any], revision: str, *, as_json: bool) -> Result:
     """Return the result in one line. With `as_json`, an answer that does not parse has failed."""
     body = (line.get("response") or {}).get("body") or {}
     if error := body.get("error") or line.get("error"):
         return Result(error=without_line_number(error["message"]))
+    if body.get("system_fingerprint") != revision:
+        return Result(error="Another revision had taken the model's name when this record ran.")
     if "data" in body:
         return Result(body["data"][0]["embedding"])
     choice = body["choices"][0]

@@ -13,6 +13,7 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 from corral.cli.batch.progress import Progress
+from corral.cli.batch.requests import Model
 from corral.cli.batch.results import Result, read_result, without_line_number
 from corral.client.errors import ConnectionBroken, Refused, UnexpectedReply, Unreachable
 from corral.client.gateway import GatewayClient
@@ -44,14 +45,14 @@ class Runner:
     def __init__(
         self,
         client: GatewayClient,
-        endpoint: str,
+        model: Model,
         lines: list[bytes],
         digest: str,
         *,
         as_json: bool,
     ) -> None:
         self._client = client
-        self._endpoint = endpoint
+        self._model = model
         self._lines = lines
         self._digest = digest
         self._round = secrets.token_hex(8)
@@ -147,7 +148,7 @@ class Runner:
         content = b"".join(self._lines[index] for index in indexes)
         request = {
             "input_file_id": await self._client.upload("corral-batch.jsonl", content, "batch"),
-            "endpoint": self._endpoint,
+            "endpoint": self._model.endpoint,
             "completion_window": "24h",
             "metadata": {_DIGEST_KEY: self._digest, _ROUND_KEY: self._round},
         }
@@ -213,7 +214,8 @@ class Runner:
                 else:
                     continue
                 if not self._is_answered(index):
-                    self._results[index] = read_result(line, as_json=self._as_json)
+                    revision = self._model.revision
+                    self._results[index] = read_result(line, revision, as_json=self._as_json)
 
     async def _retrying(self, call: Callable[[], Awaitable[T]]) -> T:
         """Repeat a call while the gateway is away. A batch outlives its gateway."""

@@ -62,7 +62,7 @@ class ReplicaSet:
     def can_follow(self, plan: ModelPlan) -> bool:
         """Return whether a new plan differs only in what needs no new workers."""
         ours, theirs = self.plan.declaration, plan.declaration
-        is_same_model = bool(ours and theirs and ours.identities & theirs.identities)
+        is_same_model = bool(ours and theirs and ours.revision == theirs.revision)
         pairs = zip(self.plan.launches, plan.launches, strict=False)
         must_load = plan.scaling.min and not (self.plan.scaling.min or len(self))
         return is_same_model and not must_load and all(old == new for old, new in pairs)

@@ -51,7 +51,7 @@ class ParameterReader:
             call_end += rf"(?![^<>\n]{{1,256}}+{patterns.marker(string.opener)})"
         follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
         string_end = closed = patterns.closer(string.closer) + follow if string else "(*FAIL)"
-        # A model may leave out the last closing tag. Without a quote, nothing shows the value's end.
+        # A model may leave out the last closing tag. Only a quote can show a string's end.
         if isinstance(self._judge, TaggedStrings) and form.closer.strip():
             ends_reply = patterns.closer(parameters.after + form.closer) + LAYOUT + STOPPED
             string_end = f"(?:{closed}|(?={ends_reply}))"

@@ -188,9 +188,9 @@ class ReplyParser:
         yield from scanner.take(syntax.after_reasoning if is_constrained else _LINE_BREAKS)
 
     def _add_last_calls(self, reasoning: str) -> None:
-        """Take the calls from the reasoning of a turn that has nothing else, as the model meant them.
+        """Take the calls from the reasoning of a turn that has nothing else.
 
-        Of several runs of calls, the others were drafts if the last ends the turn. Else none counts.
+        Of several runs of calls, only the last counts, and only if it ends the turn.
         """
         expected = replace(self._expected, start="text", may_reason=False, streams_calls=False)
         parser = ReplyParser(self._syntax, expected)

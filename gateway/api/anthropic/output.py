@@ -64,6 +64,7 @@ class MessageWriter:
             "type": "message",
             "role": "assistant",
             "model": self._generation.request.pool.name,
+            "system_fingerprint": self._generation.request.pool.fingerprint,
             "content": content,
             **self._ending(),
             "usage": _usage(usage),

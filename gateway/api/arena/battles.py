@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, func, select, update
 
@@ -20,40 +20,49 @@ Winner = Literal["a", "b", "tie", "both_bad"]
 _DAYS_TO_VOTE = 30
 
 
+class Contestant(NamedTuple):
+    """A model as it was when a battle began."""
+
+    name: str
+    fingerprint: str | None
+    """None in a battle that an earlier release stored."""
+
+
 @dataclass(frozen=True)
 class Battle:
     """Two models, which only a vote reveals."""
 
     id: str
-    models: dict[Side, str]
+    models: dict[Side, Contestant]
     answered: frozenset[Side] = frozenset()
-    """The sides that have given a whole answer."""
+    """The sides that have begun an answer."""
     winner: Winner | None = None
 
 
 def pair(fleet: Fleet, pools: Iterable[Pool]) -> Battle:
     """Draw two different chat models. One with several names takes part under its first."""
-    names: dict[object, str] = {}
+    contestants: dict[object, Contestant] = {}
     for pool in pools:
         if pool.model.can_chat and fleet.takes_requests(pool):
-            # The same weights on other workers may be quantized, and so count as another model.
+            # The same revision on other workers may run on another engine, which people compare.
             workers = frozenset(link.worker.id for link in fleet.ready_links(pool))
-            adapter = pool.adapter and pool.adapter.digest
-            names.setdefault((pool.model.revision, workers, adapter), pool.name)
-    if len(names) < 2:
-        raise Unavailable(
-            "The arena needs two different chat models, and has "
-            f"{'only ' + next(iter(names.values())) if names else 'none'}."
-        )
-    first, second = secrets.SystemRandom().sample(list(names.values()), 2)
+            contestant = Contestant(pool.name, pool.fingerprint)
+            contestants.setdefault((pool.fingerprint, workers), contestant)
+    able = list(contestants.values())
+    if len(able) < 2:
+        served = f"only {able[0].name}" if able else "none"
+        raise Unavailable(f"The arena needs two different chat models, and has {served}.")
+    first, second = secrets.SystemRandom().sample(able, 2)
     return Battle(new_id("battle_"), {"a": first, "b": second})
 
 
 def add_battle(connection: Connection, owner: str, battle: Battle) -> None:
     now = time.time()
-    row = {"id": battle.id, "owner": owner, "created": now, "expires": now + _DAYS_TO_VOTE * 86400}
+    expires = now + _DAYS_TO_VOTE * 86400
+    row: dict[str, object] = {"id": battle.id, "owner": owner, "created": now, "expires": expires}
     for side, model in battle.models.items():
-        row |= {f"model_{side}": model, f"answered_{side}": False}
+        row[f"model_{side}"], row[f"fingerprint_{side}"] = model
+        row[f"answered_{side}"] = False
     connection.execute(battles.insert(), row)
 
 
@@ -70,7 +79,10 @@ def find_battle(
     answered: dict[Side, bool] = {"a": row.answered_a, "b": row.answered_b}
     return Battle(
         row.id,
-        {"a": row.model_a, "b": row.model_b},
+        {
+            "a": Contestant(row.model_a, row.fingerprint_a),
+            "b": Contestant(row.model_b, row.fingerprint_b),
+        },
         frozenset(side for side in answered if answered[side]),
         row.winner,
     )
@@ -86,15 +98,17 @@ def add_vote(connection: Connection, owner: str, battle_id: str, winner: Winner)
     if battle.winner not in (None, winner):
         raise Conflict(f"This battle already has the vote {battle.winner}.", param="winner")
     if silent := sorted(battle.models.keys() - battle.answered):
-        raise Conflict(f"Model {silent[0].upper()} has not finished an answer yet.")
+        raise Conflict(f"Model {silent[0].upper()} has not answered yet.")
     connection.execute(
         update(battles).where(battles.c.id == battle_id), {"winner": winner, "expires": None}
     )
     return find_battle(connection, owner, battle_id)
 
 
-def count_votes(connection: Connection) -> dict[tuple[str, str, Winner], int]:
+def count_votes(connection: Connection) -> dict[tuple[Contestant, Contestant, Winner], int]:
     """Return the number of everyone's votes, by model A, model B and winner."""
-    groups = battles.c.model_a, battles.c.model_b, battles.c.winner
-    query = select(*groups, func.count()).where(battles.c.winner.is_not(None)).group_by(*groups)
-    return {(a, b, winner): votes for a, b, winner, votes in connection.execute(query)}
+    columns = battles.c
+    sides = columns.model_a, columns.fingerprint_a, columns.model_b, columns.fingerprint_b
+    query = select(*sides, columns.winner, func.count()).where(columns.winner.is_not(None))
+    rows = connection.execute(query.group_by(*sides, columns.winner))
+    return {(Contestant(*row[:2]), Contestant(*row[2:4]), row[4]): row[5] for row in rows}

@@ -1,10 +1,10 @@
 """Writes a side's answer and its errors without anything that names its model."""
 
 import copy
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from corral.errors import (
+    Conflict,
     ContextLengthExceeded,
     CorralError,
     InvalidRequest,
@@ -20,6 +20,8 @@ def conceal(error: CorralError, label: str) -> CorralError:
     match error:
         case QuotaSpent() | StoreUnavailable():
             return error
+        case Conflict():
+            message = f"{label} has been replaced. Start a new battle."
         case ContextLengthExceeded():
             message = f"The conversation is too long for {label}."
         case InvalidRequest():
@@ -34,18 +36,10 @@ def conceal(error: CorralError, label: str) -> CorralError:
 class BlindWriter(ChatWriter):
     """Writes a chat completion under a side's label. It leaves out usage, which is a telltale."""
 
-    def __init__(
-        self, generation: Generation, label: str, on_answer: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, generation: Generation, label: str) -> None:
         super().__init__(generation, streams_usage=False, model=label)
-        self._on_answer = on_answer
 
     async def whole(self) -> dict[str, Any]:
         body = await super().whole()
-        await self._on_answer()
         del body["usage"]
         return body
-
-    async def closing(self) -> bytes:
-        await self._on_answer()
-        return await super().closing()

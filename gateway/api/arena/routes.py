@@ -5,12 +5,14 @@ from functools import partial
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import InvalidRequest
+from corral.errors import Conflict, InvalidRequest
 from corral.gateway.api.arena import battles
 from corral.gateway.api.arena.battles import Battle, Side, Winner
 from corral.gateway.api.arena.blind import BlindWriter, conceal
-from corral.gateway.api.arena.ratings import Rating, rate
+from corral.gateway.api.arena.leaderboard import Standing, rank
 from corral.gateway.api.openai.chat import ChatRequest
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.generations import generation_reply
@@ -32,7 +34,7 @@ class BattleBody(TypedDict):
 
 class Leaderboard(TypedDict):
     votes: int
-    models: list[Rating]
+    models: list[Standing]
 
 
 @router.post("/arena/battles")
@@ -59,11 +61,17 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
     battle = await database.read(battles.find_battle, context.owner, battle_id)
     context.ignore(["model"] * bool(body.model) + ["stream_options"] * body.streams_usage)
     context.conceal = partial(conceal, label=label)
-    request = body.model_copy(update={"model": battle.models[side]})
-    generation = await prepare_generation(context, request.to_request)
-    on_answer = partial(database.write, battles.note_answer, battle.id, side)
-    writer = BlindWriter(generation, label, on_answer)
-    return await generation_reply(generation, writer, stream=body.stream)
+    contestant = battle.models[side]
+
+    async def build(context: RequestContext) -> GenerationRequest:
+        request = await body.model_copy(update={"model": contestant.name}).to_request(context)
+        if contestant.fingerprint not in (None, request.pool.fingerprint):
+            raise Conflict(f"{contestant.name} has been replaced since the battle began.")
+        return request
+
+    generation = await prepare_generation(context, build)
+    generation.on_start = partial(database.write, battles.note_answer, battle.id, side)
+    return await generation_reply(generation, BlindWriter(generation, label), stream=body.stream)
 
 
 @router.post("/arena/battles/{battle_id}/vote")
@@ -77,13 +85,11 @@ async def vote(battle_id: str, body: Vote, context: Context) -> BattleBody:
 async def leaderboard(context: Context) -> Leaderboard:
     """Rate the models from everyone's votes, and list those that the key may use, best first."""
     votes = await context.database.read(battles.count_votes)
-    ratings = await context.threads.run(lambda: rate(votes))
-    return Leaderboard(
-        votes=sum(votes.values()),
-        models=[rating for rating in ratings if context.models.allows(rating["model"])],
-    )
+    served = {pool.name: pool.fingerprint for pool in context.services.fleet.pools()}
+    standings = await context.threads.run(lambda: rank(votes, served, context.models.allows))
+    return Leaderboard(votes=sum(votes.values()), models=standings)
 
 
 def _body(battle: Battle) -> BattleBody:
-    models = battle.models if battle.winner else None
-    return BattleBody(id=battle.id, winner=battle.winner, models=models)
+    names = {side: contestant.name for side, contestant in battle.models.items()}
+    return BattleBody(id=battle.id, winner=battle.winner, models=names if battle.winner else None)

@@ -48,6 +48,7 @@ class Chosen(TypedDict):
     coverage: float
     options: list[ScoredOption]
     usage: dict[str, Any]
+    system_fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
             for text, logprob in zip(body.options, logprobs, strict=True)
         ],
         usage=usage_body(usage),
+        system_fingerprint=pool.fingerprint,
     )
 
 

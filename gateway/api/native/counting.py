@@ -83,7 +83,7 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     An input is a raw prompt or a conversation. `remaining` is negative if the input is longer than
     the context.
     """
-    pool = context.models.find(body.model)
+    pool = context.find_pool(body.model)
     counts, unused = list[int](), set[str]()
 
     def count_some() -> Conversation | None:
@@ -115,7 +115,7 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
 @router.post("/api/v1/token_check")
 async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckReply:
     """Count each prompt's tokens and say whether it fits in the context, as FastChat does."""
-    pools = [context.models.find(item.model) for item in body.prompts]
+    pools = [context.find_pool(item.model) for item in body.prompts]
 
     def check() -> list[TokenCheck]:
         checks = []

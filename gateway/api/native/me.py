@@ -16,6 +16,9 @@ class Me(TypedDict):
     admin: bool
     models: list[str] | None
     """The models that the key is limited to, or null if it may use all."""
+    requests: str | None
+    """The key's quota of requests, such as `60/minute`."""
+    tokens: str | None
     request_limits: dict[str, Any]
     """The limits on a request, under the names of their flags."""
 
@@ -31,5 +34,7 @@ async def me(context: Context) -> Me:
         key=key.name if key else None,
         admin=bool(key and key.admin),
         models=key.models if key else None,
+        requests=key.requests if key else None,
+        tokens=key.tokens if key else None,
         request_limits=limits,
     )

@@ -102,6 +102,7 @@ async def rerank(body: RerankRequest, context: Context) -> Response:
     best = sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     reply = {"id": context.request_id, "model": pool.name, "results": map(result, best)}
+    reply["system_fingerprint"] = pool.fingerprint
     return sized_reply(reply | {"usage": usage}, context.threads)
 
 

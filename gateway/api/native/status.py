@@ -24,6 +24,8 @@ class Health(TypedDict):
 class ModelStatus(TypedDict):
     id: str
     revision: str
+    system_fingerprint: str
+    """As its replies have it: the revision, and for an adapter a part of its digest too."""
     context_length: int
     kind: str
     chat: bool
@@ -129,6 +131,7 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         return ModelStatus(
             id=name,
             revision=known.revision,
+            system_fingerprint=known.revision,
             context_length=known.context_length,
             kind="unknown",
             chat=False,
@@ -143,6 +146,7 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
     return ModelStatus(
         id=name,
         revision=pool.model.revision,
+        system_fingerprint=pool.fingerprint,
         context_length=pool.context_length,
         kind=pool.model.kind,
         chat=pool.model.has_template,

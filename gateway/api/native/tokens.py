@@ -55,7 +55,7 @@ class Detokenized(TypedDict):
 @router.post("/tokenize", response_model=Tokenized)
 async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     """Return the token ids of a raw prompt, or of the chat prompt that `messages` become."""
-    pool = context.models.find(body.model)
+    pool = context.find_pool(body.model)
     tokenizer = pool.model.tokenizer
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
@@ -95,7 +95,7 @@ def _packed(parts: Parts) -> "array[int]":
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
     """Return the text that the token ids spell."""
-    model = context.models.find(body.model).model
+    model = context.find_pool(body.model).model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(
         prompt=await context.threads.run(lambda: decode(model.check_ids(body.tokens, "tokens")))

@@ -33,6 +33,8 @@ class ChoicesWriter(ABC):
             "created": int(time.time()),
             "model": model or request.pool.name,
         }
+        if not model:  # Under another name, the model is a secret.
+            self._head["system_fingerprint"] = request.pool.fingerprint
         # All chunks are the same but for their choice, so the rest is encoded once.
         before = b'data: %b,"choices":[' % encode(self._head)[:-1]
         after = b'],"usage":null}\n\n' if streams_usage else b"]}\n\n"

@@ -72,6 +72,7 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     reply = {"object": "list", "model": pool.name, "data": data, "usage": usage}
+    reply["system_fingerprint"] = pool.fingerprint
     return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
 
 

@@ -84,7 +84,7 @@ async def list_models(
 @router.get("/v1/models/{model:path}")
 async def get_model(model: str, context: Context) -> ModelCard:
     """Describe one model. Answer 503 if it takes no requests now."""
-    pool = context.models.find(model)
+    pool = context.find_pool(model)
     if not context.services.fleet.takes_requests(pool):
         raise pool.unavailable()
     return _card(pool, context.services.fleet)

@@ -8,8 +8,9 @@ from sqlalchemy import Connection
 from starlette.responses import Response, StreamingResponse
 
 from corral.errors import CorralError, InvalidRequest, Unavailable
+from corral.gateway.accounts.billing import Charge
 from corral.gateway.api.fields.jobs import new_job
-from corral.gateway.api.responses.background_end import FinalUsage, ResponseFinisher
+from corral.gateway.api.responses.background_end import ResponseFinisher
 from corral.gateway.api.responses.background_run import BackgroundRun
 from corral.gateway.api.responses.background_state import (
     UnfinishedResponse,
@@ -48,7 +49,7 @@ class BackgroundResponses:
 
     async def create(self, body: ResponsesRequest, context: RequestContext) -> dict[str, Any]:
         """Check a request as if it were to run now, and queue it. Return the response."""
-        model = context.models.find(body.model, "generation").name
+        model = context.find_pool(body.model, "generation").name
         if body.store is False or not self._store.room:
             reason = "store is false" if self._store.room else "this gateway stores no responses"
             raise InvalidRequest(f"background is true, but {reason}.", param="background")
@@ -105,12 +106,12 @@ class BackgroundResponses:
     ) -> None:
         """End a response at its last stored event, whichever gateway runs it."""
 
-        def cancel(connection: Connection) -> FinalUsage | None:
+        def cancel(connection: Connection) -> list[Charge]:
             job = seize(connection, response_id)
-            ended = self._finisher.cut_short(connection, job) if job else None
+            charges = self._finisher.cut_short(connection, job) if job else []
             if and_delete:
                 discard(connection, background_responses, response_id)
-            return ended
+            return charges
 
         await self._finisher.commit(context.database, cancel)
         self._runner.note_cancelled()
@@ -135,7 +136,7 @@ class BackgroundResponses:
     async def _fail(self, job: Job, error: CorralError, attempts: Attempts) -> None:
         usage = attempts.context.bill.usage if attempts.context else None
 
-        def fail(connection: Connection) -> FinalUsage:
+        def fail(connection: Connection) -> list[Charge]:
             hold(connection, job)
             return self._finisher.cut_short(connection, job, error, usage)
 

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import json
 from sqlalchemy import Connection, func, select, update
 
 from corral.errors import CorralError
+from corral.gateway.accounts.billing import Charge
 from corral.gateway.api.fields.usage import response_usage_body
 from corral.gateway.api.responses.background_state import read_response
 from corral.gateway.api.responses.output import failure_events, status_event
@@ -22,13 +23,6 @@ from corral.gateway.storage.tables import response_events
 from corral.runtime.database import Queries
 
 
-class FinalUsage(NamedTuple):
-    """A response that has ended, and what it has used."""
-
-    job: Job
-    usage: Usage | None
-
-
 class ResponseFinisher:
     """A response's last events, its final state and its usage go into one transaction."""
 
@@ -37,34 +31,30 @@ class ResponseFinisher:
         self._seconds = seconds
         """How long a response is kept from its end."""
 
-    async def commit(
-        self, database: Queries, end: Callable[[Connection], FinalUsage | None]
-    ) -> None:
+    async def commit(self, database: Queries, end: Callable[[Connection], list[Charge]]) -> None:
         """Run the transaction that ends a response, and then charge its key's quota."""
 
         async def write_and_charge() -> None:
-            services = self._services
-            ended = await database.write(end)
+            charges = await database.write(end)
             self._events.note_stored()
-            if ended and ended.usage:
-                key = services.keyring.of_owner(ended.job.owner)
-                await services.accounts.charge(key, ended.job.models[0], ended.usage)
+            await self._services.accounts.note_stored(charges)
 
         await asyncio.shield(write_and_charge())  # No cancellation may come between the two.
 
     def finish(
         self, connection: Connection, job: Job, response: bytes, last: Chunk, usage: Usage | None
-    ) -> FinalUsage:
+    ) -> list[Charge]:
         add_chunks(connection, last._replace(is_last=True))
         is_its = response_events.c.id == job.id
         events = select(func.sum(func.length(response_events.c.events))).where(is_its)
         size = func.length(table.c.input) + len(response) + events.scalar_subquery()
         final = {"response": response, "request": None, "expires": time.time() + self._seconds}
         connection.execute(update(table).where(table.c.id == job.id).values(size=size, **final))
-        if usage:
-            self._services.accounts.usage.add(connection, [(job.entry(job.models[0]), usage)])
+        key = self._services.keyring.of_owner(job.owner)
+        charges = [Charge(key, job.entry(job.models[0]), usage)] if usage else []
+        self._services.accounts.store(connection, charges)
         remove_job(connection, job)
-        return FinalUsage(job, usage)
+        return charges
 
     def cut_short(
         self,
@@ -72,7 +62,7 @@ class ResponseFinisher:
         job: Job,
         error: CorralError | None = None,
         usage: Usage | None = None,
-    ) -> FinalUsage:
+    ) -> list[Charge]:
         """End a response where its stored events end: as failed, or with no error as cancelled.
 
         That takes neither its model nor the gateway that ran it, which may know a later `usage`.

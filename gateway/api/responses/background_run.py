@@ -9,7 +9,8 @@ from msgspec import Raw, Struct, json, msgpack
 from sqlalchemy import Connection
 
 from corral.errors import Conflict
-from corral.gateway.api.responses.background_end import FinalUsage, ResponseFinisher
+from corral.gateway.accounts.billing import Charge
+from corral.gateway.api.responses.background_end import ResponseFinisher
 from corral.gateway.api.responses.background_state import (
     Origin,
     Progress,
@@ -51,7 +52,6 @@ class BackgroundRun:
         body, items = await context.threads.run_unless_small(lambda: _read_request(stored))
         progress = stored.progress()
         origin = next((each.origin for each in progress if each.origin), None)
-        context.bill.is_counted |= bool(progress)
 
         generation = await prepare_generation(
             context, functools.partial(self._build, body, items, origin)
@@ -82,8 +82,7 @@ class BackgroundRun:
         context: RequestContext,
     ) -> GenerationRequest:
         request = await body.to_request(items, context)
-        now = _origin_of(request)
-        if origin and not (now.identities & origin.identities and now.adapter == origin.adapter):
+        if origin and origin.fingerprint not in (None, request.pool.fingerprint):
             raise Conflict(f"{request.pool.name} was replaced by another revision in mid-answer.")
         if choose := request.input.choose_call_or_answer:
             request = dataclasses.replace(
@@ -148,7 +147,7 @@ class BackgroundRun:
         # From the event, because a response made anew could have a later `completed_at`.
         response = bytes(json.decode(event_data(last.each_event()[-1]), type=_Closing).response)
 
-        def finish(connection: Connection) -> FinalUsage:
+        def finish(connection: Connection) -> list[Charge]:
             hold(connection, job)
             return self._finisher.finish(connection, job, response, last, generation.usage)
 
@@ -163,6 +162,5 @@ def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[st
 
 
 def _origin_of(request: GenerationRequest) -> Origin:
-    pool = request.pool
     may_call = request.input.format.tool_use is not None
-    return Origin(pool.identities, pool.adapter.digest if pool.adapter else None, may_call)
+    return Origin(may_call, request.pool.fingerprint)

@@ -19,9 +19,9 @@ from corral.settings import StorageSettings
 class Origin(Struct):
     """What an answer began on, and must stay with."""
 
-    identities: frozenset[str]
-    adapter: str | None
     may_call: bool
+    fingerprint: str | None = None
+    """None in an answer that an earlier release began."""
 
 
 class Progress(Struct):

@@ -125,6 +125,7 @@ class ResponseWriter:
         end, usage = self._sections.end, self._generation.usage
         output = [item.body() for item in self._items]
         response = self._head | {"status": "in_progress", "output": output}
+        response["system_fingerprint"] = self._generation.request.pool.fingerprint
         # Agents give up on an incomplete response, but tell the model of a broken call.
         if end.finish == "length" and not end.is_models_slip:
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})

@@ -67,7 +67,7 @@ async def create_response(
 
 async def respond(body: ResponsesRequest, context: Context, store: ResponseStore) -> Response:
     """Generate a response for the request that waits for it."""
-    context.models.find(body.model, "generation")
+    context.find_pool(body.model, "generation")
     if body.store and not store.room:
         raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
     items = await body.items(context, store)
@@ -94,7 +94,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
 async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
-    pool = context.models.find(body.model)
+    pool = context.find_pool(body.model)
     items = await body.items(context, store)
     conversation = await body.conversation(context, pool, items)
     tokens = await chat_tokens(context, pool, conversation, count)

@@ -10,16 +10,14 @@ import zlib
 
 import anthropic
 import pytest
-from msgspec.structs import replace
 
 from corral.cli.inspect import inspect
 from corral.errors import SetupError
 from corral.gateway.images.sources import Fetcher
 from corral.model.processor import load_processor
-from corral.protocol.profile import PROCESSOR_SOURCE
 from corral.settings import EngineSettings, GatewaySettings, ImageSettings, Limits, ProfileSettings
 from harness.pictures import content, data_url, file_of, picture
-from harness.processes import call, run, wait_until
+from harness.processes import call, run
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.scripted import ScriptedEngine, Stack, last_prompt
@@ -275,15 +273,6 @@ def test_a_text_model_names_those_that_can_see(api):
     listing = api.http.get("/v1/models?client_version=1").json()
     for cards in (listing["data"], listing["models"]):
         assert [card["input_modalities"] for card in cards] == [["text"], ["text", "image"]]
-
-
-def test_a_worker_that_sees_takes_the_name_from_one_that_served_the_text_alone(stack, folder):
-    profile = models.profile(folder)
-    sources = {key: value for key, value in profile.sources.items() if key != PROCESSOR_SOURCE}
-    stack.add("m", replace(profile, revision="old", sources=sources, processor_files={}))
-    add_seeing(stack, "m", profile)
-    wait_until(lambda: stack.post(CHAT, messages=[user(content(RED))]).is_success)
-    assert sent(stack)[1] == [RED]
 
 
 def test_the_processors_template_is_for_chats_with_images(stack, tmp_path):

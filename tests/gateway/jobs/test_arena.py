@@ -61,6 +61,7 @@ def vote(api, battle, winner):
 
 def assert_blind(api, *replies):
     secrets = [*SAYS, *(worker["id"] for worker in api.workers()), "prompt_tokens", "is 200 tokens"]
+    secrets.append(models.profile(models.SMOL).revision)
     for reply in replies:
         assert [each for each in secrets if each in f"{reply.headers.items()}{reply.text}"] == []
 
@@ -99,7 +100,7 @@ def test_a_battle_takes_one_vote_from_its_own_key_after_both_have_answered(arena
     battle = new_battle(arena)
     ask(arena, battle, "a", stream=True)
     early = vote(arena, battle, "a")
-    assert early.status_code == 409 and "Model B has not finished" in early.text
+    assert early.status_code == 409 and "Model B has not answered" in early.text
     ask(arena, battle, "b", stream=True)
     other = as_key(arena, "other")
     assert vote(other, battle, "a").status_code == ask(other, battle, "a").status_code == 404
@@ -129,6 +130,40 @@ def test_the_leaderboard_counts_votes_and_only_battles_without_one_expire(arena)
         ("rival", 3, 1, 1),
         ("smol", 1, 3, 1),
     ]
+
+
+def test_an_answer_that_was_stopped_can_be_voted_on(arena):
+    battle = new_battle(arena)
+    for engine in arena.engines.values():
+        engine.stall_after = 1
+    for side in "ab":
+        body = {"messages": [user("Hi")], "stream": True}
+        with arena.http.stream("POST", f"{battle}/{side}/chat/completions", json=body) as reply:
+            next(reply.iter_bytes())
+    assert vote(arena, battle, "tie").status_code == 200
+
+
+def test_votes_stay_with_the_revision_and_not_with_its_name(stack):
+    old, new = models.profile(models.SMOL), models.profile(models.SMOL, "chatml")
+    other = models.profile(models.SMOL, "vicuna")
+    stack.add("rival", other, says=[SAYS["rival"]])
+    first = stack.add("smol", old)
+    battle, sides = fought(stack)
+    vote(stack, battle, sides["smol"])
+    unfinished, sides = fought(stack)
+
+    def board():
+        rows = stack.http.get("/arena/leaderboard").json()["models"]
+        return [(row["model"], row["system_fingerprint"], row["wins"]) for row in rows]
+
+    assert board() == [("smol", old.revision, 1), ("rival", other.revision, 0)]
+    stack.add("smol", new, generation=1)
+    first.stop()
+    assert board()[0] == (f"smol@{old.revision}", old.revision, 1)
+    refusal = ask(stack, unfinished, sides["smol"])
+    assert refusal.status_code == 409 and "smol" not in refusal.text
+    stack.add("veteran", old)
+    assert board()[0] == ("veteran", old.revision, 1)
 
 
 def test_two_names_of_one_model_do_not_meet(stack):

@@ -4,10 +4,12 @@ import contextlib
 import sqlite3
 
 import pytest
+import trustme
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import text
 
-from corral.errors import SetupError
+from corral.errors import SetupError, StoreUnavailable
 from corral.gateway.storage import tables
 from harness.batches import batch_when, chat_body, lines_of, start_batch
 from harness.cluster import metric
@@ -25,12 +27,51 @@ def test_the_migrations_make_the_tables_that_the_code_uses(database):
 
 
 @pytest.mark.parametrize(
-    "url", ["mysql://ann:secret@db/x", "corral.db", "sqlite://", "sqlite:///:memory:"]
+    "url",
+    [
+        *("mysql://ann:secret@db/x", "corral.db", "sqlite://", "sqlite:///:memory:"),
+        *("postgresql://ann:secret/1@db/x", "postgresql://ann:secret@db/x?colour=red"),
+    ],
 )
 def test_a_wrong_url_is_refused_without_repeating_it(url):
     with pytest.raises(SetupError, match="--database is not") as refusal:
         with_database(url, None)
     assert "secret" not in str(refusal.value)
+
+
+def test_a_url_means_what_it_means_to_psql(postgres, postgres_url, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
+    path = postgres.add_file("server.pem", pem)
+    sql(postgres_url, "SET password_encryption = 'scram-sha-256'")
+    sql(postgres_url, "CREATE ROLE ann LOGIN SUPERUSER PASSWORD 'secret'")
+    rules = postgres.add_file("strict.conf", b"hostssl all all 127.0.0.1/32 scram-sha-256")
+    options = ["--ssl=on", f"--ssl-cert-file={path}", f"--ssl-key-file={path}"]
+    url = postgres_url.replace("corral@", "ann:secret@")
+    url += "?connect_timeout=5&channel_binding=require&sslrootcert=system&keepalives=1"
+    postgres.stop()
+    try:
+        postgres.start(*options, f"--hba-file={rules}")
+        trustme.CA().cert_pem.write_to_path(tmp_path / "system.pem")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "system.pem"))
+        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+        with pytest.raises(StoreUnavailable):
+            sql(url, "SELECT 1")
+        authority.cert_pem.write_to_path(tmp_path / "system.pem")
+        assert sql(url, "SELECT current_user") == [("ann",)]
+    finally:
+        postgres.stop()
+        postgres.start()
+
+
+def test_behind_a_pooler_jobs_run_and_locks_are_bounded(postgres, postgres_url):
+    def lock_timeout(connection):
+        return connection.scalar(text("SHOW idle_in_transaction_session_timeout"))
+
+    with postgres.pooled(postgres_url) as url, gateway_on(url) as api:
+        batch = start_batch(api.client, lines_of([chat_body("smol")] * 40))
+        assert batch_when(api.client, batch).request_counts.completed == 40
+        assert with_database(url, lambda database: database.write(lock_timeout)) == "10s"
 
 
 def check_that_only_lasting_things_fail(api, status=503):

@@ -101,9 +101,8 @@ def test_a_string_that_its_format_cannot_carry_breaks_the_call():
     assert whole_calls(kin, written(kin, {"body": "open('a', mode='w')"})) == ([], "length")
 
 
-CALL = (
-    "<tool_call>\n<function=write>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>"
-)
+COUNT = "<parameter=count>\n1\n</parameter>"
+CALL = f"<tool_call>\n<function=write>\n{COUNT}\n</function>\n</tool_call>"
 DRAFT = CALL.replace("1", "2")
 
 

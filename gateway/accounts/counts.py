@@ -1,0 +1,41 @@
+"""What the stores of quotas' counts have in common."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, Protocol
+
+from corral.gateway.storage.quota_names import count_name
+
+Unit = Literal["tokens", "requests"]
+UNITS: tuple[Unit, ...] = ("tokens", "requests")
+
+RESERVATION_SECONDS = 15
+"""After this, a gateway that died and its reservations stop counting."""
+
+
+class Count(NamedTuple):
+    """What an owner spends of a unit, in windows that begin with their first use."""
+
+    owner: str
+    unit: Unit
+    seconds: int
+
+    @property
+    def name(self) -> str:
+        return count_name(*self)
+
+
+class Spent(NamedTuple):
+    """What was counted in the window that ends at `expires`."""
+
+    amount: int
+    expires: float
+
+
+class SharedCounts(Protocol):
+    """Counts that all gateways see."""
+
+    async def add(self, amounts: Mapping[Count, int]) -> dict[Count, Spent]:
+        """Add amounts, which may be zero, and return the totals."""
+
+    async def share_reserved(self, owner: str, unit: Unit, amount: int) -> int:
+        """Tell other gateways how much this one reserves, and return how much they do."""
