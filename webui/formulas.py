@@ -18,13 +18,18 @@ _MAX_LINES = 60
 _INLINE = re.compile(
     r"""
       \\\( ((?: (?!\\\() . ){1,1000}?) \\\)
-    | \\\[ \s ((?: (?!\\\[\s) . ){1,4000}?) \\\]
-    | \$\$ ([^$`]{1,4000}) \$\$ (?!\w)
+    | \\\[ \s? ((?: (?!\\\[) . | (?<=\\) \\ ){1,4000}?) \\\]
+    | (?<!\$) \$\$ (?![),.;]) ([^$`]{1,4000}) \$\$ (?![\w$])
     | (?<![A-Za-z0-9\\$]) \$ (?! [\s"'{] | \d[\d.,]* \s [A-Za-z]{2} )
       ([^$`\n]{1,1000}) (?<![\s\\/:"(]) \$ (?![A-Za-z0-9_({])
     """,
     re.VERBOSE | re.DOTALL,
 )
+_MATH_SIGN = re.compile(
+    r"\\[A-Za-z]{2}|[\w)}|'!] ?[=+<>^/*] ?[\w({|\\-]|\b[A-Za-z](_[\w{]|\(\w)|\w - \w|\|\w+\|"
+)
+_REGEX_SIGN = re.compile(r"\.[*+]|\\[dwsS][*+]|\[\^|\[(a-z|A-Z|0-9)|^\?:")
+_PROSE = re.compile(r"\s[A-Za-z]{2,}\s")
 _DISPLAY_GROUPS = (2, 3)
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 
@@ -35,8 +40,29 @@ def plugin(parser: MarkdownIt) -> None:
     parser.add_render_rule("formula", _render)
 
 
+def match_inline(source: str, start: int, end: int) -> re.Match[str] | None:
+    """Return the formula that begins at `start`, if there is one."""
+    found = _INLINE.match(source, start, end)
+    if not found or source.endswith(("s/", "\\"), 0, start) or not _is_math(found[0]):
+        return None
+    return found
+
+
+def _is_math(written: str) -> bool:
+    """Return whether the signs around a text mark a formula, and not escapes or prices."""
+    opener, tex = written[:2], written[2:-2]
+    if opener == "\\(":
+        return not _REGEX_SIGN.search(tex)
+    if opener == "\\[":
+        return tex[:1].isspace() or bool(_MATH_SIGN.search(tex) and not _REGEX_SIGN.search(tex))
+    if opener == "$$":
+        return bool(_MATH_SIGN.search(tex)) or not _PROSE.search(tex)
+    return True
+
+
 def _inline(state: StateInline, silent: bool) -> bool:
-    if not (found := _INLINE.match(state.src, state.pos, state.posMax)):
+    found = match_inline(state.src, state.pos, state.posMax)
+    if not found:
         return False
     if not silent:
         token = state.push("formula", "span", 0)
@@ -64,7 +90,7 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         return False
     source = "\n".join(map(line, range(start, last + 1)))
     tex = source[2:-2]
-    if not tex.strip():
+    if not tex.strip() or (last == start and not _is_math(source)):
         return False
     if not silent:
         token = state.push("formula", "div", 0)
