@@ -20,6 +20,7 @@ class Point(TypedDict):
     running: int
     """The most sequences that its workers ran, when looked at each second."""
     waiting: int
+    """The most that were in its workers' queues, or waited at this gateway for it to load."""
     first_token_median: float | None
     """In seconds, of this gateway's requests. Null if there were none."""
     first_token_p95: float | None
@@ -52,7 +53,11 @@ class History:
 
     def _loads(self) -> dict[str, tuple[int, int]]:
         # Apart from `record`, whose variables would keep a forgotten model in memory.
-        return {pool.name: self._fleet.load(pool) for pool in self._fleet.pools()}
+        loads = {}
+        for pool in self._fleet.pools():
+            running, queued = self._fleet.load(pool)
+            loads[pool.name] = running, queued + self._fleet.waiting.count(pool.name)
+        return loads
 
     def _point(self, model: str, loads: list[tuple[int, int]]) -> Point:
         waits = self._waits[model]

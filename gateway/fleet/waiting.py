@@ -22,6 +22,9 @@ class WaitingRequests:
     def __contains__(self, name: str) -> bool:
         return name in self._counts
 
+    def count(self, name: str) -> int:
+        return self._counts[name]
+
     def add(self, name: str, change: int) -> None:
         """Change a name's count. Its first and its last waiting request are reported at once."""
         was_awaited = name in self._counts
