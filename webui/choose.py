@@ -12,8 +12,8 @@ from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page, component
 from corral.webui.routing import new_router
-from corral.webui.settings import lines_in
 from corral.webui.streams import result_stream
+from corral.webui.typed import lines_in, trimmed, trimmed_end
 from corral.webui.visitor import Asker, Visitor
 
 _ANSWERS, _CONTINUES = "Each answers the question", "Each continues the text"
@@ -53,16 +53,20 @@ async def score(form: Form, visitor: Asker) -> Response:
 
 async def _score(visitor: Visitor, form: Form) -> AsyncIterator[str]:
     text, lines = form.question or "", lines_in(form.options or "")
-    if not text.strip():
+    if not trimmed(text):
         raise CorralError("Question or text is empty.")
     if not lines:
         raise CorralError("Options is empty. Write one on each line.")
     yield markup.progress("Scoring the options…")
-    body: dict[str, Any] = (
-        {"messages": [{"role": "user", "content": text}], "options": lines}
-        if form.manner == _ANSWERS
-        else {"prompt": text, "options": with_spaces(text, lines) if form.space else lines}
-    )
+    options = [trimmed(line) for line in lines]
+    body: dict[str, Any]
+    if form.manner == _ANSWERS:
+        body = {"messages": [{"role": "user", "content": trimmed_end(text)}], "options": options}
+    elif form.space:
+        prompt = trimmed_end(text)
+        body = {"prompt": prompt, "options": with_spaces(prompt, options)}
+    else:  # Whoever turns the space off places their own.
+        body = {"prompt": text, "options": lines}
     body["model"] = (await visitor.model(form.model))["id"]
     yield _draw(body, await visitor.post("/v1/choose", body))
 
@@ -71,6 +75,8 @@ def _draw(request: dict[str, Any], reply: dict[str, Any]) -> str:
     """Return the chart. Each option stands after the end of the prompt, just as it was scored."""
     prompt = request.get("prompt", "")
     stem = "…" * (len(prompt) > _SHOWN_OF_PROMPT) + prompt[-_SHOWN_OF_PROMPT:]
+    said = trimmed_end(stem)
+    stem = said + stem[len(said) :].replace(" ", "␣").replace("\n", "↵")
     bars = "".join(
         f'<span class="scored">{markup.text(stem)}'
         f"<mark>{markup.text(option['text'].replace(' ', '␣'))}</mark></span>"

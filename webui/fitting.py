@@ -14,6 +14,7 @@ from corral.webui.page import Page, component
 from corral.webui.parsers import RecordToCount
 from corral.webui.routing import new_router
 from corral.webui.streams import result_stream
+from corral.webui.typed import trimmed
 from corral.webui.visitor import Asker, Visitor
 
 _SHOWN_RECORDS = 2000
@@ -50,7 +51,8 @@ async def check_file(form: Form, visitor: Asker) -> Response:
 
 
 def _read_limit(typed: str | None) -> int | None:
-    if not (typed := (typed or "").strip()):
+    typed = trimmed(typed or "")
+    if not typed:
         return None
     if not (typed.isdecimal() and len(typed) < 20 and int(typed)):
         raise CorralError(

@@ -17,6 +17,7 @@ from corral.records.inputs import in_batches
 from corral.records.record import make_record
 from corral.runtime.helpers import answer_questions
 from corral.webui.markdown import render_blocks
+from corral.webui.typed import trimmed
 
 MAX_MEMORY = 2**30
 
@@ -34,7 +35,11 @@ def _text(name: str, data: str) -> str:
 
 
 def _table(rows: str, plain: bool) -> tuple[int, list[str]]:
-    filled = [(at, row) for at, row in enumerate(json.loads(rows), 1) if any(row.values())]
+    filled = []
+    for at, row in enumerate(json.loads(rows), 1):
+        cells = {name: text if trimmed(text) else "" for name, text in row.items()}
+        if any(cells.values()):
+            filled.append((at, cells))
     if not filled:
         raise CorralError("Fill in a row first.")
     return _batches([make_record(row, at) for at, row in filled], plain)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from corral.errors import InvalidRequest, quote
 from corral.webui.errors import LABELS
+from corral.webui.typed import lines_in, regex_in, trimmed
 
 _EXAMPLES = {"temperature": 0.7, "top_p": 0.9, "max_tokens": 2000}
 
@@ -22,28 +23,30 @@ class Settings(BaseModel):
     constraint: str = ""
 
     def with_system(self, messages: list[Any]) -> list[Any]:
-        return [{"role": "system", "content": self.system}] * bool(self.system) + messages
+        if not trimmed(self.system):  # A blank one would replace the model's own.
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
 
     def request_fields(self) -> dict[str, Any]:
         """Return the fields for sampling and for the constraint."""
-        fields: dict[str, Any] = {
-            name: _read_number(typed, name)
-            for name in _EXAMPLES
-            if (typed := getattr(self, name)).strip()
-        }
+        fields: dict[str, Any] = {}
+        for name in _EXAMPLES:
+            typed = trimmed(getattr(self, name))
+            if typed:
+                fields[name] = _read_number(typed, name)
         if self.output == "text":
             return fields
-        if not self.constraint.strip():
+        if not trimmed(self.constraint):
             label = LABELS[f"structured_outputs.{self.output}"]
             raise InvalidRequest(f"{label} is empty. Fill it in, or set Output to free text.")
-        choices = [line.strip() for line in lines_in(self.constraint)]
-        constraint = choices if self.output == "choice" else self.constraint
-        return fields | {"structured_outputs": {self.output: constraint}}
+        return fields | {"structured_outputs": {self.output: self._constraint()}}
 
-
-def lines_in(text: str) -> list[str]:
-    """Return the lines that are not blank."""
-    return [line for line in text.split("\n") if line.strip()]
+    def _constraint(self) -> str | list[str]:
+        if self.output == "choice":
+            return [trimmed(line) for line in lines_in(self.constraint)]
+        if self.output == "regex":
+            return regex_in(self.constraint)
+        return trimmed(self.constraint)
 
 
 def _read_number(typed: str, name: str) -> float:

@@ -12,6 +12,7 @@ from corral.webui.fitting import fitting_section
 from corral.webui.page import Page, component
 from corral.webui.routing import new_router
 from corral.webui.streams import result_stream
+from corral.webui.typed import trimmed
 from corral.webui.visitor import Asker, Visitor
 
 _SHOWN_TOKENS = 2000
@@ -61,8 +62,11 @@ def _input(visitor: Visitor, text: str, kind: str) -> dict[str, Any]:
         return {"prompt": text}
     if kind == "One user turn":
         return {"messages": [{"role": "user", "content": text}]}
-    parsed = visitor.read_json(text, "Text to split")
-    return parsed if isinstance(parsed, dict) else {"messages": parsed}
+    parsed = visitor.read_json(trimmed(text), "Text to split")
+    if not isinstance(parsed, dict):
+        return {"messages": parsed}
+    # The route would take the content of a single message for a raw prompt.
+    return parsed if "messages" in parsed else {"messages": [parsed]}
 
 
 def _draw(reply: dict[str, Any], model: dict[str, Any]) -> str:
