@@ -7,6 +7,7 @@ from importlib.resources import files
 import gradio as gr
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
+from starlette.responses import RedirectResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,7 +16,6 @@ from corral.runtime.threads import ThreadPools
 from corral.settings import AccessSettings
 from corral.webui.access import behind_door
 from corral.webui.choose import choose_tab
-from corral.webui.fleet import fleet_tab
 from corral.webui.katex import katex_tags
 from corral.webui.page import Page, component
 from corral.webui.parsers import Parsers
@@ -37,6 +37,9 @@ async def ui_app(
     app = FastAPI(openapi_url=None)
     app.mount(f"{own}/static", StaticFiles(directory=str(static)))
     app.mount(own, script_routes(threads))
+    if path != "/":
+        # Relative, so that it also holds behind a proxy that adds a prefix.
+        app.add_route("/", lambda _: RedirectResponse(f"{path.strip('/')}/"))
     gr.mount_gradio_app(
         app,
         _blocks(),
@@ -97,6 +100,6 @@ def _blocks() -> gr.Blocks:
             for name, build in (("Tokens", tokens_tab), ("Choose", choose_tab)):
                 with gr.Tab(name, render_children=True, elem_classes="form-tab"):
                     build(page)
-            with gr.Tab("Fleet", elem_classes="report-tab"):
-                fleet_tab(page)
+            with gr.Tab("Fleet", render_children=True, elem_classes="report-tab"):
+                component("fleet")
     return blocks

@@ -1,89 +1,37 @@
-"""The Fleet tab: models and workers, their load and latency, usage, and batches."""
+"""What the Fleet tab shows: models and workers, their load and latency, usage, and batches."""
 
 import asyncio
-import itertools
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-import gradio as gr
-from gradio.components.native_plot import PlotData
-
 from corral.errors import CorralError
 from corral.webui import markup
-from corral.webui.page import Page
 from corral.webui.routing import new_router
 from corral.webui.visitor import Asker, Visitor
 
 _USAGE_DAYS = 14
-_COLOURS = ("#14b8a6", "#f59e0b", "#8b5cf6", "#ef4444", "#3b82f6", "#84cc16", "#ec4899", "#a8a29e")
 
 router = new_router()
 
 
-def fleet_tab(page: Page) -> None:
-    fleet = markup.panel(elem_id="fleet")
-    shared: dict[str, Any] = {"x": "time", "x_title": "Time", "color": "model"}
-    shared |= {"height": 300, "min_width": 300}
-    with gr.Row():
-        load = gr.LinePlot(
-            y="load", label="Load", y_title="Running or waiting", elem_id="load", **shared
-        )
-        latency = gr.ScatterPlot(
-            y="first_token_p95",
-            label="Time to first token",
-            y_title="Seconds, p95",
-            elem_id="latency",
-            **shared,
-        )
-    legend, usage, batches = (markup.panel(elem_id=id) for id in ("legend", "usage", "batches"))
-    page.poll("fleet", fleet, usage, batches, load, latency, legend)
-
-
 @router.post("/fleet")
-async def fleet_updates(visitor: Asker) -> list[Any]:
-    history, *sections = await asyncio.gather(
+async def report(visitor: Asker) -> dict[str, Any]:
+    """Return the HTML of each section, and the points of the plots."""
+    history, fleet, usage, batches = await asyncio.gather(
         _history(visitor),
-        _section(visitor, "Models", "/status", _draw_fleet),
-        _section(visitor, "Usage", f"/usage?by=day,key&since={_USAGE_DAYS - 1}d", _draw_usage),
-        _section(visitor, "Batches", "/v1/batches", _draw_batches),
+        _section(visitor, "Models", _draw_fleet, "/status"),
+        _section(visitor, "Usage", _draw_usage, f"/usage?by=day,key&since={_USAGE_DAYS - 1}d"),
+        _section(visitor, "Batches", _draw_batches, "/v1/batches", "/status"),
     )
-    models = sorted({point["model"] for point in history})
-    colours = dict(zip(models, itertools.cycle(_COLOURS)))
-    load = _plot(history, "load", "line", colours)
-    latency = _plot(history, "first_token_p95", "point", colours)
-    return [*sections, load, latency, _draw_legend(colours)]
+    return {"history": history, "fleet": fleet, "usage": usage, "batches": batches}
 
 
-def _plot(history: list[dict[str, Any]], column: str, mark: str, colours: dict[str, str]) -> Any:
-    """Return a plot's update. Both plots span the same time, and leave room above their points."""
-    points = [point for point in history if point[column] is not None]
-    value = PlotData(
-        columns=["time", "model", column],
-        data=[[1000 * point["time"], point["model"], point[column]] for point in points],
-        datatypes={"time": "temporal", "model": "nominal", column: "quantitative"},
-        mark=mark,
-    )
-    times = [point["time"] for point in history] or [time.time()]
-    top = 1.15 * max((point[column] for point in points), default=0) or 1
-    span = [min(times) - 5, max(times) + 5]
-    # Gradio applies these one by one, and may miss a limit that comes after the value.
-    return gr.update(y_lim=[0, top], color_map=colours, x_lim=span, value=value.model_dump())
-
-
-def _draw_legend(colours: dict[str, str]) -> str:
-    entries = "".join(
-        f'<span><span style="color: {colour}">●</span> {markup.text(model)}</span>'
-        for model, colour in colours.items()
-    )
-    return f'<div class="legend">{entries}</div>'
-
-
-async def _section(visitor: Visitor, title: str, path: str, draw: Callable[[Any], str]) -> str:
+async def _section(visitor: Visitor, title: str, draw: Callable[..., str], *paths: str) -> str:
     """Return one section's HTML. Each fails by itself, as when the gateway has no database."""
     try:
-        return markup.heading(title) + draw(await visitor.get(path))
+        replies = [await visitor.get(path) for path in paths]
+        return markup.heading(title) + draw(*replies)
     except CorralError as error:
         return markup.heading(title) + markup.remark(visitor.explain(error))
 
@@ -93,7 +41,15 @@ async def _history(visitor: Visitor) -> list[dict[str, Any]]:
         points = (await visitor.get("/status/history"))["points"]
     except CorralError:
         return []  # The sections give the cause.
-    return [point | {"load": point["running"] + point["waiting"]} for point in points]
+    return [
+        {
+            "time": point["time"],
+            "model": point["model"],
+            "load": point["running"] + point["waiting"],
+            "latency": point["first_token_p95"],
+        }
+        for point in points
+    ]
 
 
 def _draw_fleet(status: dict[str, Any]) -> str:
@@ -138,12 +94,31 @@ def _draw_usage(usage: dict[str, Any]) -> str:
     )
 
 
-def _draw_batches(listing: dict[str, Any]) -> str:
+def _draw_batches(listing: dict[str, Any], status: dict[str, Any]) -> str:
     if not (batches := listing["data"]):
         return markup.remark("You have no batches. Start one with corral batch, or the API.")
-    headings = ["Batch", "Started (UTC)", "Model", "Status", "Progress", "", "Failed"]
+    headings = ["Batch", "Started (UTC)", "Model", "Status", "Progress", "", "Failed", "Why"]
     older = markup.remark(f"The newest {len(batches)} are shown.") if listing["has_more"] else ""
-    return markup.table(headings, map(_batch_row, batches)) + older
+    served = {model["id"] for model in status["models"]}
+    rows = [(*_batch_row(batch), _cause(batch, served) or "–") for batch in batches]
+    return markup.table(headings, rows) + older
+
+
+def _cause(batch: dict[str, Any], served: set[str]) -> str:
+    """Return why a batch waits, or why it or some of its lines have failed."""
+    if batch.get("waiting_for"):
+        return f"It waits: {batch['waiting_for']}"
+    model = batch.get("model")
+    if batch["status"] == "in_progress" and model and model not in served:
+        return f"It waits: {model} is not served."
+    causes = []
+    if batch["status"] == "expired":
+        causes.append("Its time ran out.")
+    if batch.get("errors"):
+        causes.append(batch["errors"]["data"][0]["message"])
+    if batch.get("error_file_id"):
+        causes.append(f"The file {batch['error_file_id']} has each line's error.")
+    return " ".join(causes)
 
 
 def _batch_row(batch: dict[str, Any]) -> tuple[object, ...]:

@@ -12,10 +12,11 @@ _IMPORT = "import(`${{window.gradio_config.root}}/corral/static/{0}.js`)"
 
 
 def component(name: str, **options: Any) -> gr.HTML:
-    """Create a custom component. `mount` in `static/NAME.js` draws it, and may set its value."""
+    """Create a custom component. Its entry in `static/components.js` draws it."""
+    loading = _IMPORT.format("components")
     return markup.panel(
         html_template="",
-        js_on_load=f"{_IMPORT.format(name)}.then(({{ mount }}) => mount(element, props, trigger))",
+        js_on_load=f"{loading}.then((mounts) => mounts.{name}(element, props))",
         elem_classes=f"{name}-component",
         **options,
     )
@@ -55,8 +56,3 @@ class Page:
         script = _script("results", "update", name, route, fields=fields)
         for field in (self.key, *fields.values()):
             field.change(None, [*fields.values()], js=script)
-
-    def poll(self, route: str, *outputs: gr.components.Component) -> None:
-        """While this tab is in sight, keep giving the outputs the updates that `route` lists."""
-        ticker = component("ticker")
-        ticker.change(None, None, outputs, js=_script("ticker", "updates", route))

@@ -91,7 +91,7 @@ async def _page(
 async def gateway_wrapper(
     listener: "Listener", client: "GatewayClient", access: AccessSettings
 ) -> AsyncIterator["Callable[[ASGIApp], ASGIApp]"]:
-    """Yield a wrapper that adds the UI at /ui to the gateway's app.
+    """Yield a wrapper that adds the UI at /ui to the gateway's app, and leads there from /.
 
     The UI's page needs no API key; its calls do.
     """
@@ -99,9 +99,8 @@ async def gateway_wrapper(
 
         def wrap(api: "ASGIApp") -> "ASGIApp":
             async def route(scope: "Scope", receive: "Receive", send: "Send") -> None:
-                await (page if f"{scope['path']}/".startswith("/ui/") else api)(
-                    scope, receive, send
-                )
+                is_page = scope["path"] == "/" or f"{scope['path']}/".startswith("/ui/")
+                await (page if is_page else api)(scope, receive, send)
 
             return route
 

@@ -195,6 +195,12 @@ def test_with_a_key_any_name_reaches_the_gateway_and_its_page(served):
     assert served.http.post("/ui/gradio_api/upload", headers=headers).status_code == 404
 
 
+def test_the_root_leads_to_the_page(served):
+    reply = httpx.get(served.url, follow_redirects=True)
+    assert reply.is_success and reply.url == f"{served.url}/ui/"
+    assert status(served.url, "POST", "/", {}) == 401
+
+
 def test_a_secret_with_spaces_is_one_key_and_a_clients_variable_is_none(served):
     assert served.say(max_tokens=1)[1] == "length"
     for wrong in ("a", "phrase", "a client's"):

@@ -12,6 +12,8 @@ from tests.support.forks import Forked
 from tests.support.scripted import ScriptedEngine
 
 KEY = "unused"
+BOTH, BATTLE = "Prompt for both", "Prompt for the battle"
+TABS = "Chat", "Compare", "Arena", "Tokens", "Choose", "Fleet"
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 QUIET = [
     "--disable-background-networking",
@@ -111,6 +113,17 @@ def press_in_trash(page, name):
         page.get_by_text("Deleted", exact=True).click()
     page.locator(".trash li").hover()
     button(page, name).click()
+
+
+def delete(page, title):
+    row = page.get_by_role("navigation").get_by_role("listitem").filter(has_text=title)
+    row.hover()
+    button(row, "Delete").click()
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    button(page, "Use this key").click()
 
 
 def empty_trash(page):

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import sqlite3
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -59,6 +60,9 @@ def site(_site):
     """A UI whose gateway has keys on, and the scripted models `smol` and `tiny`."""
     _site.engine.reset()
     _site.tiny.reset()
+    path = _site.database.removeprefix("sqlite:///")
+    with contextlib.closing(sqlite3.connect(path, timeout=60)) as database, database:
+        database.execute("DELETE FROM battles")  # Each test has a leaderboard of its own.
     return _site
 
 

@@ -303,3 +303,54 @@ def test_a_new_visitor_starts_on_a_chat_model_and_not_on_a_base_model(site, visi
     with also_serving(site, "base", models.profile(models.GPT2)):
         page = visit(site.page, "smol")
         expect(picker(page).get_by_role("option")).to_have_text(["smol", "tiny", "base"])
+
+
+def test_a_new_chat_does_not_inherit_a_model_that_is_not_served(site, page):
+    with also_serving(site, "gone", models.profile(models.SMOL)):
+        picker(page).select_option("gone")
+        send(page, "One")
+    expect(picker(page).locator("option:checked")).to_have_text("gone (not served)")
+    button(page, "New chat").click()
+    expect(picker(page)).to_have_value("smol")
+    page.reload()
+    expect(picker(page)).to_have_value("smol")
+    button(page, "One").click()
+    expect(picker(page)).to_have_value("gone")
+
+
+def test_an_editor_keeps_its_focus_and_its_caret_when_an_answer_ends(site, page):
+    send(page, "One")
+    button(turns(page).first, "Edit").click()
+    site.engine.stall_after = 1
+    box(page).fill("Two")
+    box(page).press("Enter")
+    expect(turns(page).nth(3)).to_contain_text("Hello")
+    box(page, "Edited text").press("Home")
+    page.keyboard.type("ab")
+    site.engine.stall_after = None
+    expect(turns(page).last).to_contain_text("tokens/s")
+    page.keyboard.type("cd")
+    expect(box(page, "Edited text")).to_have_value("abcdOne")
+
+
+def test_other_versions_and_files_names_are_searched_and_exported(site, page):
+    choose_files(page, "Attach images or text files", budget_txt=b"Attached")
+    expect(button(page, "Remove budget.txt")).to_be_visible()
+    site.engine.will_say("Walrus")
+    send(page, "One")
+    site.engine.will_say("299792458.")
+    button(turns(page).last, "Retry").click()
+    expect(turns(page).last).to_contain_text(re.compile(r"299792458\..*2/2", re.DOTALL))
+    exported = download(page, "Export")
+    choose_files(page, "Import", chat_json=exported)
+    expect(titles(page)).to_have_count(2)
+    button(turns(page).last, "Earlier version").click()
+    expect(turns(page).last).to_contain_text("Walrus")
+    for words, found in (("zebra", 0), ("walrus budget.txt", 2)):
+        page.get_by_role("searchbox").fill(words)
+        expect(titles(page)).to_have_count(found)
+
+    damaged = json.loads(exported)
+    damaged["corral"]["versions"][0]["at"] = 7
+    choose_files(page, "Import", chat_json=json.dumps(damaged).encode())
+    expect(alerts(page)).to_contain_text("versions of a message are damaged")

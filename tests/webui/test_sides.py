@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.webui.browsing import (
+    BATTLE,
+    BOTH,
     alerts,
     box,
     button,
@@ -20,8 +22,6 @@ from tests.webui.browsing import (
 )
 
 pytestmark = pytest.mark.slow
-
-BOTH, BATTLE = "Prompt for both", "Prompt for the battle"
 
 
 def assert_own_histories(site):
@@ -120,3 +120,30 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     open_tab(other_tab, "Arena")
     expect(other_tab.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")
     expect(turns(other_tab, "user")).to_contain_text(["One", "Two"] * 2)
+
+
+def begin_a_battle_that_stalls(site, page):
+    site.engine.stall_after = site.tiny.stall_after = 1
+    open_tab(page, "Arena")
+    submit(page, "One", BATTLE)
+    expect(turns(page, "assistant")).to_contain_text(["Hello"] * 2)
+
+
+@pytest.mark.full
+def test_a_second_tab_shows_a_battles_live_answers_and_can_stop_them(site, page):
+    begin_a_battle_that_stalls(site, page)
+    twin = second_tab(page)
+    open_tab(twin, "Arena")
+    expect(turns(twin, "assistant")).to_contain_text(["Hello"] * 2)
+    expect(twin.get_by_text("interrupted")).to_have_count(0)
+    button(twin, "Stop").click()
+    for tab in (page, twin):
+        expect(turns(tab, "assistant")).to_contain_text(["stopped"] * 2)
+        expect(button(tab, "A is better")).to_be_enabled()
+
+
+def test_a_stopped_answer_can_be_voted_on(site, page):
+    begin_a_battle_that_stalls(site, page)
+    button(page, "Stop").click()
+    button(page, "It is a tie").click()
+    expect(page.get_by_text("Your vote is counted")).to_be_visible()

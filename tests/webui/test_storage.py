@@ -1,23 +1,27 @@
 """What a page keeps when a second tab is open, and when the browser's storage is full."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from harness.processes import wait_until
 from tests.support.dialogues import user
+from tests.support.scripted import last_prompt
 from tests.webui.browsing import (
     alerts,
     box,
     button,
     choose_files,
+    delete,
     download,
     empty_trash,
     picker,
     press_in_trash,
     second_tab,
     send,
+    set_up,
     stored_chats,
     submit,
     titles,
@@ -34,17 +38,36 @@ def fill_storage(page):
     )
 
 
-def delete(page, title):
-    row = page.get_by_role("navigation").get_by_role("listitem").filter(has_text=title)
-    row.hover()
-    button(row, "Delete").click()
-
-
 def stored_questions(page):
     return sorted([turn["content"] for turn in c["messages"][::2]] for c in stored_chats(page))
 
 
-def test_a_second_tab_follows_and_if_both_go_on_at_once_both_versions_are_kept(site, page):
+def test_a_second_tab_follows_a_live_answer_and_does_not_split_the_chat(site, page):
+    site.engine.stall_after = 1
+    submit(page, "one")
+    expect(turns(page).last).to_contain_text("Hello")
+    twin = second_tab(page)
+    expect(turns(twin).last).to_contain_text("Hello")
+    expect(twin.get_by_role("log")).not_to_contain_text("interrupted")
+    set_up(twin, System_prompt="Be brief.")
+    box(twin).fill("two")
+    box(twin).press("Enter")
+    expect(alerts(twin)).to_contain_text("still coming")
+    site.engine.stall_after = None
+    expect(turns(twin).last).to_contain_text(re.compile("Hello there.*tokens/s", re.DOTALL))
+
+    site.engine.stall_after = 1
+    button(twin, "Send").click()
+    expect(turns(page).nth(3)).to_contain_text("Hello")
+    assert "Be brief." in last_prompt(site)
+    button(page, "Stop").click()
+    for tab in (page, twin):
+        expect(turns(tab).last).to_contain_text("stopped")
+    assert stored_questions(page) == [["one", "two"]]
+
+
+@pytest.mark.full
+def test_if_a_tab_seems_dead_and_another_goes_on_both_versions_are_kept(site, page):
     send(page, "one")
     twin = second_tab(page)
     expect(turns(twin)).to_have_count(2)
@@ -54,6 +77,9 @@ def test_a_second_tab_follows_and_if_both_go_on_at_once_both_versions_are_kept(s
     site.engine.stall_after = 1
     submit(page, "three")
     expect(turns(twin)).to_have_count(6)
+    expect(button(twin, "Stop")).to_be_visible()
+    # To this tab, the other's last sign of life is now a minute old.
+    twin.evaluate("() => { const now = Date.now; Date.now = () => now() + 60_000; }")
     submit(twin, "four")
     wait_until(lambda: site.load() == (2, 0))
     site.engine.stall_after = None
@@ -102,6 +128,9 @@ def test_a_full_storage_is_told_and_chats_are_kept_until_there_is_room(page):
         page.evaluate("setTimeout(() => location.reload())")
     assert asked.value.type == "beforeunload"
     asked.value.dismiss()
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    expect(titles(page)).to_contain_text(["Imported", "Unsaved", "Old"])
 
     button(page, "Dismiss").click()
     delete(page, "Old")

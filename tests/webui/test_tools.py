@@ -1,4 +1,4 @@
-"""The Tokens, Choose and Fleet tabs, and every tab on a phone, in a real Chromium."""
+"""The Tokens and Choose tabs, and every tab on a phone, in a real Chromium."""
 
 import json
 import re
@@ -6,12 +6,16 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from harness.batches import chat_body, lines_of, start_batch
+from corral.webui.settings import Settings
 from harness.processes import wait_until
 from tests.support import models
+from tests.support.dialogues import user
 from tests.support.scripted import last_prompt
 from tests.webui.browsing import (
+    BATTLE,
+    BOTH,
     PHONE,
+    TABS,
     alerts,
     also_serving,
     box,
@@ -20,6 +24,7 @@ from tests.webui.browsing import (
     open_tab,
     picker,
     send,
+    set_up,
     turns,
 )
 
@@ -45,8 +50,7 @@ def test_the_table_takes_every_character_and_marks_a_result_that_is_outdated(pag
     button(page, "Add a row").click()
     page.keyboard.type("A much longer context.\tWhat then?")
     box(page, "Limit in tokens").fill("35")
-    page.reload()
-    open_tab(page, "Tokens")
+    page.reload()  # It opens at the same tab.
     expect(box(page, "Limit in tokens")).to_have_value("35")
     verdicts = page.locator("#table-verdicts")
     changes = [
@@ -75,6 +79,8 @@ def test_a_files_errors_name_its_line_and_no_flag(page):
         expect(alerts(page)).to_contain_text(re.compile(rf"^Line 702: messages\[0\]\.{field}"))
     check_file(page, "c.csv", "text\nCafé".encode("cp1252"))
     expect(alerts(page)).to_contain_text(re.compile(r"c\.csv, line 2.*Save the file as UTF-8\.$"))
+    page.reload()
+    expect(button(page, "Check the file")).to_be_visible()
 
 
 def test_choose_shows_what_it_scored_and_its_progress(site, page):
@@ -111,21 +117,44 @@ def test_choose_shows_what_it_scored_and_its_progress(site, page):
     expect(chart).to_have_text("")
 
 
-def test_fleet_shows_states_plots_usage_and_the_progress_of_a_batch(site, page):
+def test_spaces_that_nobody_sees_decide_nothing_and_one_message_is_a_conversation(site, page):
+    open_tab(page, "Choose")
+    box(page, "Question or text").fill("It is \n")
+    box(page, "Options").fill("Paris \n  Rome\u00a0\u200b\n\u200b")
+    button(page, "Score").click()
+    expect(page.locator(".scored")).to_have_text(["It is␣Paris", "It is␣Rome"])
+
+    open_tab(page, "Tokens")
+    page.get_by_role("radio", name="Conversation (JSON)").check()
+    box(page, "Text to split").fill(json.dumps(user("Hi")))
+    ids = models.chat_ids(models.SMOL, [user("Hi")])
+    expect(page.locator(".piece small")).to_have_text(list(map(str, ids)))
+
+    open_tab(page, "Chat")
+    set_up(page, System_prompt=" \n", Output="Regex", Constraint="Hello there \n")
     send(page, "Hi")
-    site.engine.stall_after = 0
-    batch = start_batch(site.client, lines_of([chat_body("smol")] * 3))
-    open_tab(page, "Fleet")
-    expect(page.locator("#fleet")).to_contain_text("smolreadygeneration8,1921")
-    expect(page.locator("#batches")).to_contain_text(re.compile(f"{batch.id}.*in progress0 of 3"))
-    expect(page.locator("#usage")).to_contain_text(re.compile(r"\d{4}-\d\d-\d\dkey-1\d"))
-    expect(page.locator("#latency .role-mark path").first).to_be_attached()
-    expect(page.locator("#latency [aria-label^=Y-axis]")).to_have_attribute(
-        "aria-label", re.compile(r"from 0(\.0+)? to")
-    )
-    expect(page.locator("#load [aria-label*=': 3; model: smol']").first).to_be_attached()
-    site.engine.stall_after = None
-    expect(page.locator("#batches")).to_contain_text("completed3 of 3")
+    expect(turns(page).last).to_contain_text("Hello there")
+    assert site.engine.submits[-1].prompt_ids == ids
+
+
+@pytest.mark.parametrize(
+    ("typed", "regex"),
+    [(" a|b \n", "a|b"), ("a\\ \n", "a\\ "), ("a\\\\ ", "a\\\\"), ("a\nb", "a\\nb")],
+)
+def test_a_regex_keeps_only_the_spaces_that_can_be_seen(typed, regex):
+    fields = Settings(output="regex", constraint=typed).request_fields()
+    assert fields == {"structured_outputs": {"regex": regex}}
+
+
+def test_compare_and_the_arena_show_their_answers_on_a_phone_held_sideways(site, visit):
+    page = visit(site.page, "smol", **PHONE | {"viewport": {"width": 667, "height": 320}})
+    for tab, field in (("Compare", BOTH), ("Arena", BATTLE)):
+        open_tab(page, tab)
+        send(page, "Hi", field)
+        for side in (0, 1):
+            answer = page.get_by_role("log").nth(side).get_by_text("Hello there")
+            expect(answer).to_be_in_viewport(ratio=1)
+        expect(box(page, field)).to_be_in_viewport(ratio=1)
 
 
 CUT_OFF = """() => [...document.querySelectorAll(
@@ -146,7 +175,7 @@ def test_nothing_is_cut_or_covered_on_a_phone(site, visit):
         assert cell.bounding_box()["height"] < 40
         copy = button(page, "Copy code").bounding_box()
         assert copy["y"] + copy["height"] <= code.bounding_box()["y"]
-        for tab in ("Chat", "Compare", "Arena", "Tokens", "Choose", "Fleet"):
+        for tab in TABS:
             open_tab(page, tab)
             if tab == "Fleet":
                 expect(page.locator("#fleet")).to_contain_text(name)

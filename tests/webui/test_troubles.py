@@ -1,5 +1,6 @@
 """What a page does with a wrong key, a gateway that fails, and a server that goes away."""
 
+import json
 import re
 import signal
 from urllib.parse import urlsplit
@@ -9,29 +10,31 @@ from playwright.sync_api import expect
 
 from harness.processes import Process, run, wait_until
 from tests.support import models
+from tests.support.dialogues import assistant, user
 from tests.support.forks import Forked
 from tests.webui.browsing import (
+    BATTLE,
+    BOTH,
     KEY,
+    TABS,
     alerts,
     also_serving,
     box,
     button,
+    choose_files,
+    enter_key,
     open_tab,
     picker,
     second_tab,
     send,
     set_up,
     submit,
+    titles,
     turns,
     ui_for,
 )
 
 pytestmark = pytest.mark.slow
-
-
-def enter_key(page, key):
-    page.get_by_label("API key").fill(key)
-    button(page, "Use this key").click()
 
 
 def assert_refused(page, text, words):
@@ -222,8 +225,36 @@ def test_nothing_typed_is_lost_offline_or_in_a_restart_and_the_server_stops_clea
         expect(page.locator(".scored")).to_have_text("while␣away")
         assert page.evaluate("window.isSamePage")
         page.reload()
-        assert_all_is_kept("Draft")
-        open_tab(page, "Choose")
         expect(box(page, "Question or text")).to_have_value("Typed")
         expect(box(page, "Options")).to_have_value("while away")
         expect(page.get_by_role("radio", name="Each answers")).to_be_checked()
+        open_tab(page, "Chat")
+        assert_all_is_kept("Draft")
+
+
+def test_each_tab_can_first_be_opened_offline_and_a_chat_is_rendered_afterwards(site, page):
+    answer = assistant(r"**Bold** \(x_1\)")
+    chats = [{"messages": [user("First")]}, {"messages": [user("Second"), answer]}]
+    page.route("**/corral/render", lambda route: route.abort())
+    page.route("**/katex-*", lambda route: route.abort())
+    choose_files(page, "Import", chats_json=json.dumps(chats).encode())
+    expect(titles(page)).to_have_text(["First", "Second"])
+    page.context.set_offline(True)
+    button(page, "Second").click()
+    expect(turns(page).last).to_contain_text("**Bold**")
+    for tab in TABS:
+        open_tab(page, tab)
+    page.unroute("**/corral/render")
+    page.context.set_offline(False)
+
+    expect(page.locator("#fleet")).to_contain_text("smolready")
+    expect(page.locator("#load svg")).to_be_visible()
+    fields = {"Compare": BOTH, "Arena": BATTLE, "Tokens": "Question of row 1", "Choose": "Options"}
+    for tab, field in fields.items():
+        open_tab(page, tab)
+        expect(box(page, field)).to_be_editable()
+    open_tab(page, "Chat")
+    expect(turns(page).locator("strong")).to_have_text("Bold")
+    expect(page.locator(".meter")).to_contain_text("of 8,192 tokens")
+    page.unroute("**/katex-*")
+    expect(turns(page).locator(".katex msub")).to_have_text("x1")

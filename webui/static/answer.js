@@ -1,29 +1,62 @@
 // Receives an answer, and draws its body: the reasoning, the rendered text, and the formulas.
 import { copy, fill, h } from "./dom.js";
 import { forRequest, hasText } from "./messages.js";
-import { NoServer, call, frames } from "./server.js";
+import { NoServer, call, frames, retryAfter } from "./server.js";
 
 const bodies = new WeakMap();
 let unrendered = [];
 let katex;
+let katexFailures = 0;
 
 /** Return the element that shows an answer. It is the same one for as long as the text is. */
 export function bodyOf(message) {
   if (!bodies.has(message)) {
     bodies.set(message, new Body(message));
-    if (message.content && !message.verbatim && unrendered.push(message) === 1) queueMicrotask(render);
+    renderSoon(message);
   }
   return bodies.get(message).node;
 }
 
+/**
+ * Return another tab's `newer` messages, but with the objects of `older` for those that are the
+ * same or have only grown. So they are not shown as raw text while they are rendered again.
+ */
+export function carryOver(older, newer) {
+  return newer.map((message, at) => {
+    const known = older[at];
+    if (!bodies.has(known) || message.role !== known.role) return message;
+    if (!message.content.startsWith(known.content)) return message;
+    const hasGrown = message.content !== known.content;
+    Object.keys(known).forEach((name) => delete known[name]);
+    Object.assign(known, message);
+    const body = bodies.get(known);
+    body.update(known.verbatim ? {} : { keep: body.text.children.length, blocks: [] });
+    if (hasGrown) renderSoon(known);
+    return known;
+  });
+}
+
+function renderSoon(message) {
+  if (!message.content || message.verbatim) return;
+  if (!unrendered.length) queueMicrotask(render);
+  unrendered.push(message);
+}
+
 async function render() {
   const messages = unrendered;
+  const texts = messages.map((message) => message.content);
   unrendered = [];
   try {
-    const rendered = await call("render", messages.map((message) => message.content));
-    messages.forEach((message, at) => bodies.get(message).setBlocks(0, rendered[at]));
-  } catch {
-    messages.forEach((message) => bodies.delete(message)); // They stay plain text for now.
+    const rendered = await call("render", texts);
+    messages.forEach((message, at) => {
+      const body = bodies.get(message);
+      if (texts[at].length < body.renderedLength) return; // A later reply has come first.
+      body.renderedLength = texts[at].length;
+      body.setBlocks(0, rendered[at]);
+    });
+  } catch (error) {
+    messages.forEach((message) => bodies.get(message).update({}));
+    retryAfter(error, () => messages.forEach(renderSoon));
   }
 }
 
@@ -57,10 +90,15 @@ export async function receive(message, history, { route, request, signal, onFram
   return hasText(message) || !(message.error || signal.aborted);
 }
 
+const UNFINISHED = "interrupted";
+
+export const isUnfinished = (message) => message?.figures === UNFINISHED;
+
 /** An answer that has not begun. Until it ends, its figures say what a closed page leaves of it. */
-export const newAnswer = (model) => ({ role: "assistant", content: "", model, figures: "interrupted" });
+export const newAnswer = (model) => ({ role: "assistant", content: "", model, figures: UNFINISHED });
 
 class Body {
+  renderedLength = 0;
   #timer;
 
   constructor(message) {
@@ -115,9 +153,23 @@ async function copyCode({ target }) {
 }
 
 async function loadKatex() {
-  const url = (name) => `${window.gradio_config.root}/${document.querySelector(`meta[name="${name}"]`).content}`;
-  document.head.append(h("link", { rel: "stylesheet", href: url("katex.css") }));
-  return (await import(url("katex.js"))).default;
+  const url = (name) => {
+    const path = document.querySelector(`meta[name="${name}"]`).content;
+    // A browser remembers that a module has failed to load, so each try has its own address.
+    return `${window.gradio_config.root}/${path}?try=${katexFailures}`;
+  };
+  const sheet = h("link", { rel: "stylesheet", href: url("katex.css") });
+  const styled = new Promise((onload, onerror) => Object.assign(sheet, { onload, onerror }));
+  const script = import(url("katex.js"));
+  document.head.append(sheet);
+  try {
+    return (await Promise.all([script, styled]))[0].default;
+  } catch {
+    sheet.remove();
+    katexFailures++;
+    katex = undefined;
+    throw new NoServer();
+  }
 }
 
 async function typeset(formula) {
@@ -129,7 +181,8 @@ async function typeset(formula) {
     const html = renderToString(tex, { displayMode, strict: false, maxSize: 20 });
     formula.title = formula.textContent;
     formula.innerHTML = html;
-  } catch {
-    // It stays as the model wrote it.
+  } catch (error) {
+    // Until then, or for good, it stays as the model wrote it.
+    retryAfter(error, () => typeset(formula));
   }
 }

@@ -1,6 +1,6 @@
 // The Arena tab: two hidden models answer, and a vote reveals them. The gateway holds their names.
-import { button, fill, h, notice, toast } from "./dom.js";
-import { call } from "./server.js";
+import { button, fill, h, notice } from "./dom.js";
+import { call, retryAfter, watchKey } from "./server.js";
 import { SIDES, Sides } from "./sides.js";
 import { kept } from "./storage.js";
 
@@ -25,6 +25,7 @@ class ArenaTab {
       heads: this.heads,
       messages: last.messages,
       onSave: () => this.save(),
+      latest: () => kept.latest("arena")?.messages,
       prepare: (signal) => this.prepare(signal),
       requestFor: (side) => ({ route: "battle-answer", request: { battle: this.battle.id, side } }),
       onDraw: () => this.draw(),
@@ -32,12 +33,19 @@ class ArenaTab {
     this.votes = Object.entries(VOTES).map(([winner, label]) => button(label, () => this.vote(winner)));
     this.verdict = h("span.remark", { role: "status" });
     this.again = button("New battle", () => {
-      const [battle, messages] = [this.battle, this.sides.messages];
-      this.begin(null);
-      toast("The battle was cleared.", () => !this.sides.isBusy && this.begin(battle, messages));
+      const { battle } = this;
+      this.battle = null;
+      this.sides.clear("The battle was cleared.", () => (this.battle = battle));
     });
     this.board = h("div.leaderboard");
-    const dialog = h("dialog.board-dialog", { ariaLabel: "Leaderboard", closedBy: "any" });
+    const dialog = h("dialog.board-dialog", { ariaLabel: "Leaderboard" });
+    // Not `closedBy`, with which the second click of a double click would close it again.
+    dialog.onclick = ({ clientX, clientY, detail }) => {
+      const { left, right, top, bottom } = dialog.getBoundingClientRect();
+      const isOutside = clientX < left || clientX > right || clientY < top || clientY > bottom;
+      if (detail && isOutside) dialog.close();
+    };
+    watchKey(() => dialog.close());
     fill(dialog, h("h2.heading", {}, "Leaderboard", button("Close", () => dialog.close())), this.board);
     const showBoard = button("Leaderboard", () => {
       dialog.showModal();
@@ -49,11 +57,6 @@ class ArenaTab {
     this.sides.draw();
   }
 
-  begin(battle, messages = undefined) {
-    this.battle = battle;
-    this.sides.replace(messages);
-  }
-
   /** Store the battle and its messages as one value, so that two tabs cannot mix theirs. */
   save() {
     kept.set("arena", { battle: this.battle, messages: this.sides.messages });
@@ -61,7 +64,7 @@ class ArenaTab {
 
   /** A first question begins a battle. After the vote, the same two models go on. */
   async prepare(signal) {
-    if (!this.sides.messages.a.length) this.begin(await call("battle", {}, signal));
+    if (!this.sides.messages.a.length) this.battle = await call("battle", {}, signal);
   }
 
   draw() {
@@ -100,6 +103,7 @@ class ArenaTab {
       this.board.innerHTML = await call("leaderboard");
     } catch (error) {
       fill(this.board, notice(error.message));
+      retryAfter(error, () => this.board.checkVisibility() && this.loadBoard());
     }
   }
 }

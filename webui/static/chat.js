@@ -1,9 +1,10 @@
 // The Chat tab. It owns the open conversation, and the answers that are coming in any of them.
-import { newAnswer, receive } from "./answer.js";
+import { carryOver, newAnswer, receive } from "./answer.js";
 import { Composer } from "./composer.js";
 import * as conversations from "./conversations.js";
 import { h, iconButton, toast } from "./dom.js";
 import { editor } from "./editor.js";
+import * as leases from "./leases.js";
 import { withTail, withVersion } from "./messages.js";
 import { Meter } from "./meter.js";
 import { ModelPicker } from "./picker.js";
@@ -12,8 +13,6 @@ import { Sidebar } from "./sidebar.js";
 import { drafts, kept } from "./storage.js";
 import { Transcript } from "./transcript.js";
 import { download } from "./transfer.js";
-
-const SAVE_MS = 1000;
 
 export function mount(element) {
   const tab = new ChatTab();
@@ -24,24 +23,34 @@ export function mount(element) {
 class ChatTab {
   /** The controller that stops the answer, for each conversation that is getting one. */
   running = new Map();
+  /** The open editor, as {edit, role, node}. */
+  #editing;
+  #isAnsweredElsewhere = false;
 
   constructor() {
     this.#build();
     conversations.emptyOldTrash();
     const last = conversations.load(kept.get("open"));
     const chat = last && !last.deleted ? last : conversations.all().find((each) => !each.deleted);
-    this.open(chat && kept.get("open") !== "" ? chat : conversations.blank(kept.get("model")));
+    if (chat && kept.get("open") !== "") this.open(chat);
+    else this.open(conversations.blank(), kept.get("model"));
     conversations.watch((id) => this.followOtherTab(id));
-    addEventListener("pagehide", () => this.running.forEach((_, each) => this.save(each)));
+    leases.watch(() => {
+      if (leases.isElsewhere(this.chat.id) !== this.#isAnsweredElsewhere) this.followOtherTab(this.chat.id);
+    });
+  }
+
+  get isBusy() {
+    return this.running.has(this.chat) || leases.isElsewhere(this.chat.id);
   }
 
   #build() {
     this.sidebar = new Sidebar({
       onNew: () => {
-        this.open(conversations.blank(this.picker.value));
+        this.open(conversations.blank());
         this.composer.box.focus();
       },
-      onOpen: (id) => this.open(this.find(id)),
+      onOpen: (id) => this.openStored(id),
       onAmend: (id, changes) => this.amend(id, changes),
     });
     this.picker = new ModelPicker("Model", (model, isChosen) => {
@@ -63,10 +72,10 @@ class ChatTab {
       label: "Message",
       placeholder: "Write a message",
       onSend: (question) => this.send(question),
-      onStop: () => this.running.get(this.chat)?.abort(),
+      onStop: () => this.stop(),
       onChange: () => {
         // A draft needs a stored conversation to be found in again.
-        if (!conversations.isStored(this.chat.id)) this.save(this.chat);
+        if (!conversations.isStored(this.chat.id)) this.change({});
         else if (!this.chat.messages.length) this.sidebar.show(); // The draft is its title.
         this.measure();
       },
@@ -95,9 +104,21 @@ class ChatTab {
     return inUse ?? conversations.load(id);
   }
 
-  open(chat) {
+  openStored(id) {
+    const chat = this.find(id);
+    if (chat) return this.open(chat);
+    toast("That chat has been deleted for good.");
+    this.sidebar.show();
+  }
+
+  /** Show a conversation. A new one without a model gets `suggested`, if that can be used. */
+  open(chat, suggested = this.picker.value || kept.get("model")) {
     if (this.chat && this.chat !== chat && isEmpty(this.chat)) conversations.remove(this.chat.id);
     this.chat = chat;
+    if (!chat.model || isEmpty(chat)) {
+      this.picker.suggest(chat.model ?? suggested);
+      chat.model = undefined;
+    }
     kept.set("open", conversations.isStored(chat.id) ? chat.id : "");
     if (matchMedia("(max-width: 800px)").matches) this.node.classList.remove("list-toggled");
     this.composer.open(chat.id);
@@ -110,22 +131,26 @@ class ChatTab {
     if (theirs?.deleted) {
       toast("Another tab has moved this chat to Deleted.");
       this.amend(id, { deleted: theirs.deleted });
-    } else if (theirs && !this.running.has(this.chat)) {
-      this.chat = theirs;
-      this.draw();
-    } else {
-      this.sidebar.show();
+      return;
     }
+    if (theirs && this.running.has(this.chat)) {
+      // If it has gone on with the chat, its choices belong to its own version.
+      if (theirs.updated !== this.chat.updated) return this.sidebar.show();
+      Object.assign(this.chat, { model: theirs.model, settings: theirs.settings });
+    } else if (theirs) {
+      this.chat = { ...theirs, messages: carryOver(this.chat.messages, theirs.messages) };
+    }
+    if (id === this.chat.id) this.draw();
+    else this.sidebar.show();
   }
 
   draw() {
-    const { chat } = this;
-    const [isBusy, edit] = [this.running.has(chat), kept.get(`edit.${chat.id}`)];
-    this.picker.value = chat.model ?? kept.get("model");
+    const { chat, isBusy } = this;
+    this.#isAnsweredElsewhere = leases.isElsewhere(chat.id);
+    if (chat.model) this.picker.value = chat.model;
     this.settings.show(chat.settings);
     this.composer.isBusy = isBusy;
-    const replacing = edit && chat.messages[edit.at] ? { [edit.at]: this.editorFor(edit) } : {};
-    this.transcript.show(chat.messages, { isBusy, replacing });
+    this.transcript.show(chat.messages, { isBusy, replacing: this.editors() });
     this.sidebar.show(chat.id);
     this.measure();
   }
@@ -135,11 +160,14 @@ class ChatTab {
     this.meter.measure({ model: this.picker.value, settings: this.chat.settings, messages });
   }
 
-  save(chat) {
+  /** Store a conversation with these changes. It gets a new id if another tab has gone on with it. */
+  save(chat, changes) {
     const [id, isNew] = [chat.id, !conversations.isStored(chat.id)];
-    conversations.save(chat);
+    conversations.change(chat, changes);
     if (chat !== this.chat) return;
     if (chat.id !== id) {
+      const edit = kept.get(`edit.${id}`);
+      if (edit) kept.set(`edit.${chat.id}`, edit);
       drafts.set(chat.id, this.composer.draft);
       this.composer.open(chat.id);
     }
@@ -148,7 +176,7 @@ class ChatTab {
   }
 
   change(changes) {
-    this.save(Object.assign(this.chat, { model: this.picker.value || undefined }, changes));
+    this.save(this.chat, { model: this.picker.value || undefined, ...changes });
     if (changes.messages) this.draw();
     else this.measure();
   }
@@ -157,7 +185,7 @@ class ChatTab {
     const chat = Object.assign(this.find(id) ?? {}, changes);
     conversations.amend(id, changes);
     if (chat.deleted) this.running.get(chat)?.abort();
-    if (chat.deleted && chat === this.chat) this.open(conversations.blank(this.picker.value));
+    if (chat.deleted && chat === this.chat) this.open(conversations.blank());
     else this.sidebar.show();
   }
 
@@ -165,16 +193,25 @@ class ChatTab {
     this.ask(this.chat.messages.length, [question], (chat) => this.composer.giveBack(chat.id, question));
   }
 
+  stop() {
+    if (this.running.has(this.chat)) this.running.get(this.chat).abort();
+    else leases.stopElsewhere(this.chat.id);
+  }
+
   retry(at) {
     const isQuestion = this.chat.messages[at].role === "user";
     if (this.closeEdit()) this.ask(isQuestion ? at + 1 : at, []);
   }
 
+  hasChanged(edit) {
+    const { content, files = [] } = this.chat.messages[edit.at] ?? {};
+    return edit.content !== content || edit.files.length !== files.length;
+  }
+
   /** Close an edit that has changed nothing, and return whether none is open now. */
   closeEdit() {
     const edit = kept.get(`edit.${this.chat.id}`);
-    const { content, files = [] } = this.chat.messages[edit?.at] ?? edit ?? {};
-    const isChanged = edit && (edit.content !== content || edit.files.length !== files.length);
+    const isChanged = edit && this.hasChanged(edit);
     if (isChanged) {
       this.draw(); // Another tab may have begun it.
       this.composer.say("Finish or cancel the edit that is open first.");
@@ -188,29 +225,59 @@ class ChatTab {
     const { content, files = [] } = this.chat.messages[at];
     if (this.closeEdit()) kept.set(`edit.${this.chat.id}`, { at, content, files });
     this.draw();
-    this.node.querySelector(".editor textarea").focus();
+    this.node.querySelector(".editor textarea")?.focus();
   }
 
-  editorFor(edit) {
+  /** Return the open editor under its message's index. It is the same element while one types. */
+  editors() {
+    const { messages, id } = this.chat;
+    const edit = kept.get(`edit.${id}`);
+    const role = messages[edit?.at]?.role;
+    if (!role) {
+      this.#editing = undefined;
+      kept.remove(`edit.${id}`);
+      if (edit) this.composer.giveBack(id, edit); // Another tab has taken its message away.
+      return {};
+    }
+    const isShown = role === this.#editing?.role && JSON.stringify(edit) === JSON.stringify(this.#editing.edit);
+    if (!isShown) {
+      const node = editor(edit, {
+        verb: role === "user" ? "Send" : "Save",
+        onDone: () => this.finishEdit(edit),
+        onChange: () => kept.set(`edit.${this.chat.id}`, edit),
+        onCancel: () => this.cancelEdit(edit),
+      });
+      this.#editing = { edit, role, node };
+    }
+    return { [edit.at]: this.#editing.node };
+  }
+
+  finishEdit(edit) {
+    if (this.isBusy) return this.composer.sayBusy();
     const { messages, id } = this.chat;
     const { role, verbatim, model } = messages[edit.at];
-    const onDone = () => {
-      if (this.running.has(this.chat)) return;
-      kept.remove(`edit.${id}`);
-      const edited = { role, content: edit.content, files: edit.files };
-      if (role === "user") return this.ask(edit.at, [edited], (chat) => kept.set(`edit.${chat.id}`, edit));
-      const tail = [{ ...edited, verbatim, model, figures: "edited" }, ...messages.slice(edit.at + 1)];
-      this.change({ messages: withTail(messages, edit.at, tail) });
+    kept.remove(`edit.${id}`);
+    const edited = { role, content: edit.content, files: edit.files };
+    if (role === "user") return this.ask(edit.at, [edited], (chat) => this.resumeEdit(chat.id, edit));
+    const tail = [{ ...edited, verbatim, model, figures: "edited" }, ...messages.slice(edit.at + 1)];
+    this.change({ messages: withTail(messages, edit.at, tail) });
+  }
+
+  cancelEdit(edit) {
+    const { id } = this.chat;
+    const undo = () => {
+      this.resumeEdit(id, edit);
+      this.openStored(id);
     };
-    return editor(edit, {
-      verb: role === "user" ? "Send" : "Save",
-      onDone,
-      onChange: () => kept.set(`edit.${id}`, edit),
-      onCancel: () => {
-        kept.remove(`edit.${id}`);
-        this.draw();
-      },
-    });
+    if (this.hasChanged(edit)) toast("The edit was cancelled.", { undo, subject: id });
+    kept.remove(`edit.${id}`);
+    this.draw();
+  }
+
+  /** Open an edit again. If another is open by now, this one's text goes into the draft. */
+  resumeEdit(id, edit) {
+    if (kept.get(`edit.${id}`)) this.composer.giveBack(id, edit);
+    else kept.set(`edit.${id}`, edit);
   }
 
   /**
@@ -222,28 +289,27 @@ class ChatTab {
     const [before, answer, stopper] = [chat.messages, newAnswer(this.picker.value), new AbortController()];
     this.running.set(chat, stopper);
     this.composer.say("");
+    const lease = new leases.Lease(chat.id, {
+      onSave: () => this.save(chat, { messages: chat.messages }),
+      onStop: () => stopper.abort(),
+    });
     this.change({ messages: withTail(before, at, [...questions, answer]) });
     this.transcript.follow();
 
-    let saved = Date.now();
     const isAnswered = await receive(answer, chat.messages, {
       route: "answer",
       request: { model: chat.model, settings: chat.settings },
       signal: stopper.signal,
-      onFrame: () => {
-        if (Date.now() < saved + SAVE_MS) return;
-        this.save(chat);
-        saved = Date.now();
-      },
+      onFrame: () => lease.renew(),
     });
     this.running.delete(chat);
-    if (!isAnswered) chat.messages = before;
-    this.save(chat);
+    this.save(chat, { messages: isAnswered ? chat.messages : before });
+    lease.release();
     if (!isAnswered) giveBack(chat);
     if (chat === this.chat) this.draw();
     if (isAnswered || !answer.error) return;
     if (chat === this.chat) this.composer.say(answer.error);
-    else toast(`"${conversations.titleOf(chat)}" got no answer. ${answer.error}`);
+    else toast(`"${conversations.titleOf(chat)}" got no answer. ${answer.error}`, { subject: "refusal" });
   }
 }
 

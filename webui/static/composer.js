@@ -1,7 +1,7 @@
 // The input for a message, with its attachments and one button that sends or stops.
 import { attach, fileList } from "./attachments.js";
 import { filePicker, fill, fitHeight, h, iconButton, isSubmit, notice } from "./dom.js";
-import { watchRecovery } from "./server.js";
+import { watchKey, watchRecovery } from "./server.js";
 import { drafts } from "./storage.js";
 
 export class Composer {
@@ -34,6 +34,7 @@ export class Composer {
     this.node = h("div.composer", {}, this.notices, h("div.input", {}, this.list, row));
     // An error that came with the trouble at the top of the page goes with it too.
     watchRecovery(() => this.say(""));
+    watchKey(() => this.say(""));
     // A hidden box has no height to measure, so it is measured again when it shows.
     new IntersectionObserver(() => fitHeight(this.box)).observe(this.node);
   }
@@ -68,6 +69,10 @@ export class Composer {
     this.notices.dataset.untilIdle = untilIdle ? "yes" : "";
   }
 
+  sayBusy() {
+    this.say("An answer is still coming. Wait, or stop it.", { untilIdle: true });
+  }
+
   /** Attach the files that are dropped on `area`. */
   takeDrops(area) {
     area.ondragover = (event) => {
@@ -83,7 +88,7 @@ export class Composer {
   #send() {
     const { content, files } = this.draft;
     if (!content.trim() && !files.length) return;
-    if (this.#isBusy) return this.say("An answer is still coming. Wait, or stop it.", { untilIdle: true });
+    if (this.#isBusy) return this.sayBusy();
     if (this.#reading) return this.say("An attachment is still being read.");
     // At once, so that what is typed next is not cleared with it.
     this.#change(this.#name, () => ({ content: "", files: [] }));

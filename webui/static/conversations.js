@@ -1,16 +1,23 @@
 // Conversations live in localStorage, one under each key, as {version: 1, id, messages, updated}.
 // Newer ones may also have a title, a model, settings, and the time at which they were `deleted`.
-import { newId, toast } from "./dom.js";
+import { newId, toast, withdrawToast } from "./dom.js";
+import * as leases from "./leases.js";
 import { drafts, kept, write } from "./storage.js";
 
 const PREFIX = "corral.v1.chat.";
+// A model and settings that are chosen during an answer wait here, as its tab writes the chat.
+const CHOICES = "corral.v1.choices.";
+const UNSAVED = "corral.v1.unsaved";
 const TITLE_LENGTH = 60;
 export const DAYS_IN_TRASH = 30;
 
 export const blank = (model) => ({ version: 1, id: newId(), messages: [], model });
 
 /** The JSON of the conversations for which there was no room, by their keys. */
-const unsaved = new Map();
+const unsaved = new Map(JSON.parse(sessionStorage.getItem(UNSAVED)));
+sessionStorage.removeItem(UNSAVED);
+// The tab's own storage has room of its own, and carries them over a reload.
+addEventListener("pagehide", () => write(sessionStorage, UNSAVED, [...unsaved]));
 
 const read = (key) => unsaved.get(key) ?? localStorage.getItem(key);
 
@@ -39,13 +46,16 @@ addEventListener("storage", ({ key, newValue }) => {
 
 export const isStored = (id) => read(PREFIX + id) !== null;
 
-export const load = (id) => JSON.parse(read(PREFIX + id));
+const choicesFor = (id) => JSON.parse(localStorage.getItem(CHOICES + id));
+
+export const load = (id) => (isStored(id) ? { ...JSON.parse(read(PREFIX + id)), ...choicesFor(id) } : null);
 
 /** Return all conversations, the deleted ones too, newest first. */
 export const all = () =>
   [...new Set([...Object.keys(localStorage), ...unsaved.keys()])]
     .filter((key) => key.startsWith(PREFIX))
-    .map((key) => JSON.parse(read(key)))
+    .map((key) => load(key.slice(PREFIX.length)))
+    .filter(Boolean)
     .sort((a, b) => b.updated - a.updated);
 
 /**
@@ -60,6 +70,15 @@ export function save(chat) {
   put(chat);
 }
 
+/** Change a conversation and store it, without getting in the way of a tab that answers in it. */
+export function change(chat, changes) {
+  Object.assign(chat, choicesFor(chat.id), changes);
+  const { id, model, settings } = chat;
+  if (leases.isHeld(id) && !changes.messages) write(localStorage, CHOICES + id, { model, settings });
+  else save(chat);
+  if (!leases.isHeld(id)) localStorage.removeItem(CHOICES + id);
+}
+
 /** Change a stored conversation's title or deletion, which does not make it a newer one. */
 export function amend(id, changes) {
   if (isStored(id)) put({ ...load(id), ...changes });
@@ -68,6 +87,8 @@ export function amend(id, changes) {
 export function remove(id) {
   unsaved.delete(PREFIX + id);
   localStorage.removeItem(PREFIX + id);
+  localStorage.removeItem(CHOICES + id);
+  withdrawToast(id);
   kept.remove(`draft.${id}`);
   kept.remove(`edit.${id}`);
   putUnsaved();
@@ -86,5 +107,8 @@ export function titleOf(chat) {
 
 /** Call `watcher` when another tab changes a conversation. */
 export function watch(watcher) {
-  addEventListener("storage", ({ key }) => key?.startsWith(PREFIX) && watcher(key.slice(PREFIX.length)));
+  addEventListener("storage", ({ key }) => {
+    const prefix = [PREFIX, CHOICES].find((each) => key?.startsWith(each));
+    if (prefix) watcher(key.slice(prefix.length));
+  });
 }

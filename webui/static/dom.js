@@ -9,9 +9,19 @@ export function h(spec, properties = {}, ...children) {
   return node;
 }
 
-/** Replace a node's children, leaving out those that are false. */
+/** Replace a node's children, leaving out those that are false. One that stays keeps its focus. */
 export function fill(node, ...children) {
-  node.replaceChildren(...children.flat().filter(Boolean));
+  const wanted = children.flat().filter(Boolean);
+  const staying = new Set(wanted);
+  for (const child of [...node.childNodes]) {
+    if (!staying.has(child)) child.remove();
+  }
+  let next = node.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else if (next) next.before(child);
+    else node.append(child);
+  }
 }
 
 const ICONS = {
@@ -58,8 +68,11 @@ export function filePicker(opener, onFiles, properties = {}) {
   return [opener, input];
 }
 
-/** Show a message at the foot of the page. One with `undo` offers that, and then goes by itself. */
-export function toast(message, undo) {
+/**
+ * Show a message over the page. One with `undo` offers that, and then goes by itself.
+ * Its `subject` lets it be withdrawn once it no longer holds.
+ */
+export function toast(message, { undo, subject = "" } = {}) {
   document.querySelector(".page-toast")?.remove();
   const close = () => node.remove();
   const node = h(
@@ -69,8 +82,14 @@ export function toast(message, undo) {
     undo && button("Undo", () => (close(), undo())),
     iconButton("close", "Dismiss", close),
   );
+  node.dataset.subject = subject;
   document.querySelector(".html-container .header-component").append(node);
   if (undo) setTimeout(close, 15_000);
+}
+
+export function withdrawToast(subject) {
+  const node = document.querySelector(".page-toast");
+  if (node?.dataset.subject === subject) node.remove();
 }
 
 export async function copy(text) {

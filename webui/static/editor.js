@@ -12,7 +12,7 @@ export function editor(edit, { verb, onChange, onDone, onCancel }) {
     onChange();
   };
   box.onkeydown = (event) => {
-    if (event.key === "Escape") onCancel();
+    if (event.key === "Escape" && !event.isComposing) onCancel();
     if (!isSubmit(event)) return;
     event.preventDefault();
     finish();

@@ -1,7 +1,9 @@
 // The top of the page: the banner, and the API key, which is this component's value.
+import { guardDoubleClicks } from "./clicks.js";
 import { button, fill, h, icon, notice } from "./dom.js";
 import { key, status, watchStatus } from "./server.js";
 import { files } from "./storage.js";
+import { keepTabs } from "./tabs.js";
 
 export function mount(element, props) {
   const banner = h("div.banner");
@@ -50,5 +52,7 @@ export function mount(element, props) {
   new ResizeObserver(() => {
     document.body.style.setProperty("--above-tabs", `${element.offsetHeight}px`);
   }).observe(element);
+  guardDoubleClicks();
+  keepTabs();
   files.removeUnused();
 }

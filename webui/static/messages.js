@@ -13,6 +13,10 @@ function versions(messages, at) {
   return others.toSpliced(position, 0, messages.slice(at));
 }
 
+/** Return the messages, and those of all their other versions. */
+export const inAllVersions = (messages) =>
+  messages.flatMap((message) => [message, ...(message.others ?? []).flatMap(inAllVersions)]);
+
 function choose(messages, at, tails, position) {
   const bare = tails.map(([{ others, position, ...head }, ...rest]) => [head, ...rest]);
   const [head, ...rest] = tails[position];

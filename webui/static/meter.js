@@ -1,7 +1,7 @@
 // Shows the exact size of the next prompt.
 import { fill, h } from "./dom.js";
 import { forRequest } from "./messages.js";
-import { call } from "./server.js";
+import { call, retryAfter, watchKey } from "./server.js";
 
 const PAUSE_MS = 300;
 
@@ -9,9 +9,16 @@ export class Meter {
   node = h("p.remark.meter");
   #timer;
   #counting;
+  #question;
+
+  constructor() {
+    watchKey(() => this.#question && this.measure(this.#question));
+  }
 
   /** Count a question once typing pauses. An older count never replaces a newer one. */
-  measure({ model, settings, messages }) {
+  measure(question) {
+    const { model, settings, messages } = question;
+    this.#question = question;
     clearTimeout(this.#timer);
     this.#counting?.abort();
     const { signal } = (this.#counting = new AbortController());
@@ -19,7 +26,8 @@ export class Meter {
     this.#timer = setTimeout(async () => {
       const count = await forRequest(messages)
         .then((sent) => call("count", { model, settings, messages: sent }, signal))
-        .catch(() => null); // The error is shown when the message is sent.
+        // The error is shown when the message is sent.
+        .catch((error) => retryAfter(error, () => signal.aborted || this.measure(question)));
       if (!signal.aborted) this.#show(count);
     }, PAUSE_MS);
   }

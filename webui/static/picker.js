@@ -6,6 +6,7 @@ import { kept } from "./storage.js";
 export class ModelPicker {
   #name = "";
   #drawn = "";
+  #suggested;
 
   /** Without a choice, it takes the usable model at the index `fallback`. */
   constructor(label, onChange, fallback = 0) {
@@ -24,12 +25,19 @@ export class ModelPicker {
 
   get value() {
     const usable = status.models.filter((model) => model.isUsable);
-    return this.#name || (usable.at(this.fallback) ?? usable[0])?.id || "";
+    const suggested = usable.find((model) => model.id === this.#suggested);
+    return this.#name || (suggested ?? usable.at(this.fallback) ?? usable[0])?.id || "";
   }
 
   set value(name) {
     this.#name = name ?? "";
     this.#draw();
+  }
+
+  /** Start anew with this model, or with the default one if it cannot be used. */
+  suggest(name) {
+    this.#suggested = name;
+    this.value = "";
   }
 
   #draw() {
@@ -57,7 +65,7 @@ export function mount(element, props) {
     props.value = value;
     if (isChosen) kept.set(name, value);
   });
-  picker.value = kept.get(name);
+  picker.suggest(kept.get(name));
   props.value = picker.value;
   element.append(picker.node);
 }

@@ -47,7 +47,7 @@ export function mount(element, props) {
         Object.keys(COLUMNS).map((column) => cell(row, at + 1, column)),
         iconButton("trash", `Remove row ${at + 1}`, () => {
           splice(at, 1);
-          toast(`Row ${at + 1} was removed.`, () => splice(at, 0, row));
+          toast(`Row ${at + 1} was removed.`, { undo: () => splice(at, 0, row) });
         }),
       );
     fill(list, rows.map(drawRow));

@@ -1,6 +1,6 @@
 // Fills the results of Tokens and Choose from routes, and marks those that are outdated.
 import { button, fill, h, notice } from "./dom.js";
-import { frames, watchRecovery } from "./server.js";
+import { frames, retryAfter, watchKey, watchRecovery } from "./server.js";
 
 const PAUSE_MS = 150;
 const running = new Map();
@@ -14,7 +14,7 @@ export function mount(element) {
 }
 
 /** Show the result of a request, in place of whatever an earlier one still sends. */
-async function receive(id, route, request, { pause = 0, onHtml = () => {} } = {}) {
+async function receive(id, route, request, { pause = 0, onHtml = () => {}, retry = () => {} } = {}) {
   running.get(id)?.abort();
   const { signal } = running.set(id, new AbortController()).get(id);
   const body = bodyOf(id);
@@ -27,18 +27,21 @@ async function receive(id, route, request, { pause = 0, onHtml = () => {} } = {}
     }
   } catch (error) {
     if (!signal.aborted) fill(body, notice(error.message));
+    retryAfter(error, () => signal.aborted || retry());
   }
   if (!signal.aborted) body.classList.remove("updating");
+}
+
+function clear(id) {
+  running.get(id).abort();
+  delete bodyOf(id).dataset.state;
+  fill(bodyOf(id));
 }
 
 /** Work a result out because a button was pressed. It can be stopped while it shows progress. */
 export function run(id, route, request) {
   const body = bodyOf(id);
-  const stop = button("Stop", () => {
-    running.get(id).abort();
-    delete body.dataset.state;
-    fill(body);
-  });
+  const stop = button("Stop", () => clear(id));
   body.dataset.state = "current";
   fill(body, h("p.working", { role: "status" }, h("progress"), "Sending…", stop));
   receive(id, route, request, { onHtml: () => body.querySelector(".working")?.append(stop) });
@@ -48,10 +51,17 @@ export function run(id, route, request) {
 export function update(id, route, request) {
   live.set(id, [id, route, request]);
   bodyOf(id)?.classList.add("updating");
-  if (bodyOf(id)) receive(id, route, request, { pause: PAUSE_MS });
+  const retry = () => update(id, route, request);
+  if (bodyOf(id)) receive(id, route, request, { pause: PAUSE_MS, retry });
 }
 
-watchRecovery(() => live.forEach((last) => update(...last)));
+const updateAll = () => live.forEach((last) => update(...last));
+
+watchRecovery(updateAll);
+watchKey(() => {
+  [...running.keys()].forEach(clear);
+  updateAll();
+});
 
 export function markOutdated(id) {
   const dataset = bodyOf(id)?.dataset;

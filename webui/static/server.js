@@ -1,5 +1,5 @@
 // Calls the routes of routes.py with the visitor's key, and follows the fleet's status.
-import { toast } from "./dom.js";
+import { toast, withdrawToast } from "./dom.js";
 
 const KEY = "corral.v1.key";
 const POLL_MS = 2000;
@@ -11,6 +11,7 @@ const OFFLINE = {
 
 export class NoServer extends Error {
   message = "The page could not reach its server. Try again.";
+  isPassing = true;
 }
 
 /** The API key. It lasts as long as the tab, unless it is remembered. */
@@ -45,7 +46,9 @@ async function post(route, body, signal) {
   if (response.ok) return response;
   if (response.status === 413) throw new Error("That is too large to send. Remove an attachment.");
   const { error, ...status } = await response.json().catch(() => ({}));
-  throw error ? Object.assign(new Error(error), { status: { trouble: error, ...status } }) : new NoServer();
+  if (!error) throw new NoServer();
+  const isPassing = response.status !== 400;
+  throw Object.assign(new Error(error), { isPassing, status: { trouble: error, ...status } });
 }
 
 /** Return a route's reply, or throw an error whose message is for the visitor. */
@@ -75,6 +78,9 @@ export async function* frames(route, body, signal) {
 /** The last known models and need for a key, and what is wrong now. */
 export const status = { models: [], trouble: "", needsKey: false, isOnline: false };
 const watchers = [];
+const keyWatchers = [];
+const retries = [];
+let keyInUse = key.get();
 let newest = 0;
 
 /** Call `watcher` now, and after each look at the status. */
@@ -92,12 +98,32 @@ export function watchRecovery(watcher) {
   });
 }
 
+/** Call `watcher` when the key changes, so that it drops what it shows of the last key's. */
+export function watchKey(watcher) {
+  keyWatchers.push(watcher);
+}
+
+/** If an error's cause may pass, call `retry` once the server answers again. */
+export function retryAfter(error, retry) {
+  if (error.isPassing) retries.push(retry);
+}
+
+function noteKey() {
+  if (key.get() === keyInUse) return;
+  keyInUse = key.get();
+  Object.assign(status, { models: [], trouble: "" });
+  withdrawToast("refusal");
+  keyWatchers.forEach((watcher) => watcher());
+}
+
 async function refresh() {
   const mine = ++newest;
+  noteKey(); // Another tab may have changed it too.
   const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch((error) => error.status ?? OFFLINE);
   if (mine !== newest) return; // It was asked with an older key.
   Object.assign(status, { isOnline: true }, news);
   watchers.forEach((watcher) => watcher());
+  if (news.models) retries.splice(0).forEach((retry) => retry());
 }
 
 (async () => {

@@ -1,6 +1,8 @@
 // The list of conversations, with search, renaming, the trash, import and export.
 import * as conversations from "./conversations.js";
 import { button, filePicker, fill, h, iconButton, toast } from "./dom.js";
+import { inAllVersions } from "./messages.js";
+import { drafts } from "./storage.js";
 import { download, read } from "./transfer.js";
 
 export class Sidebar {
@@ -8,7 +10,7 @@ export class Sidebar {
 
   /** `onAmend(id, changes)` renames, deletes or restores a conversation. */
   constructor({ onNew, onOpen, onAmend }) {
-    Object.assign(this, { onOpen, onAmend });
+    Object.assign(this, { onNew, onOpen, onAmend });
     this.search = h("input.field", { type: "search", placeholder: "Search", ariaLabel: "Search chats" });
     this.search.oninput = () => this.show();
     this.list = h("ul.chats");
@@ -31,7 +33,7 @@ export class Sidebar {
   show(openId = this.#openId) {
     this.#openId = openId;
     if (this.list.querySelector("input")) return; // A new list would end the renaming.
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const words = folded(this.search.value).split(/\s+/).filter(Boolean);
     const found = conversations.all().filter((chat) => !words.length || mentions(chat, words));
     const [live, deleted] = [false, true].map((is) => found.filter((chat) => Boolean(chat.deleted) === is));
     const none = h("li.remark", {}, words.length ? "No chat has these words." : "There are no chats yet.");
@@ -46,8 +48,10 @@ export class Sidebar {
     if (chat.id === this.#openId) opener.ariaCurrent = "true";
     const remove = () => {
       // First, so that a word about full storage takes its place.
-      toast("The chat was deleted.", () => this.#restore(chat));
+      toast("The chat was deleted.", { undo: () => this.#restore(chat), subject: chat.id });
       this.onAmend(chat.id, { deleted: Date.now() });
+      // An empty chat is not kept, and a new one is as good.
+      if (!conversations.isStored(chat.id)) toast("The chat was deleted.", { undo: this.onNew });
     };
     const row = h(
       "li",
@@ -112,8 +116,13 @@ export class Sidebar {
   }
 }
 
+const folded = (text) => text.normalize("NFC").toLowerCase();
+
 function mentions(chat, words) {
-  const texts = [conversations.titleOf(chat), ...chat.messages.map((message) => message.content)];
-  const text = texts.join("\n").toLowerCase();
+  const texts = [conversations.titleOf(chat), chat.settings?.system];
+  for (const { content, files = [] } of [...inAllVersions(chat.messages), drafts.get(chat.id)]) {
+    texts.push(content, ...files.map((file) => file.name));
+  }
+  const text = folded(texts.join("\n"));
   return words.every((word) => text.includes(word));
 }

@@ -10,21 +10,35 @@ export function write(storage, key, value) {
     storage.setItem(key, JSON.stringify(value));
     return true;
   } catch {
-    toast("This browser's storage is full, so new text lasts only until a reload. Delete old chats for good.");
+    toast("This browser's storage is full, so new text stays only in this tab. Delete old chats for good.");
     return false;
   }
 }
 
+/** The JSON of the values for which even this tab's own storage had no room. */
+const unsaved = new Map();
+addEventListener("beforeunload", (event) => {
+  if (unsaved.size) event.preventDefault();
+});
+
 /** Values that outlast a reload. A tab reads its own, and a new tab those that were set last. */
 export const kept = {
-  get: (name) => JSON.parse(sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)),
+  get(name) {
+    const own = unsaved.get(name) ?? sessionStorage.getItem(PREFIX + name);
+    return own === null ? kept.latest(name) : JSON.parse(own);
+  },
+
+  /** Return the value that any tab has set last. */
+  latest: (name) => JSON.parse(localStorage.getItem(PREFIX + name)),
 
   set(name, value) {
-    write(sessionStorage, PREFIX + name, value);
+    if (write(sessionStorage, PREFIX + name, value)) unsaved.delete(name);
+    else unsaved.set(name, JSON.stringify(value));
     write(localStorage, PREFIX + name, value);
   },
 
   remove(name) {
+    unsaved.delete(name);
     sessionStorage.removeItem(PREFIX + name);
     localStorage.removeItem(PREFIX + name);
   },

@@ -50,13 +50,18 @@ export class Transcript {
    * changed. `replacing` has the elements that stand in some messages' places.
    */
   show(messages, { isBusy = false, isLocked = isBusy, replacing = {} } = {}) {
+    const top = this.scroller.scrollTop;
+    const earlier = this.turns.querySelectorAll(":scope > article");
     const turns = messages.map((message, at) => {
       const isComing = isBusy && at === messages.length - 1;
       const footer = !isComing && this.#footer(message, at, isLocked, messages.length);
       const parts = replacing[at] ?? [...this.#content(message), footer];
-      return h(`article.turn.${message.role}`, {}, parts);
+      // The same element is used again, so that an editor or a selection in it is not disturbed.
+      const turn = earlier[at] ?? h("article");
+      turn.className = `turn ${message.role}`;
+      fill(turn, parts);
+      return turn;
     });
-    const top = this.scroller.scrollTop;
     fill(this.turns, turns.length ? turns : h("p.empty", {}, this.emptyText));
     if (this.#follows) this.follow();
     else this.scroller.scrollTop = top;
@@ -79,7 +84,10 @@ export class Transcript {
     });
     const { others = [], position } = message;
     const step = (name, label, to) =>
-      iconButton(name, label, () => onVersion(at, to), { disabled: disabled || to < 0 || to > others.length });
+      iconButton(name, label, () => onVersion(at, to), {
+        className: "icon-button steps",
+        disabled: disabled || to < 0 || to > others.length,
+      });
     const canRetry = onRetry && (!retriesOnlyLast || at === count - 1);
     return h(
       "footer",

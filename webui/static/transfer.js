@@ -7,16 +7,25 @@ import { DEFAULTS, OUTPUTS } from "./settings.js";
 
 const VERSION = 1;
 
+async function exportedMessage(message) {
+  return { role: message.role, content: await contentOf(message), reasoning_content: message.reasoning_content };
+}
+
+/** Return the messages as the API takes them, and what else is known of them by their indices. */
+async function exportedThread(thread) {
+  const verbatim = thread.flatMap((message, at) => (message.verbatim ? [at] : []));
+  const versions = [];
+  for (const [at, { others, position }] of thread.entries()) {
+    if (others?.length) versions.push({ at, position, others: await Promise.all(others.map(exportedThread)) });
+  }
+  return { messages: await Promise.all(thread.map(exportedMessage)), verbatim, versions };
+}
+
 async function exported(chat) {
   const { system, ...settings } = { ...DEFAULTS, ...chat.settings };
-  const turns = chat.messages.map(async (message) => ({
-    role: message.role,
-    content: await contentOf(message),
-    reasoning_content: message.reasoning_content,
-  }));
-  const messages = [...(system ? [{ role: "system", content: system }] : []), ...(await Promise.all(turns))];
-  const verbatim = chat.messages.flatMap((message, at) => (message.verbatim ? [at] : []));
-  const corral = { version: VERSION, title: conversations.titleOf(chat), settings, verbatim };
+  const { messages, ...details } = await exportedThread(chat.messages);
+  if (system) messages.unshift({ role: "system", content: system });
+  const corral = { version: VERSION, title: conversations.titleOf(chat), settings, ...details };
   return { model: chat.model, messages, corral };
 }
 
@@ -45,6 +54,34 @@ function problemOf(chat) {
       return `message ${at + 1} holds something other than text and embedded images`;
     }
   }
+  const turns = chat.messages.filter((message) => message.role !== "system");
+  const versions = chat.corral?.versions ?? [];
+  if (!(Array.isArray(versions) && versions.every((each) => areVersions(each, turns)))) {
+    return "the other versions of a message are damaged";
+  }
+}
+
+function areVersions(entry, turns) {
+  const { at, position, others } = entry ?? {};
+  if (!(Number.isInteger(at) && turns[at] && Array.isArray(others))) return false;
+  const isThread = (other) =>
+    other?.messages?.[0]?.role === turns[at].role && !problemOf({ messages: other.messages, corral: other });
+  return Number.isInteger(position) && position >= 0 && position <= others.length && others.every(isThread);
+}
+
+/** The reverse of `exportedThread`. */
+async function importedThread({ messages, verbatim, versions }) {
+  const turns = messages.map(async ({ role, content, reasoning_content: reasoning }, at) => ({
+    role,
+    ...(await fromContent(content)),
+    ...(isText(reasoning) && { reasoning_content: reasoning }),
+    ...(verbatim?.includes?.(at) && { verbatim: true }),
+  }));
+  const thread = await Promise.all(turns);
+  for (const { at, position, others } of versions ?? []) {
+    Object.assign(thread[at], { position, others: await Promise.all(others.map(importedThread)) });
+  }
+  return thread;
 }
 
 async function imported({ model, messages, corral }) {
@@ -52,15 +89,9 @@ async function imported({ model, messages, corral }) {
   const settings = { ...DEFAULTS, system };
   for (const name in DEFAULTS) settings[name] = String(corral?.settings?.[name] ?? settings[name]);
   if (!Object.hasOwn(OUTPUTS, settings.output)) settings.output = DEFAULTS.output;
-  const turns = messages.map(async ({ role, content, reasoning_content: reasoning }, at) => ({
-    role,
-    ...(await fromContent(content)),
-    ...(isText(reasoning) && { reasoning_content: reasoning }),
-    ...(corral?.verbatim?.includes?.(at) && { verbatim: true }),
-  }));
   const title = isText(corral?.title) ? corral.title : undefined;
   const chat = conversations.blank(isText(model) ? model : undefined);
-  return { ...chat, title, settings, messages: await Promise.all(turns) };
+  return { ...chat, title, settings, messages: await importedThread({ ...corral, messages }) };
 }
 
 /** Return the conversations in a file: one, a list of them, or a bare list of messages. */
