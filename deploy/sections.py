@@ -305,4 +305,10 @@ class ClusterFile(_Section):
         if self.database and self.gateway.database:
             raise ValueError("has a database both at the top and under gateway")
         self.database = self.database or self.gateway.database
+        is_shared = self.redis or (self.database or NO_DATABASE) != NO_DATABASE
+        if self.gateway.replicas > 1 and self.gateway.flags().get("keys") and not is_shared:
+            raise ValueError(
+                "needs redis or a database for its several gateways with keys, or each would "
+                "allow a whole quota"
+            )
         return self

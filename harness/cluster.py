@@ -114,7 +114,7 @@ def interrupted(api, workers, how=signal.SIGKILL, after=4, **fields):
 
 
 def metric(api, name):
-    lines = api.http.get("/metrics").text.splitlines()
+    lines = api.http.get("/metrics").raise_for_status().text.splitlines()
     return sum(
         float(line.rpartition(" ")[2])
         for line in lines

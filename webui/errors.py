@@ -25,7 +25,7 @@ _REWORDINGS = {
     r", or [^.,]{0,200}(, as in)? --encoding[^.]{0,200}(?=\.)": "",
     r"(?<=no chat template\. ).*": "Pick another one.",
     r", which is only for echo.*": "; use at least 1, or leave it empty.",
-    r"(?<=has not finished an answer yet\.)": " Press Retry under it, or ask something else.",
+    r"(?<=has not answered yet\.)": " Press Retry under it, or ask something else.",
 }
 
 

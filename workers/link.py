@@ -164,7 +164,9 @@ class LinkServer:
         return was_held
 
     def _rebalance_batches(self) -> None:
-        to_start, to_pause = self._spare.rebalance(len(self._shares), engine=self._engine)
+        to_start, to_pause = self._spare.rebalance(
+            len(self._shares), self._engine, live_is_starting=self._shares.are_all_starting
+        )
         for submit_id in to_pause:
             self._engine.cancel(submit_id)
         for submit in to_start:

@@ -19,6 +19,11 @@ class Shares:
     def __contains__(self, submit_id: int) -> bool:
         return submit_id in self._tenants
 
+    @property
+    def are_all_starting(self) -> bool:
+        """Whether there are sequences, and none has had an output yet."""
+        return bool(self._tenants) and not self._running
+
     def add(self, submit_id: int, tenant: str) -> None:
         self._tenants[submit_id] = tenant
         self._counts[tenant] += 1

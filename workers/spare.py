@@ -65,8 +65,13 @@ class SpareCapacity:
         self._pausing.discard(submit_id)
         return was_pausing
 
-    def rebalance(self, live: int, engine: Engine) -> tuple[list[Submit], list[int]]:
-        """Return the sequences to start now, and the ids of those to pause."""
+    def rebalance(
+        self, live: int, engine: Engine, *, live_is_starting: bool = False
+    ) -> tuple[list[Submit], list[int]]:
+        """Return the sequences to start now, and the ids of those to pause.
+
+        None starts while a live request is starting, whose first step its prompt would lengthen.
+        """
         now, allowed = time.monotonic(), math.inf
         if live:
             self._live_until = now + _QUIET_SECONDS
@@ -76,10 +81,13 @@ class SpareCapacity:
         if now < self._live_until:
             live_waits = live and is_full and engine.load.waiting > len(self._starting)
             allowed = 0 if live_waits else max(self._floor, live // _LIVE_FOR_EACH)
-        to_start, to_pause = [], []
+        to_start: list[Submit] = []
+        to_pause = []
         while len(self._running) > allowed:
             to_pause.append(self._running.popitem()[0])
         self._pausing.update(to_pause)
+        if live_is_starting:
+            return to_start, to_pause
         # An engine may say that it is full until its next step.
         while (
             self._held

@@ -71,11 +71,12 @@ def gateway(
 
     if profile != ProfileSettings() and not tokenizer:
         raise SetupError("The profile's flags go to the worker, or here beside --tokenizer.")
-    if processes > 1 and settings.keys and not settings.redis:
-        raise SetupError(
-            "With --processes, --keys needs --redis, or each process would allow a whole quota."
-        )
     if processes > 1 and not settings.redis and not settings.storage.has_database:
+        if settings.keys:
+            raise SetupError(
+                "With --processes, --keys needs --redis or a database, or each process would "
+                "allow a whole quota."
+            )
         log.info("Responses are not stored: the processes share neither Redis nor a database")
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else controller_urls(controller)

@@ -5,9 +5,11 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 
+from corral.runtime.turns import FairSemaphore
 from corral.settings import FREE_BYTES
 
 _POLL_SECONDS = 0.02
+_FILES_AT_ONCE = 2
 
 
 class JobMemory:
@@ -23,6 +25,11 @@ class JobMemory:
         self._own_queues = defaultdict[str, asyncio.Lock](asyncio.Lock)
         # Each key has one request in this queue at most, so keys take turns.
         self._queue = asyncio.Lock()
+        self._readers = FairSemaphore(_FILES_AT_ONCE, per_tenant=1)
+
+    def reading_file(self, owner: str, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Wait for a turn to split a batch's file. That is brief, so it waits for no answer."""
+        return self._readers.turn(owner) if size > FREE_BYTES else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def holding(self, owner: str, size: int) -> AsyncIterator[None]:

@@ -17,8 +17,7 @@ async def run_batch(services: Services, endpoints: Mapping[str, Endpoint], job: 
     database = services.database.for_job(job.owner)
     batch = await database.read(find_batch, job.owner, job.id)
     if batch.status == "validating" and job.seconds_left > 0:
-        longest_line = min(batch.input_bytes, services.settings.limits.max_body_bytes)
-        async with services.job_memory.holding(job.owner, longest_line):
+        async with services.job_memory.reading_file(job.owner, batch.input_bytes):
             await read_input(services, job, batch)
         return  # Its lines are for whichever gateway serves their models.
     if batch.status == "in_progress":

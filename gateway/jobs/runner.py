@@ -64,7 +64,7 @@ class JobRunner(Collector):
         except CommitUnconfirmed:
             self._refused.add(job.id)
             raise
-        self._wake.set()
+        self._wake_for(job)
 
     def note_cancelled(self) -> None:
         """Look at the leases now, because a job has been cancelled."""
@@ -105,6 +105,12 @@ class JobRunner(Collector):
         for kind in _AT_ONCE_IN_A_QUEUE:
             jobs.add_metric([kind], sum(job.kind == kind for job in self._running.values()))
         yield jobs
+
+    def _wake_for(self, job: Job) -> None:
+        """Look for jobs now, unless this one's queue has enough running to last until the poll."""
+        running = sum(each.queue == job.queue for each in self._running.values())
+        if job.kind == "batch" or running <= _AT_ONCE_IN_A_QUEUE[job.kind] // 2:
+            self._wake.set()
 
     async def _keep_leases(self) -> None:
         """Renew the leases, and stop the jobs that are no longer this gateway's to run."""
@@ -157,7 +163,7 @@ class JobRunner(Collector):
         try:
             await handler(job)
             self._to_release.append(job)
-            self._wake.set()
+            self._wake_for(job)
         except (LeaseLost, StoreUnavailable):
             pass
         except Exception:

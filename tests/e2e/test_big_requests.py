@@ -59,7 +59,7 @@ def connect(api):
 
 def head(size, key="unused"):
     return (
-        f"POST /tokenlen HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {key}\r\n"
+        f"POST /tokenlen HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
         f"content-length: {size}\r\n\r\n"
     ).encode()
 
@@ -220,7 +220,7 @@ def test_of_many_unused_template_variables_the_first_are_named(api):
 def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is_not(api):
     silent, half_head, blank, half_body, idle = (connect(api) for _ in range(5))
     for connection in (blank, idle):
-        connection.sendall(b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n")
+        connection.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
         assert b"200 OK" in connection.recv(2**16)
     blank.sendall(b"\r\n")
     half_head.sendall(head(10)[:40])
@@ -229,7 +229,7 @@ def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is
     assert [rest_of(each) for each in (silent, half_head, blank)] == [b""] * 3
     refusal = rest_of(half_body)
     assert b" 408 " in refusal and b"--body-timeout" in refusal
-    idle.sendall(b"GET /health HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n")
+    idle.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
     assert b"200 OK" in rest_of(idle)
 
 

@@ -32,9 +32,8 @@ def endless_chat(api, stream):
     body = json.dumps(
         {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "stream": stream}
     )
-    head = (
-        f"POST /v1/chat/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
-    )
+    head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+    head += f"content-length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", httpx.URL(api.url).port)) as connection:
         connection.sendall((head + body).encode())
         yield connection

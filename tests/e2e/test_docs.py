@@ -15,6 +15,7 @@ from corral import vllm_flags
 from corral.cli import app
 from corral.deploy.cluster_file import read_cluster_file
 from corral.gateway.accounts.keyring import Keyring
+from corral.settings import GatewaySettings
 from harness.processes import Process, call, free_port
 from harness.programs import ROOT
 from tests.support import models
@@ -147,7 +148,8 @@ def test_the_example_files_are_valid(tmp_path, monkeypatch):
         (tmp_path / name).write_text(*blocks(page, "yaml"))
     assert len(read_cluster_file(tmp_path / "cluster.yaml").models) == 1
     assert len(read_cluster_file(tmp_path / "fleet.yaml").models) == 3
-    assert Keyring([], str(tmp_path / "keys.yaml")).find("test").name == "support"
+    keyring = Keyring(GatewaySettings(keys=str(tmp_path / "keys.yaml")))
+    assert keyring.find("test").name == "support"
 
 
 def test_the_files_for_newcomers_are_valid(tmp_path):

@@ -88,17 +88,12 @@ def test_a_small_batch_gets_its_turn_beside_three_busy_keys(start):
         batch = start_batch(api.client, lines_of([chat_body("m", max_tokens=50)] * 5000))
         batch_when(api.client, batch, lambda now: now.request_counts.completed)
 
-    def lines_of_the_others():
-        return sum(api.client.batches.list().data[0].request_counts.completed for api in busy)
-
     small = start_batch(ann.client, lines_of([chat_body("m", max_tokens=50)] * 4))
-    batch_when(ann.client, small, lambda now: now.status != "validating")
-    before = lines_of_the_others()
     assert batch_when(ann.client, small).request_counts.completed == 4
-    assert lines_of_the_others() - before < 100
-    assert " error=overloaded" not in "".join(
-        line for line in ann.process.output.splitlines() if "key=key-1" in line
-    )
+    ran = [line for line in ann.process.output.splitlines() if "/v1/chat/completions" in line]
+    places = [place for place, line in enumerate(ran) if small.id in line]
+    assert len(places) == 4  # None was refused at first.
+    assert places[-1] - places[0] < 30  # With equal turns, three others end between two of them.
 
 
 def test_big_jobs_wait_for_memory_and_keep_no_other_key_waiting(start, sqlite_url):

@@ -10,6 +10,8 @@ import psutil
 import pytest
 import torch
 
+from corral.gateway.accounts.key_editing import add_key
+from corral.gateway.accounts.keys import digest
 from corral.settings import GatewaySettings
 from harness.adapters import applied, make_adapter
 from harness.api import Api
@@ -68,13 +70,15 @@ def adapters(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def mixed(adapters):
+def mixed(adapters, tmp_path_factory):
     """A worker of each engine with two slots, under its engine's name and under `both`.
 
     The vLLM worker is started with one adapter, and the HF worker brings the others.
     """
     first, *others = (f"--lora={name}={folder}" for name, folder in adapters.items())
-    settings = GatewaySettings(routing="round-robin", api_key=["unused", "other"])
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    add_key(keys, {"name": "monitor", "sha256": digest("monitor"), "monitor": True})
+    settings = GatewaySettings(routing="round-robin", api_key=["unused", "other"], keys=str(keys))
     with Stack(settings) as stack, contextlib.ExitStack() as workers:
         flags = ["--controller", stack.controller, "--max-context=1024", "--name=both"]
         flags.append("--engine-arg=max_num_seqs=2")
@@ -223,7 +227,7 @@ def test_a_mixed_pool_serves_alike_and_moves_streams_both_ways(mixed):
     family = psutil.Process(vllm.popen.pid).children(recursive=True)
     core = max(family, key=lambda process: process.memory_info().rss)
     assert said_despite(stack, vllm, core.kill) == undisturbed
-    assert metric(stack, "corral_resumes_total") == 2
+    assert metric(Api(stack.url, key="monitor"), "corral_resumes_total") == 2
     assert vllm.popen.wait(60) != 0 and "engine core has died" in vllm.output
     assert wait_until(
         lambda: [w["engine"] for w in stack.http.get("/status").json()["workers"]] == ["hf"]

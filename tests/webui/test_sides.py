@@ -115,7 +115,7 @@ def test_a_battle_of_two_turns_names_its_models_only_after_its_one_vote(site, pa
     expect(alerts(page)).to_have_text(re.compile(r"^Model [AB] cannot answer now"))
     expect(page.locator(".contender")).to_have_text(["Model A", "Model B"])
     button(page, "It is a tie").click()
-    expect(alerts(page).last).to_contain_text("has not finished an answer")
+    expect(alerts(page).last).to_contain_text("has not answered yet")
     other_tab.reload()
     open_tab(other_tab, "Arena")
     expect(other_tab.locator(".contender.won")).to_have_text(f"Model {winner}: tiny")

@@ -32,3 +32,10 @@ def test_the_last_is_paused_only_for_a_live_one_that_waits():
     spare = running(1)
     assert spare.rebalance(1, SimpleNamespace(is_full=True, load=Load(2, 0))) == ([], [])
     assert spare.rebalance(2, SimpleNamespace(is_full=True, load=Load(2, 1))) == ([], [0])
+
+
+def test_none_starts_beside_a_live_prompt():
+    spare = running(0)
+    spare.hold(Submit([0], 1, id=7))
+    assert spare.rebalance(1, ROOMY, live_is_starting=True) == ([], [])
+    assert len(spare.rebalance(1, ROOMY)[0]) == 1

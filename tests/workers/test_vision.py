@@ -198,9 +198,8 @@ def test_a_request_that_is_cancelled_while_it_is_encoded_frees_its_place(
         (gateway.http.base_url.host, gateway.http.base_url.port)
     ) as client:
         sent = json.dumps(body).encode()
-        head = (
-            f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(sent)}\r\n\r\n"
-        )
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+        head += f"content-length: {len(sent)}\r\n\r\n"
         client.sendall(head.encode() + sent)
         wait_until(lambda: engine._preparing)
     wait_until(lambda: not engine._preparing)

@@ -5,7 +5,7 @@ import { button, filePicker, fill, h, notice } from "./dom.js";
 const MAX_MEGABYTES = 32;
 
 export function mount(element, props) {
-  const chosen = h("div.remark.chosen-file", {}, "Text, JSON, JSON Lines, CSV, TSV or YAML");
+  const chosen = h("div.remark.chosen-file", {}, "Text, JSON, JSON Lines, CSV, TSV, YAML, .xlsx or .ods");
   const picker = filePicker(button("Choose a file"), ([file]) => file && take(file), { multiple: false });
   element.append(h("div.buttons", {}, picker, chosen));
 
