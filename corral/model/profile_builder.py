@@ -5,13 +5,16 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Any
-
-import msgspec
 
 from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import read_context_length, read_kind, stated_text_config
+from corral.model.generation_config import (
+    answer_ends,
+    default_sampling,
+    read_generation_config,
+    stated_stop_ids,
+)
 from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.processor import processor_files
@@ -19,7 +22,6 @@ from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.model.weights import adapter_refusal
 from corral.protocol.profile import PROCESSOR_SOURCE, Profile
-from corral.protocol.wire import Sampling
 from corral.settings import Limits, ProfileSettings
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,6 @@ _SOURCE_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def block_torch_import(settings: ProfileSettings) -> None:
@@ -65,7 +66,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     override = choose_template(settings.chat_template) if settings.chat_template else None
     _check_is_checkpoint(checkpoint)
     config = stated_text_config(checkpoint)
-    generation_config = checkpoint.read_json("generation_config.json")
+    generation_config = read_generation_config(checkpoint)
     sentence_config = checkpoint.read_json("sentence_bert_config.json")
     loaded, tokenizer_sources = read_tokenizer(checkpoint, settings)
     definition = loaded.backend_tokenizer.to_str()
@@ -94,7 +95,11 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     for origin, ids in {
         "tokenizer": loaded.eos_token_id,
         "config.json": config.get("eos_token_id"),
-        "generation_config.json": generation_config.get("eos_token_id"),
+        "generation_config.json": (
+            stated_stop_ids(generation_config, tokenizer.marker_ids)
+            if checkpoint.has("generation_config.json")
+            else None
+        ),
         "chat template": list(_end_of_turn_ids(chosen, tokens, tokenizer)) if chosen else None,
         "--stop-id": _checked_stop_ids(settings.stop_id, tokenizer),
     }.items():
@@ -122,7 +127,8 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         tool_format=settings.tool_format,
         stop_ids=stop_ids,
         stop_strings=[stop for stop in format_stops if stop not in tokenizer.marker_ids],
-        sampling=_default_sampling(generation_config),
+        sampling=default_sampling(generation_config, config.get("vocab_size") or len(tokenizer)),
+        answer_ends=answer_ends(generation_config, tokenizer.marker_ids),
         response_template=declared if isinstance(declared, dict) else None,
         processor_files=files,
         image_template=image_template,
@@ -176,14 +182,6 @@ def _checked_stop_ids(stop_ids: list[int], tokenizer: Tokenizer) -> list[int]:
         if token_id >= len(tokenizer):
             raise SetupError(f"--stop-id {token_id} is beyond the last id, {len(tokenizer) - 1}.")
     return stop_ids
-
-
-def _default_sampling(generation_config: dict[str, Any]) -> Sampling:
-    stated = {k: v for k in _SAMPLING_KEYS if (v := generation_config.get(k)) is not None}
-    try:
-        return msgspec.convert(stated, Sampling, strict=False)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"generation_config.json has a wrong value: {error}.") from error
 
 
 def _sources(

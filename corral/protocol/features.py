@@ -36,9 +36,16 @@ FEATURES = {
     "min_p": Feature(
         "apply min_p", lambda submit: submit.sampling.min_p and submit.sampling.temperature
     ),
-    "logit_bias": Feature("apply logit_bias", lambda submit: submit.sampling.logit_bias),
+    "cutoffs": Feature(
+        "sample with the checkpoint's typical_p, top_h, epsilon_cutoff or eta_cutoff",
+        lambda submit: submit.sampling.cutoffs and not submit.sampling.is_greedy,
+    ),
+    "logit_bias": Feature(
+        "apply logit_bias, or the checkpoint's rules for tokens",
+        lambda submit: submit.sampling.logit_bias or submit.sampling.rules,
+    ),
     "large_logit_bias": Feature(
-        f"apply more than {_LARGE_LOGIT_BIAS} entries of logit_bias",
+        f"apply more than {_LARGE_LOGIT_BIAS} entries of logit_bias and suppress_tokens",
         lambda submit: len(submit.sampling.logit_bias) > _LARGE_LOGIT_BIAS,
     ),
     "continued_penalties": Feature(

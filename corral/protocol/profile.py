@@ -14,6 +14,17 @@ UNSTATED_CONTEXT = 8192
 PROCESSOR_SOURCE = "processor"
 
 
+class AnswerEnds(Struct, frozen=True, omit_defaults=True):
+    """What a checkpoint's generation config says of where an answer ends, beside its stop ids."""
+
+    min_tokens: int = 0
+    min_length: int = 0
+    """Of the prompt and the answer together."""
+    stop_strings: list[str] = []
+    keeps_last_place: bool = False
+    """Whether the last of `max_tokens` is for an end token, so that the text has one fewer."""
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """A model's tokenizer, templates and defaults, as a worker publishes them for gateways."""
 
@@ -49,3 +60,4 @@ class Profile(Struct, frozen=True, kw_only=True):
     """For a model that can see: the files from which its processor is loaded, by name."""
     image_template: str | None = None
     """The processor's chat template, if it is not the tokenizer's. It is for chats with images."""
+    answer_ends: AnswerEnds = AnswerEnds()

@@ -7,6 +7,29 @@ from msgspec import Struct, msgpack
 
 LINK_PATH = "/link/v1"
 
+BAN = -1e4
+"""The bias that rules a token out. It is finite, so that a constraint can still insist on one."""
+
+
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's rules that depend on the tokens so far, under the names of transformers."""
+
+    sequence_bias: list[tuple[list[int], float]] = []
+    """Runs of several tokens. The last gets the bias where the others have just come."""
+    begin_suppress_tokens: list[int] = []
+    forced_bos_token_id: int | None = None
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+
+
+class Cutoffs(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's ways to cut off unlikely tokens, beside top-k, top-p and min-p."""
+
+    top_h: float = 0.0
+    typical_p: float = 1.0
+    epsilon: float = 0.0
+    eta: float = 0.0
+
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """The parameters by which a sequence's tokens are sampled."""
@@ -21,6 +44,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
+    rules: TokenRules | None = None
+    cutoffs: Cutoffs | None = None
 
     @property
     def is_greedy(self) -> bool:

@@ -131,7 +131,9 @@ async def _wants_to_call(
     Left to pick between them, it often calls again, turn after turn.
     """
     pool.check_room(len(prompt.ids), needed=1)
-    peek = Submit(prompt.ids, max_tokens=1, sampling=Sampling(temperature=0), images=prompt.images)
+    own = pool.model.sampling
+    greedy = Sampling(temperature=0, logit_bias=own.logit_bias, rules=own.rules)
+    peek = Submit(prompt.ids, max_tokens=1, sampling=greedy, images=prompt.images)
     (first,) = await evaluate(
         context, pool, iter([peek]), Usage(len(prompt.ids)), lambda output: output.token_ids[0]
     )

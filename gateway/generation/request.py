@@ -92,11 +92,13 @@ class GenerationRequest:
         An answer's attempts share its `max_tokens`, so `demand` holds however many there are.
         The first retry is attempt 1, and `spent` is the tokens of all attempts before.
         """
-        first, sampling = self._submit(index), self.sampling
+        first = self._submit(index)
+        sampling = first.sampling
         if (budget := first.max_tokens - spent) < max(sampling.min_tokens, 1):
             return None
         # A greedy request expects the same reply each time, so its retries are seeded too.
-        seed = None if sampling.seed is None and sampling.temperature else sampling.seed or 0
+        is_random = sampling.seed is None and sampling.temperature
+        seed = None if is_random else self.sampling.seed or 0
         freer = replace(
             sampling,
             temperature=max(sampling.temperature, _RETRY_TEMPERATURES[:attempt][-1]),
@@ -139,11 +141,20 @@ class GenerationRequest:
 
     def _submit(self, index: int) -> Submit:
         prompt = self.input.prompts[index // self.n]
+        ends, budget = self.pool.model.answer_ends, self._budget(prompt)
+        # The end token is not generated, so that an answer which was cut is reported as cut.
+        if ends.keeps_last_place and budget > max(self.sampling.min_tokens, 1):
+            budget -= 1
+        own_least = min(max(ends.min_tokens, ends.min_length - len(prompt.ids)), budget)
         return Submit(
             prompt.ids,
-            self._budget(prompt),
+            budget,
             stop_ids=self.stops.ids,
-            sampling=replace(self.sampling, seed=_derive_seed(self.sampling.seed, index % self.n)),
+            sampling=replace(
+                self.sampling,
+                seed=_derive_seed(self.sampling.seed, index % self.n),
+                min_tokens=self.sampling.min_tokens or own_least,
+            ),
             logprobs=self.logprobs,
             grammar=self.input.grammar,
             score_from=1 if self.echo and self.logprobs is not None else None,

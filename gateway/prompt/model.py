@@ -32,6 +32,7 @@ class Model:
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling
+        self.answer_ends = profile.answer_ends
         self._infill = Infill.of(self.tokenizer)
         self.can_see = bool(profile.processor_files)
         self.processor_files = (

@@ -5,6 +5,7 @@ import psutil
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import check_reranker, stated_text_config
+from corral.model.generation_config import check_generation_config
 from corral.model.weights import check_intact, find_weights
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
@@ -62,6 +63,8 @@ class Preflight:
     def _check_small_files(self, profile: Profile) -> None:
         from corral.workers.engines.hf.models.checks import check_generator, check_pooler
 
+        if profile.kind == "generation":
+            check_generation_config(self._checkpoint)
         if profile.kind == "rerank":
             check_reranker(self._checkpoint, profile)
         check = check_generator if profile.kind == "generation" else check_pooler

@@ -7,6 +7,7 @@ import os
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import check_reranker
+from corral.model.generation_config import check_generation_config
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
@@ -35,6 +36,8 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
         block_hub_kernels()
     name = choose_engine(settings.engine)
     _require(name)
+    if profile.kind == "generation":
+        check_generation_config(checkpoint)
     if profile.kind == "rerank":
         check_reranker(checkpoint, profile)
     if name == "remote" and profile.kind == "rerank":

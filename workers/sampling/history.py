@@ -6,9 +6,10 @@ from collections.abc import Sized
 from typing import Generic, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from corral.protocol.wire import Submit
+from corral.protocol.wire import Sampling, Submit
 
 Tokens = TypeVar("Tokens", bound=Sized)
 
@@ -46,7 +47,15 @@ class History(Generic[Tokens]):
             or sampling.presence_penalty
             or sampling.frequency_penalty
             or sampling.min_tokens
+            or sampling.rules
+            or sampling.cutoffs
         )
+
+    @property
+    def drawing(self) -> Sampling:
+        """The settings that are left for the draw, once the penalties have been applied."""
+        sampling = self.submit.sampling
+        return replace(sampling, top_k=0, top_p=1.0, min_p=0.0) if sampling.cutoffs else sampling
 
     @functools.cached_property
     def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

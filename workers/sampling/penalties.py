@@ -1,4 +1,4 @@
-"""Applies grammars, logit biases, penalties and `min_tokens` to a whole batch of logits."""
+"""Applies grammars, biases, penalties, `min_tokens` and rare cutoffs to a batch of logits."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.workers.sampling.cutoffs import cut_off
 from corral.workers.sampling.history import History
+from corral.workers.sampling.rules import apply_only_at_first, next_biases
 from corral.workers.sampling.transfer import upload
 
 Rows = Mapping[int, History[Any]]
@@ -19,9 +21,14 @@ def penalize(logits: Tensor, rows: Rows) -> None:
     _apply_bitmasks(logits, rows)
     penalized = {row: each for row, each in rows.items() if each.is_penalized}
     _add_biases(logits, penalized)
+    _apply_rules(logits, penalized)
     _penalize_repetition(logits, penalized)
     _penalize_presence_and_frequency(logits, penalized)
     _forbid_early_stops(logits, penalized)
+    for row, each in penalized.items():
+        sampling = each.submit.sampling
+        if sampling.cutoffs and not sampling.is_greedy:
+            cut_off(logits[row], sampling, sampling.cutoffs)
 
 
 def _apply_bitmasks(logits: Tensor, rows: Rows) -> None:
@@ -40,6 +47,20 @@ def _add_biases(logits: Tensor, rows: Rows) -> None:
     if biases := {row: it.logit_bias for row, it in rows.items() if it.submit.sampling.logit_bias}:
         places = _places(logits, {row: ids for row, (ids, _) in biases.items()})
         amounts = np.concatenate([values for _, values in biases.values()])
+        logits.put_(places, logits.take(places) + upload(amounts, logits.device, logits.dtype))
+
+
+def _apply_rules(logits: Tensor, rows: Rows) -> None:
+    """Add the biases of a checkpoint's rules. Tokens that lie on a GPU are read back for this."""
+    biases = {}
+    for row, each in rows.items():
+        rules = each.submit.sampling.rules
+        if rules and not (each.generated and apply_only_at_first(rules)):
+            tokens = _as_tensor(each.tokens).cpu().numpy()
+            biases[row] = next_biases(rules, tokens, len(each.submit.prompt_ids), logits.shape[1])
+    amounts = [bias for own in biases.values() for bias in own.values()]
+    if amounts:
+        places = _places(logits, {row: list(own) for row, own in biases.items()})
         logits.put_(places, logits.take(places) + upload(amounts, logits.device, logits.dtype))
 
 

@@ -67,7 +67,7 @@ def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
     Unlike a walk along cumulative probabilities, the winner hardly ever depends on the last bits of
     the logits, which vary with the batch. So a seed gives the same text under any load.
     """
-    settings = [each.submit.sampling for each in histories]
+    settings = [each.drawing for each in histories]
     probabilities = logits.div_(_column([s.temperature for s in settings], logits)).softmax(dim=-1)
     if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
         likeliest = probabilities.amax(dim=-1, keepdim=True)

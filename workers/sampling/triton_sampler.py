@@ -30,7 +30,7 @@ def sample(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
     rows, size = logits.shape
     settings: list[float] = []
     for history in histories:
-        sampling = history.submit.sampling
+        sampling = history.drawing
         temperature = 0 if sampling.is_greedy else sampling.temperature
         top_k = sampling.top_k if 0 < sampling.top_k < size else 0
         settings += (temperature, top_k, sampling.top_p, sampling.min_p)

@@ -71,7 +71,7 @@ class GenerationFields(ConstraintFields):
     def stops(self, model: Model, limits: Limits, *, in_chat: bool) -> Stops:
         """Return the request's stops together with the model's own.
 
-        The model's stop strings mark the end of a turn, so they apply only in chat.
+        The template's stop strings mark the end of a turn, so they apply only in chat.
         """
         strings = self.stop_strings()
         limits.check("max_stop_strings", "stop", len(strings), "strings")
@@ -79,7 +79,8 @@ class GenerationFields(ConstraintFields):
         limits.check("max_stop_strings", "stop_token_ids", len(ids), "ids")
         if not self.ignore_eos:
             ids |= model.stop_ids
-            strings = [*strings, *(model.stop_strings if in_chat else ())]
+            strings = [*strings, *model.answer_ends.stop_strings]
+            strings += model.stop_strings if in_chat else ()
         return Stops(ids, tuple(filter(None, strings)))
 
     def sampling(self, model: Model) -> Sampling:
@@ -87,6 +88,8 @@ class GenerationFields(ConstraintFields):
         default = model.sampling
         logit_bias = {_token_id(key): bias for key, bias in self.logit_bias.items()}
         model.check_ids(list(logit_bias), "logit_bias")
+        for token_id, bias in default.logit_bias.items():
+            logit_bias[token_id] = logit_bias.get(token_id, 0) + bias
         return Sampling(
             temperature=_or_default(self.temperature, default.temperature),
             top_k=0 if self.top_k == -1 else _or_default(self.top_k, default.top_k),
@@ -98,6 +101,8 @@ class GenerationFields(ConstraintFields):
             frequency_penalty=_or_default(self.frequency_penalty, default.frequency_penalty),
             logit_bias=logit_bias,
             min_tokens=self.min_tokens,
+            rules=default.rules,
+            cutoffs=default.cutoffs,
         )
 
 

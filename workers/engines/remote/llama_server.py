@@ -63,7 +63,7 @@ class LlamaServer(Server):
         # Each further request would hold one of the threads that also answer health checks.
         self.max_num_seqs = props["total_slots"]
         self.cache_tokens = self.context_length * self.max_num_seqs
-        self.lacks = {"mixed_penalties"}
+        self.lacks = {"mixed_penalties", "cutoffs"}
         self._withheld = WithheldTokens(tokenizer, vocab_size)
         self._plain_id = tokenizer.encode("a")[-1]
 
@@ -126,7 +126,9 @@ class LlamaServer(Server):
         bias: dict[int, float] = dict(request.sampling.logit_bias)
         # Lifting a few is a far shorter request, but a repetition penalty would scale the lift.
         if request.sampling.repetition_penalty == 1 and 2 * allowed.sum() < len(allowed):
-            bias = {each: bias.get(each, 0) + _LIFT for each in np.flatnonzero(allowed).tolist()}
+            # A constraint may insist on a token that the checkpoint bans.
+            ids = np.flatnonzero(allowed).tolist()
+            bias = {each: max(bias.get(each, 0), -_LIFT / 2) + _LIFT for each in ids}
         else:  # A bias of false forbids a token.
             bias |= dict.fromkeys(np.flatnonzero(~allowed).tolist(), False)
         fields = ["tokens", "timings", "completion_probabilities"]

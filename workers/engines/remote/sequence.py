@@ -19,6 +19,7 @@ from corral.protocol.wire import Logprob, Output, Sampling, Submit
 from corral.workers.engines.remote.client import ServerError
 from corral.workers.engines.remote.server import Completion, Mask, Server, Token
 from corral.workers.sampling.grammar import Matcher
+from corral.workers.sampling.rules import apply_only_at_first, next_biases
 
 # Where no more tokens than this may come, a free stream would likely be refused at once.
 _FEW_TOKENS = 1024
@@ -160,6 +161,12 @@ class RemoteSequence:
         submit, generated = self._submit, len(self._answer)
         sampling, max_tokens = self._sampling(), submit.max_tokens - generated
         bias = dict(sampling.logit_bias)
+        if sampling.rules and not (generated and apply_only_at_first(sampling.rules)):
+            tokens, size = np.array(submit.prompt_ids + self._answer), self._server.vocab_size
+            further = next_biases(sampling.rules, tokens, len(submit.prompt_ids), size)
+            for token_id, amount in further.items():
+                bias[token_id] = bias.get(token_id, 0) + amount
+            max_tokens = 1
         presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
         if (presence or frequency) and (generated or not self._server.penalizes_answer_alone):
             # The server cannot tell the answer from the prompt, so each token gets its own biases.

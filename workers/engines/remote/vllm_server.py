@@ -39,7 +39,7 @@ class VllmServer(Server):
         self._model = model
         self.context_length = context_length
         self.vocab_size = vocab_size
-        self.lacks = {"large_logit_bias"}
+        self.lacks = {"large_logit_bias", "cutoffs"}
         self._counts_cached = False
         client.reuses_connections = True
 

@@ -48,6 +48,8 @@ def needs_steering(submit: Submit) -> bool:
     penalized = sampling.presence_penalty or sampling.frequency_penalty
     return bool(
         seeded
+        or sampling.rules
+        or (sampling.cutoffs and not sampling.is_greedy)
         or (submit.resume_ids and penalized)
         or len(sampling.logit_bias) > MAX_LOGIT_BIAS
         or (sampling.min_tokens and len(submit.stop_ids) > MAX_STOP_IDS)
