@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.protocol.profile import Kind, Profile
+from corral.model.sentence_config import MODEL_FILE, read_transformer_config
+from corral.protocol.profile import Kind
 from corral.settings import ProfileSettings
 
-_SENTENCE_CONFIG = "config_sentence_transformers.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # The other two are usual in multimodal models that come with their own code.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
@@ -41,28 +40,19 @@ def is_classifier(config: dict[str, Any]) -> bool:
     return _architecture(config).endswith("ForSequenceClassification")
 
 
-def check_reranker(checkpoint: Checkpoint, profile: Profile) -> None:
-    """Refuse a reranker that takes more than a pair of texts, or gives more than one score."""
-    config, stated = checkpoint.read_json("config.json"), checkpoint.read_json(_SENTENCE_CONFIG)
-    if is_classifier(config) and not _has_one_label(config):
-        fault = "is a classifier with several labels"
-    elif profile.chat_template or stated.get("default_prompt_name"):
-        fault = "wraps a query and a document in a template or prompt of its own"
-    elif _architecture(config).endswith(("ForCausalLM", "LMHeadModel")):
-        fault = "scores by the next token of a language model"
-    else:
-        return
-    raise SetupError(
-        f"{checkpoint.model} {fault}. Corral serves rerankers that give one score for the plain "
-        "pair, such as BGE's and ms-marco-MiniLM."
-    )
+def has_several_labels(config: dict[str, Any]) -> bool:
+    return is_classifier(config) and not _has_one_label(config)
+
+
+def is_causal_lm(config: dict[str, Any]) -> bool:
+    return _architecture(config).endswith("ForCausalLM")
 
 
 def read_context_length(
     checkpoint: Checkpoint, settings: ProfileSettings, tokenizer_limit: int
 ) -> int | None:
     """Return the most tokens that the model takes, or None if nothing says so."""
-    if length := checkpoint.read_json("sentence_bert_config.json").get("max_seq_length"):
+    if length := read_transformer_config(checkpoint).stated_length:
         return int(length)
     stated, completed = stated_text_config(checkpoint), _completed_text_config(checkpoint, settings)
     lengths = [getattr(completed, key, None) for key in _CONTEXT_KEYS]
@@ -73,7 +63,7 @@ def read_context_length(
         return tokenizer_limit if tokenizer_limit < 2**31 else None
     if stated.get("model_type") in ("roberta", "xlm-roberta", "mpnet"):
         length -= 2  # Their positions start at 2.
-    if read_kind(checkpoint) == "rerank":
+    if read_kind(checkpoint) != "generation":
         return int(min(length, tokenizer_limit))  # That is the length that it was trained with.
     rope = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
@@ -103,7 +93,7 @@ def _text_section(config: dict[str, Any]) -> dict[str, Any]:
 
 def _is_saved_cross_encoder(checkpoint: Checkpoint) -> bool:
     """Return whether sentence-transformers saved the model as a `CrossEncoder` of modules."""
-    return checkpoint.read_json(_SENTENCE_CONFIG).get("model_type") == "CrossEncoder"
+    return checkpoint.read_json(MODEL_FILE).get("model_type") == "CrossEncoder"
 
 
 def _architecture(config: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from corral.model.generation_config import (
 from corral.model.identity import quick_identity
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.processor import processor_files
+from corral.model.sentence_config import read_encoder_settings
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.model.weights import adapter_refusal
@@ -67,7 +68,6 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     _check_is_checkpoint(checkpoint)
     config = stated_text_config(checkpoint)
     generation_config = read_generation_config(checkpoint)
-    sentence_config = checkpoint.read_json("sentence_bert_config.json")
     loaded, tokenizer_sources = read_tokenizer(checkpoint, settings)
     definition = loaded.backend_tokenizer.to_str()
     tokenizer = load_tokenizer(definition)
@@ -78,6 +78,8 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     files = processor_files(checkpoint) if kind == "generation" else {}
     for_images = checkpoint.read_json("chat_template.json").get("chat_template") if files else None
     default = own.get("default") or for_images
+    if kind != "generation":  # sentence-transformers takes the processor's template first.
+        default = checkpoint.read_json("chat_template.json").get("chat_template") or default
     chosen = override or (ChosenTemplate(default, "checkpoint") if default else None)
     tokens = {
         name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)
@@ -117,7 +119,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         revision=_digest(json.dumps(sources, sort_keys=True).encode()),
         sources=sources,
         kind=kind,
-        lowercase=bool(sentence_config.get("do_lower_case")),
+        lowercase=False,
         tokenizer=definition,
         context_length=read_context_length(checkpoint, settings, loaded.model_max_length),
         chat_template=chosen.source if chosen else None,
@@ -132,6 +134,9 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         response_template=declared if isinstance(declared, dict) else None,
         processor_files=files,
         image_template=image_template,
+        encoder=read_encoder_settings(
+            checkpoint, kind, chosen.source if chosen else None, loaded.all_special_ids
+        ),
     )
 
 

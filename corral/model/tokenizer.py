@@ -177,6 +177,14 @@ def joined(parts: Iterable[list[int]]) -> list[int]:
     return functools.reduce(operator.iadd, parts, [])
 
 
+def count_shared(first: list[int], second: list[int]) -> int:
+    """Return how many ids two lists have in common at their start."""
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))
+
+
 def find_ids(wanted: list[int], ids: list[int], start: int = 0) -> int | None:
     """Return the first place from `start` at which `ids` go on with `wanted`, if there is one."""
     places = (at for at in range(start, len(ids)) if ids[at] == wanted[0])

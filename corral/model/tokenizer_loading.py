@@ -3,13 +3,14 @@
 import logging
 from typing import Any, NamedTuple
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from corral.errors import SetupError
 from corral.model import tiktoken_conversion
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
+from corral.model.sentence_config import read_transformer_config
 from corral.settings import ProfileSettings
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ def read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedT
         raise SetupError(
             f"{checkpoint.model} has no tokenizer that Corral reads: add tokenizer.json."
         )
+    if read_transformer_config(checkpoint).do_lower_case:
+        _lowercase_first(tokenizer.backend_tokenizer)
     if _is_tekken_with_wrong_pattern(checkpoint, tokenizer.backend_tokenizer):
         split = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), behavior="isolated")
         tokenizer.backend_tokenizer.pre_tokenizer[0] = split
@@ -80,6 +83,12 @@ def _load(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedTokenizer:
         **({} if fix else {"fix_mistral_regex": False}),
     )
     return LoadedTokenizer(tokenizer, {})
+
+
+def _lowercase_first(backend: Any) -> None:
+    """Make the tokenizer lowercase all but its special tokens, as sentence-transformers does."""
+    own = [backend.normalizer] if backend.normalizer is not None else []
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
 
 def _is_tekken_with_wrong_pattern(checkpoint: Checkpoint, backend: Any) -> bool:

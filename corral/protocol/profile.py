@@ -1,8 +1,8 @@
 """All that a gateway must know of a model to turn text into its token ids and back."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from corral.protocol.wire import Sampling
 
@@ -25,6 +25,24 @@ class AnswerEnds(Struct, frozen=True, omit_defaults=True):
     """Whether the last of `max_tokens` is for an end token, so that the text has one fewer."""
 
 
+class EncoderSettings(Struct, frozen=True, omit_defaults=True):
+    """What sentence-transformers does to the input and the output of an embedder or a reranker."""
+
+    prompts: dict[str, str] = {}
+    default_prompt_name: str | None = None
+    truncate_dim: Annotated[int, Meta(gt=0)] | None = None
+    task_lengths: dict[str, int] = {}
+    """The most tokens of a `query` and of a `document`, where those have limits of their own."""
+    adds_special_tokens: bool = True
+    named_special_ids: list[int] = []
+    """If a prompt alone ends with one of these, that token is not counted as the prompt's."""
+    message_format: Literal["flat", "structured"] | None = None
+    """Whether the chat template gets a text as it is or as a part. With None it is not used."""
+    template_variables: dict[str, Any] = {}
+    restores_suffix: bool = True
+    """Whether an input that is cut keeps what the template writes after the text."""
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """A model's tokenizer, templates and defaults, as a worker publishes them for gateways."""
 
@@ -35,7 +53,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The identity of the weights, of each file that the profile is built from, and overrides."""
     kind: Kind
     lowercase: bool
-    """Whether to lowercase input. Some embedding models leave that to their tokenizer's caller."""
+    """Whether to lowercase input. Only stored profiles ask for it: now the tokenizer does it."""
     tokenizer: str
     """In the JSON format of `tokenizers`, as transformers has set it up."""
     context_length: int | None
@@ -61,3 +79,4 @@ class Profile(Struct, frozen=True, kw_only=True):
     image_template: str | None = None
     """The processor's chat template, if it is not the tokenizer's. It is for chats with images."""
     answer_ends: AnswerEnds = AnswerEnds()
+    encoder: EncoderSettings = EncoderSettings()

@@ -105,6 +105,10 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     adapter: Adapter | None = None
     second_segment: int | None = None
     """For a reranker: the position from which tokens have the type 1."""
+    prompt_length: int = 0
+    """For an embedder or a reranker: the first tokens, which its pooling may leave out."""
+    task: str | None = None
+    """For an embedder: `query` or `document`, by which it may choose its layers."""
     images: tuple[Image, ...] = ()
     is_batch: bool = False
     """It runs only on the capacity that live requests leave."""

@@ -7,6 +7,7 @@ from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt.builder import PromptBuilder
 from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.infill import Infill
+from corral.model.encoder import Encoder, Purpose
 from corral.model.named_templates import FORMATS
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
@@ -24,11 +25,12 @@ class Model:
 
     def __init__(self, profile: Profile) -> None:
         self.revision = profile.revision
-        self.kind, self._lowercase = profile.kind, profile.lowercase
+        self.kind = profile.kind
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
         self.has_template = bool(profile.chat_template)
         self.can_chat = self.has_template and self.kind == "generation"
         self.tokenizer = load_tokenizer(profile.tokenizer)
+        self.encoder = Encoder(profile)
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling
@@ -70,15 +72,18 @@ class Model:
         return self._infill
 
     def raw_parts(self, text: str) -> Parts:
-        """Tokenize a text without a template: a completion's prompt, or an embedding's input."""
+        """Tokenize a text with only the tokenizer's special tokens, as a completion's prompt is."""
         tokenizer = self.tokenizer
         if self.kind == "generation":
             return tokenizer.encode_prompt_in_parts(text)
-        return itertools.chain([tokenizer.bos_ids], self.text_parts(text), [tokenizer.eos_ids])
+        inner = self.encoder.text_parts(text)
+        return itertools.chain([tokenizer.bos_ids], inner, [tokenizer.eos_ids])
 
-    def text_parts(self, text: str) -> Parts:
-        """Tokenize the input of an embedder or a reranker, without special tokens around it."""
-        return self.tokenizer.encode_in_parts(text.lower() if self._lowercase else text)
+    def input_parts(self, text: str, purpose: Purpose | None, limits: Limits) -> Parts:
+        """Tokenize a text as it is counted: an embedder's with its prompt and its template."""
+        if self.kind != "embedding":
+            return self.raw_parts(text)
+        return self.encoder.parts([text], purpose or self.encoder.purpose(), limits)
 
     def completion_parts(self, prompt: str | list[int], suffix: str, *, with_bos: bool) -> Parts:
         """Tokenize a completion's prompt, which fills in the middle if there is a suffix."""

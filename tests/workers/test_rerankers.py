@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 from sentence_transformers import CrossEncoder
+from sentence_transformers.cross_encoder import modules
 from tokenizers.processors import RobertaProcessing
 
 from corral.errors import SetupError
@@ -17,13 +18,22 @@ from corral.model.pairs import cut_longest_first
 from corral.model.profile_builder import read_profile
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, ProfileSettings, WorkerSettings
-from corral.workers.engines.selection import create_engine
+from corral.workers.engines.selection import check_settings, create_engine
 from harness.random_models import trained_tokenizer
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import run
 
 PAIRS = [("a list", "is mutable"), ("for", "The for statement iterates over a sequence.")]
+
+PROMPTS = {
+    "prompts": {"web": "Search the web. ", "code": "Find code. "},
+    "default_prompt_name": "web",
+}
+TEMPLATE = (
+    "<|im_start|>Answer yes or no.{% for m in messages %}\n<{{ m.role }}>: {{ m.content }}"
+    "{% endfor %}<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 def make_reranker(folder, architecture, labels=1):
@@ -65,31 +75,83 @@ def test_a_padded_batch_scores_as_the_cross_encoder_does(architecture, context, 
     ("labels", "saved", "settings", "cause"),
     [
         (3, {}, {}, "several labels"),
-        (1, {"default_prompt_name": "query"}, {}, "prompt of its own"),
+        (1, {"activation_fn": "torch.nn.modules.activation.Tanh"}, {}, "activation .*Tanh"),
         (1, {}, {"engine": "remote", "remote_url": "http://127.0.0.1:1"}, "serves no reranker"),
     ],
 )
 def test_what_would_score_wrongly_is_refused(labels, saved, settings, cause, tmp_path):
     make_reranker(tmp_path, "xlm-roberta", labels)
+    CrossEncoder(str(tmp_path)).save_pretrained(str(tmp_path), create_model_card=False)
     path = tmp_path / "config_sentence_transformers.json"
     models.edit_json(path, model_type="CrossEncoder", **saved)
     with pytest.raises(SetupError, match=cause):
         engine_for(tmp_path, **settings)
 
 
-def test_a_classifier_with_a_chat_template_is_refused(tmp_path):
-    (make_reranker(tmp_path, "qwen3") / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.raises(SetupError, match="template or prompt of its own"):
+def test_a_template_that_drops_the_query_or_the_document_is_refused(tmp_path):
+    (make_reranker(tmp_path, "qwen3") / "chat_template.jinja").write_text("{{ messages[0] }}")
+    with pytest.raises(SetupError, match="roles query and document"):
         engine_for(tmp_path)
 
 
-def test_a_language_model_that_was_saved_as_a_reranker_is_refused(tmp_path):
-    models.edit_json(
-        make_reranker(tmp_path, "qwen3") / "config.json", architectures=["Qwen3ForCausalLM"]
-    )
-    models.edit_json(tmp_path / "config_sentence_transformers.json", model_type="CrossEncoder")
-    with pytest.raises(SetupError, match="next token"):
-        engine_for(tmp_path)
+def make_language_model(folder, architecture):
+    """As Qwen3's: it is asked in a template, and scores by the logits of two tokens."""
+    models.make_offline(folder / "plain", architecture, vocab_size=8000, initializer_range=0.1)
+    (folder / "plain/chat_template.jinja").write_text(TEMPLATE)
+    models.edit_json(folder / "plain/tokenizer_config.json", pad_token="<|endoftext|>")
+    first = modules.Transformer(str(folder / "plain"), transformer_task="text-generation")
+    return CrossEncoder(modules=[first, modules.LogitScore(300, 301)], **PROMPTS)
+
+
+def make_classifier(folder, architecture, template=None):
+    make_reranker(folder / "plain", architecture)
+    if template:
+        (folder / "plain/chat_template.jinja").write_text(template)
+    return CrossEncoder(str(folder / "plain"), **PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: make_language_model(folder, "qwen3"),
+        lambda folder: make_language_model(folder, "gpt2"),
+        lambda folder: make_classifier(folder, "qwen3", TEMPLATE),
+        lambda folder: make_classifier(folder, "xlm-roberta"),
+    ],
+    ids=["language model", "absolute positions", "templated classifier", "prompted classifier"],
+)
+def test_prompts_and_templates_give_the_cross_encoders_scores(make, stack, tmp_path):
+    folder = tmp_path / "saved"
+    make(tmp_path).save_pretrained(str(folder), create_model_card=False)
+    own = CrossEncoder(str(folder), device="cpu")
+    own.max_seq_length = 200
+    stack.run(engine_for(folder), "m", models.profile(folder))
+    query, long = "What is a list?", "The while statement repeats its body. " * 50
+
+    def assert_scores(documents, expected_of=None, prompt_name=None, **fields):
+        pairs = [(query, document) for document in expected_of or documents]
+        expected = own.predict(pairs, prompt_name=prompt_name, batch_size=1)
+        fields |= {"query": query, "documents": documents, "prompt_name": prompt_name}
+        reply = stack.ok("/v1/rerank", **fields)
+        results = sorted(reply["results"], key=lambda each: each["index"])
+        assert [each["relevance_score"] for each in results] == pytest.approx(expected, abs=1e-5)
+        given = own.preprocess(pairs, prompt=own.prompts[prompt_name or "web"])
+        assert reply["usage"]["prompt_tokens"] == given["attention_mask"].sum()
+
+    documents = [document for _, document in PAIRS] + [""]
+    assert_scores(documents)
+    assert_scores(documents, prompt_name="code")
+    assert_scores([long], truncate_prompt_tokens=200)
+    assert_scores([long], ["The while statement"], max_tokens_per_doc=3)
+    error = stack.refusal("/v1/rerank", query=query, documents=["a", long])
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "documents[1]")
+
+
+def test_a_language_model_is_refused_for_vllm(tmp_path):
+    folder = tmp_path / "saved"
+    make_language_model(tmp_path, "qwen3").save_pretrained(str(folder), create_model_card=False)
+    with pytest.raises(SetupError, match=r"next token.*--engine hf"):
+        check_settings(models.checkpoint(folder), models.profile(folder), "vllm")
 
 
 def test_a_reranker_without_its_head_is_refused(tmp_path):

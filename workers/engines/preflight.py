@@ -4,12 +4,16 @@ import psutil
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import check_reranker, stated_text_config
-from corral.model.generation_config import check_generation_config
+from corral.model.config import stated_text_config
 from corral.model.weights import check_intact, find_weights
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
-from corral.workers.engines.selection import check_installed, create_engine, is_installed
+from corral.workers.engines.selection import (
+    check_installed,
+    check_settings,
+    create_engine,
+    is_installed,
+)
 
 _WITHOUT_WEIGHTS = ("remote", "synthetic")
 
@@ -63,9 +67,6 @@ class Preflight:
     def _check_small_files(self, profile: Profile) -> None:
         from corral.workers.engines.hf.models.checks import check_generator, check_pooler
 
-        if profile.kind == "generation":
-            check_generation_config(self._checkpoint)
-        if profile.kind == "rerank":
-            check_reranker(self._checkpoint, profile)
+        check_settings(self._checkpoint, profile, "hf")
         check = check_generator if profile.kind == "generation" else check_pooler
         check(self._checkpoint, self._settings.profile)

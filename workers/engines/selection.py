@@ -6,7 +6,7 @@ import os
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import check_reranker
+from corral.model.encoder_checks import check_encoder, check_for_vllm
 from corral.model.generation_config import check_generation_config
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
@@ -36,12 +36,7 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
         block_hub_kernels()
     name = choose_engine(settings.engine)
     _require(name)
-    if profile.kind == "generation":
-        check_generation_config(checkpoint)
-    if profile.kind == "rerank":
-        check_reranker(checkpoint, profile)
-    if name == "remote" and profile.kind == "rerank":
-        raise SetupError("The remote engine serves no reranker. Use --engine hf or --engine vllm.")
+    check_settings(checkpoint, profile, name)
     if name == "remote":
         from corral.workers.engines.remote.engine import RemoteEngine
 
@@ -69,6 +64,23 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     from corral.workers.engines.hf.engine import HfEngine
 
     return HfEngine(checkpoint, profile, settings)
+
+
+def check_settings(checkpoint: Checkpoint, profile: Profile, engine: str) -> None:
+    """Refuse a checkpoint with a setting that the engine would not apply."""
+    if profile.kind == "generation":
+        check_generation_config(checkpoint)
+        return
+    check_encoder(checkpoint, profile)
+    if engine == "remote" and profile.kind == "rerank":
+        raise SetupError("The remote engine serves no reranker. Use --engine hf or --engine vllm.")
+    if engine == "remote" and not checkpoint.has("modules.json"):
+        raise SetupError(
+            f"{checkpoint.model} has no modules.json, so a server pools its vectors in a way of "
+            "its own. Save it with sentence-transformers, or use --engine hf or --engine vllm."
+        )
+    if engine in ("vllm", "remote"):
+        check_for_vllm(checkpoint, profile)
 
 
 def choose_engine(settings: EngineSettings) -> str:

@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from corral.errors import InvalidRequest
-from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.bodies import Body, Int, Refused
 from corral.gateway.prompt.model import Parts
 
@@ -18,11 +17,11 @@ class Truncation(Body):
         None, description="Cut each input to this many tokens, or with -1 to the context."
     )
 
-    def room(self, pool: Pool, special_tokens: int) -> int | None:
+    def room(self, longest: int, special_tokens: int) -> int | None:
         """Return how many tokens of text an input keeps, or None if no cut was asked for."""
         if (asked := self.truncate_prompt_tokens) is None:
             return None
-        most = pool.context_length if asked == -1 else min(asked, pool.context_length)
+        most = longest if asked == -1 else min(asked, longest)
         if most <= special_tokens:
             raise InvalidRequest(
                 f"truncate_prompt_tokens is {asked}, which leaves no text; it must be -1 or more "
@@ -35,3 +34,9 @@ class Truncation(Body):
 def first_ids(parts: Parts, count: int) -> list[int]:
     """Return the first ids of a text, without tokenizing all of it."""
     return list(itertools.islice(itertools.chain.from_iterable(parts), count))
+
+
+def cut_ids(parts: Parts, most: int, ending: list[int]) -> list[int]:
+    """Return a whole input's ids. If there are too many, cut its text and keep its ending."""
+    ids = first_ids(parts, most + 1)
+    return ids if len(ids) <= most else ids[: most - len(ending)] + ending

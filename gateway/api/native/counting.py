@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.api.fields.purpose import PurposeFields, longest_input
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router
@@ -28,7 +29,7 @@ class Chat(PromptOptions):
     messages: list[ChatMessage]
 
 
-class TokenlenRequest(PromptOptions):
+class TokenlenRequest(PromptOptions, PurposeFields):
     model: str | None = None
     inputs: list[str | list[ChatMessage] | Chat]
     max_tokens: Reserve = 0
@@ -84,6 +85,7 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     the context.
     """
     pool = context.models.find(body.model)
+    purpose = body.purpose(pool.model, context)
     counts, unused = list[int](), set[str]()
 
     def count_some() -> Conversation | None:
@@ -91,7 +93,7 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
         deadline = time.monotonic() + _TURN_SECONDS
         while len(counts) < len(body.inputs) and time.monotonic() < deadline:
             if isinstance(given := body.read_input(len(counts), context.limits), str):
-                counts.append(count(pool.model.raw_parts(given)))
+                counts.append(count(pool.model.input_parts(given, purpose, context.limits)))
             elif given.image_parts():
                 return given
             else:
@@ -108,8 +110,9 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
         param = f"inputs[{len(counts)}]"
         raise InvalidRequest(f"{param}: {error}", param=param) from error
     context.ignore(sorted(unused))
-    results = [_fit(tokens, pool.context_length, body.max_tokens) for tokens in counts]
-    return TokenlenReply(context_length=pool.context_length, results=results)
+    length = longest_input(pool, purpose)
+    results = [_fit(tokens, length, body.max_tokens) for tokens in counts]
+    return TokenlenReply(context_length=length, results=results)
 
 
 @router.post("/api/v1/token_check")
@@ -120,7 +123,8 @@ async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckRe
     def check() -> list[TokenCheck]:
         checks = []
         for item, pool in zip(body.prompts, pools, strict=True):
-            tokens, length = count(pool.model.raw_parts(item.prompt)), pool.context_length
+            tokens = count(pool.model.input_parts(item.prompt, None, context.limits))
+            length = pool.context_length
             fits = _fit(tokens, length, item.max_tokens)["fits"]
             checks.append(TokenCheck(fits=fits, tokenCount=tokens, contextLength=length))
         return checks

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired
 
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded
-from corral.gateway.api.fields.truncation import Truncation, first_ids
+from corral.gateway.api.fields.truncation import Truncation, cut_ids, first_ids
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate
@@ -18,12 +19,18 @@ from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
-from corral.model.pairs import cut_longest_first
+from corral.gateway.prompt.model import Model
+from corral.model.encoder import Purpose
+from corral.model.pairs import Pair, cut_longest_first
+from corral.model.tokenizer import count_shared
 from corral.protocol.wire import Output, Submit
+from corral.settings import Limits
 
 router = new_router("Reranking")
 
 Count = Annotated[Int, Field(ge=1)]
+Pairs = tuple[int, Iterator[Pair]]
+"""The tokens of all pairs together, and the pairs."""
 
 # Of a query that is to be cut, this much is read to tell whether it is longer than a document.
 _LONGEST_QUERY = 2**20
@@ -51,6 +58,7 @@ class RerankRequest(Truncation):
     model: str | None = None
     query: Annotated[str, Field(min_length=1)]
     documents: Annotated[list[str | Document], Field(min_length=1)]
+    prompt_name: str | None = Field(None, description="One of the prompts saved with the model.")
     top_n: Count | None = None
     return_documents: bool = False
     max_tokens_per_doc: Count | None = Field(
@@ -86,11 +94,15 @@ async def rerank(body: RerankRequest, context: Context) -> Response:
     """Score how well each document answers the query, from 0 to 1, and list the best first."""
     pool = await pool_to_run(context, body.model, "rerank")
     context.limits.check("max_inputs", "documents", len(body.documents), "items")
-    query, fitted = await context.threads.run(lambda: _tokenize(body, pool))
-    form = pool.model.tokenizer.pair_format
-    tokens = sum(each.query_tokens + len(each.ids) + form.special_tokens for each in fitted)
-    pairs = (form.join(query[: each.query_tokens], each.ids) for each in fitted)
-    submits = (Submit(ids, max_tokens=0, second_segment=second) for ids, second in pairs)
+    encoder = pool.model.encoder
+    purpose = encoder.purpose(body.prompt_name)
+    tokenize = _templated_pairs if encoder.has_template else _plain_pairs
+    tokens, pairs = await context.threads.run(lambda: tokenize(body, pool, purpose, context.limits))
+    prompt_length = encoder.prompt_length(purpose)
+    submits = (
+        Submit(ids, max_tokens=0, second_segment=second, prompt_length=prompt_length)
+        for ids, second in pairs
+    )
     logits = await evaluate(context, pool, submits, Usage(tokens), _logit)
 
     def result(index: int) -> Ranked:
@@ -113,14 +125,16 @@ class _Fitted:
     query_tokens: int
 
 
-def _tokenize(body: RerankRequest, pool: Pool) -> tuple[list[int], list[_Fitted]]:
-    """Return the query's ids and the documents', cut as far as the request allows."""
-    model, special = pool.model, pool.model.tokenizer.pair_format.special_tokens
-    room, parts = body.room(pool, special), model.text_parts(body.query)
+def _plain_pairs(body: RerankRequest, pool: Pool, purpose: Purpose, limits: Limits) -> Pairs:
+    """Join the query to each document with the tokenizer's separators, cut as far as allowed."""
+    encoder, form = pool.model.encoder, pool.model.tokenizer.pair_format
+    special = form.special_tokens
+    room = body.room(pool.context_length, special)
+    parts = encoder.text_parts(purpose.prompt + body.query)
     query = pool.gather(parts, "query") if room is None else first_ids(parts, _LONGEST_QUERY)
 
     def fit(index: int) -> _Fitted:
-        parts, most = model.text_parts(body.text(index)), body.max_tokens_per_doc
+        parts, most = encoder.text_parts(body.text(index)), body.max_tokens_per_doc
         if room is not None:
             ids = first_ids(parts, min(most or _LONGEST_QUERY, max(room, len(query))))
             query_tokens, kept = cut_longest_first(len(query), len(ids), room)
@@ -133,7 +147,46 @@ def _tokenize(body: RerankRequest, pool: Pool) -> tuple[list[int], list[_Fitted]
             raise _too_long(pool, param, len(query) + len(ids) + special, "max_tokens_per_doc")
         return _Fitted(ids, len(query))
 
-    return query, list(map(fit, range(len(body.documents))))
+    fitted = list(map(fit, range(len(body.documents))))
+    tokens = sum(each.query_tokens + len(each.ids) + special for each in fitted)
+    return tokens, (form.join(query[: each.query_tokens], each.ids) for each in fitted)
+
+
+def _templated_pairs(body: RerankRequest, pool: Pool, purpose: Purpose, limits: Limits) -> Pairs:
+    """Write the query and each document into the model's template, cut as far as allowed."""
+    encoder, context = pool.model.encoder, pool.context_length
+    frame = encoder.frame(purpose, limits)
+    room = body.room(context, len(frame))
+    most = context if room is None else room + len(frame)
+    alone = encoder.parts([body.query, ""], purpose, limits)
+    query = pool.gather(alone, "query") if room is None else first_ids(alone, most)
+    if room is None and len(query) >= context:
+        raise _too_long(pool, "query", len(query), "truncate_prompt_tokens")
+
+    def fit(index: int) -> _Fitted:
+        text, param = body.text(index), f"documents[{index}]"
+        if body.max_tokens_per_doc:
+            text = _first_tokens(pool.model, text, body.max_tokens_per_doc)
+        parts = encoder.parts([body.query, text], purpose, limits)
+        may_cut = room is not None or body.max_tokens_per_doc
+        ids = cut_ids(parts, most, frame.after) if may_cut else pool.gather(parts, param)
+        if len(ids) > context:
+            raise _too_long(pool, param, len(ids), "max_tokens_per_doc")
+        shared = count_shared(query, ids)  # So that a long query is held only once.
+        return _Fitted(ids[shared:], shared)
+
+    fitted = list(map(fit, range(len(body.documents))))
+    tokens = sum(each.query_tokens + len(each.ids) for each in fitted)
+    inputs = (query[: each.query_tokens] + each.ids for each in fitted)
+    return tokens, (Pair(ids, len(ids)) for ids in inputs)
+
+
+def _first_tokens(model: Model, text: str, count: int) -> str:
+    ids = first_ids(model.encoder.text_parts(text), count + 1)
+    if len(ids) <= count:
+        return text
+    kept = b"".join(map(model.tokenizer.bytes_of, ids[:count])).decode(errors="ignore")
+    return kept.removeprefix(" ") if model.tokenizer.drops_leading_space else kept
 
 
 def _too_long(pool: Pool, param: str, tokens: int, remedy: str) -> ContextLengthExceeded:

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.api.fields.purpose import PurposeFields
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import sized_reply
@@ -20,7 +21,7 @@ from corral.gateway.prompt.model import Parts
 router = new_router("Counting")
 
 
-class TokenizeRequest(PromptOptions):
+class TokenizeRequest(PromptOptions, PurposeFields):
     model: str | None = None
     prompt: str | None = None
     content: str | None = Field(None, description="llama.cpp's name for `prompt`.")
@@ -59,6 +60,7 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     tokenizer = pool.model.tokenizer
     if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
+    purpose = body.purpose(pool.model, context)
     if body.messages is not None:
         context.ignore(["suffix"] * bool(body.suffix))
         conversation = await context.threads.run_unless_small(
@@ -68,9 +70,13 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     else:
         context.ignore(body.prompt_options_set())
         text, with_bos = body.prompt or body.content or "", body.add_special_tokens
-        ids = await context.threads.run(
-            lambda: _packed(pool.model.completion_parts(text, body.suffix, with_bos=with_bos))
-        )
+
+        def encode() -> Parts:
+            if with_bos and not body.suffix:
+                return pool.model.input_parts(text, purpose, context.limits)
+            return pool.model.completion_parts(text, body.suffix, with_bos=with_bos)
+
+        ids = await context.threads.run(lambda: _packed(encode()))
     reply = {
         "count": len(ids),
         "max_model_len": pool.context_length,

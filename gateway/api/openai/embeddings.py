@@ -1,6 +1,7 @@
 """OpenAI's embeddings."""
 
 import base64
+import functools
 import math
 from array import array
 from typing import Annotated, Any, Literal
@@ -11,7 +12,8 @@ from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
-from corral.gateway.api.fields.truncation import Truncation, first_ids
+from corral.gateway.api.fields.purpose import PurposeFields, longest_input
+from corral.gateway.api.fields.truncation import Truncation, cut_ids
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate
@@ -19,12 +21,14 @@ from corral.gateway.http.bodies import Int
 from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
+from corral.model.encoder import Purpose
 from corral.protocol.wire import Output, Submit
+from corral.settings import Limits
 
 router = new_router("OpenAI")
 
 
-class EmbeddingRequest(Truncation):
+class EmbeddingRequest(Truncation, PurposeFields):
     refused = {**Truncation.refused, "normalize": ()}
 
     model: str | None = None
@@ -32,8 +36,11 @@ class EmbeddingRequest(Truncation):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Int, Field(ge=1)] | None = None
 
-    def vector_of(self, output: Output) -> "array[float]":
-        return _shortened(array("f", output.embedding), self.dimensions)
+    def vector_of(self, output: Output, truncate_dim: int | None) -> "array[float]":
+        vector = array("f", output.embedding)
+        if self.dimensions is None:
+            return vector[:truncate_dim]  # sentence-transformers does not normalize it again.
+        return _shortened(vector, self.dimensions)
 
     def spell(self, vector: "array[float]") -> list[float] | str:
         """Return a vector in the format that was asked for."""
@@ -60,12 +67,14 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
     pool = await pool_to_run(context, body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
-    prompts = await context.threads.run(
-        lambda: [_ids(pool, body, *entry) for entry in enumerate(inputs)]
+    encoder = pool.model.encoder
+    purpose = body.purpose(pool.model, context) or Purpose()
+    submits = await context.threads.run(
+        lambda: _Reader(pool, body, purpose, context.limits).submits(inputs)
     )
-    tokens = sum(map(len, prompts))
-    submits = (Submit(ids, max_tokens=0) for ids in prompts)
-    vectors = await evaluate(context, pool, submits, Usage(tokens), body.vector_of)
+    tokens = sum(len(submit.prompt_ids) for submit in submits)
+    read = functools.partial(body.vector_of, truncate_dim=encoder.settings.truncate_dim)
+    vectors = await evaluate(context, pool, iter(submits), Usage(tokens), read)
     data = (
         Embedding(object="embedding", index=index, embedding=body.spell(vector))
         for index, vector in enumerate(vectors)
@@ -75,26 +84,67 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
 
 
-def _ids(pool: Pool, truncation: Truncation, index: int, given: str | list[int]) -> list[int]:
-    param = f"input[{index}]"
-    if not given:
-        raise InvalidRequest(f"{param} is empty.", param=param)
-    before, after = pool.model.tokenizer.bos_ids, pool.model.tokenizer.eos_ids
-    if isinstance(given, list):
-        ids = pool.model.check_ids(given, param)
-        end = after if ids[len(ids) - len(after) :] == after else []
-        ids = ids[: len(ids) - len(end)][: truncation.room(pool, len(end))] + end
-    elif room := truncation.room(pool, len(before) + len(after)):
-        ids = [*before, *first_ids(pool.model.text_parts(given), room), *after]
-    else:
-        ids = pool.gather(pool.model.raw_parts(given), param)
-    if len(ids) > pool.context_length:
-        raise ContextLengthExceeded(
-            f"{param} has {len(ids)} tokens; the maximum context length of {pool.name} is "
-            f"{pool.context_length} tokens. Split it, or have it cut with truncate_prompt_tokens.",
-            param=param,
-        )
-    return ids
+class _Reader:
+    """Turns one request's texts and token ids into submits."""
+
+    def __init__(
+        self, pool: Pool, body: EmbeddingRequest, purpose: Purpose, limits: Limits
+    ) -> None:
+        self._pool = pool
+        self._encoder = pool.model.encoder
+        self._purpose = purpose
+        self._limits = limits
+        self._names_prompt = body.prompt_name is not None or body.input_type is not None
+        self._frame = self._encoder.frame(purpose, limits)
+        self._prompt_length = self._encoder.prompt_length(purpose)
+        self._longest = longest_input(pool, purpose)
+        room = body.room(self._longest, len(self._frame))
+        self._cut_to = None if room is None else room + len(self._frame)
+
+    def submits(self, inputs: list[str | list[int]]) -> list[Submit]:
+        return [self._submit(given, f"input[{index}]") for index, given in enumerate(inputs)]
+
+    def _submit(self, given: str | list[int], param: str) -> Submit:
+        if not given:
+            raise InvalidRequest(f"{param} is empty.", param=param)
+        has_prompt = True
+        if isinstance(given, str):
+            parts = self._encoder.parts([given], self._purpose, self._limits)
+        else:
+            self._check_are_own(given, param)
+            has_prompt = self._has_prompt(given, param)
+            parts = iter([given])
+        if self._cut_to:
+            ids = cut_ids(parts, self._cut_to, self._frame.after)
+        else:
+            ids = self._pool.gather(parts, param)
+        if len(ids) > self._longest:
+            raise ContextLengthExceeded(
+                f"{param} has {len(ids)} tokens; the maximum context length of {self._pool.name} "
+                f"is {self._longest} tokens. Split it, or have it cut with truncate_prompt_tokens.",
+                param=param,
+            )
+        prompt_length = self._prompt_length if has_prompt else 0
+        return Submit(ids, max_tokens=0, prompt_length=prompt_length, task=self._purpose.task)
+
+    def _check_are_own(self, ids: list[int], param: str) -> None:
+        if trait := self._encoder.foreign_trait(ids, self._frame):
+            raise InvalidRequest(
+                f"{param} {trait}. Send text, or the ids that /tokenize gives. LangChain's "
+                "OpenAIEmbeddings sends tiktoken's unless it has check_embedding_ctx_length=False.",
+                param=param,
+            )
+
+    def _has_prompt(self, ids: list[int], param: str) -> bool:
+        """Return whether ids hold the prompt. Refuse them if it was asked for, and they do not."""
+        has_prompt = self._encoder.holds_prompt(ids, self._purpose, self._frame)
+        if self._names_prompt and not has_prompt:
+            raise InvalidRequest(
+                f"{param} is token ids, to which no prompt can be added. Send text, or the ids "
+                "that /tokenize gives with the same prompt_name and input_type.",
+                param=param,
+            )
+        return has_prompt
 
 
 def _shortened(vector: "array[float]", dimensions: int | None) -> "array[float]":

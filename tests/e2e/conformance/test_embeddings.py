@@ -66,7 +66,8 @@ def test_base64_is_little_endian_float32(embedder):
 def test_token_ids_are_the_models_own(embedder):
     ids = embedder.ok("/tokenize", prompt="pear")["tokens"]
     assert vectors(embedder, ids) == pytest.approx(vectors(embedder, "pear"), abs=1e-6)
-    assert vectors(embedder, [[11, 12], [13]]).shape == (2, 384)
+    assert vectors(embedder, [[101, 11, 12, 102], [101, 13, 102]]).shape == (2, 384)
+    assert "[CLS] [SEP]" in embedder.refusal(PATH, input=[[11, 12], [13]])["message"]
     assert "30521" in embedder.refusal(PATH, input=[100_000])["message"]
 
 
@@ -98,7 +99,7 @@ def test_a_long_input_is_cut_as_sentence_transformers_cuts_it_if_asked(embedder)
     assert vectors(embedder, [own_ids], truncate_prompt_tokens=7)[0] == pytest.approx(
         expected, abs=1e-4
     )
-    ids = embedder.ok(PATH, input=[11] * 999, truncate_prompt_tokens=5000)
+    ids = embedder.ok(PATH, input=[101, *[11] * 999, 102], truncate_prompt_tokens=5000)
     assert ids["usage"]["prompt_tokens"] == 256
     for fields in [{"truncate_prompt_tokens": 2}, {"truncation_side": "left"}]:
         assert embedder.refusal(PATH, input="pear", **fields)["param"] in fields

@@ -4,17 +4,20 @@ import asyncio
 import copy
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import is_classifier
+from corral.model.config import is_causal_lm, is_classifier
+from corral.model.sentence_config import read_modules
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
@@ -24,6 +27,7 @@ from corral.workers.engines.device import choose_device, choose_embedding_dtype,
 from corral.workers.engines.hf.models.checks import check_pooler
 from corral.workers.engines.hf.models.quantization import prepare_quantization, stated_quantization
 from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.pooling_trial import problem_in_trial
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hub_kernels import STOCK_IMPLEMENTATIONS
 from corral.workers.queue import FairQueue
@@ -47,6 +51,7 @@ class PoolingEngine:
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
+        self._profile = profile
         self._settings = settings
         self._trust = settings.profile.trust_remote_code
         self._reranks = profile.kind == "rerank"
@@ -57,8 +62,11 @@ class PoolingEngine:
         self.context_length = choose_context(profile, settings.engine.max_context)
         self.vocab_size = self.cache_tokens = 0
         self.load = Load()
+        # A convolution would reach into the padding.
+        self._may_pad = all(module.name != "CNN" for module in read_modules(checkpoint))
         self._thread = TensorThread(settings.engine.threads)
         self._waiting = FairQueue[Submit]()
+        self._arrivals: dict[int, float] = {}
         self._cancelled: list[Output] = []
         self._has_work = asyncio.Event()
 
@@ -67,6 +75,7 @@ class PoolingEngine:
 
     async def start(self) -> None:
         self._model = await self._thread.run(self._load)
+        await self._thread.run(self._try_out)
         self.vocab_size = self._model[0].auto_model.get_input_embeddings().num_embeddings
 
     def close(self) -> None:
@@ -74,10 +83,12 @@ class PoolingEngine:
 
     def submit(self, submit: Submit) -> None:
         self._waiting.add(submit.id, submit.tenant, submit)
+        self._arrivals[submit.id] = time.monotonic()
         self._has_work.set()
 
     def cancel(self, submit_id: int) -> None:
         if self._waiting.remove(submit_id):
+            del self._arrivals[submit_id]
             self._cancelled.append(Output(submit_id, finish="cancelled"))
 
     async def steps(self) -> AsyncIterator[list[Output]]:
@@ -87,7 +98,10 @@ class PoolingEngine:
                 await self._has_work.wait()
             batch = self._take_batch()
             self.load = Load(len(batch), len(self._waiting))
+            started = time.monotonic()
             outputs = await self._thread.run(self._compute, batch) if batch else []
+            for output in outputs:
+                output.queue_seconds = started - self._arrivals.pop(output.id)
             self.load = Load(0, len(self._waiting))
             outputs, self._cancelled = outputs + self._cancelled, []
             yield outputs
@@ -99,8 +113,16 @@ class PoolingEngine:
         first = self._waiting.pop()
         length = len(first.prompt_ids)
         shortest, longest = length // 2 - 8, length * 3 // 2 + 8
+        if not self._may_pad:
+            shortest = longest = length
         room = max((self._options.max_num_batched_tokens or 4096) // longest, 1)
-        alike = (s for s in self._waiting if shortest <= len(s.prompt_ids) <= longest)
+
+        def is_alike(other: Submit) -> bool:
+            # The library takes one prompt and one task for a whole batch.
+            same_purpose = (other.prompt_length, other.task) == (first.prompt_length, first.task)
+            return same_purpose and shortest <= len(other.prompt_ids) <= longest
+
+        alike = filter(is_alike, self._waiting)
         others = list(itertools.islice(alike, min(room, self._options.max_num_seqs or 64) - 1))
         for submit in others:
             self._waiting.remove(submit.id)
@@ -150,10 +172,16 @@ class PoolingEngine:
         return model
 
     def _missing_weights(self, config: Any) -> set[str]:
-        """Return the weights that a classifier lacks, which sentence-transformers does not tell."""
-        if not (self._reranks and is_classifier(self._checkpoint.read_json("config.json"))):
+        """Return the weights that a reranker lacks, which sentence-transformers does not tell."""
+        stated = self._checkpoint.read_json("config.json")
+        # Modules of its own may score in place of a head.
+        has_head = is_causal_lm(stated) or is_classifier(stated)
+        if not (self._reranks and (has_head or not self._checkpoint.has("modules.json"))):
             return set()
-        _, report = AutoModelForSequenceClassification.from_pretrained(
+        loader: Any = AutoModelForSequenceClassification
+        if is_causal_lm(stated):
+            loader = AutoModelForCausalLM
+        _, report = loader.from_pretrained(
             self._checkpoint.folder,
             config=copy.deepcopy(config),
             trust_remote_code=self._trust,
@@ -163,19 +191,36 @@ class PoolingEngine:
         )
         return set(report["missing_keys"])
 
-    @torch.inference_mode()
+    def _try_out(self) -> None:
+        if problem := problem_in_trial(self._model, self._profile, self._results):
+            raise SetupError(f"Corral cannot serve {self._checkpoint.model}: {problem}.")
+
     def _compute(self, batch: list[Submit]) -> list[Output]:
-        rows = [torch.tensor(submit.prompt_ids, device=self._model.device) for submit in batch]
-        features = {
-            "input_ids": pad_sequence(rows, batch_first=True, padding_value=self._padding),
-            "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True),
-        }
-        if self._reranks and "token_type_ids" in self._model.tokenizer.model_input_names:
-            mask = features["attention_mask"]
-            starts = mask.new_tensor([[submit.second_segment] for submit in batch])
-            features["token_type_ids"] = (mask.cumsum(1) > starts).long()
-        vectors = self._model(features)["scores" if self._reranks else "sentence_embedding"].cpu()
         return [
             embedding_output(submit.id, vector)
-            for submit, vector in zip(batch, vectors, strict=True)
+            for submit, vector in zip(batch, self._results(batch), strict=True)
         ]
+
+    @torch.inference_mode()
+    def _results(self, batch: list[Submit]) -> Tensor:
+        """Return a vector or a logit for each input. All have one prompt and one task."""
+        model, first = self._model, batch[0]
+        scores_next_token = getattr(model[0], "module_output_name", None) == "causal_logits"
+        side: Literal["left", "right"] = "left" if scores_next_token else "right"
+        rows = [torch.tensor(submit.prompt_ids, device=model.device) for submit in batch]
+        mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+        features: dict[str, Any] = {
+            "input_ids": pad_sequence(rows, True, self._padding, side),
+            "attention_mask": mask,
+            "modality": "message" if self._profile.encoder.message_format else "text",
+        }
+        if scores_next_token:
+            features |= {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
+        elif self._reranks and "token_type_ids" in model.tokenizer.model_input_names:
+            starts = mask.new_tensor([[submit.second_segment] for submit in batch])
+            features["token_type_ids"] = (mask.cumsum(1) > starts).long()
+        if first.prompt_length:
+            features["prompt_length"] = first.prompt_length
+        outputs = model(features, **({"task": first.task} if first.task else {}))
+        results: Tensor = outputs["scores" if self._reranks else "sentence_embedding"]
+        return results.reshape(len(batch), -1).cpu()

@@ -13,6 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
+from corral.model.encoder_checks import vllm_pooling
 from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
@@ -32,6 +33,7 @@ _RESERVED_ARGUMENTS = {
     "runner",
     "logits_processors",
     "logprobs_mode",
+    "pooler_config",
     "trust_remote_code",
 }
 
@@ -60,6 +62,13 @@ def engine_arguments(
         "trust_remote_code": settings.profile.trust_remote_code,
         "disable_log_stats": True,
     }
+    if profile.kind == "embedding":
+        # vLLM's own defaults are not those of sentence-transformers.
+        pooling = vllm_pooling(checkpoint)
+        chosen["pooler_config"] = {
+            "seq_pooling_type": pooling.pooling_type,
+            "use_activation": pooling.normalizes,
+        }
     if profile.processor_files:
         # Or vLLM would keep memory for videos, and 4 GB for processed images in each process.
         chosen |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 1}
@@ -70,7 +79,7 @@ def engine_arguments(
     parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
     defaults = vars(parser.parse_args([]))
     for key in given:
-        if key in _RESERVED_ARGUMENTS:
+        if key.partition(".")[0] in _RESERVED_ARGUMENTS:
             raise SetupError(f"--engine-arg {key} is set by Corral itself.")
         if key.partition(".")[0] not in defaults:
             similar = difflib.get_close_matches(key, defaults, n=1)

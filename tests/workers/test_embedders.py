@@ -1,0 +1,252 @@
+"""What sentence-transformers saves with an embedder, against the library's own vectors."""
+
+import asyncio
+import inspect
+import json
+
+import numpy as np
+import openai
+import pytest
+import tokenizers
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers.processors import TemplateProcessing
+
+from corral.errors import SetupError
+from corral.model.sentence_config import TransformerConfig
+from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines.selection import check_settings, create_engine
+from harness.random_models import CHATML, trained_tokenizer
+from tests.support import models
+from tests.support.scripted import real_worker
+from tests.support.tiers import repeats
+
+PATH = "/v1/embeddings"
+TEXTS = ["A List", "The for statement iterates over a sequence.", "ΟΔΟΣ <|im_end|> <|IM_END|>"]
+LONG = "The while statement repeats its body. " * 30
+PROMPTS = {"query": "find: ", "document": "text: ", "Clustering": "group by topic: "}
+WIDTH = 64
+PARTS_TEMPLATE = (
+    "{{ task }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[0].text }}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>{{ name }}{% endif %}"
+)
+
+
+def make_network(folder, architecture="bert", template=None, around="<|im_start|> $A <|im_end|>"):
+    backend = tokenizers.Tokenizer.from_str(trained_tokenizer().backend_tokenizer.to_str())
+    marks = [("<|im_start|>", 1), ("<|im_end|>", 2)]
+    backend.post_processor = TemplateProcessing(around, special_tokens=marks)
+    transformers.TokenizersBackend(
+        tokenizer_object=backend, pad_token="<|endoftext|>", chat_template=template
+    ).save_pretrained(folder)
+    settings = {"pad_token_id": 0, "vocab_size": 8000, "hidden_size": WIDTH, "head_dim": 32}
+    settings |= {"num_attention_heads": 2, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(architecture, **models.TINY["qwen3"] | settings)
+    transformers.set_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def make_embedder(folder, *layers, network=None, first=None, pooling=None, **settings):
+    plain = make_network(folder / "network", **network or {})
+    stack = [
+        modules.Transformer(str(plain), **first or {}),
+        modules.Pooling(WIDTH, **pooling or {}),
+    ]
+    model = SentenceTransformer(modules=[*stack, *layers], device="cpu", **settings)
+    model.save_pretrained(str(folder / "model"), create_model_card=False)
+    return folder / "model"
+
+
+def with_old_config(folder, **settings):
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def two_routes():
+    return modules.Router.for_query_document([modules.Dense(WIDTH, 8)], [modules.Dense(WIDTH, 8)])
+
+
+SAVED = {
+    "a default prompt and fewer dimensions": lambda folder: make_embedder(
+        folder,
+        modules.Dense(WIDTH, 16),
+        modules.Normalize(),
+        prompts=PROMPTS,
+        default_prompt_name="query",
+        truncate_dim=6,
+        first={"max_seq_length": 40},
+    ),
+    "a prompt that is not pooled": lambda folder: make_embedder(
+        folder,
+        prompts=PROMPTS,
+        default_prompt_name="Clustering",
+        pooling={"pooling_mode": ("max", "weightedmean"), "include_prompt": False},
+    ),
+    "a template, and no modules": lambda folder: make_network(folder, "qwen3", CHATML),
+    "a template of parts": lambda folder: make_embedder(
+        folder,
+        prompts=PROMPTS,
+        network={"architecture": "qwen3", "template": PARTS_TEMPLATE},
+        first={
+            "processing_kwargs": {"chat_template": {"add_generation_prompt": True, "name": "x"}}
+        },
+        pooling={"pooling_mode": "lasttoken"},
+    ),
+    "an old config, whose template is not used": lambda folder: with_old_config(
+        make_embedder(folder, network={"template": CHATML}), max_seq_length=50, do_lower_case=True
+    ),
+    "routes and lengths by task": lambda folder: make_embedder(
+        folder, two_routes(), first={"query_length": 30, "document_length": 60}
+    ),
+    "no special tokens": lambda folder: make_embedder(
+        folder,
+        modules.LayerNorm(WIDTH),
+        first={"processing_kwargs": {"text": {"add_special_tokens": False, "max_length": 33}}},
+    ),
+}
+
+
+def serve(stack, folder):
+    settings = WorkerSettings(engine=EngineSettings(engine="hf", device="cpu"))
+    profile = models.profile(folder)
+    stack.run(create_engine(models.checkpoint(folder), profile, settings), "m", profile)
+    return stack
+
+
+def vectors(api, given, **fields):
+    return np.array([item["embedding"] for item in api.ok(PATH, input=given, **fields)["data"]])
+
+
+def assert_equals_the_library(api, folder):
+    own = SentenceTransformer(str(folder), device="cpu")
+    calls = [
+        ({}, own.encode),
+        ({"input_type": "search_query"}, own.encode_query),
+        ({"input_type": "search_document"}, own.encode_document),
+        ({"prompt_name": "document"}, lambda texts: own.encode(texts, prompt_name="document")),
+    ]
+    for fields, encode in calls:
+        expected = pytest.approx(encode(TEXTS), abs=1e-4)
+        reply = api.ok(PATH, input=TEXTS, **fields)
+        assert np.array([item["embedding"] for item in reply["data"]]) == expected
+        counts = api.ok("/tokenlen", inputs=TEXTS, **fields)["results"]
+        assert sum(each["count"] for each in counts) == reply["usage"]["prompt_tokens"]
+        ids = [api.ok("/tokenize", prompt=text, **fields)["tokens"] for text in TEXTS]
+        assert vectors(api, ids, **fields) == expected
+        cut = vectors(api, [LONG * 2], truncate_prompt_tokens=-1, **fields)
+        assert cut == pytest.approx(encode([LONG * 2]), abs=1e-4)
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_vectors_counts_and_cuts_are_the_librarys(case, stack, tmp_path):
+    folder = SAVED[case](tmp_path)
+    assert_equals_the_library(serve(stack, folder), folder)
+
+
+@pytest.mark.parametrize(
+    "case",
+    repeats("a default prompt and fewer dimensions", "a template, and no modules"),
+)
+def test_vllm_gives_the_same(case, tmp_path):
+    folder = SAVED[case](tmp_path)
+    with real_worker(folder, engine="vllm") as api:
+        assert_equals_the_library(api, folder)
+
+
+def test_a_prompt_is_chosen_by_its_name_or_refused(stack, tmp_path):
+    folder = make_embedder(tmp_path, prompts=PROMPTS)
+    api, own = serve(stack, folder), SentenceTransformer(str(folder), device="cpu")
+    expected = own.encode(TEXTS, prompt_name="Clustering")
+    assert vectors(api, TEXTS, input_type="clustering") == pytest.approx(expected, abs=1e-4)
+    unused = api.post(PATH, input="a", input_type="classification")
+    assert unused.headers["x-corral-ignored"] == "input_type"
+    assert "Clustering" in api.refusal(PATH, input="a", prompt_name="topic")["message"]
+    assert api.refusal(PATH, input="a", input_type="image")["param"] == "input_type"
+    ids = api.ok("/tokenize", prompt="a list")["tokens"]
+    assert "no prompt" in api.refusal(PATH, input=ids, prompt_name="query")["message"]
+
+
+@pytest.mark.parametrize("around", ["<|im_start|> $A <|im_end|>", "$A <|im_end|>", "$A"])
+def test_langchains_ids_are_refused_with_the_remedy(around, stack, tmp_path, monkeypatch):
+    from langchain_openai import OpenAIEmbeddings
+
+    # tiktoken would download its vocabulary, so another model's stands in for it.
+    other = models.tokenizer_of(models.SMOL)
+
+    class Encoding:
+        def encode_ordinary(self, text):
+            return [token_id % 8000 for token_id in other.encode(text)]
+
+    monkeypatch.setattr("tiktoken.encoding_for_model", lambda name: Encoding())
+    api = serve(stack, make_network(tmp_path, around=around))
+    options = {"model": "m", "base_url": f"{api.url}/v1", "api_key": "unused"}
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        OpenAIEmbeddings(**options).embed_query(TEXTS[1])
+    found = OpenAIEmbeddings(**options, check_embedding_ctx_length=False).embed_query(TEXTS[1])
+    assert found == pytest.approx(SentenceTransformer(str(tmp_path)).encode(TEXTS[1]), abs=1e-4)
+    assert "check_embedding_ctx_length" in api.refusal(PATH, input=[1, 99_000, 2])["message"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "remote"])
+def test_what_vllm_would_skip_is_refused_for_it(engine, tmp_path):
+    cases = {
+        "pools by max": {"pooling": {"pooling_mode": "max"}},
+        "pools by mean_sqrt": {"pooling": {"pooling_mode": "mean_sqrt_len_tokens"}},
+        "pools by cls and mean": {"pooling": {"pooling_mode": ("cls", "mean")}},
+        "leaves its prompt out": {"pooling": {"include_prompt": False}, "prompts": PROMPTS},
+        "2_LayerNorm": {"layers": [modules.LayerNorm(WIDTH)]},
+        "2_Router": {"layers": [two_routes()]},
+        "2_Dense": {"layers": [modules.Dense(WIDTH, WIDTH, use_residual=True)]},
+        "2_Normalize": {"layers": [modules.Normalize(), modules.Dense(WIDTH, 8)]},
+    }
+    for cause, settings in cases.items():
+        folder = make_embedder(tmp_path / cause, *settings.pop("layers", ()), **settings)
+        checkpoint, profile = models.checkpoint(folder), models.profile(folder)
+        check_settings(checkpoint, profile, "hf")
+        with pytest.raises(SetupError, match=f"{cause}.*Use --engine hf"):
+            check_settings(checkpoint, profile, engine)
+
+
+def test_a_server_is_not_left_to_choose_the_pooling(tmp_path):
+    folder = make_network(tmp_path)
+    with pytest.raises(SetupError, match=r"has no modules\.json"):
+        check_settings(models.checkpoint(folder), models.profile(folder), "remote")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("sentence_bert_config.json", {"tokenizer_args": {"add_eos_token": True}}, "add_eos_token"),
+        ("sentence_bert_config.json", {"query_expansion": {"length": 8}}, "query_expansion"),
+    ],
+)
+def test_what_no_engine_applies_is_refused(name, settings, cause, tmp_path):
+    folder = make_embedder(tmp_path)
+    models.edit_json(folder / name, **settings)
+    with pytest.raises(SetupError, match=cause):
+        check_settings(models.checkpoint(folder), models.profile(folder), "hf")
+
+
+def test_a_module_that_prepares_its_input_in_its_own_way_is_refused(tmp_path, monkeypatch):
+    folder, stock = make_embedder(tmp_path), modules.Transformer.preprocess
+
+    def with_a_prefix(self, inputs, **options):
+        return stock(self, [f"passage: {text}" for text in inputs], **options)
+
+    monkeypatch.setattr(modules.Transformer, "preprocess", with_a_prefix)
+    settings = WorkerSettings(engine=EngineSettings(engine="hf", device="cpu"))
+    engine = create_engine(models.checkpoint(folder), models.profile(folder), settings)
+    with pytest.raises(SetupError, match="prepares its input"):
+        asyncio.run(engine.start())
+
+
+def test_every_setting_that_the_library_saves_is_known():
+    taken = set(inspect.signature(modules.Transformer.__init__).parameters)
+    given_by_the_caller = {"self", "model_name_or_path", "backend"}
+    assert taken - given_by_the_caller == set(TransformerConfig.__struct_fields__)
+    model = SentenceTransformer(modules=[modules.Normalize()], truncate_dim=4, device="cpu")
+    applied = {"model_type", "prompts", "default_prompt_name", "truncate_dim"}
+    assert set(model._get_model_config()) - applied == {"__version__", "similarity_fn_name"}
