@@ -8,6 +8,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from corral.errors import SetupError, quote
 from corral.model import hub
+from corral.model.adapter_prompts import check_prompts
 from corral.model.checkpoint import Checkpoint
 from corral.model.lora import CONFIG_FILE, WEIGHTS_FILE, AdapterError, Lora, read_lora
 from corral.model.lora_fit import check_fit, same_name, stated_hub_id
@@ -31,9 +32,14 @@ def describe_adapters(
         adapter, lora, files = open_adapter(name, source)
         try:
             check_fit(lora, checkpoint)
-        except AdapterError as error:
+            check_prompts(files, profile)
+        except (SetupError, AdapterError) as error:
             raise refusal(name, source, error) from error
-        _warn_of_differences(name, lora, files, checkpoint)
+        stated = stated_hub_id(lora)
+        if stated and not same_name(stated, checkpoint.model):
+            log.warning(
+                "The adapter %s is for %s. Check that %s is a copy", name, stated, checkpoint.model
+            )
         adapters.append(adapter)
     return tuple(adapters)
 
@@ -106,20 +112,3 @@ def _download(source: str, commit: str) -> Path:
             return folder
     with disable_progress_bars():
         return hub.download(source, commit, [CONFIG_FILE, WEIGHTS_FILE])
-
-
-def _warn_of_differences(name: str, lora: Lora, files: Checkpoint, base: Checkpoint) -> None:
-    if (own := _chat_template(files)) and own != _chat_template(base):
-        log.warning(
-            "The adapter %s comes with a chat template of its own, which is not used: "
-            "its requests get the model's. --chat-template changes that for the model too",
-            name,
-        )
-    if (stated := stated_hub_id(lora)) and not same_name(stated, base.model):
-        log.warning("The adapter %s is for %s. Check that %s is a copy", name, stated, base.model)
-
-
-def _chat_template(files: Checkpoint) -> object:
-    if files.has("chat_template.jinja"):
-        return (files.folder / "chat_template.jinja").read_text("utf-8", errors="replace")
-    return files.read_json("tokenizer_config.json").get("chat_template")

@@ -23,6 +23,13 @@ MERGE = "Merge it into its base with peft's merge_and_unload, and serve the resu
 _COPY_AGAIN = "Download, copy or save it again."
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _OUTPUT_LAYERS = ("lm_head", "embed_out")
+_EMBEDDINGS = ("embed_tokens", "embed_in", "tok_embeddings", "word_embeddings", "wte")
+# The tensors that an adapter may hold whole, by the last two parts of their names.
+_WHOLE = {
+    **{(layer, "weight"): "embeddings" for layer in _EMBEDDINGS},
+    **{(layer, "weight"): "head" for layer in _OUTPUT_LAYERS},
+    **{(layer, "bias"): "head_bias" for layer in _OUTPUT_LAYERS},
+}
 # Each type's integer of the same width, and the bits that are all set in an infinity or a NaN.
 _FLOATS = {"F32": ("<i4", 0x7F800000), "F16": ("<i2", 0x7C00), "BF16": ("<i2", 0x7F80)}
 # The others, such as PiSSA, also change the base's weights when peft loads the adapter.
@@ -37,6 +44,7 @@ _HARMLESS_SETTINGS = {
     "layers_pattern",
     "loftq_config",
     "modules_to_save",
+    "modules_to_tie",
     "runtime_config",
 }
 
@@ -71,6 +79,10 @@ class Matrix:
     dtype: str
     """As safetensors names it."""
 
+    @property
+    def is_zero(self) -> bool:
+        return not (self.bits << 1).any()  # The shift drops the sign.
+
 
 @dataclass(frozen=True)
 class LoraLayer:
@@ -98,8 +110,10 @@ class Lora:
     config: LoraConfig
     layers: dict[str, LoraLayer]
     """By the name of the base's module."""
-    weights_file: mmap.mmap
-    """The bytes that the layers' matrices are views of."""
+    untouched: frozenset[str]
+    """The modules that its targets matched, and that training left as they were."""
+    whole: dict[str, Matrix]
+    """Its own `embeddings`, `head` and `head_bias`, as far as it replaces the model's."""
 
     @property
     def parameters(self) -> int:
@@ -107,7 +121,7 @@ class Lora:
 
     @property
     def rank(self) -> int:
-        return max(layer.rank for layer in self.layers.values())
+        return max((layer.rank for layer in self.layers.values()), default=0)
 
 
 class _StoredTensor(msgspec.Struct):
@@ -123,8 +137,20 @@ def read_lora(folder: Path) -> Lora:
     weights = _read_file(folder, WEIGHTS_FILE)
     digest = hashlib.sha256(hashlib.sha256(settings).digest())
     digest.update(weights)
-    layers = _pair_up(_parse_weights(weights), config)
-    return Lora(digest.hexdigest()[:32], config, layers, weights)
+    matrices = _parse_weights(weights)
+    if not matrices:
+        raise AdapterError(f"its {WEIGHTS_FILE} holds no weights. {_COPY_AGAIN}")
+    whole = {}
+    for name in list(matrices):
+        if part := _whole_part(name):
+            if part in whole:
+                raise _unsupported_tensor(name)
+            whole[part] = matrices.pop(name)
+    layers = _pair_up(matrices, config)
+    # Such as those of a vision part, after training on text alone.
+    untouched = frozenset(name for name, layer in layers.items() if layer.b.is_zero)
+    trained = {name: layer for name, layer in layers.items() if name not in untouched}
+    return Lora(digest.hexdigest()[:32], config, trained, untouched, whole)
 
 
 def short_name(module: str) -> str:
@@ -190,20 +216,31 @@ def _parse_weights(content: mmap.mmap) -> dict[str, Matrix]:
         raise AdapterError(f"its {WEIGHTS_FILE} is damaged or cut short. {_COPY_AGAIN}") from error
 
 
+def _whole_part(name: str) -> str | None:
+    module, _, kind = name.rpartition(".")
+    return _WHOLE.get((module.rpartition(".")[2], kind))
+
+
+def _unsupported_tensor(name: str) -> AdapterError:
+    return AdapterError(
+        f"it holds {name.removeprefix('base_model.model.')}. Only LoRA on the linear layers "
+        "inside a model is supported, and modules_to_save for the embeddings and the output "
+        f"layer. {MERGE}"
+    )
+
+
 def _matrix(name: str, stored: _StoredTensor, data: memoryview) -> Matrix:
     match = _TENSOR_NAME.fullmatch(name)
-    if not match or len(stored.shape) != 2 or match[1].endswith(_OUTPUT_LAYERS):
-        raise AdapterError(
-            f"it holds {name.removeprefix('base_model.model.')}. Only LoRA on the linear layers "
-            "inside a model is supported: no embeddings, output layer, added tokens or "
-            f"modules_to_save. {MERGE}"
-        )
+    is_factor = match and len(stored.shape) == 2 and not match[1].endswith(_OUTPUT_LAYERS)
+    if not (is_factor or _whole_part(name)):
+        raise _unsupported_tensor(name)
     if stored.dtype not in _FLOATS:
         raise AdapterError(f"it holds {stored.dtype} numbers. Save it in float32 or in 16 bits.")
     integer, exponent = _FLOATS[stored.dtype]
     bits = np.frombuffer(data[slice(*stored.data_offsets)], integer).reshape(stored.shape)
     if (bits & exponent).max() == exponent:
-        raise AdapterError(f"its weights for {match[1]} are not all numbers. Train it again.")
+        module = match[1] if match else name
+        raise AdapterError(f"its weights for {module} are not all numbers. Train it again.")
     return Matrix(bits, stored.dtype)
 
 
@@ -212,8 +249,6 @@ def _pair_up(matrices: dict[str, Matrix], config: LoraConfig) -> dict[str, LoraL
     for name, matrix in matrices.items():
         module, half = _TENSOR_NAME.findall(name)[0]
         halves.setdefault(module, {})[half] = matrix
-    if not halves:
-        raise AdapterError(f"its {WEIGHTS_FILE} holds no weights. {_COPY_AGAIN}")
     layers = {}
     for module, pair in halves.items():
         rank = int(_setting_for(module, config.rank_pattern, config.r))

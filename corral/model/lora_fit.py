@@ -116,8 +116,9 @@ def _check_no_layer_is_left(
         depth = _depth(name for name in shapes if name.endswith(endings))
         # Some checkpoints store a further layer, which predicts several tokens and is not loaded.
         depth = min(depth, stated_depth or depth)
-        if 0 < _depth(lora.layers) < depth:
-            raise other_base(f"its base has {_depth(lora.layers)} layers, and the model {depth}")
+        own_depth = _depth([*lora.layers, *lora.untouched])
+        if 0 < own_depth < depth:
+            raise other_base(f"its base has {own_depth} layers, and the model {depth}")
 
 
 def _check_stated_folder(lora: Lora, base: Checkpoint) -> None:

@@ -6,9 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import torch
+import transformers
 
 from corral.settings import GatewaySettings
 from harness.adapters import applied, make_adapter
@@ -19,7 +21,8 @@ from harness.programs import ROOT, program, vllm_worker
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.forks import Forked
-from tests.support.scripted import Stack
+from tests.support.scripted import Stack, real_worker
+from tests.support.vision import make_seeing
 
 pytestmark = pytest.mark.slow
 
@@ -290,3 +293,29 @@ def test_on_a_gpu(stack, engine):
             ]
             == " Paris"
         )
+
+
+@pytest.mark.full
+def test_an_adapter_that_was_trained_on_the_language_model_alone_applies(tmp_path):
+    """Its layers lack the prefix that they have beside a vision part, as with Qwen 3.5."""
+    base = make_seeing(tmp_path / "base", "qwen3_5")
+    sizes = {"hidden_size": 128, "head_dim": 32, "linear_key_head_dim": 32}
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.text_config.update(sizes | {"linear_value_head_dim": 32, "initializer_range": 0.1})
+    config.text_config.rope_parameters["mrope_section"] = [8, 4, 4]
+    config.vision_config.update({"out_hidden_size": 128, "hidden_size": 64})
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(base)
+    text_model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(text_model, lora)
+    tuned.save_pretrained(tmp_path / "acme")
+    prompt = [300, 301, 302, 77]
+    expected = tuned(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
+    flags = [f"--lora=acme={tmp_path / 'acme'}", "--engine-arg=language_model_only=true"]
+    with real_worker(base, *flags, engine="vllm") as api:
+        own, bare = (
+            api.complete(prompt, model=name, max_tokens=1, logprobs=0).choices[0].logprobs
+            for name in ("acme", "m")
+        )
+    assert own.token_logprobs[0] == pytest.approx(expected, abs=5e-3)
+    assert bare.token_logprobs[0] != pytest.approx(expected, abs=5e-2)

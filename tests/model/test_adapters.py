@@ -1,8 +1,10 @@
+import contextlib
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from corral.errors import SetupError
 from corral.model.adapters import describe_adapters
@@ -100,9 +102,9 @@ def test_a_wrong_flag_is_refused(base, folder, pairs, message):
         (config(r=4), "no pair of rank 4"),
         (config(r="8"), "is damaged"),
         (config(rank_pattern={"(": 2}), "no regular expression"),
-        (tensor("base_model.model.lm_head.weight", torch.ones(9, 32)), "holds lm_head.weight"),
+        (tensor("base_model.model.model.norm.weight", torch.ones(32)), "holds model.norm.weight"),
         (tensor("base_model.model.lm_head.lora_A.weight", torch.ones(8, 32)), "output layer"),
-        (tensor("model.embed_tokens.lora_embedding_A", torch.ones(8, 9)), "no embeddings"),
+        (tensor("model.embed_tokens.lora_embedding_A", torch.ones(8, 9)), "holds model.embed_t"),
         (tensor(f"{Q_PROJ}.lora_B.weight", None), "no pair of rank 8"),
         (tensor(f"{Q_PROJ}.lora_A.weight", torch.ones(8, 32).int()), "I32 numbers"),
         (tensor(f"{Q_PROJ}.lora_A.weight", -torch.eye(8, 32).bfloat16() / 0), "not all numbers"),
@@ -167,13 +169,31 @@ def test_an_embedding_model_takes_no_adapter(folder):
         describe(models.MINILM, f"acme={folder}")
 
 
-def test_only_a_differing_chat_template_is_mentioned(base, folder, caplog):
-    shutil.copy(base / "chat_template.jinja", folder)
+def test_a_template_that_writes_other_prompts_is_refused_unless_one_is_chosen(base, folder):
+    own = folder / "chat_template.jinja"
+    own.write_text("{# The same prompts. #}" + (base / "chat_template.jinja").read_text())
     describe(base, f"acme={folder}")
-    assert not caplog.text
-    (folder / "chat_template.jinja").write_text("{{ messages }}")
-    describe(base, f"acme={folder}")
-    assert "acme comes with a chat template of its own, which is not used" in caplog.text
+    own.write_text("{{ messages }}")
+    with pytest.raises(SetupError, match=r"writes other prompts.*--chat-template"):
+        describe(base, f"acme={folder}")
+    chosen = read_profile(str(base), ProfileSettings(chat_template=str(own)))
+    assert describe_adapters([f"acme={folder}"], models.checkpoint(base), chosen)
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        ({"pad_token": "[PAD]"}, None),
+        ({"extra_special_tokens": ["<tool>"]}, "has the token <tool>"),
+        ({"eos_token": "<|endoftext|>"}, "--stop-id 0"),
+    ],
+)
+def test_a_tokenizer_with_other_tokens_is_refused(base, folder, added, message):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_special_tokens(added)
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(SetupError, match=message) if message else contextlib.nullcontext():
+        assert describe(base, f"acme={folder}")
 
 
 def test_an_adapter_from_the_hub_is_pinned_to_its_commit(base, folder, tmp_path, monkeypatch):

@@ -6,8 +6,10 @@ import random
 import shutil
 import threading
 
+import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from corral.errors import SetupError
 from corral.model.adapters import open_adapter
@@ -20,6 +22,7 @@ from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import regex_grammar, run, start, tokens
 from tests.support.hub import MODEL, Hub
+from tests.support.vision import make_seeing
 
 GREEDY = Sampling(temperature=0)
 PROMPT = random.Random(0).choices(range(20, 4000), k=30)
@@ -125,6 +128,80 @@ def test_the_base_and_adapters_share_a_batch_and_no_cache(architecture, targets,
         assert reused == [architecture != "bloom"] * 6
 
     asyncio.run(scenario())
+
+
+def with_whole_layers(folder, base, **config):
+    """Save an adapter, and return it with the model that peft makes of its files."""
+    model = AutoModelForCausalLM.from_pretrained(base)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **config))
+    torch.manual_seed(len(folder.name))
+    for parameter in tuned.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    tuned.save_pretrained(folder)
+    loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+    return open_adapter(folder.name, str(folder))[0], loaded
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("architecture", "embeddings", "is_tied"),
+    [
+        ("llama", "embed_tokens", True),  # Fused.
+        ("gemma2", "embed_tokens", False),  # Its embeddings are scaled, and its logits capped.
+        ("bloom", "word_embeddings", False),  # On its stock cache.
+    ],
+)
+def test_trained_embeddings_and_heads_give_pefts_logprobs_in_one_batch(
+    architecture, embeddings, is_tied, tmp_path
+):
+    settings = VOCABULARY | {"tie_word_embeddings": is_tied}
+    base = models.make_offline(tmp_path / "base", architecture, **settings)
+    variants = {
+        "both": {"modules_to_save": [embeddings, "lm_head"]},
+        "a head": {"modules_to_save": ["lm_head"]},
+        "embeddings": {"modules_to_save": [embeddings]},
+        "kept tied": {"modules_to_save": [embeddings], "ensure_weight_tying": is_tied},
+    }
+    pairs = [with_whole_layers(tmp_path / name, base, **own) for name, own in variants.items()]
+    pairs.insert(1, (None, models.reference_model(base)))
+    submits = [
+        greedy(adapter, number, PROMPT[number:], score_from=number % 2 or None, logprobs=0)
+        for number, (adapter, _) in enumerate(pairs)
+    ]
+    results = run(start(base, "max_num_batched_tokens=50"), submits)
+    for submit, outputs, (_, model) in zip(submits, results, pairs, strict=True):
+        ids = submit.prompt_ids + tokens(outputs)
+        logprobs = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).detach()
+        assert tokens(outputs) == logprobs.argmax(-1)[-6:].tolist()
+        found = [each.value for out in outputs for each in (*out.prompt_logprobs, *out.logprobs)]
+        expected = logprobs[range(len(ids) - 1), ids[1:]][-len(found) :]
+        assert found == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+def test_an_adapter_with_more_tokens_than_the_model_is_refused(llama, tmp_path):
+    larger = models.make_offline(tmp_path / "larger", "llama", vocab_size=8008)
+    with_whole_layers(tmp_path / "acme", larger, modules_to_save=["lm_head"])
+    with pytest.raises(AdapterError, match=r"\(8008, 32\).*cannot add tokens"):
+        start(llama)._pipeline.runner._layers.measure(read_lora(tmp_path / "acme"))
+
+
+def test_layers_that_training_left_alone_may_be_of_a_vision_part(tmp_path):
+    base = make_seeing(tmp_path / "base", "gemma3")
+    model = AutoModelForImageTextToText.from_pretrained(base)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+    tuned.save_pretrained(tmp_path / "untrained")
+    bare = tuned.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False)
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name and "language_model" in name:
+            parameter.data.normal_(generator=torch.Generator().manual_seed(0))
+    tuned.save_pretrained(tmp_path / "text")
+    own = tuned.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False)
+    assert any("vision" in name for name in read_lora(tmp_path / "text").untouched)
+    adapters = [open_adapter(name, str(tmp_path / name))[0] for name in ("untrained", "text")]
+    results = run(start(base), [greedy(each, number) for number, each in enumerate(adapters)])
+    assert list(map(tokens, results)) == [bare[0, -6:].tolist(), own[0, -6:].tolist()]
+    assert not torch.equal(bare, own)
 
 
 def test_adapters_of_every_layout_give_pefts_logprobs_in_one_batch(llama, alike, tmp_path):

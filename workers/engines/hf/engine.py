@@ -10,7 +10,7 @@ from corral.model.checkpoint import Checkpoint
 from corral.model.lora import AdapterError
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
-from corral.protocol.wire import Load, Output, Submit
+from corral.protocol.wire import Adapter, Load, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.adapters import AdapterCache, AdapterLimits, unable_output
 from corral.workers.engines.base import choose_context
@@ -118,6 +118,7 @@ class HfEngine:
     async def _start_adapters(self, loaded: Loaded) -> None:
         settings, layers = self._settings.adapters, loaded.layers
         room = count_adapter_bytes(settings, layers.device, loaded.spare_bytes)
+        self._own_embeddings = layers.whole.embeddings
         store = HfAdapterStore(layers, self._thread)
         self._adapters = AdapterCache(store, self._checkpoint, AdapterLimits(room))
         for name, source in parse_pairs(settings.lora).items():
@@ -144,6 +145,7 @@ class HfEngine:
                 )
             if submit.adapter:
                 await self._adapters.acquire(submit.adapter)
+                self._check_images(submit, submit.adapter)
             self._add(sequence)
         except InvalidRequest as error:
             self._end_early(Output(submit.id, finish="invalid", error=str(error)))
@@ -154,6 +156,14 @@ class HfEngine:
             problem = "The worker could not start this answer. Its log has the cause."
             self._end_early(Output(submit.id, finish="error", error=problem))
         del self._preparing[submit.id]
+
+    def _check_images(self, submit: Submit, held: Adapter) -> None:
+        # The markers within an image are embedded with it, once for all adapters.
+        if submit.images and held.digest in self._own_embeddings:
+            self._adapters.release(held)
+            raise InvalidRequest(
+                f"The adapter {held.name} has embeddings of its own, and so takes no images."
+            )
 
     def _end_early(self, output: Output) -> None:
         if self._images:

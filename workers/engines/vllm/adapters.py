@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
-from corral.model.lora import CONFIG_FILE, WEIGHTS_FILE, AdapterError, Lora
+from corral.model.lora import AdapterError, Lora, short_name
 from corral.model.lora_fit import other_base
 from corral.workers.engines.adapters import AdapterLimits
+from corral.workers.engines.vllm.adapter_files import save_layers
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Room for adapters that come later. On a CPU, every adapter is as slow as one of the largest rank.
@@ -110,6 +110,11 @@ class VllmAdapterStore:
         return AdapterLimits(most_bytes, loaded=slots if _spare_slots() else math.inf, held=slots)
 
     async def measure(self, lora: Lora) -> int:
+        if lora.whole:
+            raise AdapterError(
+                "it has embeddings or an output layer of its own, which vLLM does not apply. "
+                "Use --engine hf."
+            )
         if lora.rank > self._config.max_lora_rank:
             enough = next((each for each in _RANKS if each >= lora.rank), None)
             remedy = f"--engine-arg max_lora_rank={enough}" if enough else "--engine hf"
@@ -117,16 +122,22 @@ class VllmAdapterStore:
                 f"its rank is {lora.rank}, and vLLM was started for at most "
                 f"{self._config.max_lora_rank}. Start the worker with {remedy}."
             )
-        await self._check_layers(lora)
+        await self._find_layers(lora)
         return int(lora.parameters * self._config.lora_dtype.itemsize)
 
     async def add(self, lora: Lora) -> None:
+        if not lora.layers:  # It changes nothing, and vLLM takes no such adapter.
+            self.requests[lora.digest] = None
+            return
+        names = await self._find_layers(lora)
         folder = Path(self._folder.name) / lora.digest
         # vLLM keeps cached blocks apart by the name and the path.
         request = LoRARequest(lora.digest, next(self._ids), str(folder))
         self.requests[lora.digest] = request
         try:
-            await asyncio.to_thread(_save, lora, folder)
+            await asyncio.to_thread(
+                save_layers, {names[name]: layer for name, layer in lora.layers.items()}, folder
+            )
             await self._llm.add_lora(request)
         except Exception:
             await self.remove(lora.digest)  # vLLM may have taken part of it.
@@ -134,28 +145,37 @@ class VllmAdapterStore:
 
     async def remove(self, digest: str) -> None:
         request = self.requests.pop(digest)
+        if request is None:
+            return
         await self._llm.remove_lora(request.lora_int_id)
         await asyncio.to_thread(shutil.rmtree, request.lora_path, ignore_errors=True)
 
-    async def _check_layers(self, lora: Lora) -> None:
-        """Refuse weights that vLLM would skip, or pad, without a word."""
+    async def _find_layers(self, lora: Lora) -> dict[str, str]:
+        """Return the name under which vLLM takes each layer.
+
+        Refuse weights that it would skip, or pad, without a word.
+        """
+        spellings = {name: _spellings(name) for name in lora.layers}
+        asked = [each for own in spellings.values() for each in own]
         shapes: dict[str, list[int]] = {}
-        for found in await self._llm.collective_rpc("corral_lora_shapes", args=([*lora.layers],)):
+        for found in await self._llm.collective_rpc("corral_lora_shapes", args=(asked,)):
             shapes |= found
+        names = {}
         for name, layer in lora.layers.items():
-            if name not in shapes:
+            known = next((each for each in spellings[name] if each in shapes), None)
+            if known is None:
                 raise AdapterError(
                     f"vLLM has no layer {name} to apply it to. "
                     "Check that it was trained on this model, or try --engine hf."
                 )
-            for side, own, actual in zip(("out", "in"), layer.shape, shapes[name], strict=True):
+            for side, own, actual in zip(("out", "in"), layer.shape, shapes[known], strict=True):
                 if actual and own != actual:
                     raise other_base(f"its {name} has {own} {side}puts, and the model's {actual}")
+            names[name] = known
+        return names
 
 
-def _save(lora: Lora, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    # Only the settings that Corral has read, so that both engines apply the same.
-    settings = msgspec.structs.replace(lora.config, init_lora_weights=True)
-    (folder / CONFIG_FILE).write_bytes(msgspec.json.encode(settings))
-    (folder / WEIGHTS_FILE).write_bytes(lora.weights_file)
+def _spellings(name: str) -> list[str]:
+    """Return a layer's name, and those that it has with a vision part around it, or without."""
+    wrappers = ("model", "model.language_model", "language_model.model")
+    return [name, *(f"{wrapper}.{short_name(name)}" for wrapper in wrappers)]

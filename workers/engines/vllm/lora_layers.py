@@ -1,5 +1,6 @@
 """Tells, from inside vLLM's workers, which layers of the model an adapter would reach."""
 
+import contextlib
 from typing import Any
 
 from vllm.lora.utils import parse_fine_tuned_lora_name
@@ -18,13 +19,13 @@ class LoraLayers:
         shapes = _shapes(model.lora_manager)
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         renames = mapper and mapper.get_rename_mapper()
-        return {
-            name: shape
-            for name in names
-            if (
-                shape := shapes.get(parse_fine_tuned_lora_name(f"{name}.lora_A.weight", renames)[0])
-            )
-        }
+        found = {}
+        for name in names:
+            with contextlib.suppress(ValueError, KeyError):  # The model has no such layer.
+                found[name] = shapes[
+                    parse_fine_tuned_lora_name(f"{name}.lora_A.weight", renames)[0]
+                ]
+        return found
 
 
 def _shapes(manager: Any) -> dict[str, list[int]]:

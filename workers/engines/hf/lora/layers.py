@@ -3,18 +3,20 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from corral.model.lora import MERGE, AdapterError, Lora, LoraLayer, Matrix, short_name
+from corral.model.lora import MERGE, AdapterError, Lora, LoraLayer, short_name
 from corral.model.lora_fit import other_shape
 from corral.protocol.wire import Adapter
 from corral.workers.engines.hf.lora.products import Factors, LoraBatch, Span, Stack
-from corral.workers.engines.hf.lora.targets import Target
+from corral.workers.engines.hf.lora.targets import DTYPES, Target, as_tensor
+from corral.workers.engines.hf.lora.whole_layers import WholeLayers
 from corral.workers.engines.hf.thread import TensorThread
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # A stack is copied when it gains or loses an adapter, and the batch waits for that.
 _MOST_IN_STACK = 8
 
@@ -28,12 +30,14 @@ class AdaptedLayers:
     def __init__(
         self,
         targets: dict[str, Target],
+        whole: WholeLayers,
         dtype: torch.dtype,
         device: torch.device,
         *,
         is_invariant: bool,
     ) -> None:
         self._targets = targets
+        self.whole = whole
         self._is_invariant = is_invariant
         self._dtype, self.device = dtype, device
         self._stacks: dict[Hashable, list[Stack]] = defaultdict(list)
@@ -42,13 +46,22 @@ class AdaptedLayers:
         self._wrapped: set[nn.Module] = set()
         self._batch: LoraBatch | None = None
 
-    def select(self, rows: Iterable[tuple[Adapter | None, range]]) -> LoraBatch | None:
-        """Make the layers apply each adapter to its rows, until the next call."""
-        spans = []
+    def select(
+        self, rows: Iterable[tuple[Adapter | None, range]], logit_rows: NDArray[Any] | None = None
+    ) -> LoraBatch | None:
+        """Make the layers apply each adapter to its rows, until the next call.
+
+        A step of several sequences also says which rows the output layer gets.
+        """
+        spans, digests = [], []
         for adapter, own in rows:
             if adapter:
                 stack = self._stack_of[adapter.digest]
                 spans.append(Span(stack, stack.digests.index(adapter.digest), own))
+                digests.append((adapter.digest, own))
+        self.whole.select(
+            digests, logit_rows.tolist() if spans and logit_rows is not None else None
+        )
         # The bits of a shared product would depend on who shares it.
         shares = not self._is_invariant
         self._batch = LoraBatch(spans, self.device, shares_products=shares) if spans else None
@@ -64,7 +77,7 @@ class AdaptedLayers:
                 )
             if layer.shape != target.shape:
                 raise other_shape(name, layer.shape, target.shape)
-        return lora.parameters * self._stored_dtype(lora).itemsize
+        return lora.parameters * self._stored_dtype(lora).itemsize + self.whole.measure(lora)
 
     def add(self, lora: Lora) -> None:
         dtype = self._stored_dtype(lora)
@@ -80,6 +93,7 @@ class AdaptedLayers:
             else:
                 stack.factors[module] = added
             self._wrap(module)
+        self.whole.add(lora, self.device)
         if not stack.digests:
             alike.append(stack)
         stack.digests.append(lora.digest)
@@ -87,6 +101,7 @@ class AdaptedLayers:
 
     def remove(self, digest: str) -> None:
         stack, self._batch = self._stack_of.pop(digest), None
+        self.whole.remove(digest)
         slot, last = stack.digests.index(digest), len(stack.digests) - 1
         for factors in stack.factors.values():
             factors.move(last, slot)
@@ -105,7 +120,7 @@ class AdaptedLayers:
         """Return the model's dtype, or the adapter's if that is smaller and loses nothing."""
         stated = {each.dtype for layer in lora.layers.values() for each in (layer.a, layer.b)}
         is_exact = self._dtype == torch.float32 and len(stated) == 1
-        return _DTYPES[stated.pop()] if is_exact else self._dtype
+        return DTYPES[stated.pop()] if is_exact else self._dtype
 
     def _by_module(self, lora: Lora) -> dict[nn.Module, list[tuple[Target, LoraLayer]]]:
         grouped = defaultdict(list)
@@ -121,9 +136,9 @@ class AdaptedLayers:
 
         scales = [layer.scale for _, layer in layers for _ in range(layer.rank)]
         return Factors(
-            down=joined([_tensor(layer.a) for _, layer in layers]),
+            down=joined([as_tensor(layer.a) for _, layer in layers]),
             scales=torch.tensor([[scales]], device=self.device),
-            ups=[joined([_tensor(layer.b)[target.order].T]) for target, layer in layers],
+            ups=[joined([as_tensor(layer.b)[target.order].T]) for target, layer in layers],
             columns=[slice(t.first_column, t.first_column + t.shape[0]) for t, _ in layers],
         )
 
@@ -165,7 +180,3 @@ class HfAdapterStore:
 
     async def remove(self, digest: str) -> None:
         await self._thread.run(self._layers.remove, digest)
-
-
-def _tensor(matrix: Matrix) -> Tensor:
-    return torch.from_numpy(matrix.bits).view(_DTYPES[matrix.dtype])

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from corral.model.lora import short_name
+from corral.model.lora import Matrix, short_name
 from corral.workers.engines.hf.models.modules import text_modules
 from corral.workers.engines.hf.models.projection import Projection
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ def find_targets(names: dict[nn.Module, str], projections: list[Projection]) -> 
         if shape := _shape(linear):
             targets[name] = Target(module, shape, first_column, order)
     return targets
+
+
+def as_tensor(matrix: Matrix) -> Tensor:
+    return torch.from_numpy(matrix.bits).view(DTYPES[matrix.dtype])
 
 
 def _shape(module: nn.Module) -> tuple[int, int] | None:

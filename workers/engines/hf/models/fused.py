@@ -74,7 +74,7 @@ class FusedDecoder:
     def __init__(self, model: Any, attention: list[AttentionLayer], kernels: Kernels) -> None:
         config, body = model.config.get_text_config(), model.get_decoder()
         self._kernels = kernels
-        self._embedding = body.embed_tokens.weight.detach()
+        self._embedding = body.embed_tokens
         self._embedding_scale = getattr(config, "embedding_multiplier", 1)
         self._rotary_embedding = body.rotary_emb
         update_scale = getattr(config, "residual_multiplier", 1)
@@ -90,7 +90,7 @@ class FusedDecoder:
             self.projections += layer.projections
 
     def __call__(self, batch: Batch) -> Tensor:
-        embedded = batch.images.insert(self._embedding.index_select(0, batch.token_ids))
+        embedded = batch.images.insert(self._embedding.forward(batch.token_ids))
         hidden = embedded * self._embedding_scale
         cos, sin = self._rotary_embedding(hidden, batch.position_ids)
         angles = self._kernels.angles(cos[0], sin[0])

@@ -9,6 +9,7 @@ import torch
 from corral.errors import SetupError, first_line
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.lora.targets import find_targets, watching_linears
+from corral.workers.engines.hf.lora.whole_layers import WholeLayers
 from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions, int8_kernel
 from corral.workers.engines.hf.models.kernel_trial import problem_with_invariance
 from corral.workers.engines.hf.models.paths import Path, torch_path
@@ -45,7 +46,7 @@ def prepare_model(
     with watching_linears(model) as linears:
         trial = Trial(model, context, options.block_size)
         problem = trial.switch_model()
-    head = model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if problem and options.batch_invariant:
         raise _no_invariance(f"{name} cannot be batched: {problem}")
     if problem:
@@ -58,7 +59,10 @@ def prepare_model(
 
     projections = path.projections if path else []
     targets = find_targets(linears, projections)
-    layers = AdaptedLayers(targets, trial.dtype, trial.device, is_invariant=options.batch_invariant)
+    is_invariant = options.batch_invariant
+    head_target = targets.get(linears.get(head, ""))
+    whole = WholeLayers(embedding, head_target, trial.dtype, is_invariant=is_invariant)
+    layers = AdaptedLayers(targets, whole, trial.dtype, trial.device, is_invariant=is_invariant)
     linears.clear()  # Or the layers that projections replace would not be freed.
     _pack(projections, path.make_kernel if path else plain_kernel, quantize, head)
     if path and options.batch_invariant and (problem := problem_with_invariance(path, trial)):

@@ -80,5 +80,5 @@ class PackedRunner:
         self.batch = Batch(plan, uploaded, attend, self.cache, self.states)
         if self._layers:
             adapted = ((adapter, plan.rows(number)) for number, adapter in plan.adapters.items())
-            self.batch.lora = self._layers.select(adapted)
+            self.batch.lora = self._layers.select(adapted, plan.logit_rows)
         return self.batch
