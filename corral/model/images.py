@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 
 import PIL.Image
-from PIL import ImageOps, PngImagePlugin
+from PIL import ImageCms, ImageOps, PngImagePlugin
 
 from corral.errors import InvalidRequest, first_line
 
@@ -24,20 +24,36 @@ def stated_size(data: bytes) -> tuple[int, int]:
 
 
 def decode_image(data: bytes) -> PIL.Image.Image:
-    """Return a file's first frame in RGB: upright, and on white where it is transparent."""
+    """Return a file's first frame in sRGB: upright, and on white where it is transparent."""
     with _opened(data) as image:
         if image.info.get("default_image"):  # It is only for viewers that cannot animate.
             image.seek(1)
         image.load()
         with contextlib.suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
             ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile")
         if image.mode == "I;16":  # Converting would clip it to white.
             image = image.point(lambda value: value / 257).convert("L")
         if not image.has_transparency_data:
-            return image.convert("RGB")
+            return _in_srgb(image, profile)
         image, page = image.convert("RGBA"), PIL.Image.new("RGB", image.size, "white")
-        page.paste(image, mask=image)
+        page.paste(_in_srgb(image, profile), mask=image)
         return page
+
+
+def _in_srgb(image: PIL.Image.Image, profile: bytes | None) -> PIL.Image.Image:
+    """Return a picture's colours in sRGB. Like a viewer, pass over a profile that is damaged."""
+    if profile:
+        with contextlib.suppress(OSError, ImageCms.PyCMSError):
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            # Converting from sRGB would only add rounding.
+            if not ImageCms.getProfileDescription(source).startswith("sRGB"):
+                mode = {"GRAY": "L", "CMYK": "CMYK"}.get(source.profile.xcolor_space, "RGB")
+                target = ImageCms.createProfile("sRGB")
+                return ImageCms.buildTransform(source, target, mode, "RGB").apply(
+                    image.convert(mode)
+                )
+    return image.convert("RGB")
 
 
 @contextlib.contextmanager

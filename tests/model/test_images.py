@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
 from corral.errors import InvalidRequest
@@ -106,3 +106,17 @@ def test_a_file_that_is_cut_short_is_refused(format):
 def test_other_formats_are_not_opened(data):
     with pytest.raises(InvalidRequest, match="not a PNG, JPEG, WebP or GIF"):
         stated_size(data)
+
+
+@pytest.mark.parametrize("image", [CLEAN, see_through(CLEAN)], ids=["opaque", "see-through"])
+def test_colours_are_those_that_the_files_profile_gives(image):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # In this profile, the first channel is blue and the last is red.
+    swapped = srgb.replace(b"rXYZ", b"xXYZ").replace(b"bXYZ", b"rXYZ").replace(b"xXYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
+    red, green, blue = CLEAN.split()
+    shown = Image.merge("RGB", (blue, green, red))
+    assert difference(file_of(image, "PNG", icc_profile=swapped), shown) < 1
+    assert difference(file_of(image, "PNG", icc_profile=swapped)) > 10
+    for harmless in (srgb, b"damaged"):
+        assert difference(file_of(image, "PNG", icc_profile=harmless)) == 0
