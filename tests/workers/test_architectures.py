@@ -14,6 +14,7 @@ from corral.workers.engines.hf.models.cpu_linear import exact_kernel, int8_kerne
 from corral.workers.engines.hf.models.fused import can_fuse
 from corral.workers.engines.hf.models.stock import stock_decoder
 from corral.workers.engines.hf.models.trial import Trial
+from harness.random_models import make_random
 from tests.support import models
 from tests.support.devices import CUDA, PIPELINES
 from tests.support.hf_engine import generate, regex_grammar, run, start, tokens
@@ -54,6 +55,43 @@ def test_tokens_and_prompt_logprobs_match_under_chunking_and_preemption(
             assert [logprob.value for logprob in outputs[0].prompt_logprobs] == pytest.approx(
                 expected.tolist(), abs=2e-3
             )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "reason"),
+    [
+        (
+            "llama4_text",
+            {"no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2, "floor_scale": 24}
+            | {"attn_scale": 2.0, "head_dim": 8, "intermediate_size_mlp": 32, "moe_layers": []},
+            "positions of tokens from its cache",
+        ),
+        (
+            "gemma3_text",
+            {
+                "rope_parameters": {
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                    "full_attention": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0}
+                    | {"original_max_position_embeddings": 40}
+                    | {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4},
+                }
+            },
+            "rescales positions",
+        ),
+    ],
+)
+def test_what_begins_past_the_trials_tokens_is_exact_too(
+    architecture, settings, reason, tmp_path, caplog
+):
+    usual = models.TINY.get(architecture, models.TINY["llama"]) | {"vocab_size": 8000}
+    folder = make_random(tmp_path, architecture, **usual | settings)
+    prompts = [random.Random(0).choices(range(20, 4000), k=length) for length in (60, 20)]
+    greedy = Sampling(temperature=0)
+    submits = [Submit(prompt, 8, n, sampling=greedy) for n, prompt in enumerate(prompts)]
+    results, _ = generate(folder, submits)
+    for prompt, outputs in zip(prompts, results, strict=True):
+        assert tokens(outputs) == models.reference_ids(folder, prompt, 8, eos_token_id=None)
+    assert reason in caplog.text
 
 
 def test_a_resumed_sequence_goes_on_as_the_undisturbed_one(tiny):

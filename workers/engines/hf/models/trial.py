@@ -1,10 +1,13 @@
 """Finds out whether a way to run a model gives the stock model's logits."""
 
+import contextlib
+import functools
 import logging
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from corral.errors import first_line
 from corral.workers.engines.hf.attention.cache import KVCache
@@ -25,6 +28,8 @@ from corral.workers.engines.hf.scheduling.sequence import Sequence
 _LENGTHS = (12, 7)
 _LARGEST_BLOCK = 256
 _PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention"}
+# Past so many tokens, attention sees only a selection of them.
+_LIMITS_OF_ATTENTION = ("index_topk", "keep_window_size")
 _RECURRENT_LAYERS = {"conv", "linear_attention", "mamba"}
 
 
@@ -54,7 +59,7 @@ class Trial:
 
     def switch_model(self) -> str | None:
         """Switch the model to our layers, or leave it as it was and return the reason."""
-        if problem := self._problem_in_config():
+        if problem := self._problem_in_config() or self._problem_with_positions():
             return problem
         # A vision tower keeps its own attention.
         has_tower = self._model.config.get_text_config() is not self._model.config
@@ -122,17 +127,62 @@ class Trial:
         if others := set(getattr(config, "layer_types", None) or ()) - known:
             return f"it has {' and '.join(sorted(others))} layers"
         rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            short = rope.get("original_max_position_embeddings", 0)
-            if self.context > short:
+        # Each type of layer may have parameters of its own.
+        for own in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
+            short = _unscaled_length(own, config)
+            if short is not None and self.context > short:
                 return f"it rescales positions unless --max-context is at most {short}"
+        for key in _LIMITS_OF_ATTENTION:
+            limit = getattr(config, key, None)
+            if isinstance(limit, int) and 0 < limit < self.context:
+                return f"its attention leaves out tokens unless --max-context is at most {limit}"
         return None
+
+    def _problem_with_positions(self) -> str | None:
+        """Find a layer that takes its tokens' positions from the cache, as Llama 4's do.
+
+        In a packed row they would be wrong, though perhaps only past the trial's few tokens.
+        """
+        attention = [each for each in self._model.modules() if "Attention" in type(each).__name__]
+        watched: list[Any] = []
+        was_asked = False
+
+        def length_of(cache: Any, *arguments: Any, **keywords: Any) -> Any:
+            nonlocal was_asked
+            was_asked = True
+            return type(cache).get_seq_length(cache, *arguments, **keywords)
+
+        def enter(module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+            for cache in (*arguments, *keywords.values()):
+                if isinstance(cache, Cache):
+                    watched.append(cache)
+                    vars(cache)["get_seq_length"] = functools.partial(length_of, cache)
+
+        def leave(*_: Any) -> None:
+            while watched:
+                vars(watched.pop()).pop("get_seq_length", None)
+
+        with contextlib.ExitStack() as hooks:
+            for module in attention:
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leave))
+            ids = torch.tensor([self._prompts[1]], device=self.device)
+            self._model(input_ids=ids, use_cache=True)
+        return "its attention takes the positions of tokens from its cache" if was_asked else None
 
     def _has_window(self) -> bool:
         config = self._model.config.get_text_config()
         layers = getattr(config, "layer_types", None) or ["sliding_attention"]
         window = getattr(config, "sliding_window", None) or self.context
         return "sliding_attention" in layers and window < self.context
+
+
+def _unscaled_length(rope: dict[str, Any], config: Any) -> int | None:
+    """Return the length, if any, past which rotary angles depend on the longest sequence."""
+    rope_type = str(rope.get("rope_type"))
+    if rope_type == "longrope" or "long_mscale" in rope:
+        return int(rope.get("original_max_position_embeddings", 0))
+    return int(config.max_position_embeddings) if "dynamic" in rope_type else None
 
 
 def _usual_error(actual: Tensor, expected: Tensor) -> float:
