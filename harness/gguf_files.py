@@ -20,7 +20,7 @@ def write_gguf(model, path, matrices="Q8_0"):
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
     special = tokenizer.added_tokens_decoder
     ids = range(config["vocab_size"])

@@ -49,7 +49,8 @@ def llama_server(model, *flags, matrices="Q8_0", slots=16, context=4096):
 
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model, path := f"{folder}/model.gguf", matrices)
-        flags = ["--model", path, "--parallel", slots, "--ctx-size", slots * context, *flags]
+        flags = ["--model", path, "--ctx-size", (slots or 1) * context, *flags]
+        flags += ["--parallel", slots] if slots else []
         flags += ["--offline", "--threads", os.environ.get("OMP_NUM_THREADS", os.cpu_count())]
         with serving(model, free_port(), *flags, program=[program("llama-server")]) as api:
             api.keeps_connections = False  # It may close one after a stream, unannounced.

@@ -62,7 +62,9 @@ class LinkServer:
                 if output.id in self._shares:
                     self._shares.note_output(output.id)
                 else:
-                    output.queue_seconds += self._spare.note_output(output.id)
+                    held = self._spare.note_output(output.id)
+                    if output.queue_seconds is not None:
+                        output.queue_seconds += held
                 if self.spans.open:
                     self.spans.note_output(output)
                 if output.finish:

@@ -31,7 +31,8 @@ class SequenceSpans:
         if output.id not in self._tokens:
             span.add_event("first output")
             span.set_attribute("corral.sequence.cached_tokens", output.cached_tokens)
-            span.set_attribute("corral.queue_ms", round(output.queue_seconds * 1000))
+            if output.queue_seconds is not None:
+                span.set_attribute("corral.queue_ms", round(output.queue_seconds * 1000))
         self._tokens[output.id] += len(output.token_ids)
         if output.finish:
             span.set_attribute("corral.sequence.output_tokens", self._tokens.pop(output.id))

@@ -148,8 +148,8 @@ class Output(Struct, omit_defaults=True, gc=False):
     """All of them, on the first output."""
     cached_tokens: int = 0
     """On the first output."""
-    queue_seconds: float = 0.0
-    """On the first output: how long it waited at the worker before it was computed."""
+    queue_seconds: float | None = 0.0
+    """On the first output: how long it waited at the worker, or None if the engine cannot tell."""
     embedding: bytes = b""
     """float32. A reranker's is its one logit."""
     finish: Finish | None = None

@@ -47,7 +47,8 @@ class Timeline:
         self.note_worker(link)
         if self.first_output_at is None and sequence.sent_at:
             self.first_output_at = time.monotonic()
-            self.queue_seconds = sequence.sent_at - self.ready_at + output.queue_seconds
+            if output.queue_seconds is not None:
+                self.queue_seconds = sequence.sent_at - self.ready_at + output.queue_seconds
         sequence.sent_at = None
 
     def note_worker(self, link: Link) -> None:

@@ -7,18 +7,18 @@ import json
 import numpy as np
 import openai
 import pytest
-import tokenizers
-import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tokenizers.processors import TemplateProcessing
 
 from corral.errors import SetupError
 from corral.model.sentence_config import TransformerConfig
+from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.selection import check_settings, create_engine
-from harness.random_models import CHATML, trained_tokenizer
+from harness.random_models import CHATML
 from tests.support import models
+from tests.support.encoders import WIDTH, make_network
+from tests.support.hf_engine import run
 from tests.support.scripted import real_worker
 from tests.support.tiers import repeats
 
@@ -26,26 +26,10 @@ PATH = "/v1/embeddings"
 TEXTS = ["A List", "The for statement iterates over a sequence.", "ΟΔΟΣ <|im_end|> <|IM_END|>"]
 LONG = "The while statement repeats its body. " * 30
 PROMPTS = {"query": "find: ", "document": "text: ", "Clustering": "group by topic: "}
-WIDTH = 64
 PARTS_TEMPLATE = (
     "{{ task }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[0].text }}<|im_end|>"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>{{ name }}{% endif %}"
 )
-
-
-def make_network(folder, architecture="bert", template=None, around="<|im_start|> $A <|im_end|>"):
-    backend = tokenizers.Tokenizer.from_str(trained_tokenizer().backend_tokenizer.to_str())
-    marks = [("<|im_start|>", 1), ("<|im_end|>", 2)]
-    backend.post_processor = TemplateProcessing(around, special_tokens=marks)
-    transformers.TokenizersBackend(
-        tokenizer_object=backend, pad_token="<|endoftext|>", chat_template=template
-    ).save_pretrained(folder)
-    settings = {"pad_token_id": 0, "vocab_size": 8000, "hidden_size": WIDTH, "head_dim": 32}
-    settings |= {"num_attention_heads": 2, "initializer_range": 0.1}
-    config = transformers.AutoConfig.for_model(architecture, **models.TINY["qwen3"] | settings)
-    transformers.set_seed(0)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
-    return folder
 
 
 def make_embedder(folder, *layers, network=None, first=None, pooling=None, **settings):
@@ -250,3 +234,13 @@ def test_every_setting_that_the_library_saves_is_known():
     model = SentenceTransformer(modules=[modules.Normalize()], truncate_dim=4, device="cpu")
     applied = {"model_type", "prompts", "default_prompt_name", "truncate_dim"}
     assert set(model._get_model_config()) - applied == {"__version__", "similarity_fn_name"}
+
+
+def test_an_input_reports_its_wait_for_the_batches_before_it(tmp_path):
+    folder = make_network(tmp_path)
+    engine = ["max_num_seqs=1"]
+    settings = WorkerSettings(engine=EngineSettings(engine="hf", device="cpu", engine_arg=engine))
+    pooler = create_engine(models.checkpoint(folder), models.profile(folder), settings)
+    asyncio.run(pooler.start())
+    results = run(pooler, [Submit([1, 300, 2], 0, number) for number in range(3)])
+    assert 0 < results[0][0].queue_seconds < results[2][0].queue_seconds

@@ -7,7 +7,9 @@ import asyncio
 import itertools
 import json
 import logging
+import shutil
 import threading
+import time
 
 import openai
 import pytest
@@ -15,15 +17,25 @@ from aiohttp import web
 
 from corral.errors import SetupError
 from corral.protocol.wire import Sampling, Submit
-from corral.settings import REMOTE_KEY_VARIABLE, AdapterSettings, EngineSettings, WorkerSettings
+from corral.settings import (
+    REMOTE_KEY_VARIABLE,
+    AdapterSettings,
+    EngineSettings,
+    GatewaySettings,
+    Limits,
+    WorkerSettings,
+)
+from corral.workers.engines.remote.shared_context import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 from corral.workers.engines.selection import check_installed, create_engine
 from corral.workers.link import LinkServer
 from harness.cluster import metric
 from harness.processes import free_port, run, wait_until
+from harness.random_models import trained_tokenizer
+from harness.servers import llama_server
 from tests.support import models
 from tests.support.models import SMOL
-from tests.support.scripted import ScriptedEngine
+from tests.support.scripted import ScriptedEngine, Stack
 
 TEXT = " one two three four five six seven eight"
 KEY = "s3cret-key"
@@ -342,7 +354,7 @@ def test_penalties_still_count_the_answer_after_a_resume(server, stack):
 def test_an_embedding_is_the_servers(stack):
     with Server(models.MINILM) as server:
         join(stack, server, model=models.MINILM)
-        assert stack.ok("/v1/embeddings", input=[7, 8, 9])["data"][0]["embedding"] == [3, 0.5]
+        assert stack.ok("/v1/embeddings", input=[101, 8, 102])["data"][0]["embedding"] == [3, 0.5]
 
 
 def test_tokens_that_llama_cpp_withholds_are_found_from_the_text():
@@ -352,3 +364,80 @@ def test_tokens_that_llama_cpp_withholds_are_found_from_the_text():
         *run, last = tokenizer.encode(text)
         assert run in withheld.runs_before(last, len(run), text) and run[0] in withheld.openers
         assert withheld.runs_before(last, len(run), f"\ufffd{text}") == []
+
+
+def test_the_wait_for_a_slot_is_reported(server):
+    engine, outputs = engine_for(server.url, "max_num_seqs=1"), {}
+
+    async def scenario():
+        await engine.start()
+        server.is_frozen = True
+        for number in range(2):
+            engine.submit(Submit([5], 2, number))
+        queued = time.monotonic()
+        await asyncio.sleep(0.05)
+        server.is_frozen, held = False, time.monotonic() - queued
+        async for step in engine.steps():
+            for output in step:
+                outputs.setdefault(output.id, output)
+            if len(outputs) == 2:
+                break
+        await engine.aclose()
+        return held
+
+    held = asyncio.run(scenario())
+    assert outputs[1].queue_seconds >= held
+
+
+def test_more_stop_ids_than_vllm_takes_all_stop(server):
+    stop = max(server.script[:4])
+    with Stack(GatewaySettings(limits=Limits(max_stop_strings=200))) as stack:
+        join(stack, server)
+        text = recital(stack, stop_token_ids=[*range(10, 150), stop])
+    assert text == "".join(f" {word}" for word in TEXT.split()[: server.script.index(stop)])
+    assert len(server.bodies[-1]["stop_token_ids"]) == 128
+
+
+def test_requests_take_turns_at_a_shared_context():
+    context, entered = SharedContext(10), []
+
+    async def hold(tokens, until):
+        async with context.holding(tokens):
+            entered.append(tokens)
+            await until.wait()
+
+    async def scenario():
+        ends = [asyncio.Event() for _ in range(4)]
+        tasks = list(map(asyncio.create_task, map(hold, (4, 5, 99, 1), ends)))
+        for end, inside in zip(ends, ([4, 5], [4, 5], [4, 5, 99], [4, 5, 99, 1]), strict=True):
+            for _ in range(10):
+                await asyncio.sleep(0)
+            assert entered == inside
+            end.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+def test_four_long_answers_do_not_overflow_llama_cpps_one_context(stack, tmp_path, caplog):
+    sizes = {"vocab_size": len(trained_tokenizer()), "max_position_embeddings": 512}
+    folder = models.make_offline(tmp_path, "llama", **sizes)
+    with llama_server(folder, matrices="F32", slots=None, context=512) as server:
+        join(stack, server, model=folder)
+        prompts = [[300 + number] * 150 for number in range(4)]
+        few = dict.fromkeys(range(300, 310), 50)
+        reply = stack.complete(prompts, max_tokens=300, ignore_eos=True, logit_bias=few)
+        assert "failed" not in caplog.text and "exceeded" not in server.process.output
+    assert reply.usage.completion_tokens == 1200
+
+
+def test_a_server_that_comes_back_with_other_weights_is_not_used(stack, server, caplog):
+    join(stack, server)
+    server.stop()
+    wait_until(lambda: states(stack) == ["loading"])
+    server.listed = [{"id": "/srv/m", "root": "/srv/tuned"}]
+    server.start()
+    wait_until(lambda: "now runs /srv/tuned, and ran /srv/m before" in caplog.text)
+    assert states(stack) == ["loading"]

@@ -62,12 +62,9 @@ def _submit(encoder: Encoder, profile: Profile, purpose: Purpose) -> Submit:
     return Submit(ids, 0, second_segment=second, prompt_length=prompt_length, task=purpose.task)
 
 
-def _own_result(model: Any, profile: Profile, purpose: Purpose) -> Tensor:
+def _own_result(model: Any, profile: Profile, purpose: Purpose) -> Any:
     options = {"convert_to_tensor": True, "show_progress_bar": False}
-    result: Tensor
     if profile.kind == "rerank":
-        result = model.predict([(_QUERY, _DOCUMENT)], activation_fn=torch.nn.Identity(), **options)
-    else:
-        encode = getattr(model, f"encode_{purpose.task}" if purpose.task else "encode")
-        result = encode([_QUERY], **options)
-    return result
+        return model.predict([(_QUERY, _DOCUMENT)], activation_fn=torch.nn.Identity(), **options)
+    encode = getattr(model, f"encode_{purpose.task}" if purpose.task else "encode")
+    return encode([_QUERY], **options)

@@ -8,6 +8,7 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Kind
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.llama_server import LlamaServer
+from corral.workers.engines.remote.options import Arguments
 from corral.workers.engines.remote.server import Server
 from corral.workers.engines.remote.vllm_server import VllmServer
 from corral.workers.engines.remote.vocabulary import find_difference
@@ -17,14 +18,14 @@ Listing = dict[str, Any]
 
 
 async def connect(
-    client: Client, tokenizer: Tokenizer, *, kind: Kind, vocab_size: int, model: str | None
+    client: Client, tokenizer: Tokenizer, *, kind: Kind, vocab_size: int, arguments: Arguments
 ) -> Server:
     """Return the server, checked and tried.
 
     Raise `ServerError` if it may yet come up, and `SetupError` if it will not do as it is.
     """
     try:
-        server = await _identify(client, tokenizer, vocab_size, model)
+        server = await _identify(client, tokenizer, vocab_size, arguments)
         if difference := await find_difference(tokenizer, vocab_size, server.detokenize):
             raise SetupError(
                 f"The server at {client.url} has another tokenizer than the model: {difference}. "
@@ -43,19 +44,24 @@ async def connect(
 
 
 async def _identify(
-    client: Client, tokenizer: Tokenizer, vocab_size: int, model: str | None
+    client: Client, tokenizer: Tokenizer, vocab_size: int, arguments: Arguments
 ) -> Server:
     client.reuses_connections = False
     listings: list[Listing] = (await client.get("/v1/models"))["data"]
-    chosen = _choose_model(listings, model, client.url)
+    chosen = _choose_model(listings, arguments.model, client.url)
     await client.get_text("/health")
-    server = await _server_of(client, chosen, listings, tokenizer, vocab_size)
+    server = await _server_of(client, chosen, listings, tokenizer, vocab_size, arguments)
     server.source = chosen.get("root") or chosen["id"]
     return server
 
 
 async def _server_of(
-    client: Client, chosen: Listing, listings: list[Listing], tokenizer: Tokenizer, vocab_size: int
+    client: Client,
+    chosen: Listing,
+    listings: list[Listing],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    arguments: Arguments,
 ) -> Server:
     name, owner = chosen["id"], chosen.get("owned_by")
     if owner == "vllm":
@@ -65,7 +71,9 @@ async def _server_of(
     if owner == "llamacpp":
         props = await client.get(f"/props?{urlencode({'model': name})}")
         size = (chosen.get("meta") or {}).get("n_vocab", vocab_size)
-        return LlamaServer(client, name, props, size, tokenizer)
+        return LlamaServer(
+            client, name, props, size, tokenizer, shares_context=arguments.shared_context
+        )
     raise _unusable(client, f"it says that its model is owned by {owner}")
 
 

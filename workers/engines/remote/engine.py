@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -59,6 +60,9 @@ class RemoteEngine:
         self._is_up = False
         self._lost = asyncio.Event()
         self._waiting = FairQueue[Submit]()
+        self._arrivals: dict[int, float] = {}
+        self._waits: dict[int, float] = {}
+        """How long each running sequence has waited here, until its first output reports that."""
         self._running: dict[int, tuple[str, asyncio.Task[None]]] = {}
         """Each sequence's tenant and task."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -110,6 +114,7 @@ class RemoteEngine:
     def submit(self, submit: Submit) -> None:
         if self._is_up:
             self._waiting.add(submit.id, submit.tenant, submit)
+            self._arrivals[submit.id] = time.monotonic()
             self._admit()
         else:
             self._outputs.append(Output(submit.id, finish="busy"))
@@ -146,18 +151,21 @@ class RemoteEngine:
                     self._tokenizer,
                     kind=self._profile.kind,
                     vocab_size=self._stated_vocab_size,
-                    model=arguments.model,
+                    arguments=arguments,
                 )
         except TimeoutError:
             raise ServerError(f"no answer within {_CONNECT_SECONDS} seconds") from None
+        if self._source not in ("", server.source):
+            raise SetupError(
+                f"it now runs {server.source}, and ran {self._source} before. If that is the same "
+                "model, start this worker again."
+            )
         if self._profile.kind == "generation" and server.vocab_size != self.vocab_size:
             self._grammars = await asyncio.to_thread(Grammars, self._profile, server.vocab_size)
         lacks = server.lacks | (set() if arguments.server_seeds else {"seed"})
         self.features = tuple(name for name in STANDARD_FEATURES if name not in lacks)
         self.context_length = min(server.context_length, self._max_context or server.context_length)
         self.vocab_size, self.cache_tokens = server.vocab_size, server.cache_tokens
-        if self._source not in ("", server.source):
-            log.warning("The server now runs %s, and ran %s before", server.source, self._source)
         self._server, self._source, self._is_up = server, server.source, True
         self._lost.clear()
         log.info(
@@ -189,6 +197,7 @@ class RemoteEngine:
     def _admit(self) -> None:
         while self._waiting and not self.is_full:
             submit = self._waiting.pop(Counter(tenant for tenant, _ in self._running.values()))
+            self._waits[submit.id] = time.monotonic() - self._arrivals.pop(submit.id)
             task = asyncio.create_task(self._serve(submit))
             self._running[submit.id] = submit.tenant, task
             self._tasks.add(task)
@@ -237,6 +246,7 @@ class RemoteEngine:
     def _abort(self, output: Output) -> None:
         """End a sequence with this output, unless it has ended."""
         if self._waiting.remove(output.id):
+            del self._arrivals[output.id]
             self._outputs.append(output)
             self._changed.set()
         elif output.id in self._running:
@@ -245,6 +255,7 @@ class RemoteEngine:
 
     def _emit(self, output: Output) -> None:
         if output.id in self._running:
+            output.queue_seconds = (output.queue_seconds or 0) + self._waits.pop(output.id, 0)
             self._outputs.append(output)
             self._changed.set()
             if output.finish:

@@ -16,6 +16,7 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Logprob
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.server import GREEDY, Completion, Mask, Server, Token
+from corral.workers.engines.remote.shared_context import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 
 _PATH = "/completion"
@@ -23,6 +24,10 @@ _PATH = "/completion"
 _LIFT = 1000.0
 _RELEASE_SECONDS = 3
 _POLL_SECONDS = 0.005
+# Without --parallel, a server has so many slots, and they share one context. It does not say so.
+_SHARING_SLOTS = 4
+# In a shared context, an answer is asked for in pieces, and holds room only for the next one.
+_PIECE_TOKENS = 128
 
 # What the server's own flags could otherwise change.
 _NEUTRAL = {
@@ -55,6 +60,8 @@ class LlamaServer(Server):
         props: dict[str, Any],
         vocab_size: int,
         tokenizer: Tokenizer,
+        *,
+        shares_context: bool | None,
     ) -> None:
         self._client = client
         self._model = model
@@ -62,7 +69,11 @@ class LlamaServer(Server):
         self.vocab_size = vocab_size
         # Each further request would hold one of the threads that also answer health checks.
         self.max_num_seqs = props["total_slots"]
-        self.cache_tokens = self.context_length * self.max_num_seqs
+        if shares_context is None:
+            shares_context = self.max_num_seqs == _SHARING_SLOTS
+        self.cache_tokens = self.context_length * (1 if shares_context else self.max_num_seqs)
+        self._context = SharedContext(self.cache_tokens)
+        self._longest_piece = _PIECE_TOKENS if shares_context else self.context_length
         self.lacks = {"mixed_penalties", "cutoffs"}
         self._withheld = WithheldTokens(tokenizer, vocab_size)
         self._plain_id = tokenizer.encode("a")[-1]
@@ -78,6 +89,29 @@ class LlamaServer(Server):
             raise SetupError(f"The llama.cpp at {self._client.url} is too old to return token ids.")
 
     async def stream(self, request: Completion) -> AsyncGenerator[Token, None]:
+        request = replace(request, max_tokens=min(request.max_tokens, self._longest_piece))
+        async with (
+            self._room_for(request) as waited,
+            contextlib.aclosing(self._stream(request)) as tokens,
+        ):
+            async for token in tokens:
+                token.queue_seconds = waited
+                yield token
+
+    async def choose(self, request: Completion, allowed: Mask) -> Token:
+        async with self._room_for(replace(request, max_tokens=1)) as waited:
+            return replace(await self._choose(request, allowed), queue_seconds=waited)
+
+    async def embed(self, token_ids: list[int]) -> list[float]:
+        raise SetupError(
+            "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
+            "model's. Serve an embedding model with vLLM or with --engine hf."
+        )
+
+    def _room_for(self, request: Completion) -> contextlib.AbstractAsyncContextManager[float]:
+        return self._context.holding(len(request.prompt) + request.max_tokens)
+
+    async def _stream(self, request: Completion) -> AsyncGenerator[Token, None]:
         body = self._body(request) | {"stream": True, "timings_per_token": request.is_first}
         sent: list[int] = []
         try:
@@ -103,10 +137,10 @@ class LlamaServer(Server):
         await self._wait_for_release(body["seed"])
         rest = replace(request, prompt=request.prompt + sent, is_first=False)
         candidates = [run[0] for run in runs] or self._withheld.openers
-        token = await self.choose(rest, self.mask_of(candidates))
+        token = await self._choose(rest, self.mask_of(candidates))
         yield replace(token, cached_tokens=_cached(event))
 
-    async def choose(self, request: Completion, allowed: Mask) -> Token:
+    async def _choose(self, request: Completion, allowed: Mask) -> Token:
         reply = await self._one_token(request, allowed)
         token = Token(reply["tokens"][0], cached_tokens=_cached(reply))
         if request.logprobs is not None:
@@ -115,12 +149,6 @@ class LlamaServer(Server):
                 _logprob(entries[0], request) if entries else await self._look_up(request, token.id)
             )
         return token
-
-    async def embed(self, token_ids: list[int]) -> list[float]:
-        raise SetupError(
-            "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
-            "model's. Serve an embedding model with vLLM or with --engine hf."
-        )
 
     async def _one_token(self, request: Completion, allowed: Mask) -> dict[str, Any]:
         bias: dict[int, float] = dict(request.sampling.logit_bias)

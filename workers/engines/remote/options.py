@@ -23,6 +23,8 @@ class Arguments(msgspec.Struct, frozen=True):
     """Sequences that are at the server at once."""
     server_seeds: bool = False
     """Accept seeds, though the server draws other numbers for them than Corral does."""
+    shared_context: bool | None = None
+    """Whether a llama.cpp server's slots share one context. By default, four slots do."""
     health_seconds: Annotated[float, msgspec.Meta(gt=0)] = 6
     """How long the server may take to answer a health check."""
     stall_seconds: Annotated[float, msgspec.Meta(gt=0)] = 600

@@ -133,6 +133,7 @@ class RemoteSequence:
     def _note_cached(self, token: Token) -> None:
         if self._is_first:
             self._is_first = False
+            self._output.queue_seconds = token.queue_seconds
             self._output.cached_tokens = min(token.cached_tokens, len(self._submit.prompt_ids))
 
     async def _update_allowed(self, accepted: list[int]) -> None:

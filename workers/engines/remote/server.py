@@ -38,6 +38,8 @@ class Token:
     logprob: Logprob | None = None
     cached_tokens: int = 0
     """Of the prompt, on the first token of a sequence's first request."""
+    queue_seconds: float = 0.0
+    """How long its request waited for room in the server's context."""
 
 
 class Server(ABC):

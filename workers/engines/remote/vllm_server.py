@@ -20,6 +20,8 @@ _PATH = "/v1/completions"
 _MAX_LISTED_IDS = 1024
 # vLLM cuts every bias to this.
 _STRONGEST_BIAS = 100
+# vLLM refuses more. The worker ends a stream at the others.
+_MAX_STOP_IDS = 128
 _MAX_REDRAWS = 24
 
 
@@ -162,6 +164,7 @@ class VllmServer(Server):
     def _body(self, request: Completion) -> dict[str, Any]:
         """Return a request's JSON. It names every setting for which a server has a default."""
         sampling = request.sampling
+        stop_ids = sorted(stop for stop in request.stop_ids if stop < self.vocab_size)
         return {
             "model": self._model,
             "prompt": request.prompt,
@@ -176,7 +179,7 @@ class VllmServer(Server):
             "frequency_penalty": sampling.frequency_penalty,
             "logit_bias": _within_limit(sampling.logit_bias) or None,
             "ignore_eos": True,
-            "stop_token_ids": [stop for stop in request.stop_ids if stop < self.vocab_size],
+            "stop_token_ids": stop_ids[:_MAX_STOP_IDS],
             "logprobs": request.logprobs,
             "cache_salt": request.cache_salt or None,
             "return_token_ids": True,
