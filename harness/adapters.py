@@ -44,3 +44,13 @@ def applied(model, folder):
     finally:
         tuned.unload()
         vars(model).pop("peft_config", None)
+
+
+def rename_layers(folder, old, new):
+    """Give an adapter the names that another class of the same model has for its layers."""
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "adapter_model.safetensors"
+    tensors = {name.replace(old, new): tensor for name, tensor in load_file(path).items()}
+    path.unlink()
+    save_file(tensors, path)

@@ -52,8 +52,8 @@ def read_context_length(
     checkpoint: Checkpoint, settings: ProfileSettings, tokenizer_limit: int
 ) -> int | None:
     """Return the most tokens that the model takes, or None if nothing says so."""
-    if length := read_transformer_config(checkpoint).stated_length:
-        return int(length)
+    if own_length := read_transformer_config(checkpoint).stated_length:
+        return int(own_length)
     stated, completed = stated_text_config(checkpoint), _completed_text_config(checkpoint, settings)
     lengths = [getattr(completed, key, None) for key in _CONTEXT_KEYS]
     lengths += [stated.get(key) for key in _CONTEXT_KEYS]
@@ -65,11 +65,26 @@ def read_context_length(
         length -= 2  # Their positions start at 2.
     if read_kind(checkpoint) != "generation":
         return int(min(length, tokenizer_limit))  # That is the length that it was trained with.
-    rope = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+    if rope := _yarn(stated):
         stretched = rope.get("original_max_position_embeddings", length) * rope["factor"]
         return int(max(length, stretched))
     return int(length)
+
+
+def stretched_positions(checkpoint: Checkpoint, context: int | None) -> dict[str, Any]:
+    """Return the change to config.json that spells out a length which YaRN has stretched."""
+    stated, config = stated_text_config(checkpoint), checkpoint.read_json("config.json")
+    if not (context and _yarn(stated)) or stated.get("max_position_embeddings", 0) >= context:
+        return {}
+    change = {"max_position_embeddings": context}
+    section = next((key for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), None)
+    return {section: change} if section else change
+
+
+def _yarn(config: dict[str, Any]) -> dict[str, Any] | None:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    is_yarn = rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor")
+    return rope if is_yarn else None
 
 
 def _completed_text_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:

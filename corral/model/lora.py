@@ -155,7 +155,7 @@ def read_lora(folder: Path) -> Lora:
 
 def short_name(module: str) -> str:
     """Return a module's name without the wrappers that differ between a model's classes."""
-    return re.sub(r"^((model|language_model|transformer)\.)+", "", module)
+    return re.sub(r"^((model|language_model|text_model|transformer)\.)+", "", module)
 
 
 def _read_file(folder: Path, name: str) -> mmap.mmap:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from corral.settings import GatewaySettings
-from harness.adapters import applied, make_adapter
+from harness.adapters import applied, make_adapter, rename_layers
 from harness.api import Api
 from harness.cluster import metric
 from harness.processes import Process, call, wait_until
@@ -298,17 +298,15 @@ def test_on_a_gpu(stack, engine):
 @pytest.mark.full
 def test_an_adapter_that_was_trained_on_the_language_model_alone_applies(tmp_path):
     """Its layers lack the prefix that they have beside a vision part, as with Qwen 3.5."""
-    base = make_seeing(tmp_path / "base", "qwen3_5")
-    sizes = {"hidden_size": 128, "head_dim": 32, "linear_key_head_dim": 32}
+    base = make_seeing(tmp_path / "base", "idefics3")
     config = transformers.AutoConfig.from_pretrained(base)
-    config.text_config.update(sizes | {"linear_value_head_dim": 32, "initializer_range": 0.1})
-    config.text_config.rope_parameters["mrope_section"] = [8, 4, 4]
-    config.vision_config.update({"out_hidden_size": 128, "hidden_size": 64})
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(base)
-    text_model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    tuned = peft.get_peft_model(text_model, lora)
+    config.text_config.update({"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1})
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(base)
+    lora = peft.LoraConfig(target_modules=r".*text_model.*(q|up)_proj", init_lora_weights=False)
+    tuned = peft.get_peft_model(model, lora)
     tuned.save_pretrained(tmp_path / "acme")
+    rename_layers(tmp_path / "acme", "model.text_model.", "model.")
     prompt = [300, 301, 302, 77]
     expected = tuned(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
     flags = [f"--lora=acme={tmp_path / 'acme'}", "--engine-arg=language_model_only=true"]

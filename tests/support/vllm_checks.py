@@ -57,7 +57,10 @@ def configs():
 def steered_tokens():
     """A CPU uses the legacy runner, so this plays the current one, with rows out of slot order."""
     tokens = SimpleNamespace(gpu=torch.tensor([[1, 1, 5, 4], [1, 1, 6, 0], [1, 1, 9, 0]]))
-    processor = SteeringProcessor(None, LogitsProcRequestState("cpu", 3, 8, tokens, *[None] * 3))
+    processor = SteeringProcessor(
+        SimpleNamespace(speculative_config=None),
+        LogitsProcRequestState("cpu", 3, 8, tokens, *[None] * 3),
+    )
     sampling = Sampling(temperature=0, presence_penalty=2)
     resumed = steering.steer_by_sampling(Submit([1, 1], 9, sampling=sampling, resume_ids=[5]))
     for slot, extra_args in enumerate([resumed, steering.steer_through([1, 1], [6, 7]), None]):

@@ -1,18 +1,29 @@
-"""The official vLLM that users get cannot run without a GPU, so its source is read instead."""
+"""The official vLLM that users get has only a GPU's kernels.
+
+So its Python code is run on the kernels of the CPU build, and what that cannot reach is read.
+"""
 
 import ast
 import functools
 import sys
 import zipfile
+from array import array
 from pathlib import Path
 
+import msgspec
 import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from corral.protocol.wire import Sampling, Submit
+from corral.model.adapters import open_adapter
+from corral.protocol.wire import BAN, Cutoffs, Output, Sampling, Submit, TokenRules
 from corral.workers.engines.vllm.grammar import RequestGrammar
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, MAX_STOP_IDS, needs_steering
-from harness.processes import call
-from harness.programs import ROOT
+from harness.adapters import make_adapter, rename_layers
+from harness.processes import Process, call
+from harness.programs import ROOT, VLLM_CPU_ENV, program
+from tests.support import models
+from tests.support.encoders import make_network
+from tests.support.hf_engine import generate, regex_grammar, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +54,8 @@ USED = {
     "vllm.engine.arg_utils.EngineArgs": """from_cli_args create_engine_config(usage_context) model
         runner dtype max_model_len max_logprobs generation_config trust_remote_code
         disable_log_stats scheduling_policy enable_lora max_loras max_lora_rank max_cpu_loras
-        worker_extension_cls limit_mm_per_prompt mm_processor_cache_gb""",
+        worker_extension_cls limit_mm_per_prompt mm_processor_cache_gb
+        pooler_config hf_overrides""",
     "vllm.config.vllm.VllmConfig": """cache_config model_config scheduler_config speculative_config
         lora_config""",
     "vllm.config.lora.LoRAConfig": "max_loras max_lora_rank lora_dtype",
@@ -66,20 +78,26 @@ USED = {
     "vllm.config.cache.CacheConfig": "num_gpu_blocks block_size",
     "vllm.config.model.ModelConfig": """logits_processors get_vocab_size max_model_len
         hf_config multimodal_config supports_multimodal_inputs""",
-    f"{RUNNER}.interface.LogitsContext": "idx_mapping_np seq_lens_upper_bound_np",
+    f"{RUNNER}.interface.LogitsContext": """idx_mapping_np seq_lens_upper_bound_np
+        expanded_idx_mapping expanded_local_pos input_ids pos""",
     f"{RUNNER}.interface.LogitsProcRequestState": "all_token_ids",
     f"{RUNNER}.interface.LogitsProcessor": "add_request apply",
 }
 
 
 @pytest.fixture(scope="module")
-def parse():
-    """A function from a module's name to its syntax tree in the official wheel."""
+def official_wheel():
     folder = Path(sys.prefix) / f"vllm-{OFFICIAL}"
     if not list(folder.glob("*.whl")):
         options = ["--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_x86_64"]
         call(sys.executable, "-m", "pip", "download", *options, f"vllm=={OFFICIAL}", "-d", folder)
-    wheel = zipfile.ZipFile(next(folder.glob("*.whl")))
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
+
+
+@pytest.fixture(scope="module")
+def parse(official_wheel):
+    """A function from a module's name to its syntax tree in the official wheel."""
+    wheel = official_wheel
 
     @functools.cache
     def parse(module):
@@ -88,6 +106,105 @@ def parse():
         return ast.parse(wheel.read(f"{path}.py" if is_file else f"{path}/__init__.py"))
 
     return parse
+
+
+def official_source(wheel):
+    """A folder with the official Python code, and the CPU build's kernels."""
+    folder = Path(sys.prefix) / f"vllm-{OFFICIAL}/source"
+    if not (folder / "complete").exists():
+        names = [name for name in wheel.namelist() if name.startswith("vllm/")]
+        wheel.extractall(folder, [name for name in names if name.endswith((".py", ".json"))])
+        for kernels in Path(sys.prefix).glob("vllm/lib/*/site-packages/vllm/*.so"):
+            (folder / "vllm" / kernels.name).unlink(missing_ok=True)
+            (folder / "vllm" / kernels.name).symlink_to(kernels)
+        (folder / "complete").touch()
+    return folder
+
+
+def run_officially(wheel, folder, jobs):
+    """Each job's outputs, as `tests/support/official_vllm.py` saves them."""
+    python = program("python", Path(sys.prefix) / "vllm/bin")
+    given, wanted = folder / "jobs.json", folder / "outputs.json"
+    given.write_bytes(msgspec.json.encode(jobs))
+    env = VLLM_CPU_ENV | {
+        "PYTHONPATH": f"{official_source(wheel)}:{ROOT}",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
+    arguments = ["-m", "tests.support.official_vllm", given, wanted]
+    with Process(*arguments, program=[python], env=env) as process:
+        assert process.popen.wait(500) == 0, process.output
+    results = msgspec.json.decode(wanted.read_bytes())
+    assert results["version"] == OFFICIAL
+    return results | {name: msgspec.convert(results[name], list[list[Output]]) for name in jobs}
+
+
+def generation_submits(adapter):
+    prompt, stop = [300, 301, 302, 300, 301, 77], frozenset([2])
+    greedy, few = Sampling(temperature=0), dict.fromkeys(range(300, 304), 30.0)
+    rules = TokenRules(no_repeat_ngram_size=2, begin_suppress_tokens=[300])
+    kinds = [
+        {"logprobs": 2, "score_from": 1},
+        {"max_tokens": 0, "score_from": 3, "score_next": [5, 6]},
+        {"sampling": Sampling(temperature=0.8, top_k=1, top_p=0.9, min_p=0.1)},
+        {"sampling": Sampling(seed=1, top_p=0.9, cutoffs=Cutoffs(typical_p=0.5))},
+        {"sampling": Sampling(temperature=0, frequency_penalty=2, logit_bias=few)},
+        {"sampling": Sampling(seed=2, presence_penalty=1, logit_bias=few), "resume_ids": [300]},
+        {"sampling": Sampling(temperature=0, logit_bias=few | {301: BAN}, repetition_penalty=1.2)},
+        {"sampling": Sampling(temperature=0, logit_bias=few, rules=rules)},
+        {"sampling": Sampling(temperature=0, logit_bias=dict.fromkeys(range(3, 3000), -100.0))},
+        {"sampling": Sampling(temperature=0, logit_bias={2: 50.0}, min_tokens=3)},
+        {"grammar": regex_grammar("(one|two) [a-z]{3}"), "logprobs": 0},
+        {
+            "sampling": Sampling(temperature=0, logit_bias={900: 50.0}, min_tokens=2),
+            "stop_ids": frozenset(range(700, 901)),
+        },
+        {"adapter": adapter, "logprobs": 0, "cache_salt": "tuned", "tenant": "ann"},
+        {"prompt_ids": prompt * 60, "logprobs": 0},  # Past the length before YaRN.
+    ]
+    usual = {"prompt_ids": prompt, "max_tokens": 8, "stop_ids": stop, "sampling": greedy}
+    return [Submit(id=number, **usual | kind) for number, kind in enumerate(kinds)]
+
+
+def summary(outputs):
+    scored = [each for output in outputs for each in (*output.prompt_logprobs, *output.logprobs)]
+    return tokens(outputs), outputs[-1].finish, [logprob.value for logprob in scored]
+
+
+def test_requests_of_every_kind_get_the_right_results_from_its_own_code(official_wheel, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
+    sizes = {"vocab_size": 8000, "hidden_size": 128, "initializer_range": 0.1}
+    llama = models.make_offline(tmp_path / "llama", "llama", rope_parameters=rope, **sizes)
+    tuned = make_adapter(tmp_path / "tuned", llama, rank_pattern={"k_proj": 4}, use_rslora=True)
+    rename_layers(tuned, "model.layers.", "model.language_model.layers.")
+    submits = generation_submits(open_adapter("tuned", str(tuned))[0])
+    embedder = make_network(tmp_path / "embedder")
+    reranker = models.checkpoint(models.RERANKER).folder
+    pair, words = ("Why are flamingos pink?", "They eat shrimp."), models.tokenizer_of(reranker)
+    ids, second = words.pair_format.join(*map(words.encode, pair))
+    text = models.reference_tokenizer(embedder).encode("A list")
+    models.checkpoint(models.RERANKER).fetch_weights()
+    jobs = {
+        "llama": {
+            "folder": str(llama),
+            "submits": submits,
+            "enable_lora": True,
+            "max_context": 512,
+        },
+        "embedder": {"folder": str(embedder), "submits": [Submit(text, 0)]},
+        "reranker": {"folder": str(reranker), "submits": [Submit(ids, 0, second_segment=second)]},
+    }
+    results = run_officially(official_wheel, tmp_path, jobs)
+
+    # Other tests hold the HF engine to transformers and peft.
+    for found, expected in zip(results["llama"], generate(llama, submits)[0], strict=True):
+        *answer, logprobs = summary(expected)
+        assert summary(found) == (*answer, pytest.approx(logprobs, abs=2e-3)), found
+    assert {outputs[0].queue_seconds for outputs in results["llama"]} == {None}
+    vector, logit = (array("f", results[name][0][0].embedding) for name in ("embedder", "reranker"))
+    assert vector == pytest.approx(SentenceTransformer(str(embedder)).encode("A list"), abs=1e-4)
+    assert logit == pytest.approx(CrossEncoder(str(reranker)).predict([pair]), abs=1e-3)
+    assert results["after drafts"] == [1, 4, 5, 6]
 
 
 def names_defined(statements):

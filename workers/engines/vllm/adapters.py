@@ -177,5 +177,5 @@ class VllmAdapterStore:
 
 def _spellings(name: str) -> list[str]:
     """Return a layer's name, and those that it has with a vision part around it, or without."""
-    wrappers = ("model", "model.language_model", "language_model.model")
+    wrappers = ("model", "model.language_model", "language_model.model", "model.text_model")
     return [name, *(f"{wrapper}.{short_name(name)}" for wrapper in wrappers)]

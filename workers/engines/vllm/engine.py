@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
@@ -24,7 +25,12 @@ from corral.workers.engines.base import choose_context
 from corral.workers.engines.vllm import requests
 from corral.workers.engines.vllm.adapters import VllmAdapterStore
 from corral.workers.engines.vllm.images import Images, can_see
-from corral.workers.engines.vllm.loading import engine_arguments, engine_config, start_vllm
+from corral.workers.engines.vllm.loading import (
+    can_steer,
+    engine_arguments,
+    engine_config,
+    start_vllm,
+)
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, needs_steering
 
 log = logging.getLogger(__name__)
@@ -66,8 +72,8 @@ class VllmEngine:
     def is_full(self) -> bool:
         """An estimate: vLLM does not tell, and sequences may share blocks."""
         config = self._llm.vllm_config
-        # With speculative decoding, not every sequence can be resumed.
-        if config.speculative_config or len(self._answering) == len(self._tasks):
+        # Without our sampler, not every sequence can be resumed.
+        if not can_steer(config) or len(self._answering) == len(self._tasks):
             return False
         held = sum(self._sizes[key] for key in self._answering)
         wanted = max(size for key, size in self._sizes.items() if key not in self._answering)
@@ -148,10 +154,14 @@ class VllmEngine:
 
     async def _serve(self, submit: Submit) -> None:
         self._tenant_counts[submit.tenant] += 1
+        arrived = time.monotonic()
         try:
             async with self._holding(submit.adapter) as lora:
+                waited = time.monotonic() - arrived
                 images = await self._images.process(submit) if submit.images else None
                 async for output in self._outputs_of(submit, requests.Extras(lora, images)):
+                    if output.queue_seconds:
+                        output.queue_seconds += waited
                     self._emit(output)
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
@@ -172,12 +182,13 @@ class VllmEngine:
     def _outputs_of(self, submit: Submit, extras: requests.Extras) -> AsyncIterator[Output]:
         if self._profile.kind != "generation":
             return requests.pool(self._llm, submit)
-        if self._llm.vllm_config.speculative_config and (
-            needs_steering(submit) or not submit.max_tokens
+        if not can_steer(self._llm.vllm_config) and (
+            needs_steering(submit) or requests.scores_afterwards(submit) or not submit.max_tokens
         ):
             raise InvalidRequest(
-                "With speculative decoding, vLLM takes no seed and no scoring, "
-                f"and at most {MAX_LOGIT_BIAS} entries in logit_bias."
+                "With speculative decoding, this vLLM's model runner takes no seed, no scoring, no "
+                "logprobs with a constraint, no checkpoint's rules for runs of tokens, and at most "
+                f"{MAX_LOGIT_BIAS} entries in logit_bias."
             )
         if not submit.max_tokens:
             return requests.score(self._llm, submit, extras)

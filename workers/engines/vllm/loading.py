@@ -13,6 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
+from corral.model.config import stretched_positions
 from corral.model.encoder_checks import vllm_pooling
 from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
@@ -62,6 +63,8 @@ def engine_arguments(
         "trust_remote_code": settings.profile.trust_remote_code,
         "disable_log_stats": True,
     }
+    if overrides := stretched_positions(checkpoint, profile.context_length):
+        chosen["hf_overrides"] = overrides  # vLLM takes the stated length as already stretched.
     if profile.kind == "embedding":
         # vLLM's own defaults are not those of sentence-transformers.
         pooling = vllm_pooling(checkpoint)
@@ -120,6 +123,15 @@ def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
         raise _refusal(checkpoint, error) from error
 
 
+def can_steer(config: Any) -> bool:
+    """Return whether vLLM takes our logits processor. With speculation, its old runner does not."""
+    return not (config.speculative_config and _has_legacy_runner(config))
+
+
+def _has_legacy_runner(config: Any) -> bool:
+    return not getattr(config, "use_v2_model_runner", True)
+
+
 def _wants_adapters(settings: AdapterSettings, given: dict[str, Any]) -> bool:
     wanted = bool(given.get("enable_lora", settings.lora or settings.enable_lora))
     if settings.lora and not wanted:
@@ -134,8 +146,8 @@ def _wants_adapters(settings: AdapterSettings, given: dict[str, Any]) -> bool:
 def _extended(config: Any, profile: Profile) -> AbstractContextManager[None]:
     if profile.kind != "generation":
         return nullcontext()
-    if not config.speculative_config:
-        module = "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
+    if can_steer(config):
+        module = "legacy_processor" if _has_legacy_runner(config) else "processor"
         config.model_config.logits_processors = [
             f"corral.workers.engines.vllm.{module}:SteeringProcessor"
         ]

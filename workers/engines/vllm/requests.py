@@ -1,19 +1,26 @@
 """Turns one submit into requests to vLLM, and their results into outputs."""
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from vllm import PoolingParams, SamplingParams
+from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 from vllm.inputs import mm_input, tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.engines.base import embedding_output
 from corral.workers.engines.vllm.scheduler import grammar_arguments
-from corral.workers.engines.vllm.steering import needs_steering, steer_by_sampling, steer_through
+from corral.workers.engines.vllm.steering import (
+    MAX_STOP_IDS,
+    needs_steering,
+    steer_by_sampling,
+    steer_through,
+)
 
 _request_ids = map(str, itertools.count())
 
@@ -28,39 +35,40 @@ class Extras(NamedTuple):
 async def generate(
     llm: Any, submit: Submit, extras: Extras, priority: int
 ) -> AsyncIterator[Output]:
+    so_far = submit.prompt_ids + submit.resume_ids
     results = _request(
         llm,
-        _prompt(submit, submit.prompt_ids + submit.resume_ids, extras),
+        _prompt(submit, list(so_far), extras),
         extras.lora,
         priority=priority if submit.tenant else 0,
         max_tokens=submit.max_tokens - len(submit.resume_ids),
-        stop_token_ids=list(submit.stop_ids),
+        stop_token_ids=sorted(submit.stop_ids)[:MAX_STOP_IDS],
         logprobs=submit.logprobs,
         prompt_logprobs=None if submit.score_from is None else submit.logprobs or 0,
         **_sampling_settings(submit),
     )
-    first = True
-    async for result in results:
-        delta = result.outputs[0]
-        output = Output(
-            submit.id, list(delta.token_ids), _logprobs(delta.token_ids, delta.logprobs, submit)
-        )
-        if first:
-            if times := result.metrics:  # vLLM keeps them only with its statistics on.
-                output.queue_seconds = max(times.scheduled_ts - times.queued_ts, 0.0)
-            output.cached_tokens = min(result.num_cached_tokens or 0, len(submit.prompt_ids))
-            if (start := submit.score_from) is not None:
-                output.prompt_logprobs = _logprobs(
-                    submit.prompt_ids[start:], result.prompt_logprobs[start:], submit
+    is_first = True
+    async with contextlib.aclosing(results):
+        async for result in results:
+            output = _output(submit, result, is_first=is_first)
+            is_first = False
+            has_ended_here = _cut_at_stop(output, submit)
+            if scores_afterwards(submit) and output.token_ids:
+                output.logprobs, _ = await _force_tokens(
+                    llm, submit, extras, list(so_far), output.token_ids, with_prompt=False
                 )
-        if delta.finish_reason in ("stop", "length"):
-            output.finish = delta.finish_reason
-        elif submit.grammar and isinstance(delta.stop_reason, str):
-            output = Output(submit.id, finish="invalid", error=delta.stop_reason)
-        elif delta.finish_reason:
-            output.finish, output.error = "error", f"vLLM ended the request: {delta.finish_reason}."
-        first = False
-        yield output
+                so_far += output.token_ids
+            yield output
+            if has_ended_here:
+                return
+
+
+def scores_afterwards(submit: Submit) -> bool:
+    """Return whether an answer's tokens must be scored in a request of their own.
+
+    Under a grammar, vLLM's log-probabilities are those among the allowed tokens alone.
+    """
+    return bool(submit.grammar) and submit.logprobs is not None
 
 
 async def score(llm: Any, submit: Submit, extras: Extras) -> AsyncIterator[Output]:
@@ -69,7 +77,7 @@ async def score(llm: Any, submit: Submit, extras: Extras) -> AsyncIterator[Outpu
     vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
     prompt's end is not sent as prompt: vLLM is forced to generate it.
     """
-    output, prompt = Output(submit.id, finish="length"), submit.prompt_ids
+    output, prompt = Output(submit.id, queue_seconds=None, finish="length"), submit.prompt_ids
     if submit.score_from is not None:
         split = submit.score_from if submit.score_from > 1 else max(len(prompt) - 1, 1)
         whole = submit.score_from < split
@@ -104,7 +112,10 @@ async def pool(llm: Any, submit: Submit) -> AsyncIterator[Output]:
     if submit.second_segment is None:
         params = PoolingParams(task="embed")
     else:
-        types = {"compressed_token_type_ids": submit.second_segment}
+        second = len(submit.prompt_ids) - submit.second_segment
+        # Its form differs between releases, so vLLM's own function writes it.
+        compressed = compress_token_type_ids([0] * submit.second_segment + [1] * second)
+        types = {"compressed_token_type_ids": compressed}
         has_types = getattr(llm.model_config.hf_config, "type_vocab_size", 0) > 1
         params = PoolingParams(
             task="classify", use_activation=False, extra_kwargs=types if has_types else None
@@ -112,7 +123,43 @@ async def pool(llm: Any, submit: Submit) -> AsyncIterator[Output]:
     prompt = _prompt(submit, submit.prompt_ids, Extras())
     async for result in llm.encode(prompt, params, next(_request_ids)):
         if result.finished:
-            yield embedding_output(submit.id, result.outputs.data)
+            output = embedding_output(submit.id, result.outputs.data)
+            output.queue_seconds = None
+            yield output
+
+
+def _output(submit: Submit, result: Any, *, is_first: bool) -> Output:
+    delta = result.outputs[0]
+    logprobs = _logprobs(delta.token_ids, delta.logprobs, submit)
+    output = Output(submit.id, list(delta.token_ids), logprobs)
+    if is_first:
+        times = result.metrics  # vLLM keeps them only with its statistics on.
+        output.queue_seconds = max(times.scheduled_ts - times.queued_ts, 0.0) if times else None
+        output.cached_tokens = min(result.num_cached_tokens or 0, len(submit.prompt_ids))
+        if (start := submit.score_from) is not None:
+            output.prompt_logprobs = _logprobs(
+                submit.prompt_ids[start:], result.prompt_logprobs[start:], submit
+            )
+    if delta.finish_reason in ("stop", "length"):
+        output.finish = delta.finish_reason
+    elif submit.grammar and isinstance(delta.stop_reason, str):
+        return Output(submit.id, finish="invalid", error=delta.stop_reason)
+    elif delta.finish_reason:
+        output.finish, output.error = "error", f"vLLM ended the request: {delta.finish_reason}."
+    return output
+
+
+def _cut_at_stop(output: Output, submit: Submit) -> bool:
+    """End an output at a stop id for which vLLM had no room. Return whether it has one."""
+    if len(submit.stop_ids) <= MAX_STOP_IDS:
+        return False
+    for count, token_id in enumerate(output.token_ids, 1):
+        if token_id in submit.stop_ids:
+            output.token_ids = output.token_ids[:count]
+            output.logprobs = output.logprobs[:count]
+            output.finish = "stop"
+            return True
+    return False
 
 
 async def _force_tokens(
@@ -178,12 +225,12 @@ def _prompt(submit: Submit, token_ids: list[int], extras: Extras) -> Any:
 
 def _request(
     llm: Any, prompt: Any, lora: Any, priority: int = 0, **settings: Any
-) -> AsyncIterator[Any]:
+) -> AsyncGenerator[Any, None]:
     # The submit's stop ids are all that there are, so vLLM's own EOS is ignored.
     params = SamplingParams(
         ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA, **settings
     )
-    results: AsyncIterator[Any] = llm.generate(
+    results: AsyncGenerator[Any, None] = llm.generate(
         prompt, params, next(_request_ids), priority=priority, lora_request=lora
     )
     return results

@@ -21,7 +21,7 @@ from corral.workers.sampling.transfer import upload
 # Past these, vLLM's model runner raises, and that ends its engine.
 MAX_LOGIT_BIAS = 1024
 MAX_STOP_IDS = 128
-"""It counts only with `min_tokens`."""
+"""From 0.33 on, vLLM also refuses a request with more."""
 
 # Above any model's logits, and finite, because vLLM may still take a softmax of the row.
 _WINNING_LOGIT = 1e9
