@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import has_several_labels, is_classifier
+from corral.model.config import has_several_labels, is_classifier, stated_text_config
 from corral.model.encoder import Encoder
 from corral.model.sentence_config import (
     MODEL_FILE,
@@ -14,6 +14,7 @@ from corral.model.sentence_config import (
     read_modules,
     read_transformer_config,
 )
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import Profile
 from corral.settings import Limits
 
@@ -29,6 +30,7 @@ _HARMLESS_MODEL_KWARGS = {"attn_implementation", "dtype", "torch_dtype", "trust_
 _VLLM_POOLING = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
 _VLLM_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 _VLLM_OUTPUTS = {"embedding": "last_hidden_state", "rerank": "logits"}
+_VLLM_BIDIRECTIONAL = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 _LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
 
 
@@ -50,11 +52,16 @@ def check_encoder(checkpoint: Checkpoint, profile: Profile) -> None:
 
 def check_for_vllm(checkpoint: Checkpoint, profile: Profile) -> None:
     """Refuse what vLLM would skip, or replace with a default of its own, without a word."""
-    modules = read_modules(checkpoint)
+    modules, config = read_modules(checkpoint), stated_text_config(checkpoint)
     fault = _fault_in_network(read_transformer_config(checkpoint), modules, profile)
+    is_turned_decoder = config.get("is_causal") is False and "num_key_value_heads" in config
+    if is_turned_decoder and config.get("model_type") not in _VLLM_BIDIRECTIONAL:
+        fault = "is a decoder that attends both ways"
     if profile.kind == "rerank":
         if not is_classifier(checkpoint.read_json("config.json")) or modules[1:]:
             fault = "scores by a language model's next token, or by layers of its own"
+        elif _last_ids(profile) == [config.get("pad_token_id")]:
+            fault = "ends each pair with its padding, and is scored before that"
     elif modules:
         fault = fault or _fault_in_layers(modules[1:], profile) or _lost_layer(checkpoint, modules)
     if fault:
@@ -116,6 +123,14 @@ def _fault_in_reranker(checkpoint: Checkpoint, profile: Profile) -> str | None:
             "Pass one that does with --chat-template"
         )
     return None
+
+
+def _last_ids(profile: Profile) -> list[int]:
+    """Return the id with which every pair ends, if there is one."""
+    encoder = Encoder(profile)
+    if encoder.has_template:
+        return encoder.frame(encoder.purpose(), Limits()).after[-1:]
+    return load_tokenizer(profile.tokenizer).pair_format.after[-1:]
 
 
 def _fault_in_network(

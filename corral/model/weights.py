@@ -61,8 +61,11 @@ def find_weights(checkpoint: "Checkpoint") -> Weights:
             f"{checkpoint.model} lacks {len(missing)} of its {len(names)} files of weights, "
             f"such as {missing[0]}. {remedy}."
         )
-    # Embedding models keep their further layers in numbered folders.
-    names += matching(sizes, f"[0-9]_*/{form_of(names[0])}")
+    # Embedding models keep their further layers in numbered folders, perhaps in another form.
+    for form in dict.fromkeys([form_of(names[0]), *FORMS]):
+        filled = {name.rpartition("/")[0] for name in names}
+        further = matching(sizes, f"[0-9]_*/{form}") + matching(sizes, f"[0-9]_*/*/{form}")
+        names += [name for name in further if name.rpartition("/")[0] not in filled]
     return Weights(entry, {name: sizes[name] for name in names})
 
 

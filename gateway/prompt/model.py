@@ -27,8 +27,9 @@ class Model:
         self.revision = profile.revision
         self.kind = profile.kind
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
-        self.has_template = bool(profile.chat_template)
-        self.can_chat = self.has_template and self.kind == "generation"
+        # An embedder's or a reranker's template is for no chat.
+        self.can_chat = bool(profile.chat_template) and self.kind == "generation"
+        self.has_template = self.can_chat
         self.tokenizer = load_tokenizer(profile.tokenizer)
         self.encoder = Encoder(profile)
         self.stop_ids = frozenset(profile.stop_ids)

@@ -14,6 +14,7 @@ from corral.errors import SetupError
 from corral.model.sentence_config import TransformerConfig
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
+from corral.workers.engines import selection
 from corral.workers.engines.selection import check_settings, create_engine
 from harness.random_models import CHATML
 from tests.support import models
@@ -244,3 +245,10 @@ def test_an_input_reports_its_wait_for_the_batches_before_it(tmp_path):
     asyncio.run(pooler.start())
     results = run(pooler, [Submit([1, 300, 2], 0, number) for number in range(3)])
     assert 0 < results[0][0].queue_seconds < results[2][0].queue_seconds
+
+
+def test_auto_takes_the_engine_that_can_serve_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "choose_engine", lambda settings: "vllm")
+    folder = make_embedder(tmp_path, pooling={"pooling_mode": "max"})
+    engine = create_engine(models.checkpoint(folder), models.profile(folder), WorkerSettings())
+    assert engine.name == "hf"

@@ -16,6 +16,7 @@ from corral.workers.engines.hf.engine import HfEngine
 from corral.workers.engines.selection import create_engine
 from corral.workers.sampling import sampler
 from corral.workers.sampling.history import History
+from harness.random_models import trained_tokenizer
 from harness.servers import llama_server
 from tests.support import models
 from tests.support.scripted import real_worker
@@ -29,7 +30,8 @@ FEW = [[[token_id], 40.0] for token_id in range(300, 304)]
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return models.make_offline(tmp_path_factory.mktemp("base"), "llama", vocab_size=8000)
+    sizes = {"vocab_size": len(trained_tokenizer()), "hidden_size": 128}
+    return models.make_offline(tmp_path_factory.mktemp("base"), "llama", **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,9 @@ def test_an_answer_is_that_of_generate(case, base, plain, stack, tmp_path):
     assert answer(serve(stack, folder))["text"] == text_of(folder, expected)
 
 
-@pytest.mark.parametrize("engine", repeats("vllm", "llama.cpp"))
+@pytest.mark.parametrize(
+    "engine", repeats("vllm", *(["llama.cpp"] if shutil.which("llama-server") else []))
+)
 def test_the_other_engines_follow_the_same_rules(engine, base, plain, tmp_path):
     folder = configured(
         base,
@@ -114,10 +118,8 @@ def test_the_other_engines_follow_the_same_rules(engine, base, plain, tmp_path):
     )
     expected = text_of(folder, generated(folder))
     if engine == "vllm":
-        wider = models.make_offline(tmp_path / "wider", "llama", vocab_size=8000, hidden_size=128)
-        shutil.copy(folder / "generation_config.json", wider)
-        with real_worker(wider, engine="vllm") as api:
-            assert answer(api)["text"] == text_of(wider, generated(wider))
+        with real_worker(folder, engine="vllm") as api:
+            assert answer(api)["text"] == expected
         return
     with (
         llama_server(folder, matrices="F32", slots=1, context=256) as server,

@@ -30,10 +30,12 @@ PROMPTS = {
     "prompts": {"web": "Search the web. ", "code": "Find code. "},
     "default_prompt_name": "web",
 }
-TEMPLATE = (
-    "<|im_start|>Answer yes or no.{% for m in messages %}\n<{{ m.role }}>: {{ m.content }}"
-    "{% endfor %}<|im_end|>\n<|im_start|>assistant\n"
-)
+TEMPLATE = """<|im_start|>Answer yes or no.
+{% for role in ["system", "query", "document"] %}
+<{{ role }}>: {{ messages | selectattr("role", "eq", role) | map(attribute="content") | first }}
+{% endfor %}<|im_end|>
+<|im_start|>assistant
+"""
 
 
 def make_reranker(folder, architecture, labels=1):

@@ -35,6 +35,8 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     if not settings.profile.trust_remote_code:
         block_hub_kernels()
     name = choose_engine(settings.engine)
+    if name == "vllm" and settings.engine.engine == "auto" and _needs_hf(checkpoint, profile):
+        name = "hf"
     _require(name)
     check_settings(checkpoint, profile, name)
     if name == "remote":
@@ -100,6 +102,18 @@ def choose_engine(settings: EngineSettings) -> str:
 
 def is_installed(engine: str) -> bool:
     return all(map(importlib.util.find_spec, _NEEDS[engine]))
+
+
+def _needs_hf(checkpoint: Checkpoint, profile: Profile) -> bool:
+    """Return whether the model is an embedder or a reranker that only the HF engine runs."""
+    if profile.kind == "generation" or not is_installed("hf"):
+        return False
+    try:
+        check_for_vllm(checkpoint, profile)
+    except SetupError as error:
+        log.info("Using the hf engine after all. %s", error)
+        return True
+    return False
 
 
 def _require(engine: str) -> None:
