@@ -7,6 +7,29 @@ from msgspec import Struct, msgpack
 
 LINK_PATH = "/link/v1"
 
+BAN = -1e4
+"""The bias that rules a token out. It is finite, so that a constraint can still insist on one."""
+
+
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's rules that depend on the tokens so far, under the names of transformers."""
+
+    sequence_bias: list[tuple[list[int], float]] = []
+    """Runs of several tokens. The last gets the bias where the others have just come."""
+    begin_suppress_tokens: list[int] = []
+    forced_bos_token_id: int | None = None
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+
+
+class Cutoffs(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's ways to cut off unlikely tokens, beside top-k, top-p and min-p."""
+
+    top_h: float = 0.0
+    typical_p: float = 1.0
+    epsilon: float = 0.0
+    eta: float = 0.0
+
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """The parameters by which a sequence's tokens are sampled."""
@@ -21,6 +44,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
+    rules: TokenRules | None = None
+    cutoffs: Cutoffs | None = None
 
     @property
     def is_greedy(self) -> bool:
@@ -80,6 +105,10 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     adapter: Adapter | None = None
     second_segment: int | None = None
     """For a reranker: the position from which tokens have the type 1."""
+    prompt_length: int = 0
+    """For an embedder or a reranker: the first tokens, which its pooling may leave out."""
+    task: str | None = None
+    """For an embedder: `query` or `document`, by which it may choose its layers."""
     images: tuple[Image, ...] = ()
     is_batch: bool = False
     """It runs only on the capacity that live requests leave."""
@@ -119,8 +148,8 @@ class Output(Struct, omit_defaults=True, gc=False):
     """All of them, on the first output."""
     cached_tokens: int = 0
     """On the first output."""
-    queue_seconds: float = 0.0
-    """On the first output: how long it waited at the worker before it was computed."""
+    queue_seconds: float | None = 0.0
+    """On the first output: how long it waited at the worker, or None if the engine cannot tell."""
     embedding: bytes = b""
     """float32. A reranker's is its one logit."""
     finish: Finish | None = None

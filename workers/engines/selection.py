@@ -6,7 +6,8 @@ import os
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
-from corral.model.config import check_reranker
+from corral.model.encoder_checks import check_encoder, check_for_vllm
+from corral.model.generation_config import check_generation_config
 from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
@@ -34,11 +35,10 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     if not settings.profile.trust_remote_code:
         block_hub_kernels()
     name = choose_engine(settings.engine)
+    if name == "vllm" and settings.engine.engine == "auto" and _needs_hf(checkpoint, profile):
+        name = "hf"
     _require(name)
-    if profile.kind == "rerank":
-        check_reranker(checkpoint, profile)
-    if name == "remote" and profile.kind == "rerank":
-        raise SetupError("The remote engine serves no reranker. Use --engine hf or --engine vllm.")
+    check_settings(checkpoint, profile, name)
     if name == "remote":
         from corral.workers.engines.remote.engine import RemoteEngine
 
@@ -68,6 +68,23 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
     return HfEngine(checkpoint, profile, settings)
 
 
+def check_settings(checkpoint: Checkpoint, profile: Profile, engine: str) -> None:
+    """Refuse a checkpoint with a setting that the engine would not apply."""
+    if profile.kind == "generation":
+        check_generation_config(checkpoint)
+        return
+    check_encoder(checkpoint, profile)
+    if engine == "remote" and profile.kind == "rerank":
+        raise SetupError("The remote engine serves no reranker. Use --engine hf or --engine vllm.")
+    if engine == "remote" and not checkpoint.has("modules.json"):
+        raise SetupError(
+            f"{checkpoint.model} has no modules.json, so a server pools its vectors in a way of "
+            "its own. Save it with sentence-transformers, or use --engine hf or --engine vllm."
+        )
+    if engine in ("vllm", "remote"):
+        check_for_vllm(checkpoint, profile)
+
+
 def choose_engine(settings: EngineSettings) -> str:
     """Return the name of the engine that was asked for, or for `auto`, of the best one here."""
     if settings.engine != "auto":
@@ -85,6 +102,18 @@ def choose_engine(settings: EngineSettings) -> str:
 
 def is_installed(engine: str) -> bool:
     return all(map(importlib.util.find_spec, _NEEDS[engine]))
+
+
+def _needs_hf(checkpoint: Checkpoint, profile: Profile) -> bool:
+    """Return whether the model is an embedder or a reranker that only the HF engine runs."""
+    if profile.kind == "generation" or not is_installed("hf"):
+        return False
+    try:
+        check_for_vllm(checkpoint, profile)
+    except SetupError as error:
+        log.info("Using the hf engine after all. %s", error)
+        return True
+    return False
 
 
 def _require(engine: str) -> None:

@@ -13,6 +13,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
+from corral.model.config import stretched_positions
+from corral.model.encoder_checks import vllm_pooling
 from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
@@ -32,6 +34,7 @@ _RESERVED_ARGUMENTS = {
     "runner",
     "logits_processors",
     "logprobs_mode",
+    "pooler_config",
     "trust_remote_code",
 }
 
@@ -60,6 +63,15 @@ def engine_arguments(
         "trust_remote_code": settings.profile.trust_remote_code,
         "disable_log_stats": True,
     }
+    if overrides := stretched_positions(checkpoint, profile.context_length):
+        chosen["hf_overrides"] = overrides  # vLLM takes the stated length as already stretched.
+    if profile.kind == "embedding":
+        # vLLM's own defaults are not those of sentence-transformers.
+        pooling = vllm_pooling(checkpoint)
+        chosen["pooler_config"] = {
+            "seq_pooling_type": pooling.pooling_type,
+            "use_activation": pooling.normalizes,
+        }
     if profile.processor_files:
         # Or vLLM would keep memory for videos, and 4 GB for processed images in each process.
         chosen |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 1}
@@ -70,7 +82,7 @@ def engine_arguments(
     parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
     defaults = vars(parser.parse_args([]))
     for key in given:
-        if key in _RESERVED_ARGUMENTS:
+        if key.partition(".")[0] in _RESERVED_ARGUMENTS:
             raise SetupError(f"--engine-arg {key} is set by Corral itself.")
         if key.partition(".")[0] not in defaults:
             similar = difflib.get_close_matches(key, defaults, n=1)
@@ -111,6 +123,15 @@ def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
         raise _refusal(checkpoint, error) from error
 
 
+def can_steer(config: Any) -> bool:
+    """Return whether vLLM takes our logits processor. With speculation, its old runner does not."""
+    return not (config.speculative_config and _has_legacy_runner(config))
+
+
+def _has_legacy_runner(config: Any) -> bool:
+    return not getattr(config, "use_v2_model_runner", True)
+
+
 def _wants_adapters(settings: AdapterSettings, given: dict[str, Any]) -> bool:
     wanted = bool(given.get("enable_lora", settings.lora or settings.enable_lora))
     if settings.lora and not wanted:
@@ -125,8 +146,8 @@ def _wants_adapters(settings: AdapterSettings, given: dict[str, Any]) -> bool:
 def _extended(config: Any, profile: Profile) -> AbstractContextManager[None]:
     if profile.kind != "generation":
         return nullcontext()
-    if not config.speculative_config:
-        module = "processor" if getattr(config, "use_v2_model_runner", True) else "legacy_processor"
+    if can_steer(config):
+        module = "legacy_processor" if _has_legacy_runner(config) else "processor"
         config.model_config.logits_processors = [
             f"corral.workers.engines.vllm.{module}:SteeringProcessor"
         ]

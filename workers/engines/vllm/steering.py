@@ -21,7 +21,7 @@ from corral.workers.sampling.transfer import upload
 # Past these, vLLM's model runner raises, and that ends its engine.
 MAX_LOGIT_BIAS = 1024
 MAX_STOP_IDS = 128
-"""It counts only with `min_tokens`."""
+"""From 0.33 on, vLLM also refuses a request with more."""
 
 # Above any model's logits, and finite, because vLLM may still take a softmax of the row.
 _WINNING_LOGIT = 1e9
@@ -48,6 +48,8 @@ def needs_steering(submit: Submit) -> bool:
     penalized = sampling.presence_penalty or sampling.frequency_penalty
     return bool(
         seeded
+        or sampling.rules
+        or (sampling.cutoffs and not sampling.is_greedy)
         or (submit.resume_ids and penalized)
         or len(sampling.logit_bias) > MAX_LOGIT_BIAS
         or (sampling.min_tokens and len(submit.stop_ids) > MAX_STOP_IDS)
