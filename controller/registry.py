@@ -49,6 +49,12 @@ def _conflict(newcomer: WorkerInfo, member: WorkerInfo) -> str | None:
                 f"{name} is already served in another revision, which differs in "
                 f"{_differences(newcomer.sources, member.sources)}. Pass another --name"
             )
+        are_loaded = newcomer.state == member.state == "ready"
+        if are_loaded and newcomer.quantization != member.quantization:
+            return (
+                f"{name} is already served with {member.quantization or 'whole weights'}, and this "
+                f"worker has {newcomer.quantization or 'whole ones'}. Pass another --name"
+            )
     return None
 
 

@@ -61,6 +61,7 @@ async def run_worker(
             context_length=engine.context_length,
             cache_tokens=engine.cache_tokens,
             features=engine.features,
+            quantization=engine.quantization if isinstance(engine, ExternalEngine) else "",
         )
 
     def should_progress() -> bool:

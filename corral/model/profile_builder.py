@@ -190,7 +190,8 @@ def _sources(
 ) -> dict[str, str]:
     """Return the small files and the overrides that a revision is made from."""
     sources = {}
-    for name in (*_SOURCE_FILES, "config_sentence_transformers.json"):
+    of_embedders = [path.name for path in checkpoint.folder.glob("*sentence_*.json")]
+    for name in (*_SOURCE_FILES, *of_embedders):
         if (path := checkpoint.folder / name).exists():
             sources[name] = digest(path.read_bytes())
     if override:

@@ -29,6 +29,8 @@ class WorkerInfo(Struct, frozen=True):
     context_length: int
     cache_tokens: int = 0
     """How many tokens its prefix cache holds."""
+    quantization: str = ""
+    """That of a remote server's weights, which is known only once the worker is ready."""
     features: tuple[str, ...] = STANDARD_FEATURES
     adapters: tuple[Adapter, ...] = ()
     """Those of its --lora. Each is a model name that any worker of its pool may serve."""

@@ -61,8 +61,10 @@ def read_contents(
         raise RecordError(f"{name}, {error}") from error
     except RecursionError as error:
         raise RecordError(f"{name} is nested too deeply to be a file of records.") from error
-    if all(record.is_blank for record in contents.records):
+    if not contents.records:
         raise RecordError(f"{name} holds no records.")
+    if all(record.is_blank for record in contents.records):
+        raise RecordError(f"{name} has rows, but the columns for the model are empty in all.")
     if columns:
         found = column_names(contents.records)
         if missing := missing_columns(columns, found):

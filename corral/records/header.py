@@ -72,7 +72,9 @@ def _first_row_above(header: Line, above: Sequence[Line]) -> Line | None:
     width, could_be_row = header.width, any(map(is_number, names))
     for line in written:
         is_prose = line.is_spaced and not header.is_spaced
-        is_title = (line.width < width or is_prose) and not could_be_row
+        # Names for groups of columns leave gaps. A header may lack only its first name.
+        has_gaps = line.width < width or "" in line.cells[1:width]
+        is_title = (has_gaps or is_prose) and not could_be_row
         if len(line.names) > 1 and not is_title:
             return line
     return None

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from corral.cli import app, printing, terminal
-from harness.processes import CORRAL, run
+from harness.processes import CORRAL, Process, run
 from tests.support import models
 from tests.support.scripted import Stack
 
@@ -92,3 +92,8 @@ def test_the_text_log_is_harmless():
     )
     line = terminal._TextFormatter().format(record)
     assert line == f"{SPELT} model={json.dumps(NAME)}\nValueError: {SPELT}"
+
+
+def test_a_line_of_the_log_begins_with_its_date():
+    with Process("controller", "--port=0") as controller:
+        assert controller.wait_for(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d INFO ").start() == 0

@@ -10,6 +10,7 @@ from corral.controller import registry
 from corral.errors import RevisionConflict
 from corral.protocol.membership import ModelInfo, Report, WorkerInfo
 from corral.protocol.wire import LINK_PATH, Adapter
+from corral.workers.engines.remote import discovery
 from harness.api import Api
 from harness.processes import Process, free_port, run, wait_until
 from tests.support import models
@@ -33,6 +34,15 @@ def test_another_revision_is_refused_with_the_difference():
         RevisionConflict, match=r"differs in weights \(2 here, 1 there\)\. .*--generation 1"
     ):
         registry.check_admission(NEW, [OLD])
+
+
+def test_a_quantized_server_joins_no_pool_of_whole_weights():
+    listing = {"meta": {"size": 600, "n_params": 1000}}
+    rounded = replace(OLD, id="b", engine="remote", quantization=discovery._quantization(listing))
+    registry.check_admission(replace(OLD, state="loading"), [rounded])
+    with pytest.raises(RevisionConflict, match=r"whole weights, and this worker has 4\.8 bits"):
+        registry.check_admission(rounded, [OLD])
+    assert discovery._quantization({"meta": {"size": 2000, "n_params": 1000}}) == ""
 
 
 def test_a_name_passes_to_a_higher_generation_only_once_it_is_ready():

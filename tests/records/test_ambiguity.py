@@ -38,6 +38,11 @@ def test_titles_are_skipped(titles):
     assert len(read_records("a.csv", f"{titles}\ntext\none\ntwo\n".encode())) == 2
 
 
+def test_a_row_of_names_for_groups_of_columns_is_a_title():
+    (record,) = read_records("a.csv", b"Asked,,Scored\nid,text,points\n1,Hi,2\n")
+    assert record.text == "Hi"
+
+
 def test_rows_with_nothing_to_count_are_named_and_left_out():
     records = read_records("a.csv", b"id,text,weight\n,,kg\n1,a,2\n2,b,3\nTotal,,5\n")
     assert [record.text for record in records] == ["a", "b"]

@@ -11,6 +11,7 @@ from harness.processes import wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.scripted import last_prompt
+from tests.support.workbooks import workbook
 from tests.webui.browsing import (
     BATTLE,
     BOTH,
@@ -77,6 +78,8 @@ def test_a_files_errors_name_its_line_and_no_flag(page):
         lines[701] = {"messages": [message]}
         check_file(page, f"{field}.jsonl", "\n".join(map(json.dumps, lines)).encode())
         expect(alerts(page)).to_contain_text(re.compile(rf"^Line 702: messages\[0\]\.{field}"))
+    check_file(page, "d.xlsx", workbook(".xlsx", {"A": [["Question"], ["From a sheet?"]]}))
+    expect(page.locator("#file-verdicts")).to_contain_text("From a sheet?")
     check_file(page, "c.csv", "text\nCafé".encode("cp1252"))
     expect(alerts(page)).to_contain_text(re.compile(r"c\.csv, line 2.*Save the file as UTF-8\.$"))
     page.reload()

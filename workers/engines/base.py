@@ -58,6 +58,9 @@ class Engine(Protocol):
 class ExternalEngine(Protocol):
     """An engine whose model runs in a server that can go away and come back."""
 
+    quantization: str
+    """How far the server's weights are rounded, which no revision can cover. It may be ""."""
+
     async def wait_until_lost(self) -> None:
         """Return when the server has died or hangs. All sequences have ended by then."""
 

@@ -52,7 +52,17 @@ async def _identify(
     await client.get_text("/health")
     server = await _server_of(client, chosen, listings, tokenizer, vocab_size, arguments)
     server.source = chosen.get("root") or chosen["id"]
+    server.quantization = _quantization(chosen)
     return server
+
+
+def _quantization(listing: Listing) -> str:
+    """Describe weights that take less room than 16 bits each. Only llama.cpp lists their size."""
+    meta = listing.get("meta") or {}
+    if not (meta.get("size") and meta.get("n_params")):
+        return ""
+    bits = 8 * meta["size"] / meta["n_params"]
+    return f"{bits:.1f} bits a weight" if bits < 16 else ""
 
 
 async def _server_of(

@@ -54,6 +54,7 @@ class RemoteEngine:
         # One silent request ends alone, but later than a server on which all are silent.
         silent_seconds = 2 * self._options.arguments.stall_seconds
         self._client = Client(self._options.url, self._options.key, silent_seconds)
+        self.quantization = ""
         self._source = ""
         self._server: Server
         self._grammars: Grammars
@@ -166,6 +167,7 @@ class RemoteEngine:
         self.features = tuple(name for name in STANDARD_FEATURES if name not in lacks)
         self.context_length = min(server.context_length, self._max_context or server.context_length)
         self.vocab_size, self.cache_tokens = server.vocab_size, server.cache_tokens
+        self.quantization = server.quantization
         self._server, self._source, self._is_up = server, server.source, True
         self._lost.clear()
         log.info(

@@ -48,6 +48,8 @@ class Server(ABC):
     kind: str
     source: str
     """The folder, file or hub id of its model, as it lists that."""
+    quantization: str = ""
+    """How far its weights are rounded, if they are and it says so."""
     context_length: int
     vocab_size: int
     cache_tokens: int = 0
