@@ -20,6 +20,8 @@ _STANDARD_TAG = "tag:yaml.org,2002:"
 _MERGE, _NULL = f"{_STANDARD_TAG}merge", f"{_STANDARD_TAG}null"
 # Anything longer that stands where a key should may be a secret.
 _KEY = re.compile(r"[\w./-]{1,32}")
+# What is left of 1.800, or of 128,009 between brackets.
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}\.\d00|0\d\d")
 _NUMBER = re.compile(r"-?[\d.]{1,20}")
 
 
@@ -122,6 +124,9 @@ class Document:
                 return node.value
         if node.tag == _NULL or not node.value.strip():
             raise YamlError(self.line_of(location), _emptiness(location))
+        if is_plain and _GROUPED_DIGITS.fullmatch(node.value):
+            problem = f"{node.value} looks like thousands with a separator. Leave that out."
+            raise YamlError(_line(node), f"{problem} If it is a name, put it in quotes.")
         return node.value
 
     def _sequence(self, node: yaml.Node, location: Location) -> list[Any]:

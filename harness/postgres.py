@@ -44,10 +44,12 @@ class Postgres:
     def stop(self):
         self._server.stop(signal.SIGINT)
 
-    def new_database(self):
+    def new_database(self, options=""):
         """Return the URL of a new, empty database."""
         name, server = f"d{next(self._numbers)}", f"postgresql://corral@127.0.0.1:{self._port}"
-        call(self._programs / "psql", f"{server}/postgres", "-c", f"CREATE DATABASE {name}")
+        call(
+            self._programs / "psql", f"{server}/postgres", "-c", f"CREATE DATABASE {name} {options}"
+        )
         return f"{server}/{name}"
 
     def add_file(self, name, content):

@@ -173,3 +173,7 @@ def test_a_billing_line_with_many_spaces_and_a_second_line_is_kept(scripted):
     system = [{"type": "text", "text": "x-anthropic-billing-header:" + " " * MILLION + "\nHi"}]
     asked = {"model": "smol", "system": system, "messages": [{"role": "user", "content": "Hi"}]}
     assert scripted.ok("/v1/messages/count_tokens", **asked)["input_tokens"] > 1000
+
+
+def test_an_open_formula_before_many_backslashes():
+    assert "[" in render_blocks("a \\[ " + "\\" * 200)[0]

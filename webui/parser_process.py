@@ -8,7 +8,9 @@ import base64
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from corral.errors import CorralError
 from corral.records import Record, RecordError, read_records
@@ -19,7 +21,14 @@ from corral.runtime.helpers import answer_questions
 from corral.webui.markdown import render_blocks
 from corral.webui.typed import trimmed
 
+T = TypeVar("T")
+
 MAX_MEMORY = 2**30
+
+
+class _Upload(msgspec.Struct):
+    name: str
+    data: bytes
 
 
 def _render(text: str) -> tuple[list[str], float]:
@@ -36,7 +45,7 @@ def _text(name: str, data: str) -> str:
 
 def _table(rows: str, plain: bool) -> tuple[int, list[str]]:
     filled = []
-    for at, row in enumerate(json.loads(rows), 1):
+    for at, row in enumerate(_decode(rows, list[dict[str, str]]), 1):
         cells = {name: text if trimmed(text) else "" for name, text in row.items()}
         if any(cells.values()):
             filled.append((at, cells))
@@ -48,8 +57,15 @@ def _table(rows: str, plain: bool) -> tuple[int, list[str]]:
 def _file(upload: str, plain: bool) -> tuple[int, list[str]]:
     if not upload:
         raise CorralError("Choose a file first.")
-    file = json.loads(upload)
-    return _batches(read_records(file["name"], base64.b64decode(file["data"])), plain)
+    file = _decode(upload, _Upload)
+    return _batches(read_records(file.name, file.data), plain)
+
+
+def _decode(given: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(given.encode(errors="replace"), type=kind)
+    except msgspec.DecodeError as error:
+        raise CorralError("That is not what the page sends. Reload it.") from error
 
 
 def _batches(records: list[Record], plain: bool) -> tuple[int, list[str]]:

@@ -100,7 +100,9 @@ async def count(question: Question, visitor: Asker) -> dict[str, int]:
 
 @_router.post("/render")
 async def render(texts: Annotated[list[str], FailFast()], visitor: Asker) -> list[list[str]]:
-    return [(await visitor.parsers.render(visitor.tenant, text)).blocks for text in texts]
+    # A text that a page has cut may end in half a character.
+    whole = [text.encode(errors="replace").decode() for text in texts]
+    return [(await visitor.parsers.render(visitor.tenant, text)).blocks for text in whole]
 
 
 @_router.post("/text")

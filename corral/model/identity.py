@@ -32,6 +32,7 @@ _ARGUMENTS_THAT_CHANGE_ANSWERS = {
     "quantization",
     "quantization_config",
 }
+_USUAL_VALUES = {"auto", "null", "None", "bfloat16", "float16", "hf", "pt", "safetensors"}
 
 
 def digest(content: object) -> str:
@@ -79,9 +80,17 @@ def engine_sources(settings: EngineSettings) -> dict[str, str]:
     for pair in settings.engine_arg:
         key, _, value = pair.partition("=")
         key = key.strip().lstrip("-").replace("-", "_")
-        if key.partition(".")[0] in _ARGUMENTS_THAT_CHANGE_ANSWERS and value.strip() != "auto":
-            sources[f"--engine-arg {key}"] = digest(value.strip())  # A value may hold a path.
+        value = value.strip()
+        if key.partition(".")[0] in _ARGUMENTS_THAT_CHANGE_ANSWERS and value not in _USUAL_VALUES:
+            sources[f"--engine-arg {key}"] = digest(_parsed(value))  # A value may hold a path.
     return sources
+
+
+def _parsed(value: str) -> object:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
 
 
 def _weight_names(checkpoint: Checkpoint) -> set[str]:

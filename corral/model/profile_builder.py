@@ -190,8 +190,9 @@ def _sources(
 ) -> dict[str, str]:
     """Return the small files and the overrides that a revision is made from."""
     sources = {}
-    of_embedders = [path.name for path in checkpoint.folder.glob("*sentence_*.json")]
-    for name in (*_SOURCE_FILES, *of_embedders):
+    more = ("*sentence_*.json", "*processor_config.json", "chat_template.json")
+    found = [path.name for pattern in more for path in checkpoint.folder.glob(pattern)]
+    for name in (*_SOURCE_FILES, *found):
         if (path := checkpoint.folder / name).exists():
             sources[name] = digest(path.read_bytes())
     if override:

@@ -48,6 +48,9 @@ def read_contents(
     are read. A name that it lacks raises `UnknownColumn`, whose message leaves out the file's name.
     """
     format = format or _SUFFIXES.get(Path(name).suffix.lower())
+    # Under these endings, programs also save tables.
+    if not format and Path(name).suffix.lower() not in ("", ".txt", ".dat"):
+        format = "text"
     if sheet is not None and format != "workbook":
         raise RecordError(f"{name} is not a workbook, so it has no use for --sheet.")
     try:
@@ -117,7 +120,7 @@ def _read_unknown(text: str, columns: Sequence[str] | None) -> Contents:
         table = read_table(text, columns)
     except RecordError:
         return whole
-    if not table.records or len(table.records[0].fields) < 2:
+    if not table.records or len(table.records[0].fields) < 2 or table.delimiter == "|":
         return whole
     if columns and missing_columns(columns, ["text"]):
         return table

@@ -11,8 +11,8 @@ _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _BINARY_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"%PDF-", b"PAR1", b"\xd0\xcf\x11\xe0")
 # A run of carriage returns is read only from its start, or a long one would take quadratic time.
 _LINE_END = re.compile(r"(?<!\r)\r++\n|\r")
-# The high bytes of UTF-16 in most alphabets but the Latin one.
-_HIGH_BYTES = re.compile(r"([\x01-\x07\x0e]).\1", re.DOTALL)
+# Without spaces and line ends, UTF-16 has no NUL, but it has other bytes that no text does.
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x19]")
 
 
 def decode(content: bytes, encoding: str | None = None) -> str:
@@ -56,7 +56,7 @@ def with_unix_line_ends(text: str) -> str:
 def _check_guess(text: str, encoding: str) -> None:
     """Refuse UTF-16 without a byte-order mark that may have been read as something else."""
     if encoding == "utf-8":
-        is_doubtful = bool(_HIGH_BYTES.search(text, 0, 100))
+        is_doubtful = bool(_CONTROL.search(text, 0, 20))
     else:  # In the wrong byte order, a text has neither spaces nor line ends.
         is_doubtful = not (" " in text or "\n" in text or text.isascii())
     if is_doubtful:

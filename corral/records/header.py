@@ -33,6 +33,11 @@ class Line:
         return [cell for cell in self.cells if cell]
 
     @property
+    def start(self) -> int:
+        """The empty cells before its first one with text."""
+        return next((index for index, cell in enumerate(self.cells) if cell), 0)
+
+    @property
     def width(self) -> int:
         """The cells up to its last one with text."""
         return max((index + 1 for index, cell in enumerate(self.cells) if cell), default=0)
@@ -47,45 +52,75 @@ def find_header(splittings: Sequence[Sequence[Line]], columns: Sequence[str] | N
 
     It names all of `columns`, or without those, a column that can be counted.
     """
-    candidates = list(_candidates(splittings))
+    candidates = list(_candidates(splittings, columns))
     if columns is None:
         return _with_standard_names(candidates)
     return _with_columns(candidates, columns)
 
 
-def _candidates(splittings: Sequence[Sequence[Line]]) -> Iterator[tuple[Line, Line | None]]:
-    """Yield each line with text, and the first line above it that could not be its title."""
+def _candidates(
+    splittings: Sequence[Sequence[Line]], columns: Sequence[str] | None
+) -> Iterator[tuple[Line, Line | None]]:
+    """Yield each line with text, and a line above it that is more likely a row than a title."""
     for lines in splittings:
+        others = [each for each in splittings if each is not lines]
         for line in lines:
             if line.names:
-                yield line, _first_row_above(line, lines[: line.index])
+                row_above = _row_above(line, lines[: line.index], columns)
+                yield line, row_above or _row_of_another_table(line, others)
 
 
-def _first_row_above(header: Line, above: Sequence[Line]) -> Line | None:
+def _row_above(header: Line, above: Sequence[Line], columns: Sequence[str] | None) -> Line | None:
     written = [line for line in above if line.names and not _is_remark(line)]
     if not written:
         return None
-    names = header.names
-    if len(names) == 1:
+    is_set_off = not above[-1].names or above[-1] is not written[-1]
+    if len(header.names) == 1:
         # In one column, only an empty line tells a title from a row.
-        return written[0] if above[-1] is written[-1] else None
-    width, could_be_row = header.width, any(map(is_number, names))
-    for line in written:
-        is_prose = line.is_spaced and not header.is_spaced
-        # Names for groups of columns leave gaps. A header may lack only its first name.
-        has_gaps = line.width < width or "" in line.cells[1:width]
-        is_title = (has_gaps or is_prose) and not could_be_row
-        if len(line.names) > 1 and not is_title:
-            return line
+        return None if is_set_off and len(written) == 1 else written[0]
+    doubtful = [line for line in written if not _is_title(line, header, is_set_off)]
+    # No row of data would consist of just the names that are looked for.
+    if len(doubtful) == 1 and all(_is_wanted(name, columns) for name in header.names):
+        return None
+    return next(iter(doubtful), None)
+
+
+def _is_title(line: Line, header: Line, is_set_off: bool) -> bool:
+    """Return whether a line above a table is no row. `is_set_off` is for an empty line between."""
+    if len(line.names) == 1:
+        return is_set_off or line.start <= header.start
+    if any(map(is_number, header.names)):
+        return False
+    # Names for groups of columns have gaps between them.
+    if "" in line.cells[line.start : line.width]:
+        return True
+    is_prose = line.is_spaced and not header.is_spaced
+    has_figure = any(name[0].isdigit() for name in line.names)
+    return is_set_off and (is_prose or has_figure or line.width < header.width)
+
+
+def _row_of_another_table(header: Line, splittings: Sequence[Sequence[Line]]) -> Line | None:
+    """Return a line above that another delimiter splits into as many cells as this line."""
+    for lines in splittings:
+        count = len(lines[header.index].names)
+        for line in lines[: header.index] if count > 1 else ():
+            if len(line.names) == count and not line.is_spaced:
+                return line
     return None
 
 
 def _is_remark(line: Line) -> bool:
     """Return whether a line is a comment, a label with its value, or Excel's `sep=`."""
     first, *others = line.names
-    if first.startswith(("# ", "sep=")) and (line.is_spaced or not others):
-        return True
-    return first.endswith(":") and not any(name.endswith(":") for name in others)
+    if first.startswith(("# ", "sep=")):
+        return line.is_spaced or not others
+    return first.endswith(":") and len(others) == 1 and not others[0].endswith(":")
+
+
+def _is_wanted(name: str, columns: Sequence[str] | None) -> bool:
+    if columns is None:
+        return standard_name(name) is not None
+    return not missing_columns([name], columns)
 
 
 def _with_standard_names(candidates: list[tuple[Line, Line | None]]) -> Line:

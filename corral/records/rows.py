@@ -47,6 +47,9 @@ def records_in_rows(
             records.append(Record(line, fields=fields))
     if used and len(rows) > 1:
         _check_first_and_last(rows, records)
+    if header_line > 1 and records:
+        above = f"the lines above line {header_line}"
+        records[0] = replace(records[0], uncounted=(*records[0].uncounted, above))
     return records
 
 
@@ -117,4 +120,5 @@ def _has_numbers(rows: list[Row], index: int) -> bool:
 
 def _is_totals(cells: list[str]) -> bool:
     label, *others = filter(None, cells)
-    return bool(_TOTAL.fullmatch(label) and others) and all(map(is_number, others))
+    is_label = bool(_TOTAL.fullmatch(label)) and not label.islower()
+    return is_label and bool(others) and all(map(is_number, others))

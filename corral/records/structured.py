@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from corral.errors import quote
-from corral.records.columns import missing_columns
+from corral.records.columns import matching_columns, missing_columns
 from corral.records.exact_json import parse_decimal
 from corral.records.record import (
     Record,
@@ -47,7 +47,8 @@ def read_yaml(text: str, columns: Sequence[str] | None = None) -> list[Record]:
         records += _records_in(document, 1, columns, is_alone=len(documents) == 1)
     for record in records:
         for name, value in record.fields.items():
-            if columns is not None or standard_name(name):
+            is_used = matching_columns(name, columns) if columns else standard_name(name)
+            if is_used:
                 check_is_whole(value)
     return records
 

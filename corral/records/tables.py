@@ -23,6 +23,7 @@ def read_table(text: str, columns: Sequence[str] | None = None) -> Contents:
     else:
         rows = list(_rows(lines, header, csv.QUOTE_MINIMAL))
     records = records_in_rows(rows, columns, header.delimiter)
+    _check_joined_lines(lines, rows, header)
     return Contents(records, header.delimiter, is_table=True)
 
 
@@ -46,17 +47,26 @@ def _first_lines(lines: list[str], delimiter: str) -> Iterator[Line]:
 def _tab_separated_rows(lines: list[str], header: Line) -> list[Row]:
     """Read TSV with a spreadsheet's quotes, or else plain TSV, in which a quote is text."""
     try:
-        rows = list(_rows(lines, header, csv.QUOTE_MINIMAL))
+        return list(_rows(lines, header, csv.QUOTE_MINIMAL))
     except RecordError:
         return list(_rows(lines, header, csv.QUOTE_NONE))
+
+
+def _check_joined_lines(lines: list[str], rows: list[Row], header: Line) -> None:
+    """Refuse a row of several lines if a stray quote is likelier than a cell with line breaks."""
     ends = [line for line, _ in rows[1:]] + [len(lines) + 1]
     for (line, cells), end in zip(rows, ends, strict=True):
         written = [each for each in lines[line - 1 : end - 1] if each.strip()]
-        if len(written) > 1 and all(each.count("\t") == len(cells) - 1 for each in written):
+        if len(written) < 2:
+            continue
+        first, last = (each.split(header.delimiter) for each in (written[0], written[-1]))
+        # Text often holds a comma, and seldom a tab. So CSV must also number both lines.
+        are_numbered = first[0].isdecimal() and last[0].isdecimal()
+        if len(first) == len(last) == len(cells) > 1 and (header.delimiter == "\t" or are_numbered):
             raise RecordError.at(
                 line,
                 f"a quote joins this line and those up to line {end - 1} into one row, although "
-                "each looks like a row. Remove the quote, or save the file as CSV.",
+                "each looks like a row. Remove the quote, or save the file as a workbook.",
             )
     return rows
 

@@ -1,5 +1,6 @@
 """Reads records from a sheet of an Excel or OpenDocument workbook."""
 
+import contextlib
 import io
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from python_calamine import (
     CalamineSheet,
     CalamineWorkbook,
     CellError,
+    MergedCellsNotSupported,
     PasswordError,
     SheetVisibleEnum,
 )
@@ -58,15 +60,19 @@ def _read_sheets(content: bytes, wanted: str | None) -> dict[str, list[Row]]:
     """Return the rows of the wanted sheet, or else of each that is visible and has any."""
     try:
         with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
-            sheets = [
-                book.get_sheet_by_name(name, load_merged_cells=False)
-                for name in _sheet_names(book, wanted)
-            ]
+            sheets = [_sheet(book, name) for name in _sheet_names(book, wanted)]
             return {sheet.name: _rows(sheet) for sheet in sheets if sheet.end}
     except PasswordError as error:
         raise RecordError("it is locked with a password. Save a copy without one.") from error
     except (CalamineError, OSError) as error:
         raise RecordError(f"it cannot be read as a workbook: {first_line(error)}") from error
+
+
+def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _sheet_names(book: CalamineWorkbook, wanted: str | None) -> list[str]:
@@ -89,6 +95,10 @@ def _rows(sheet: CalamineSheet) -> list[Row]:
             "its table, or save it as CSV."
         )
     rows: Any = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    with contextlib.suppress(MergedCellsNotSupported):
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+            for row in rows[top + 1 : bottom + 1] if left <= last_column else ():
+                row[left] = rows[top][left]  # A cell that spans rows belongs to each of them.
     return [(line, list(map(_cell_text, row))) for line, row in enumerate(rows, 1)]
 
 
@@ -99,7 +109,7 @@ def _cell_text(value: object) -> str:
             return with_unix_line_ends(value).strip()
         case bool():
             return str(value).upper()
-        case float() if value.is_integer() and abs(value) < 2**63:
+        case float() if value.is_integer() and abs(value) < 2**53:
             return str(int(value))
         case float():
             return format(value, ".15g")  # A spreadsheet shows no more digits.

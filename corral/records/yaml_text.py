@@ -13,6 +13,8 @@ _MOST_GROWTH, _FREE_GROWTH, _NODE_SIZE = 10, 10_000_000, 16
 _NULLS = ("null", "Null", "NULL", "~")
 # A comment is set off by two spaces before its sign and one after. Anything less may be text.
 _MAYBE_TEXT = re.compile(r" #.*| ++#\S.*")
+_NEXT_LINE = re.compile(r" *+\n( ++)(#\S.*)")
+_INDENT = re.compile(r"[ -]{0,200}")
 
 
 class _Mapping(dict[str, Any]):
@@ -108,7 +110,15 @@ class _TextLoader(yaml.BaseLoader):
         if node.tag.startswith("!"):
             return str(node.tag)
         comment = _MAYBE_TEXT.match(self._text, node.end_mark.index)
-        return comment[0].strip() if comment else ""
+        if comment:
+            return comment[0].strip()
+        # A text that was wrapped goes on under itself, and a comment stands under the key.
+        wrapped = _NEXT_LINE.match(self._text, node.end_mark.index)
+        line_start = node.start_mark.index - node.start_mark.column
+        indent = _INDENT.match(self._text, line_start)
+        if wrapped and indent and len(wrapped[1]) > len(indent[0]):
+            return wrapped[2]
+        return ""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = _Mapping()

@@ -25,7 +25,7 @@ def postgres_engine(url: str, timeout_seconds: int) -> AsyncEngine:
         raise _invalid_url()
     # Without these, a query would wait for a quarter of an hour on a network that has gone.
     defaults = {"keepalives_idle": timeout_seconds, "tcp_user_timeout": 2000 * timeout_seconds}
-    parameters: dict[str, Any] = defaults | stated
+    parameters: dict[str, Any] = defaults | stated | {"client_encoding": "utf8"}
     if stated.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system":
         _use_system_certificates()
 

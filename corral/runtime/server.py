@@ -61,7 +61,9 @@ class Listener:
         with contextlib.suppress(ValueError):
             ipaddress.ip_address(self.settings.host or "0.0.0.0")
             return access
-        return replace(access, allowed_host=[*access.allowed_host, self.settings.host])
+        # With its port, because another program's pages may come from another port.
+        own = f"{self.settings.host}:{self.socket.getsockname()[1]}"
+        return replace(access, allowed_host=[*access.allowed_host, own])
 
     def _url(self, for_any_address: str) -> str:
         host, port = self.socket.getsockname()[:2]

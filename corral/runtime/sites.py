@@ -32,6 +32,7 @@ class SitePolicy:
     ) -> None:
         self._is_open = access.no_auth
         self._hosts = set(map(_allowed_name, access.allowed_host))
+        self._proxies = {value.strip().lower() for value in access.allowed_host}
         if access.no_auth:
             self._hosts.add(socket.gethostname().lower())
         self._origins = {origin.rstrip("/").lower() for origin in cors_origins}
@@ -75,7 +76,7 @@ class SitePolicy:
             return False
         # A proxy may have replaced the Host, and the page then has the proxy's name.
         authority = origin.partition("://")[2]
-        return not authority or (authority != host and authority not in self._hosts)
+        return not authority or (authority != host and authority not in self._proxies)
 
 
 def _name_in(authority: str) -> str:

@@ -190,4 +190,8 @@ class _Reply:
 def _duration(seconds: int) -> str:
     """Return a time as OpenAI's headers spell it, such as `59s`, `6m0s` or `1h0m5s`."""
     hours, minutes = divmod(seconds // 60, 60)
-    return f"{hours}h" * bool(hours) + f"{minutes}m" * (seconds >= 60) + f"{seconds % 60}s"
+    if hours:
+        return f"{hours}h{minutes}m{seconds % 60}s"
+    if minutes:
+        return f"{minutes}m{seconds % 60}s"
+    return f"{seconds}s"

@@ -85,6 +85,8 @@ def apps_of(tmp_path):
             MODEL + "    name: a\n      cpus:2\n",
             "line 4: this would go on with the value in line 3",
         ),
+        (MODEL + "    stop_id: [128,009]\n", "line 3: 009 looks like thousands"),
+        (MODEL + "    drain_seconds: 1.800\n", "line 3: 1.800 looks like thousands"),
         (MODEL + "    model: c/d\n", "line 3: model is given twice. Is a dash missing"),
         (MODEL + "    cpus: 1\n\tgpus: 1\n", "line 4: .* a tab"),
         (MODEL + "    name: !env NAME\n", "line 3: .* put it in quotes"),

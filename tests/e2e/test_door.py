@@ -11,17 +11,21 @@ from urllib.parse import urlsplit
 import gradio
 import httpx
 import pytest
+from starlette.datastructures import Headers
 from starlette.routing import Mount
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from corral.controller.app import create_app as create_controller
 from corral.controller.store import MemoryStore
+from corral.errors import OriginForbidden
 from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
 from corral.protocol.wire import LINK_PATH
+from corral.runtime.server import listen
+from corral.runtime.sites import SitePolicy
 from corral.runtime.threads import ThreadPools
-from corral.settings import GatewaySettings, WorkerSettings
+from corral.settings import AccessSettings, GatewaySettings, ServerSettings, WorkerSettings
 from corral.webui.routes import script_routes
 from corral.workers.link import LinkServer
 from harness.api import Api
@@ -292,3 +296,13 @@ def test_the_documented_backup_is_private(tmp_path):
             assert backup.popen.wait(60) == 0, backup.output
     (copy,) = tmp_path.glob("*.db")
     assert b"private" in copy.read_bytes() and stat.S_IMODE(copy.stat().st_mode) == 0o600
+
+
+def test_a_servers_own_name_lets_no_page_of_another_port_in():
+    listener = listen(0, ServerSettings(host="localhost"))
+    with listener.socket:
+        policy = SitePolicy(listener.with_own_name(AccessSettings()))
+        host = f"localhost:{listener.socket.getsockname()[1]}"
+    policy.check(Headers({"host": host, "origin": f"http://{host}"}))
+    with pytest.raises(OriginForbidden):
+        policy.check(Headers({"host": host, "origin": "http://localhost"}))

@@ -27,7 +27,7 @@ def test_only_settings_that_change_answers_change_the_revision(tiny):
     def revision(**flags):
         return files.served_profile(from_flat(WorkerSettings, flags)).revision
 
-    speed = ["max_num_seqs=4", "kv-cache-dtype=auto"]
+    speed = ["max_num_seqs=4", "kv-cache-dtype=auto", "load_format=safetensors"]
     assert revision(engine="vllm", dtype="bfloat16", engine_arg=speed) == revision(engine="hf")
     arguments = ["quantization=fp8", "kv-cache-dtype=fp8", "hf_overrides.rope_theta=1"]
     others = [revision(engine_arg=[each]) for each in arguments]

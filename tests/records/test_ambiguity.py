@@ -20,6 +20,12 @@ TSV = 'question\tanswer\r\nWhy, 🦩?\t"It eats\nshrimp; lots."\r\nGröße?\tno\
         "Id:,Kind:,Review text:\nA,review,Good.\nB,complaint,Slow.\n",
         "Reviews\n\nkind,Review text\nreview,Good.\ncomplaint,Slow.\n",
         "Review text\nCold.\nreview\nSlow.\n",
+        "Review text\nCold.\n\nreview\nSlow.\n",
+        "name,Review text,\nAnn,complaint,\nBob,review,urgent\nCy,complaint,x\n",
+        ",Review text\nAnn,review\nBob,complaint\n",
+        "Name:,Kind,Review text\nAnn,review,Good\nBob,complaint,Slow\n",
+        "name, kind, Review text\nAnn,review,Good\nBob,complaint,Slow\n",
+        "id;kind;Review text\n1;complaint;Cold\n2;x;Bad, review, meh\n3;x;a, b, c\n",
     ],
 )
 def test_a_row_is_never_taken_for_the_header(text):
@@ -36,6 +42,18 @@ def test_a_row_is_never_taken_for_the_header(text):
 def test_titles_are_skipped(titles):
     assert chats("a.csv", titles + CSV) == CHATS
     assert len(read_records("a.csv", f"{titles}\ntext\none\ntwo\n".encode())) == 2
+
+
+def test_a_title_that_fills_its_row_is_skipped_and_named():
+    (record,) = read_records("a.csv", b"Exported,2026-01-01\n\nid,text\n1,Hi\n")
+    assert (record.text, record.uncounted) == ("Hi", ("id", "the lines above line 3"))
+
+
+def test_what_only_resembles_a_trap_is_read():
+    faq = b"# FAQ\n\n| Question | Answer |\n| --- | --- |\n| Why? | So. |\n"
+    assert [len(read_records(name, faq)) for name in ("faq.md", "faq.txt")] == [1, 1]
+    assert len(read_records("a.csv", b"word,count\napple,3\nsum,8\n", columns=["word"])) == 2
+    assert read_records("a.yaml", b"- id: 1 # first\n  q: x\n  #a: y\n", columns=["q"])
 
 
 def test_a_row_of_names_for_groups_of_columns_is_a_title():
@@ -81,6 +99,10 @@ seed_examples:
         ("a.csv", "q,a,points\nWhy?,So.,2\nHow?,Thus.,3\nTotal,,5\n", "line 4: .* totals"),
         ("a.csv", "q,a,points\n,kg,%\nWhy?,1,2\nHow?,3,4\n", "line 2: .* units"),
         ("a.tsv", 'q\ta\nOne\t"big\nTwo\tsmall\nThree\t5"\n', "line 2: a quote joins .* line 4"),
+        ("a.tsv", 'id\ttext\tn\n1\t"Hi\t3\n2\tall\n3\t12"\t4\n', "line 2: a quote joins"),
+        ("a.csv", 'id,text\n1,"Hello\n2,world\n3,12"\n', "line 2: a quote joins"),
+        ("a.yaml", "- question: Is issue\n    #12 done?\n  answer: b", 'line 1: .* "#12 done'),
+        ("a.txt", "你好世界".encode("utf-16-le"), "line 1: .* UTF-16"),
         ("a.txt", TSV, "line 2: .* --format csv"),
         ("a.txt", "x\ty\n1\t2\n".encode("utf-16"), "line 1: no header"),
         ("a.yaml", "- answer: So.\n  question: What is issue #12?", 'line 2: .* "#12\\?"'),

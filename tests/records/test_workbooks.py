@@ -1,5 +1,7 @@
+import io
 from datetime import date, datetime
 
+import openpyxl
 import pytest
 
 from corral.records import RecordError, read_records
@@ -9,15 +11,19 @@ from tests.support.workbooks import workbook
 
 ROWS = [["question", "answer"], ["Why, 🦩?", "It eats\nshrimp; lots."], [], [" Größe?", "no"]]
 
-pytestmark = pytest.mark.parametrize("ending", [".xlsx", ".ods"])
+
+@pytest.fixture(params=[".xlsx", ".ods"])
+def ending(request):
+    return request.param
 
 
 def test_a_workbook_gives_the_records_of_its_csv(ending):
     moved = [[], ["Birds, 2026"], [], *([None, *row] for row in ROWS)]
     content = workbook(ending, {"Notes": [["Made by", "Ann"]], "Empty": [], "Birds": moved})
     assert chats(f"a{ending.upper()}", content) == CHATS
+    left_out = "the lines above line 4", 'the sheet "Notes"'
     first, second = read_records(f"a{ending}", content)
-    assert (first.line, second.line, first.uncounted) == (5, 7, ('the sheet "Notes"',))
+    assert (first.line, second.line, first.uncounted) == (5, 7, left_out)
 
 
 def test_cells_are_the_text_that_their_user_saw(ending):
@@ -32,6 +38,14 @@ def test_cells_are_the_text_that_their_user_saw(ending):
     }
     content = workbook(ending, {"A": [["text"], *([value] for value in values.values())]})
     assert [record.text for record in read_records(f"a{ending}", content)] == list(values)
+
+
+def test_a_cell_that_spans_rows_belongs_to_each():
+    rows = [["context", "question"], ["Birds.", "Why?"], [None, "How?"]]
+    book, file = openpyxl.load_workbook(io.BytesIO(workbook(".xlsx", {"A": rows}))), io.BytesIO()
+    book.active.merge_cells("A2:A3")
+    book.save(file)
+    assert read_records("a.xlsx", file.getvalue())[1].text == "Birds.\n\nHow?"
 
 
 def test_of_two_sheets_with_records_one_must_be_chosen(ending):

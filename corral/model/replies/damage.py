@@ -4,6 +4,8 @@ A string may hold markers, as a file about this very format does. It is doubted 
 in another call would have given the same text. A doubted call is reported as broken.
 """
 
+from dataclasses import dataclass
+
 import regex
 
 from corral.model.replies.formats import KEY, TAG, CallFormat, Parameters
@@ -12,8 +14,28 @@ from corral.model.replies.patterns import Patterns, any_of
 _TAG_NAME = regex.compile(r"</?([^\s=>]+)")
 _BEFORE_A_STRING = tuple(",:=[]{}()")
 _STRAY_IN_KEY = regex.compile(
-    r"""^[^\w$@#]|[<>{}(),='"]|[:\[]$|^[^\[]*\]|:(?:true|false|null|-?\d)"""
+    r"""
+      <[^<>]*> | ><                         # a tag
+    | ^[:\[] | [:\[]$ | ^[^\[]*\]            # a colon or a bracket of the key's neighbours
+    | :(?:true|false|null|-?\d++):?\p{L}    # a value and the next key, whose comma is lost
+    """,
+    regex.VERBOSE,
 )
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The names of what a string of one call could have run on into."""
+
+    absent: tuple[str, ...]
+    """The parameters that the function lists and the call lacks."""
+    is_open: bool
+    """The function takes parameters of any name, so the call could lack any."""
+    functions: tuple[str, ...]
+
+    @property
+    def may_lack_any(self) -> bool:
+        return self.is_open or bool(self.absent)
 
 
 def precedes_a_string(text: str) -> bool:
@@ -37,23 +59,32 @@ class QuotedStrings:
 
     def __init__(self, parameters: Parameters, patterns: Patterns) -> None:
         assert parameters.string
-        self._quote = patterns.symbols.encode(parameters.string.closer)
-        self._between = parameters.between
-        self._sign = parameters.string.opener.removesuffix(parameters.string.closer)
+        self._quote = quote = patterns.symbols.encode(parameters.string.closer)
+        sign = regex.escape(parameters.string.opener.removesuffix(parameters.string.closer))
+        # The end of a string and the next key, with one of the signs around that key damaged.
+        self._next_key = regex.compile(
+            rf"{quote}(?:,\s?(?P<key>\w[\w.-]{{0,63}}+)(?:{sign}|\W?{quote})"
+            rf"|\W{{0,2}}(?P<key>\w[\w.-]{{0,63}}+){sign})"
+        )
 
-    def is_doubtful(self, text: str, absent: set[str], functions: set[str]) -> bool:
-        """`absent` has the function's parameters that the call does not give."""
-        before, quote, _ = text.rpartition(self._quote)
-        if not quote:
+    def is_doubtful(self, text: str, neighbours: Neighbours) -> bool:
+        quote = self._quote
+        if quote not in text:
             return False
         if has_doubled_quote(text, quote):
             return True
+        for found in self._next_key.finditer(text, overlapped=True):
+            if neighbours.is_open or found["key"] in neighbours.absent:
+                return True
         # A string that has run on ends where a later one does, and so holds that one's opener.
-        names = tuple(absent | functions)
-        is_opener = precedes_a_string(before) or before.rstrip().endswith(names)
-        if is_opener and (text.count(quote) % 2 or any(name in before for name in names)):
-            return True
-        return any(quote + self._between + name + self._sign in text for name in absent)
+        before_first, before_last = text.partition(quote)[0], text.rpartition(quote)[0]
+        if not precedes_a_string(before_last):
+            return before_last.rstrip().endswith(neighbours.absent)
+        return (
+            text.count(quote) % 2 == 1
+            or not precedes_a_string(before_first)
+            or any(name in before_last for name in (*neighbours.absent, *neighbours.functions))
+        )
 
 
 class TaggedStrings:
@@ -73,9 +104,8 @@ class TaggedStrings:
         closing = _any_tag(opening + string.closer + form.closer, patterns)
         self._last_tag = regex.compile(rf"(?r)({closing})\s*+")
 
-    def is_doubtful(self, text: str, absent: set[str], functions: set[str]) -> bool:
-        """`absent` has the function's parameters that the call does not give."""
-        return self._has_stray_tag(text) or self._has_neighbour(text, absent)
+    def is_doubtful(self, text: str, neighbours: Neighbours) -> bool:
+        return self._has_stray_tag(text) or self._has_neighbour(text, neighbours)
 
     def _has_stray_tag(self, text: str) -> bool:
         """Return whether the text begins or ends with a tag of the format that has no partner."""
@@ -84,16 +114,19 @@ class TaggedStrings:
                 return True
         return False
 
-    def _has_neighbour(self, text: str, absent: set[str]) -> bool:
+    def _has_neighbour(self, text: str, neighbours: Neighbours) -> bool:
         """Return whether the text holds the start of another parameter, or its own end."""
         last_closer = text.rfind(self._closer)
         for key in self._key.finditer(text, overlapped=True):
+            if neighbours.is_open or key["key"] in neighbours.absent:
+                return True
             is_in_place = text.endswith("\n", 0, key.start()) or not self._starts_lines
-            if key["key"] in absent or (is_in_place and key.start() > last_closer):
+            if is_in_place and key.start() > last_closer:
                 return True
         before, end, after = text.partition(self._end)
-        is_in_place = bool(end) and after.startswith((self._between, *absent))
-        return bool(absent) and is_in_place and not _has_partner(self._closer, before)
+        if not (end and neighbours.may_lack_any) or _has_partner(self._closer, before):
+            return False
+        return neighbours.is_open or after.startswith((self._between, *neighbours.absent))
 
 
 def _any_tag(layout: str, patterns: Patterns) -> str:

@@ -4,13 +4,19 @@ import json
 import re
 from typing import Any
 
-from corral.model.replies.damage import QuotedStrings, TaggedStrings, is_doubtful_key
+from corral.model.replies.damage import Neighbours, QuotedStrings, TaggedStrings, is_doubtful_key
 from corral.model.replies.formats import KEY, TAG, CallFormat, Markers, Parameters
 from corral.model.replies.literals import SCALAR, VALUE_AHEAD, LiteralReader
 from corral.model.replies.patterns import END, LAYOUT, Patterns, ahead, any_of
 from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write
 from corral.model.replies.symbols import STOPPED
-from corral.model.replies.value_types import Allowed, allowed_for, listed_keys, type_of
+from corral.model.replies.value_types import (
+    Allowed,
+    allowed_for,
+    listed_keys,
+    takes_any_key,
+    type_of,
+)
 
 _BRACKET = Pattern(rf"{LAYOUT}(?:(?P<array>\[)|\{{)")
 _STRUCTURE = re.compile(r"[\[\]{}]")
@@ -47,8 +53,10 @@ class ParameterReader:
         next_call, call_end = _after_parameters(form, patterns)
         last_comma = f"(?:{LAYOUT},)?" if "," in parameters.between else ""
         call_end = last_comma + call_end
-        if string and TAG.match(string.opener):  # No call ends where a key's own end follows.
-            call_end += rf"(?![^<>\n]{{1,256}}+{patterns.marker(string.opener)})"
+        if string and isinstance(self._judge, TaggedStrings):
+            # No call ends where the rest of a parameter follows.
+            tags = [each for each in (string.opener, string.closer) if TAG.match(each.strip())]
+            call_end += rf"(?![^<>]{{1,256}}+{any_of(map(patterns.marker, tags))})"
         follow = f"(?={keys(parameters.between)}|(?P<last>{call_end}|{LAYOUT}{END}))"
         string_end = closed = patterns.closer(string.closer) + follow if string else "(*FAIL)"
         # A model may leave out the last closing tag. Only a quote can show a string's end.
@@ -86,9 +94,10 @@ class ParameterReader:
                 texts[key] = yield from self._other(scanner, write)
         if not (yield from scanner.take(self._call_end)):
             raise Malformed
-        absent = listed - texts.keys()
+        absent = tuple(listed - texts.keys())
+        neighbours = Neighbours(absent, takes_any_key(schema), tuple(functions))
         for text in texts.values():
-            if self._judge and self._judge.is_doubtful(text, absent, functions):
+            if self._judge and self._judge.is_doubtful(text, neighbours):
                 raise Malformed
         write("}")
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from typing import Literal
 
 import regex
@@ -188,22 +187,19 @@ class ReplyParser:
         yield from scanner.take(syntax.after_reasoning if is_constrained else _LINE_BREAKS)
 
     def _add_last_calls(self, reasoning: str) -> None:
-        """Take the calls from the reasoning of a turn that has nothing else.
+        """Take the calls that end the reasoning of a turn that has nothing else.
 
-        Of several runs of calls, only the last counts, and only if it ends the turn.
+        A call that further words follow is a draft, which the model may have rejected.
         """
         expected = replace(self._expected, start="text", may_reason=False, streams_calls=False)
         parser = ReplyParser(self._syntax, expected)
-        pieces = parser.feed(reasoning) + parser.end(cut=False)
-        pieces = [each for each in pieces if each.kind != "text" or each.text.strip()]
-        runs = [list(run) for _, run in groupby(pieces, key=lambda each: each.kind == "text")]
-        call_runs = [run for run in runs if run[0].kind == "call"]
-        if not call_runs or (len(call_runs) > 1 and call_runs[-1] is not runs[-1]):
-            self._add_reasoning(reasoning)
-            return
-        calls = call_runs[-1]
-        after = "" if calls is runs[-1] else reasoning[runs[-1][0].start :]
-        self._add_reasoning(reasoning[: calls[0].start] + after)
+        calls: list[Piece] = []
+        for piece in parser.feed(reasoning) + parser.end(cut=False):
+            if piece.kind != "text":
+                calls.append(piece)
+            elif piece.text.strip():
+                calls.clear()
+        self._add_reasoning(reasoning[: calls[0].start] if calls else reasoning)
         self._pieces += calls
 
     def _text(self) -> Reading[None]:

@@ -50,6 +50,15 @@ def listed_keys(root: dict[str, Any] | None) -> set[str]:
     return {key for each in objects for key in each["properties"]}
 
 
+def takes_any_key(root: dict[str, Any] | None) -> bool:
+    """Return whether a schema expects parameters that it does not name."""
+    if not listed_keys(root):
+        return True
+    keywords = "additionalProperties", "patternProperties"
+    values = (each.get(keyword) for each in _branches([root], root) for keyword in keywords)
+    return any(value not in (None, False) for value in values)
+
+
 def referred(root: Any, reference: Any) -> Any:
     """Return what a `$ref` within the schema points to, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):

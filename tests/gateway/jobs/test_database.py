@@ -64,6 +64,11 @@ def test_a_url_means_what_it_means_to_psql(postgres, postgres_url, tmp_path, mon
         postgres.start()
 
 
+def test_a_database_without_an_encoding_keeps_any_text(postgres):
+    url = postgres.new_database("ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    assert sql(url, "SELECT 'Größe'") == [("Größe",)]
+
+
 def test_behind_a_pooler_jobs_run_and_locks_are_bounded(postgres, postgres_url):
     def lock_timeout(connection):
         return connection.scalar(text("SHOW idle_in_transaction_session_timeout"))

@@ -6,7 +6,15 @@ import re
 
 import pytest
 
-from tests.gateway.output.test_formats import QUESTION, TOOLS, format_of, read, turn_of, written
+from tests.gateway.output.test_formats import (
+    NOTE,
+    QUESTION,
+    TOOLS,
+    format_of,
+    read,
+    turn_of,
+    written,
+)
 from tests.support.dialogues import object_of, tool
 from tests.support.families import CALLERS, KINDS, family
 
@@ -17,7 +25,7 @@ VALUES = {
     "data": [{"a": "Cd", "b": ["Ef", "Gh"]}, {"a": {"b": 1}}],
     "done": [True],
     "list": [["Ij", 4, "Kl"], [{"a": 5}, {"b": "Mn"}]],
-    "title": ["Op qr"],
+    "title": ["Op qr", "-x y."],
 }
 
 
@@ -59,13 +67,22 @@ def whole_calls(kin, reply, cuts=(), tools=TOOLS):
     return whole, finish
 
 
+# They list no strings, so that any name could be that of a parameter which is missing.
+OPEN = {key: NOTE["properties"][key] for key in ("count", "data", "done", "list")}
+OPEN_TOOLS = [
+    tool("write_note", {"properties": OPEN, "additionalProperties": {"type": "string"}}),
+    tool("write", {"properties": OPEN, "patternProperties": {"": {"type": "string"}}}),
+]
+
+
 @pytest.mark.parametrize("name", CALLERS)
-def test_no_damage_to_a_marker_gives_a_call_that_was_not_meant(name):
-    kin, chance, wrong = family(name), random.Random(name), []
-    for _ in range(4):
+@pytest.mark.parametrize("tools", [TOOLS, OPEN_TOOLS], ids=["listed", "open"])
+def test_no_damage_to_a_marker_gives_a_call_that_was_not_meant(name, tools):
+    kin, chance, wrong = family(name), random.Random(f"{name} {len(tools)}"), []
+    for _ in range(3):
         calls = some_calls(chance, kin.habits.most_calls)
-        for reply in damaged(kin.reply(QUESTION, turn_of(calls=calls), TOOLS), chance):
-            found, _ = whole_calls(kin, reply, cuts=[chance.randrange(999)])
+        for reply in damaged(kin.reply(QUESTION, turn_of(calls=calls), tools), chance):
+            found, _ = whole_calls(kin, reply, [chance.randrange(999)], tools)
             wrong += [(reply, each) for each in found if each not in calls]
     assert wrong == []
 
@@ -96,6 +113,15 @@ def test_a_file_that_holds_markers_is_no_damage(name, content):
     assert found == ([("save", arguments)], "tool_calls")
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_keys_with_signs_are_no_damage(name):
+    keys = ["/api/users", ".", "*.py", "-v", "localhost:8080", "10:30", "+1", "😀", "page[size]"]
+    arguments = {"data": dict.fromkeys([*keys, "Price (USD)", "a=b", ">="], "x")}
+    arguments |= dict.fromkeys(["-v", "/p"], "y")
+    found = whole_calls(family(name), written(family(name), arguments))
+    assert found == ([("write_note", arguments)], "tool_calls")
+
+
 def test_a_string_that_its_format_cannot_carry_breaks_the_call():
     kin = family("lfm2_5")
     assert whole_calls(kin, written(kin, {"body": "open('a', mode='w')"})) == ([], "length")
@@ -111,7 +137,8 @@ DRAFT = CALL.replace("1", "2")
     [
         (f"Hm.\n\n{CALL}\n", "Hm.", "", 1),
         (f"Hm.\n\n{CALL}\n{CALL}\n</think>\n\n", "Hm.", "", 2),
-        (f"Hm.\n{CALL}So.\n</think>", "Hm.So.", "", 1),
+        (f"Hm.\n{CALL}\nNo.\n</think>", f"Hm.\n{CALL}\nNo.", "", 0),
+        (f"{DRAFT}\n{CALL[:50]}", f"{DRAFT}\n{CALL[:50]}", "", 0),
         (f"{DRAFT} No.\n{CALL}", f"{DRAFT} No.", "", 1),
         (f"{DRAFT} Or {CALL} No.", f"{DRAFT} Or {CALL} No.", "", 0),
         (f"Hm.\n{DRAFT}\n</think>\n\nNo.", f"Hm.\n{DRAFT}", "No.", 0),
