@@ -167,7 +167,9 @@ class Trial:
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
             ids = torch.tensor([self._prompts[1]], device=self.device)
-            self._model(input_ids=ids, use_cache=True)
+            # A checkpoint's own code may not know today's caches, and still run packed.
+            with contextlib.suppress(Exception):
+                self._model(input_ids=ids, use_cache=True)
         return "its attention takes the positions of tokens from its cache" if was_asked else None
 
     def _has_window(self) -> bool:
