@@ -5,6 +5,7 @@ memory and saves every second. One that has company saves and reads for each dec
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -36,7 +37,7 @@ class DatabaseCounts:
         self._saving = asyncio.Lock()
         self._is_restored = False
         self._joining: asyncio.Task[None] | None = None
-        self._last_exchange = 0.0
+        self._last_exchange = -math.inf
         self.has_company = False
 
     def total(self, count: Count) -> Spent:
