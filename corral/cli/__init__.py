@@ -4,10 +4,11 @@ import contextlib
 import gc
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from corral import __version__
 from corral.cli import (
     batch,
     bench,
@@ -59,6 +60,21 @@ register(
     cluster.down,
 )
 register(app, describe.describe, hidden=True)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        show(f"corral {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> NoReturn:

@@ -10,6 +10,7 @@ import typer
 import uvloop
 
 from corral.cli.flags import Port
+from corral.cli.printing import show
 from corral.errors import SetupError
 from corral.settings import (
     DEFAULT_MODEL,
@@ -54,6 +55,10 @@ def serve(
     controller_port: Annotated[
         int, typer.Option(min=0, max=65535, help="Their port; 0 takes a free one.")
     ] = 0,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Check a cluster file and its models, and start nothing."),
+    ] = False,
 ) -> None:
     """Run a controller, workers and a gateway on this machine."""
     # A cluster file fills in only the settings that were not given here.
@@ -65,6 +70,8 @@ def serve(
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]
     memory = _parse_size(max_memory) if max_memory else None
     if not any(map(_is_cluster_file, models)):
+        if check:
+            raise SetupError("--check is for a cluster file. For a model, run corral inspect.")
         _serve_models(models, replicas, worker, flags, memory)
     elif len(models) == 1:
         _serve_file(Path(models[0]).expanduser(), flags, memory)
@@ -110,6 +117,7 @@ def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> No
     from corral.cli.terminal import set_up_logging
     from corral.deploy.cluster_file import read_cluster_file
     from corral.deploy.sections import ClusterFile
+    from corral.gateway.accounts.keyring import Keyring
     from corral.runtime.files import stamp_of
 
     if single := [name for name in (*_OF_ONE_MODEL, "replicas") if name in flags]:
@@ -121,6 +129,14 @@ def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> No
     stamp, first = stamp_of(path), read_cluster_file(path)
     options = Options.combine(flags, first)
     set_up_logging(as_json=options.server.log_format == "json")
+
+    if flags.get("check"):
+        warn_of_unused_keys(first)
+        Keyring(options.gateway)
+        planning = plans_of_file(first.models, defaults, max_memory or first.max_memory, {})
+        names = [name for plan in uvloop.run(planning) for name in plan.names]
+        show(f"{path} is valid. It serves: {', '.join(names)}")
+        return
 
     async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
         async def apply(cluster: ClusterFile) -> None:

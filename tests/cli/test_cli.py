@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import shutil
@@ -186,3 +187,7 @@ def test_chat_has_line_editing_and_history_and_ctrl_c_stops_one_answer(scripted)
         models.SMOL, [{"role": r, "content": c} for r, c in turns]
     )
     assert terminal.exitstatus == 0
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert run("--version").stdout == f"corral {importlib.metadata.version('corral')}\n"

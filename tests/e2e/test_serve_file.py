@@ -12,7 +12,7 @@ import yaml
 
 from harness.adapters import make_adapter
 from harness.cluster import ready, recited
-from harness.processes import Process, wait_until
+from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.fleets import (
     ON_DEMAND,
@@ -192,3 +192,15 @@ def test_a_wrong_command_is_refused(tmp_path, flags, words):
     write(path := tmp_path / "fleet.yaml", [SYNTHETIC])
     with Process("serve", path, *flags, program=Forked) as process:
         assert process.popen.wait(60) == 2 and words in process.output
+
+
+def test_check_reads_the_file_its_keys_and_its_models_and_starts_nothing(tmp_path):
+    def check(text):
+        (tmp_path / "fleet.yaml").write_text(text)
+        return run("serve", "fleet.yaml", "--check", cwd=tmp_path)
+
+    valid = f"models:\n  - {{model: {models.SMOL}, name: [a, b], engine: synthetic}}\n"
+    assert check(valid).stdout == "fleet.yaml is valid. It serves: a, b\n"
+    too_long = check(valid.replace("}", ", max_context: 99999}"))
+    assert too_long.returncode == 2 and "a cannot be served" in too_long.stderr
+    assert "gone.yaml" in check(valid + "gateway: {keys: gone.yaml}\n").stderr
