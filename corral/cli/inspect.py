@@ -79,7 +79,7 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     refusal = preflight.refusal(profile)
     model = Model(profile)
     tokenizer, sample, tools, reply_format = model.tokenizer, None, None, None
-    if model.has_template:
+    if model.can_chat:
         turns = (
             Message("system", "Be brief."),
             Message("user", "Hello!"),

@@ -3,6 +3,7 @@
 An adapter is served with its base's template, tokenizer and stop ids.
 """
 
+import logging
 from typing import Any
 
 from corral.errors import InvalidRequest
@@ -12,6 +13,8 @@ from corral.model.template import Budget, Template
 from corral.model.tokenizer import load_tokenizer
 from corral.protocol.profile import Profile
 from corral.settings import Limits
+
+log = logging.getLogger(__name__)
 
 _QUESTION = {"role": "user", "content": "Hi"}
 _CHATS = (
@@ -28,6 +31,11 @@ _TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "F", "parameters": _PARAMETERS},
 }
+_OPTIONS: tuple[dict[str, Any], ...] = (
+    {"tools": None},
+    {"tools": [_TOOL]},
+    {"tools": None, "enable_thinking": False},
+)
 
 
 def check_prompts(adapter: Checkpoint, profile: Profile) -> None:
@@ -39,10 +47,13 @@ def check_prompts(adapter: Checkpoint, profile: Profile) -> None:
         own = (adapter.folder / "chat_template.jinja").read_text("utf-8", errors="replace")
     if isinstance(own, list):
         own = next((each.get("template") for each in own if each.get("name") == "default"), None)
-    # With --chat-template the user has chosen, and without any template a chat is refused.
-    if not (own and profile.chat_template and profile.template_origin == "checkpoint"):
+    if not (own and profile.chat_template):  # Without any template, a chat is refused.
         return
-    if _prompts(own, profile) != _prompts(profile.chat_template, profile):
+    if _prompts(own, profile) == _prompts(profile.chat_template, profile):
+        return
+    if profile.template_origin != "checkpoint":
+        log.warning("%s has a template of its own, which --chat-template replaces", adapter.model)
+    else:
         raise AdapterError(
             "it comes with a chat template that writes other prompts than the model's. Choose one "
             "for the model and all its adapters with --chat-template, or give the adapter a "
@@ -76,9 +87,9 @@ def _prompts(source: str, profile: Profile) -> list[str | None]:
     """Return what a template writes for some ordinary chats, with None for one that it refuses."""
     template = Template(source, profile.template_tokens)
     prompts: list[str | None] = []
-    for tools in (None, [_TOOL]):
+    for options in _OPTIONS:
         for messages in _CHATS:
-            variables = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+            variables = {"messages": messages, "add_generation_prompt": True, **options}
             try:
                 prompts.append(template.render(Budget(Limits()), variables))
             except InvalidRequest:

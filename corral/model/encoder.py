@@ -116,8 +116,8 @@ class Encoder:
             start = frame.before + joined(self.text_parts(purpose.prompt.rstrip()))
         return not purpose.prompt or ids[: len(start)] == start
 
-    def foreign_trait(self, ids: list[int], frame: Frame) -> str | None:
-        """Describe what shows that these ids are another tokenizer's, if anything does."""
+    def foreign_trait(self, ids: list[int], frame: Frame, *, is_vouched_for: bool) -> str | None:
+        """Describe why these ids may be another tokenizer's, if they may."""
         tokenizer = self._tokenizer
         if min(ids) < 0 or max(ids) >= len(tokenizer):
             stray = next(token_id for token_id in ids if not 0 <= token_id < len(tokenizer))
@@ -131,8 +131,15 @@ class Encoder:
         if not is_framed:
             pieces = " ".join(map(tokenizer.piece, dict.fromkeys(marks)))
             return f"lacks the tokens that this model has around every text, {pieces}"
-        # One special token, or none, may be there by chance.
-        if len(marks) < 2 and not self._is_own_split(ids):
+        if is_vouched_for:
+            return None
+        if not marks:
+            return (
+                "is token ids, and this model has no special tokens by which to know its own. "
+                "If they are its own, add own_token_ids: true"
+            )
+        # One special token may be there by chance.
+        if len(marks) == 1 and not self._is_own_split(ids):
             return "is not how this model's tokenizer splits the text that those ids spell"
         return None
 

@@ -44,6 +44,9 @@ class VllmPooling(NamedTuple):
 def check_encoder(checkpoint: Checkpoint, profile: Profile) -> None:
     """Refuse what no engine would apply."""
     fault = _fault_in_input(checkpoint)
+    is_overridden = profile.template_origin not in (None, "checkpoint")
+    if is_overridden and not profile.encoder.message_format:
+        fault = fault or "takes plain text, and has no use for --chat-template"
     if profile.kind == "rerank":
         fault = fault or _fault_in_reranker(checkpoint, profile)
     if fault:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import mmap
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -211,9 +211,16 @@ def _parse_weights(content: mmap.mmap) -> dict[str, Matrix]:
         header.pop("__metadata__", None)
         data = memoryview(content)[data_start:]
         tensors = msgspec.convert(header, dict[str, _StoredTensor])
-        return {name: _matrix(name, stored, data) for name, stored in tensors.items()}
+        wanted = [name for name in tensors if not _is_extra_copy(name, tensors)]
+        return {name: _matrix(name, tensors[name], data) for name in wanted}
     except (msgspec.DecodeError, ValueError) as error:
         raise AdapterError(f"its {WEIGHTS_FILE} is damaged or cut short. {_COPY_AGAIN}") from error
+
+
+def _is_extra_copy(name: str, names: Collection[str]) -> bool:
+    """With `save_embedding_layers`, peft also writes the parts of a whole layer's wrapper."""
+    own = re.sub(r"\.(modules_to_save|original_module)\.(?=\w+$)", ".", name)
+    return own != name and own in names
 
 
 def _whole_part(name: str) -> str | None:

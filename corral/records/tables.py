@@ -68,7 +68,6 @@ def _check_joined_lines(lines: list[str], rows: list[Row], header: Line) -> None
                 f"a quote joins this line and those up to line {end - 1} into one row, although "
                 "each looks like a row. Remove the quote, or save the file as a workbook.",
             )
-    return rows
 
 
 def _rows(lines: list[str], header: Line, quoting: Literal[0, 3]) -> Iterator[Row]:

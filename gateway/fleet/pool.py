@@ -39,6 +39,8 @@ class Pool:
             use = _USES[self.model.kind].format(
                 wanted="embeddings" if kind == "embedding" else "scores"
             )
+            if (kind, self.model.kind) == ("rerank", "generation"):
+                use += ". If it is a reranker, serve a copy that CrossEncoder has saved"
             raise InvalidRequest(f"The model {self.name} {use}.", param="model")
 
     def gather(self, parts: Parts, param: str | None = None) -> list[int]:

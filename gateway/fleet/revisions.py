@@ -46,7 +46,7 @@ class Revisions:
             while (model := await self._try_to_load(revision)) is None:
                 await asyncio.sleep(_RETRY_SECONDS)
             self.models[revision] = model
-            if model.has_template:
+            if model.can_chat:
                 replies = model.builder(with_tools=True).replies
                 log.info(
                     "Tools of revision %s: %s (%s).", revision, replies.summary, replies.origin

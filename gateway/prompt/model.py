@@ -29,7 +29,6 @@ class Model:
         self.own_context_length = profile.context_length or UNSTATED_CONTEXT
         # An embedder's or a reranker's template is for no chat.
         self.can_chat = bool(profile.chat_template) and self.kind == "generation"
-        self.has_template = self.can_chat
         self.tokenizer = load_tokenizer(profile.tokenizer)
         self.encoder = Encoder(profile)
         self.stop_ids = frozenset(profile.stop_ids)

@@ -130,7 +130,7 @@ def test_the_base_and_adapters_share_a_batch_and_no_cache(architecture, targets,
     asyncio.run(scenario())
 
 
-def with_whole_layers(folder, base, **config):
+def with_whole_layers(folder, base, save_embedding_layers="auto", **config):
     """Save an adapter, and return it with the model that peft makes of its files."""
     model = AutoModelForCausalLM.from_pretrained(base)
     tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **config))
@@ -138,7 +138,7 @@ def with_whole_layers(folder, base, **config):
     for parameter in tuned.parameters():
         if parameter.requires_grad:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    tuned.save_pretrained(folder)
+    tuned.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
     return open_adapter(folder.name, str(folder))[0], loaded
 
@@ -159,6 +159,7 @@ def test_trained_embeddings_and_heads_give_pefts_logprobs_in_one_batch(
     base = models.make_offline(tmp_path / "base", architecture, **settings)
     variants = {
         "both": {"modules_to_save": [embeddings, "lm_head"]},
+        "with copies": {"modules_to_save": [embeddings, "lm_head"], "save_embedding_layers": True},
         "a head": {"modules_to_save": ["lm_head"]},
         "embeddings": {"modules_to_save": [embeddings]},
         "kept tied": {"modules_to_save": [embeddings], "ensure_weight_tying": is_tied},

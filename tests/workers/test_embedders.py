@@ -174,6 +174,23 @@ def test_langchains_ids_are_refused_with_the_remedy(around, stack, tmp_path, mon
     assert "check_embedding_ctx_length" in api.refusal(PATH, input=[1, 99_000, 2])["message"]
 
 
+def test_a_model_without_special_tokens_takes_ids_only_if_they_are_vouched_for(stack, tmp_path):
+    api = serve(stack, make_network(tmp_path, around="$A"))
+    ids = api.ok("/tokenize", prompt=TEXTS[1])["tokens"]
+    assert "own_token_ids: true" in api.refusal(PATH, input=ids)["message"]
+    assert api.ok(PATH, input=ids, own_token_ids=True) == api.ok(PATH, input=TEXTS[1])
+
+
+def test_a_model_without_tasks_is_served_and_fails_only_requests_for_one(stack, tmp_path):
+    routes = {name: [modules.Dense(WIDTH, 8)] for name in "ab"}
+    folder = make_embedder(tmp_path, modules.Router(routes, default_route="a"))
+    api = serve(stack, folder)
+    assert "input_type" in api.refusal(PATH, input="A list", input_type="query")["message"]
+    (found,) = api.ok(PATH, input="A list")["data"]
+    expected = SentenceTransformer(str(folder)).encode("A list")
+    assert found["embedding"] == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("engine", ["vllm", "remote"])
 def test_what_vllm_would_skip_is_refused_for_it(engine, tmp_path):
     cases = {

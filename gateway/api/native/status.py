@@ -149,7 +149,7 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         system_fingerprint=pool.fingerprint,
         context_length=pool.context_length,
         kind=pool.model.kind,
-        chat=pool.model.has_template,
+        chat=pool.model.can_chat,
         stop_ids=sorted(pool.model.stop_ids),
         state=_state(fleet, pool),
         workers=len(fleet.ready_links(pool)),

@@ -35,6 +35,7 @@ class EmbeddingRequest(Truncation, PurposeFields):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Int, Field(ge=1)] | None = None
+    own_token_ids: bool = Field(False, description="Says that token ids are this model's own.")
 
     def vector_of(self, output: Output, truncate_dim: int | None) -> "array[float]":
         vector = array("f", output.embedding)
@@ -96,6 +97,7 @@ class _Reader:
         self._purpose = purpose
         self._limits = limits
         self._names_prompt = body.prompt_name is not None or body.input_type is not None
+        self._has_own_ids = body.own_token_ids
         self._frame = self._encoder.frame(purpose, limits)
         self._prompt_length = self._encoder.prompt_length(purpose)
         self._longest = longest_input(pool, purpose)
@@ -129,7 +131,7 @@ class _Reader:
         return Submit(ids, max_tokens=0, prompt_length=prompt_length, task=self._purpose.task)
 
     def _check_are_own(self, ids: list[int], param: str) -> None:
-        if trait := self._encoder.foreign_trait(ids, self._frame):
+        if trait := self._encoder.foreign_trait(ids, self._frame, is_vouched_for=self._has_own_ids):
             raise InvalidRequest(
                 f"{param} {trait}. Send text, or the ids that /tokenize gives. LangChain's "
                 "OpenAIEmbeddings sends tiktoken's unless it has check_embedding_ctx_length=False.",
@@ -148,9 +150,9 @@ class _Reader:
         return has_prompt
 
 
-def _shortened(vector: "array[float]", dimensions: int | None) -> "array[float]":
+def _shortened(vector: "array[float]", dimensions: int) -> "array[float]":
     """Cut a vector to `dimensions`. A unit vector is normalized again, as at OpenAI."""
-    if dimensions is None or dimensions == len(vector):
+    if dimensions == len(vector):
         return vector
     if dimensions > len(vector):
         raise InvalidRequest(

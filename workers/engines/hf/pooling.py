@@ -27,7 +27,7 @@ from corral.workers.engines.device import choose_device, choose_embedding_dtype,
 from corral.workers.engines.hf.models.checks import check_pooler
 from corral.workers.engines.hf.models.quantization import prepare_quantization, stated_quantization
 from corral.workers.engines.hf.options import Options
-from corral.workers.engines.hf.pooling_trial import problem_in_trial
+from corral.workers.engines.hf.pooling_trial import problem_in_trial, tasks_of
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hub_kernels import STOCK_IMPLEMENTATIONS
 from corral.workers.queue import FairQueue
@@ -192,10 +192,14 @@ class PoolingEngine:
         return set(report["missing_keys"])
 
     def _try_out(self) -> None:
-        if problem := problem_in_trial(self._model, self._profile, self._results):
+        self._tasks = tasks_of(self._model, self._profile)
+        if problem := problem_in_trial(self._model, self._profile, self._tasks, self._results):
             raise SetupError(f"Corral cannot serve {self._checkpoint.model}: {problem}.")
 
     def _compute(self, batch: list[Submit]) -> list[Output]:
+        if batch[0].task not in (None, *self._tasks):
+            problem = f"This model embeds no {batch[0].task} as such. Leave out input_type."
+            return [Output(submit.id, finish="invalid", error=problem) for submit in batch]
         return [
             embedding_output(submit.id, vector)
             for submit, vector in zip(batch, self._results(batch), strict=True)

@@ -3,6 +3,7 @@
 The gateway tokenizes, so whatever else a model's first module does to a text would be left out.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,15 +22,27 @@ _QUERY, _DOCUMENT = "Why Pink?", "It eats shrimp."
 Compute = Callable[[list[Submit]], Tensor]
 
 
-def problem_in_trial(model: Any, profile: Profile, compute: Compute) -> str | None:
+def tasks_of(model: Any, profile: Profile) -> list[str]:
+    """Return those of `query` and `document` for which the library's own call gives a vector."""
+    tasks = []
+    for task in ("query", "document") if profile.kind == "embedding" else ():
+        with contextlib.suppress(Exception):  # Each kind of module fails in its own way.
+            _own_result(model, profile, Purpose(task=task))
+            tasks.append(task)
+    return tasks
+
+
+def problem_in_trial(
+    model: Any, profile: Profile, tasks: list[str], compute: Compute
+) -> str | None:
     """Compare `compute` with the library's own call. Return how they differ, or None."""
     encoder = Encoder(profile)
     if profile.template_origin != "checkpoint" and encoder.has_template:
+        if "message" not in model[0].modality_config:
+            return "it has no chat template for --chat-template to replace"
         model.processor.chat_template = profile.chat_template
-    purposes = [encoder.purpose()]
-    if profile.kind == "embedding":
-        purposes += [encoder.purpose(task=task) for task in ("query", "document")]
-    for purpose in purposes:
+    for task in (None, *tasks):
+        purpose = encoder.purpose(task=task)
         submit = _submit(encoder, profile, purpose)
         lengths = [profile.context_length, profile.encoder.task_lengths.get(purpose.task or "")]
         if any(length and length < len(submit.prompt_ids) for length in lengths):
