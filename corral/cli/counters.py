@@ -57,7 +57,7 @@ class LocalCounter:
         from corral.gateway.generation.services import Services
 
         self.model = model
-        self.context_length, self.has_template = loaded.own_context_length, loaded.has_template
+        self.context_length, self.has_template = loaded.own_context_length, loaded.can_chat
         self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
         self._services.fleet.offer(model, loaded)
 

@@ -24,6 +24,7 @@ from corral.errors import (
     first_line,
 )
 from corral.runtime.postgres import postgres_engine
+from corral.runtime.priority import LivePriority
 from corral.runtime.sqlite import SqliteFile
 from corral.runtime.turns import FairSemaphore
 from corral.settings import NO_DATABASE
@@ -67,7 +68,8 @@ class _Lane:
     Jobs take turns among themselves first, so together they are one tenant among the live ones.
     """
 
-    def __init__(self, connections: int) -> None:
+    def __init__(self, connections: int, priority: LivePriority) -> None:
+        self._priority = priority
         self._turns = FairSemaphore(connections)
         self._job_turns = FairSemaphore(max(connections // 2, 1))
         self.answered_at = 0.0
@@ -76,8 +78,10 @@ class _Lane:
     @contextlib.asynccontextmanager
     async def turn(self, caller: Queries) -> AsyncIterator[None]:
         if caller.is_job:
-            async with self._job_turns.turn(caller.tenant), self._turns.turn(_ALL_JOBS):
-                yield
+            async with self._job_turns.turn(caller.tenant):
+                await self._priority.give_way()
+                async with self._turns.turn(_ALL_JOBS):
+                    yield
         else:
             async with self._turns.turn(caller.tenant):
                 yield
@@ -104,8 +108,12 @@ class Database(Queries):
         self._is_current, self._migrate = is_current, migrate
         self._is_open = False
         self._opening: asyncio.Task[None] | None = None
+        self.priority = LivePriority()
         # SQLite has one writer anyway, and on PostgreSQL this rules out deadlocks with ourselves.
-        self._lanes: dict[Kind, _Lane] = {"read": _Lane(4), "write": _Lane(1)}
+        self._lanes: dict[Kind, _Lane] = {
+            "read": _Lane(4, self.priority),
+            "write": _Lane(1, self.priority),
+        }
         self._transactions: set[asyncio.Task[Any]] = set()
         self._failing: set[str] = set()
 

@@ -72,13 +72,11 @@ class Generation:
     async def start(self) -> None:
         """Send the work, and return at its first token, by when any refusal has been raised."""
         context = self._context
-        while True:
-            try:
-                await self._send()
-                break
-            except ModelReplaced:
-                self.request, self.output = await _prepare(context, self._build)
-        if not context.is_job:
+        if context.is_job:
+            await self._send_to_current_model()
+        else:
+            with context.services.database.priority.starting():
+                await self._send_to_current_model()
             model, waited = self.request.pool.name, time.monotonic() - context.arrived
             context.services.metrics.first_token.labels(model).observe(waited)
             context.services.history.note_first_token(model, waited)
@@ -118,6 +116,13 @@ class Generation:
             await self.wait(flush=check_size)
             check_size()
         return sorted(self.output.take(), key=lambda delta: delta.index)
+
+    async def _send_to_current_model(self) -> None:
+        while True:
+            try:
+                return await self._send()
+            except ModelReplaced:
+                self.request, self.output = await _prepare(self._context, self._build)
 
     async def _send(self) -> None:
         context, pool = self._context, self.request.pool

@@ -235,11 +235,10 @@ def test_clients_that_stall_are_timed_out_and_one_that_idles_between_requests_is
 
 def test_a_client_that_reads_nothing_is_dropped(api):
     body = json.dumps({"prompt": "Flamingos " * 200_000, "with_pieces": True}).encode()
-    dropped = 'corral_requests_total{route="/tokenize",status="499"} 1.0'
     with connect(api) as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.sendall(head(len(body)).replace(b"/tokenlen", b"/tokenize") + body)
-        assert wait_until(lambda: dropped in api.http.get("/metrics").text)
+        assert wait_until(lambda: "route=/tokenize status=499" in api.process.output)
 
 
 def test_a_tls_handshake_that_never_comes_is_timed_out(cluster, tmp_path):

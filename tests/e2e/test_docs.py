@@ -150,7 +150,7 @@ def test_the_example_files_are_valid(tmp_path, monkeypatch):
     assert len(read_cluster_file(tmp_path / "cluster.yaml").models) == 1
     assert len(read_cluster_file(tmp_path / "fleet.yaml").models) == 3
     keyring = Keyring(GatewaySettings(keys=str(tmp_path / "keys.yaml")))
-    assert asyncio.run(keyring.find("test")).name == "support"
+    assert asyncio.run(keyring.find(["test"]))[0].name == "support"
 
 
 def test_the_files_for_newcomers_are_valid(tmp_path):

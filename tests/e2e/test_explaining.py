@@ -186,4 +186,5 @@ def test_a_failure_is_logged_with_its_field_and_cause_but_no_text(
             lambda: [each.fields for each in caplog.records if hasattr(each, "fields")]
         )
     assert logged.get("param") == param and cause in logged["cause"]
+    assert logged.pop("model", "smol") == fields.get("model", "smol")  # A name is no user's text.
     assert SECRET not in str(logged) and "4111" not in logged["cause"]

@@ -30,6 +30,7 @@ QUOTAS = {
     "away": {"tokens": "1000/day"},
     "ann": {},
     "bob": {},
+    "monitor": {"monitor": True},
 }
 
 
@@ -207,7 +208,7 @@ def test_a_key_gets_its_share_of_slots_and_paused_answers_lose_nothing(cluster):
     reply = long.result().json()
     assert [choice["text"] for choice in reply["choices"]] == [recited(2000)] * 6
     assert reply["usage"]["completion_tokens"] == 12_000
-    assert metric(ann, "corral_resumes_total") == 0
+    assert metric(Api(ann.url, key="monitor"), "corral_resumes_total") == 0
 
 
 @pytest.mark.parametrize(("flags", "workers"), [([], 2), (["--share-cache"], 1)])

@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from corral.errors import SetupError
+from corral.model.reading import read_model
 from corral.protocol.wire import Sampling, Submit
+from corral.settings import ProfileSettings
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models.cpu_linear import exact_kernel, int8_kernel
 from corral.workers.engines.hf.models.fused import can_fuse
@@ -156,7 +158,8 @@ def test_an_adapter_in_the_folder_is_served_and_is_part_of_the_revision(tmp_path
     get_peft_model(models.reference_model(base), lora).save_pretrained(folder)
     (outputs,), _ = generate(folder, [Submit([5, 6, 7], 8, sampling=Sampling(temperature=0))])
     assert tokens(outputs) == models.reference_ids(folder, [5, 6, 7], 8, eos_token_id=None) != bare
-    assert models.profile(folder).revision != models.profile(base).revision
+    tuned, plain = (read_model(str(each), ProfileSettings()).profile for each in (folder, base))
+    assert tuned.revision != plain.revision
 
 
 @pytest.mark.parametrize("capability", ["DEFAULT", torch.backends.cpu.get_cpu_capability()])

@@ -59,9 +59,12 @@ class BackgroundResponses:
         with self._runner.arriving(job):
             # A burst is prepared a few at a time, and other requests run between them.
             async with self._preparing.turn(context.tenant):
+                await self._services.database.priority.give_way()
                 stored = await self._prepare(body, context, job)
                 await asyncio.sleep(0)
-            adding = context.database.write(add_response, job, stored, storage, self._store.seconds)
+            # It gives way as a job does, but does not queue behind its key's running ones.
+            database = self._services.database.for_job(f"{context.owner} arriving")
+            adding = database.write(add_response, job, stored, storage, self._store.seconds)
             await self._runner.add(job, adding)
         return stored.response
 

@@ -76,6 +76,9 @@ def _submit(encoder: Encoder, profile: Profile, purpose: Purpose) -> Submit:
 
 
 def _own_result(model: Any, profile: Profile, purpose: Purpose) -> Any:
+    tokenizer = model.tokenizer
+    if getattr(tokenizer, "pad_token", "") is None:  # The library pads even one text.
+        tokenizer.pad_token = tokenizer.eos_token
     options = {"convert_to_tensor": True, "show_progress_bar": False}
     if profile.kind == "rerank":
         return model.predict([(_QUERY, _DOCUMENT)], activation_fn=torch.nn.Identity(), **options)
