@@ -23,7 +23,7 @@ TEST_NEEDS := $(VENV)/dev.stamp $(VENV)/node.stamp $(VENV)/vllm.stamp programs
 # Ray's start times out on a slow machine if it has to compile itself first.
 define run_tests
 $(IN_PARALLEL) -m "not ray $(TIER)"
-$(BIN)/python -c 'from harness import models; models.checkpoint(models.SMOL).fetch_weights()'
+$(BIN)/python -c 'from corral.model import weights; from harness import models; weights.fetch_weights(models.checkpoint(models.SMOL))'
 $(BIN)/python -m compileall -q -j 0 -x '/ray/(rllib|tune|train|data|llm|air)/' $(VENV)/lib/*/site-packages/ray
 HF_HUB_OFFLINE=1 $(OFF_THE_NETWORK) $(BIN)/pytest -m "ray $(TIER)" tests/e2e/test_ray.py
 endef

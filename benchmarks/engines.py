@@ -10,6 +10,7 @@ import torch
 from benchmarks import chart
 from benchmarks.load import measure, tokens_per_second
 from benchmarks.rounds import ROUNDS, throughput_in_turn
+from corral.model.weights import fetch_weights
 from harness import models
 from harness.api import served
 from harness.servers import llama_server, vllm_serve
@@ -60,7 +61,7 @@ def against_best_peer(label, speeds):
 
 
 def compare(model, *, in_full):
-    models.checkpoint(model).fetch_weights()
+    fetch_weights(models.checkpoint(model))
     apis, figures = {}, {}
     with contextlib.ExitStack() as stack:
         for name, start in (PEERS | OURS | (OTHERS if in_full else {})).items():

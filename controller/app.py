@@ -6,15 +6,23 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import DecodeError, json
 
+from corral import __version__
 from corral.controller import registry
-from corral.controller.redis_store import RedisStore
-from corral.controller.store import MemoryStore, Store
+from corral.controller.backends import MemoryBackend, RedisBackend
+from corral.controller.store import Store
 from corral.errors import CorralError, InvalidRequest, NameInUse, Unavailable
-from corral.protocol.membership import LEASE_SECONDS, WATCH_SECONDS, Report, Snapshot, WorkerInfo
+from corral.protocol.membership import (
+    API_PREFIX,
+    LEASE_SECONDS,
+    WATCH_SECONDS,
+    Report,
+    Snapshot,
+    WorkerInfo,
+)
 from corral.protocol.profile import Profile
 from corral.runtime.cluster_guard import cluster_guard
 from corral.runtime.server import Listener, serving
@@ -31,6 +39,7 @@ def create_app(store: Store) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(cluster_guard)
     app.state.closing = False
+    api = APIRouter(prefix=API_PREFIX)
 
     @app.exception_handler(CorralError)
     @app.exception_handler(DecodeError)
@@ -41,7 +50,7 @@ def create_app(store: Store) -> FastAPI:
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.put("/v1/workers/{worker_id}")
+    @api.put("/workers/{worker_id}")
     async def heartbeat(worker_id: str, request: Request) -> Response:
         worker = json.decode(await request.body(), type=WorkerInfo)
         if worker.id != worker_id:
@@ -50,14 +59,14 @@ def create_app(store: Store) -> FastAPI:
             return PlainTextResponse("Publish the profile first.", 424)
         if worker != await store.worker(worker_id):
             await _register(store, worker)
-        await store.put_worker(worker, LEASE_SECONDS)
+        await store.lease(worker, LEASE_SECONDS)
         return Response(status_code=204)
 
-    @app.delete("/v1/workers/{worker_id}", status_code=204)
+    @api.delete("/workers/{worker_id}", status_code=204)
     async def leave(worker_id: str) -> None:
         await store.remove_worker(worker_id)
 
-    @app.put("/v1/reports/{report_id}")
+    @api.put("/reports/{report_id}")
     async def put_report(report_id: str, request: Request) -> Response:
         report = json.decode(await request.body(), type=Report)
         if report.id != report_id:
@@ -65,20 +74,21 @@ def create_app(store: Store) -> FastAPI:
         for revision in {model.revision for model in report.declared}:
             if not await store.has_profile(revision):
                 return PlainTextResponse("Publish the profiles first.", 424)
-        await store.put_report(report, LEASE_SECONDS)
+        await store.lease(report, LEASE_SECONDS)
         return Response(status_code=204)
 
-    @app.delete("/v1/models/{name:path}", status_code=204)
+    @api.delete("/models/{name:path}", status_code=204)
     async def forget(name: str) -> None:
         # Also for a name that is unknown here: gateways may know it from before a restart.
-        if any(name == each.name for report in await store.reports() for each in report.declared):
+        reports = await store.leased(Report)
+        if any(name == each.name for report in reports for each in report.declared):
             raise NameInUse(f"{name} is in the cluster file. Remove it there.", param="model")
-        for worker in await store.workers():
+        for worker in await store.leased(WorkerInfo):
             if name in worker.all_names and worker.state != "draining":
                 raise NameInUse.by(name, worker.id)
         await store.forget(name)
 
-    @app.put("/v1/profiles/{revision}", status_code=204)
+    @api.put("/profiles/{revision}", status_code=204)
     async def publish_profile(revision: str, request: Request) -> None:
         body = await request.body()
         if json.decode(body, type=Profile).revision != revision:
@@ -88,13 +98,13 @@ def create_app(store: Store) -> FastAPI:
         if not await store.has_profile(revision):
             await store.put_profile(revision, body)
 
-    @app.get("/v1/profiles/{revision}")
+    @api.get("/profiles/{revision}")
     async def profile(revision: str) -> Response:
         if (body := await store.profile(revision)) is None:
             return PlainTextResponse(f"No profile has the revision {revision}.", 404)
         return Response(body, media_type="application/json")
 
-    @app.get("/v1/snapshot")
+    @api.get("/snapshot")
     async def snapshot(after: str = "") -> Response:
         deadline = time.monotonic() + WATCH_SECONDS
         while True:
@@ -103,13 +113,17 @@ def create_app(store: Store) -> FastAPI:
                 return Response(json.encode(current), media_type="application/json")
             await store.wait_for_change(_RECHECK_SECONDS)
 
+    @app.api_route("/v1/{path:path}", methods=["GET", "PUT", "DELETE"])
+    async def refuse_older_release() -> Response:
+        return PlainTextResponse(f"It is Corral {__version__}. Upgrade this process too.", 403)
+
+    app.include_router(api)
     return app
 
 
 async def _snapshot(store: Store) -> Snapshot:
-    return registry.take_snapshot(
-        await store.models(), await store.workers(), await store.forgotten(), await store.reports()
-    )
+    workers, reports = await store.leased(WorkerInfo), await store.leased(Report)
+    return registry.take_snapshot(await store.models(), workers, await store.forgotten(), reports)
 
 
 async def remove_unused_profiles(store: Store, interval: float = _SWEEP_SECONDS) -> None:
@@ -128,7 +142,7 @@ async def remove_unused_profiles(store: Store, interval: float = _SWEEP_SECONDS)
 
 async def _register(store: Store, worker: WorkerInfo) -> None:
     """Admit a new or changed worker, and point the names that it wins at its revision."""
-    members = await store.workers()
+    members = await store.leased(WorkerInfo)
     # A worker restarted on its old address replaces its old entry without waiting for the lease.
     others = [member for member in members if member.url != worker.url]
     if all(member.id != worker.id for member in members):
@@ -146,7 +160,7 @@ async def running_controller(
     listener: Listener, settings: ControllerSettings
 ) -> AsyncIterator[None]:
     """Serve a controller during the block."""
-    store: Store = RedisStore(settings.redis) if settings.redis else MemoryStore()
+    store = Store(RedisBackend(settings.redis) if settings.redis else MemoryBackend())
     app = create_app(store)
     async with contextlib.aclosing(store), serving(app, listener):
         sweeping = asyncio.create_task(remove_unused_profiles(store))

@@ -96,8 +96,9 @@ def take_snapshot(
     models = [by_name[name] for name in sorted(by_name)]
     forgotten = sorted(name for name in forgotten if name not in declared)
     waiting = dict(sum((Counter(report.waiting) for report in reports), Counter()))
-    version = hashlib.sha256(json.encode([models, workers, forgotten, waiting])).hexdigest()[:16]
-    return Snapshot(version, models, workers, forgotten, waiting)
+    file_errors = sorted({error for report in reports for error in report.file_errors})
+    snapshot = Snapshot("", models, workers, forgotten, waiting, file_errors)
+    return replace(snapshot, version=hashlib.sha256(json.encode(snapshot)).hexdigest()[:16])
 
 
 def _served_by(worker: WorkerInfo) -> list[ModelInfo]:

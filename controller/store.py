@@ -1,143 +1,101 @@
-"""The interface to the controller's state, and its in-memory implementation."""
+"""Holds the controller's workers, reports, model names and profiles."""
 
 import asyncio
-import time
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
+from msgspec import json
+
+from corral.controller.backends import Backend, Command
 from corral.protocol.membership import ModelInfo, Report, WorkerInfo
+from corral.runtime.redis import KEY_PREFIX
 from corral.runtime.waiting import wait_at_most
 
 Leased = TypeVar("Leased", WorkerInfo, Report)
 
+_MODELS = f"{KEY_PREFIX}:models"
+_FORGOTTEN = f"{KEY_PREFIX}:forgotten"
+_PROFILE = f"{KEY_PREFIX}:profile:"
+_LEASED = {WorkerInfo: f"{KEY_PREFIX}:worker", Report: f"{KEY_PREFIX}:report"}
 
-class Store(Protocol):
-    """Holds the controller's workers, reports, model names and profiles."""
 
-    async def workers(self) -> list[WorkerInfo]:
-        """Return the workers whose lease has not run out."""
+class Store:
+    """The controller's state. A lease is the expiry of a key, and a set lists the leased ids."""
 
-    async def worker(self, worker_id: str) -> WorkerInfo | None: ...
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._changed = asyncio.Event()
 
-    async def put_worker(self, worker: WorkerInfo, lease: float) -> None: ...
+    async def leased(self, kind: type[Leased]) -> list[Leased]:
+        """Return the workers, or the reports, whose lease has not run out."""
+        prefix = _LEASED[kind]
+        ids = [each.decode() for each in await self._read("SMEMBERS", f"{prefix}s")]
+        records = await self._backend.execute(*(("GET", f"{prefix}:{each}") for each in ids))
+        for record_id, record in zip(ids, records, strict=True):
+            if not record:
+                await self._backend.execute(("SREM", f"{prefix}s", record_id))
+        return [json.decode(record, type=kind) for record in records if record]
 
-    async def remove_worker(self, worker_id: str) -> None: ...
+    async def worker(self, worker_id: str) -> WorkerInfo | None:
+        record = await self._read("GET", f"{_LEASED[WorkerInfo]}:{worker_id}")
+        return json.decode(record, type=WorkerInfo) if record else None
 
-    async def reports(self) -> list[Report]:
-        """Return the reports whose lease has not run out."""
+    async def lease(self, record: WorkerInfo | Report, seconds: float) -> None:
+        """Store a record for this long."""
+        prefix, value = _LEASED[type(record)], json.encode(record)
+        earlier, *_ = await self._backend.execute(
+            ("GET", f"{prefix}:{record.id}"),
+            ("PSETEX", f"{prefix}:{record.id}", int(seconds * 1000), value),
+            ("SADD", f"{prefix}s", record.id),
+        )
+        if earlier != value:
+            await self._change()
 
-    async def put_report(self, report: Report, lease: float) -> None: ...
+    async def remove_worker(self, worker_id: str) -> None:
+        await self._change(("DEL", f"{_LEASED[WorkerInfo]}:{worker_id}"))
 
-    async def models(self) -> list[ModelInfo]: ...
+    async def models(self) -> list[ModelInfo]:
+        return [json.decode(each, type=ModelInfo) for each in await self._read("HVALS", _MODELS)]
 
     async def put_model(self, model: ModelInfo) -> None:
-        """Store a model, and take its name out of `forgotten`."""
+        record = json.encode(model)
+        await self._change(("HSET", _MODELS, model.name, record), ("SREM", _FORGOTTEN, model.name))
 
     async def forget(self, name: str) -> None:
-        """Remove a model, and add its name to `forgotten`."""
+        await self._change(("HDEL", _MODELS, name), ("SADD", _FORGOTTEN, name))
 
-    async def forgotten(self) -> set[str]: ...
+    async def forgotten(self) -> set[str]:
+        return {name.decode() for name in await self._read("SMEMBERS", _FORGOTTEN)}
 
     async def revisions(self) -> set[str]:
         """Return the revisions whose profile is stored."""
-
-    async def has_profile(self, revision: str) -> bool: ...
-
-    async def profile(self, revision: str) -> bytes | None: ...
-
-    async def put_profile(self, revision: str, profile: bytes) -> None: ...
-
-    async def remove_profile(self, revision: str) -> None: ...
-
-    async def wait_for_change(self, seconds: float) -> None:
-        """Return when workers or models change, or after `seconds`. Expiry need not wake it."""
-
-    async def aclose(self) -> None: ...
-
-
-class MemoryStore:
-    """A `Store` in the memory of a single controller."""
-
-    def __init__(self) -> None:
-        self._workers: dict[str, tuple[WorkerInfo, float]] = {}
-        self._reports: dict[str, tuple[Report, float]] = {}
-        self._models: dict[str, ModelInfo] = {}
-        self._forgotten: set[str] = set()
-        self._profiles: dict[str, bytes] = {}
-        self._changed = asyncio.Event()
-
-    async def workers(self) -> list[WorkerInfo]:
-        return _unexpired(self._workers)
-
-    async def worker(self, worker_id: str) -> WorkerInfo | None:
-        worker, expiry = self._workers.get(worker_id, (None, 0))
-        return worker if expiry > time.monotonic() else None
-
-    async def put_worker(self, worker: WorkerInfo, lease: float) -> None:
-        self._put_leased(self._workers, worker, lease)
-
-    async def remove_worker(self, worker_id: str) -> None:
-        if self._workers.pop(worker_id, None):
-            self._notify_watchers()
-
-    async def reports(self) -> list[Report]:
-        return _unexpired(self._reports)
-
-    async def put_report(self, report: Report, lease: float) -> None:
-        self._put_leased(self._reports, report, lease)
-
-    async def models(self) -> list[ModelInfo]:
-        return list(self._models.values())
-
-    async def put_model(self, model: ModelInfo) -> None:
-        self._models[model.name] = model
-        self._forgotten.discard(model.name)
-        self._notify_watchers()
-
-    async def forget(self, name: str) -> None:
-        self._models.pop(name, None)
-        self._forgotten.add(name)
-        self._notify_watchers()
-
-    async def forgotten(self) -> set[str]:
-        return set(self._forgotten)
-
-    async def revisions(self) -> set[str]:
-        return set(self._profiles)
+        return {key.removeprefix(_PROFILE) for key in await self._backend.scan(_PROFILE)}
 
     async def has_profile(self, revision: str) -> bool:
-        return revision in self._profiles
+        return bool(await self._read("EXISTS", _PROFILE + revision))
 
     async def profile(self, revision: str) -> bytes | None:
-        return self._profiles.get(revision)
+        profile: bytes | None = await self._read("GET", _PROFILE + revision)
+        return profile
 
     async def put_profile(self, revision: str, profile: bytes) -> None:
-        self._profiles[revision] = profile
+        await self._backend.execute(("SET", _PROFILE + revision, profile))
 
     async def remove_profile(self, revision: str) -> None:
-        self._profiles.pop(revision, None)
+        await self._backend.execute(("DEL", _PROFILE + revision))
 
     async def wait_for_change(self, seconds: float) -> None:
+        """Return when this controller changes workers, reports or models, or after `seconds`."""
         await wait_at_most(seconds, self._changed.wait())
 
     async def aclose(self) -> None:
-        """Do nothing, because this store holds nothing outside the process."""
+        await self._backend.aclose()
 
-    def _put_leased(
-        self, leases: dict[str, tuple[Leased, float]], record: Leased, lease: float
-    ) -> None:
-        previous = leases.get(record.id)
-        leases[record.id] = record, time.monotonic() + lease
-        if previous is None or previous[0] != record:
-            self._notify_watchers()
+    async def _read(self, command: str, key: str) -> Any:
+        (result,) = await self._backend.execute((command, key))
+        return result
 
-    def _notify_watchers(self) -> None:
+    async def _change(self, *commands: Command) -> None:
+        """Run the commands, and wake the watchers."""
+        await self._backend.execute(*commands)
         self._changed.set()
         self._changed = asyncio.Event()
-
-
-def _unexpired(leases: dict[str, tuple[Leased, float]]) -> list[Leased]:
-    """Remove the records whose lease has run out, and return the others."""
-    now = time.monotonic()
-    for key in [key for key, (_, expiry) in leases.items() if expiry <= now]:
-        del leases[key]
-    return [record for record, _ in leases.values()]

@@ -169,6 +169,11 @@ class WorkerSettings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     adapters: AdapterSettings = field(default_factory=AdapterSettings)
 
+    def names_of(self, model: str) -> list[str]:
+        """Return the names to serve a model under. FastChat's --model-names lists with commas."""
+        names = [name.strip() for listed in self.name for name in listed.split(",")]
+        return [name for name in names if name] or [model]
+
 
 @dataclass(frozen=True)
 class Limits:

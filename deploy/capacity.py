@@ -1,5 +1,6 @@
 """Checks whether a cluster's nodes can hold the replicas at all. Ray itself places them."""
 
+from corral.deploy.scaling import must_fit
 from corral.deploy.serve_config import App, label_of, replicas_of
 
 Resources = dict[str, float]
@@ -8,12 +9,17 @@ Resources = dict[str, float]
 def shortfall(apps: list[App], nodes: list[Resources], extra: App | None = None) -> str | None:
     """Return a sentence on what the nodes lack, or None if all the replicas fit.
 
-    With `extra`, one more replica of that part must fit too.
+    With `extra`, one more replica of that part must fit, and no model on demand is loaded.
     """
+    sets = list(must_fit(apps, replicas_of))
+    if extra:
+        sets = [[*sets[0], (extra, replicas_of(extra))]]
+    return next(filter(None, (_shortfall(wanted, nodes) for wanted in sets)), None)
+
+
+def _shortfall(wanted: list[tuple[App, int]], nodes: list[Resources]) -> str | None:
     # Each node has one `place` for each part, which models a limit of one replica on a node.
-    free = [node | {f"place:{app['name']}": 1.0 for app in apps} for node in nodes]
-    wanted = [(app, number) for app in apps for number in range(replicas_of(app))]
-    wanted += [(extra, replicas_of(extra))] if extra else []
+    free = [node | {f"place:{app['name']}": 1.0 for app, _ in wanted} for node in nodes]
     for app, number in sorted(wanted, key=lambda entry: _scarcity(_needs(entry[0])), reverse=True):
         needs = _needs(app)
         fitting = [

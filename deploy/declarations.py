@@ -109,6 +109,8 @@ class Declarer:
 
     def __init__(self, controller: ControllerClient) -> None:
         self.declarations: list[Declaration] = []
+        self.file_errors: list[str] = []
+        """Why the cluster file is not, or not wholly, in force."""
         self._controller = controller
         self._id = f"d-{secrets.token_hex(4)}"
         self._snapshot = Snapshot("", [], [])
@@ -156,7 +158,8 @@ class Declarer:
             entries = self._entries()
             profiles = [each.description.profile for each in self.declarations]
             with contextlib.suppress(CorralError):
-                await self._controller.report(Report(self._id, declared=entries), profiles)
+                report = Report(self._id, declared=entries, file_errors=self.file_errors)
+                await self._controller.report(report, profiles)
                 for name in sorted(self._to_forget):
                     with contextlib.suppress(NameInUse):
                         await self._controller.forget(name)

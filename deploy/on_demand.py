@@ -55,6 +55,7 @@ class ClusterModels:
             self._config, self.errors = config, []
             results = await asyncio.gather(*map(self._read, config["declared"]))
             read = {app: declaration for app, declaration in results if declaration}
+            self._declarer.file_errors = self.errors
             if self.errors:
                 self._wanted = read | self._wanted
                 return

@@ -17,6 +17,7 @@ from ray import serve
 
 from corral.deploy import kv_store, on_demand
 from corral.deploy.local_ray import HOME_VARIABLE
+from corral.deploy.scaling import replicas_for
 from corral.protocol.cluster_token import MONITOR_VARIABLE, TOKEN_VARIABLE
 from corral.protocol.controller_client import ControllerClient
 from corral.runtime.child import Child
@@ -43,7 +44,8 @@ def by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
     if not sequences:
         wanted = context.target_num_replicas
     else:
-        wanted = max(sum(sequences.values()) / context.config.get_target_ongoing_requests(), 1)
+        target = context.config.get_target_ongoing_requests()
+        wanted = max(replicas_for(sum(sequences.values()), target), 1)
     if context.config.min_replicas or wanted > 1:
         return wanted, {"used_at": context.current_time}
 

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from corral.client.status import takes_requests
+from corral.client.gateway import takes_requests
 from corral.deploy import kv_store
 from corral.deploy.capacity import shortfall
 from corral.deploy.serve_config import (
@@ -26,7 +26,6 @@ from corral.deploy.serve_config import (
     App,
     label_of,
     model_of,
-    replicas_of,
     serve_config,
 )
 from corral.errors import SetupError, first_line
@@ -94,9 +93,8 @@ def roll_out(
             if before
             else [app for app in apps if app["name"] not in failures]
         )
-        raise SetupError(
-            "\n".join(failures.values()) + "\nThe fleet stays as it was." * bool(before)
-        )
+        outcome = "\nThe fleet stays as it was." if before else ""
+        raise SetupError("\n".join(failures.values()) + outcome)
     for app in removed:
         progress(f"{label_of(app)}: removing")
     if lingering:
@@ -173,21 +171,16 @@ def _check_capacity(apps: list[App], before: dict[str, App], options: RolloutOpt
     if options.wait_for_nodes:
         return
     nodes = _nodes()
-    # Models on demand can take turns, but each must fit beside those that always run.
-    unloaded = (shortfall(apps, nodes, extra=app) for app in apps if not replicas_of(app))
-    if missing := shortfall(apps, nodes) or next(filter(None, unloaded), None):
+    if missing := shortfall(apps, nodes):
         raise SetupError(
             f"The cluster is too small: {missing} If it adds nodes by itself, "
             "pass --wait-for-nodes."
         )
     for app in apps:
         old = before.get(app["name"])
-        if (
-            old
-            and model_of(app)
-            and _restarts(old, app)
-            and (missing := shortfall(apps, nodes, extra=old))
-        ):
+        if not (old and model_of(app) and _restarts(old, app)):
+            continue
+        if missing := shortfall(apps, nodes, extra=old):
             if not options.allow_downtime:
                 raise SetupError(
                     f"There is no room to start the new {label_of(app)} beside the old: {missing} "
@@ -230,10 +223,8 @@ def _watch(
         for replica in current:
             if states.get(replica["id"]) != replica["state"]:
                 states[replica["id"]], since = replica["state"], now
-                progress(
-                    f"{replica['part']} {replica['id']}: {replica['state']}"
-                    + f" on {replica['node']}" * bool(replica["node"])
-                )
+                where = f" on {replica['node']}" if replica["node"] else ""
+                progress(f"{replica['part']} {replica['id']}: {replica['state']}{where}")
             if replica["state"] == "waiting for a node":
                 waiting.add(replica["part"])
         details = {name: app for name, app in _details().items() if name.startswith(PREFIX)}

@@ -130,6 +130,10 @@ class Autoscaling(_Section):
     upscale_seconds: Annotated[float, Field(ge=0)] = 10
     downscale_seconds: Annotated[float, Field(ge=0)] = 120
 
+    def clamp(self, count: int) -> int:
+        """Return the number within the range that is nearest to `count`."""
+        return min(max(count, self.min), self.max)
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.min > self.max:

@@ -91,11 +91,9 @@ def _declarations(cluster: ClusterFile) -> dict[str, Any]:
 
 
 def _worker_arguments(model: ModelSection) -> list[str]:
-    """Return a worker's arguments. Their order must stay, or an upgrade would restart it."""
-    flags = model.flags()
+    flags = model.worker_flags(auto_may_be_vllm=bool(model.gpus))
     if model.engine != "remote":
         flags.setdefault("threads", max(int(model.cpus), 1))
-    flags |= model.worker_flags(auto_may_be_vllm=bool(model.gpus))
     return [*as_flags(flags | {"name": model.name}), "--", model.model]
 
 
@@ -103,7 +101,9 @@ def _app_name(model: ModelSection) -> str:
     # Serve's names may not hold slashes, and two models must not come to the same one.
     name = model.name[0]
     slug = re.sub(r"[^\w-]", "-", name)
-    return f"model-{slug}" + f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}" * (slug != name)
+    if slug != name:
+        slug += "-" + hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"model-{slug}"
 
 
 def _model_app(model: ModelSection) -> App:

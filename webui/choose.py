@@ -7,7 +7,7 @@ import gradio as gr
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from corral.client.options import with_spaces
+from corral.client.gateway import with_spaces
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page, component

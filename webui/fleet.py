@@ -68,7 +68,7 @@ def _draw_fleet(status: dict[str, Any]) -> str:
     faults = [each["error"] for each in (*status["models"], *status["workers"]) if each["error"]]
     return (
         markup.table(["Model", "State", "Kind", "Context", "Ready workers"], models)
-        + "".join(map(markup.notice, faults))
+        + "".join(map(markup.notice, [*status["file_errors"], *faults]))
         + markup.heading("Workers")
         + markup.table(
             ["Worker", "Model", "Engine", "State", "Running", "Waiting", "Cache hits"], workers
@@ -77,8 +77,7 @@ def _draw_fleet(status: dict[str, Any]) -> str:
 
 
 def _state(model: dict[str, Any]) -> markup.Html:
-    # A gateway of the first release reports no state.
-    state = markup.text(model.get("state") or ("ready" if model["workers"] else "unavailable"))
+    state = markup.text(model["state"])
     return markup.Html(f'<span class="state {state}">{state}</span>')
 
 

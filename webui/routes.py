@@ -11,8 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, FailFast
 from starlette.responses import Response
 
-from corral.client.gateway import Body
-from corral.client.status import takes_requests
+from corral.client.gateway import Body, takes_requests
 from corral.errors import CorralError, InvalidRequest
 from corral.runtime.threads import ThreadPools
 from corral.webui import choose, fitting, fleet, tokens

@@ -13,15 +13,13 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from corral.protocol import wire
-from corral.protocol.features import missing_feature
 from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Output, Step, Submit
 from corral.runtime.cluster_guard import cluster_guard
 from corral.settings import WorkerSettings
+from corral.workers.admission import Admission
 from corral.workers.engines.base import Engine
-from corral.workers.shares import Shares
 from corral.workers.spans import SequenceSpans
-from corral.workers.spare import SpareCapacity
 
 Outbox = asyncio.Queue[list[Output]]
 
@@ -31,17 +29,14 @@ class LinkServer:
 
     def __init__(self, worker_id: str, engine: Engine, settings: WorkerSettings) -> None:
         self._engine = engine
-        self._shares = Shares(settings.max_waiting)
-        self._spare = SpareCapacity(settings.min_batch_sequences, settings.max_waiting)
+        self._admission = Admission(engine, settings)
         self.spans = SequenceSpans(worker_id, engine.name)
-        self._pausing: int | None = None
         self._outboxes: set[Outbox] = set()
         self._owners: dict[int, Outbox] = {}
         """The link of each sequence."""
         self.delivered = 0
         self.linked = asyncio.Event()
         """Set once a gateway has been sent its first step."""
-        self._draining = False
         self._suspended = asyncio.Event()
         # With the id in the path, no gateway mistakes a later worker on this port for this one.
         route = WebSocketRoute(f"{wire.LINK_PATH}/{worker_id}", self._serve)
@@ -59,17 +54,12 @@ class LinkServer:
             by_outbox: defaultdict[Outbox, list[Output]] = defaultdict(list)
             for output in outputs:
                 by_outbox[self._owners[output.id]].append(output)
-                if output.id in self._shares:
-                    self._shares.note_output(output.id)
-                else:
-                    held = self._spare.note_output(output.id)
-                    if output.queue_seconds is not None:
-                        output.queue_seconds += held
+                self._admission.note_output(output)
                 if self.spans.open:
                     self.spans.note_output(output)
                 if output.finish:
-                    self._end(output)
-            self._make_room()
+                    del self._owners[output.id]
+            self._admission.make_room()
             self.delivered += len(outputs)
             for outbox in self._outboxes:
                 if outbox in by_outbox or self._engine.load != reported:
@@ -78,7 +68,7 @@ class LinkServer:
 
     async def drain(self, seconds: float) -> None:
         """Take no new work, and wait for what is running. Gateways move what is left after that."""
-        self._draining = True
+        self._admission.is_draining = True
         for submit_id in list(self._owners):
             self._drop_if_held(submit_id, "busy")
         for outbox in self._outboxes:
@@ -134,7 +124,7 @@ class LinkServer:
             while True:
                 outputs = await outbox.get()
                 await socket.send_bytes(
-                    wire.encode(Step(outputs, self._engine.load, self._draining))
+                    wire.encode(Step(outputs, self._engine.load, self._admission.is_draining))
                 )
                 self.linked.set()
 
@@ -142,88 +132,22 @@ class LinkServer:
         if isinstance(command, Cancel):
             if command.id in self._owners:
                 self._cancel(command.id)
-        elif refusal := self._refusal(command):
+        elif refusal := self._admission.refusal(command):
             outbox.put_nowait([refusal])
         else:
             self._owners[command.id] = outbox
             self.spans.begin(command)
-            if command.is_batch:
-                self._spare.hold(command)
-            else:
-                self._shares.add(command.id, command.tenant)
-                self._engine.submit(command)
-            self._rebalance_batches()
+            self._admission.add(command)
 
     def _cancel(self, submit_id: int) -> None:
         if not self._drop_if_held(submit_id, "cancelled"):
             self._engine.cancel(submit_id)
 
     def _drop_if_held(self, submit_id: int, finish: wire.Finish) -> bool:
-        """End a batch's sequence that the engine has not been given. Return whether it was one."""
-        if was_held := self._spare.drop(submit_id):
-            self.spans.note_output(output := Output(submit_id, finish=finish))
+        """End a job's sequence that the engine has not been given. Return whether it was one."""
+        was_held = self._admission.drop_if_held(submit_id)
+        if was_held:
+            output = Output(submit_id, finish=finish)
+            self.spans.note_output(output)
             self._owners.pop(submit_id).put_nowait([output])
         return was_held
-
-    def _rebalance_batches(self) -> None:
-        to_start, to_pause = self._spare.rebalance(
-            len(self._shares), self._engine, live_is_starting=self._shares.are_all_starting
-        )
-        for submit_id in to_pause:
-            self._engine.cancel(submit_id)
-        for submit in to_start:
-            self._engine.submit(submit)
-
-    def _make_room(self) -> None:
-        """If the engine is full and a tenant waits under its share, pause another's sequence."""
-        self._rebalance_batches()
-        if (
-            self._pausing is None
-            and self._engine.is_full
-            and not (self._draining or self._spare.running)
-        ):
-            self._pausing = self._shares.to_pause()
-            if self._pausing is not None:
-                self._engine.cancel(self._pausing)
-
-    def _end(self, output: Output) -> None:
-        del self._owners[output.id]
-        if output.id in self._shares:
-            self._shares.remove(output.id)
-        if was_pausing := output.id == self._pausing:
-            self._pausing = None
-        if (self._spare.end(output.id) or was_pausing) and output.finish == "cancelled":
-            output.finish = "paused"
-
-    def _has_room_for(self, submit: Submit) -> bool:
-        if submit.is_batch:
-            return self._spare.has_room_for(submit.tenant)
-        running = max(self._engine.load.running - self._spare.running, 0)
-        is_resumed = bool(submit.resume_ids)
-        return self._shares.has_room_for(submit.tenant, running=running, is_resumed=is_resumed)
-
-    def _refusal(self, submit: Submit) -> Output | None:
-        """Return the output that refuses a submit as busy or invalid, or None to accept it."""
-        if self._draining or not self._has_room_for(submit):
-            return Output(submit.id, finish="busy")
-        size, context = len(submit.prompt_ids) + submit.max_tokens, self._engine.context_length
-        highest = max(
-            [
-                *submit.prompt_ids,
-                *submit.resume_ids,
-                *submit.score_next,
-                *submit.sampling.logit_bias,
-            ],
-            default=0,
-        )
-        if missing := missing_feature(submit, self._engine.features):
-            problem = f"This worker cannot {missing}."
-        elif size > context:
-            problem = f"The prompt and max_tokens come to {size} tokens; the limit is {context}."
-        elif highest >= self._engine.vocab_size:
-            problem = (
-                f"Token id {highest} is beyond the model's last, {self._engine.vocab_size - 1}."
-            )
-        else:
-            return None
-        return Output(submit.id, finish="invalid", error=problem)

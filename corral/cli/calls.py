@@ -4,8 +4,7 @@ import asyncio
 from typing import Any
 
 from corral.cli.flags import check_key, gateway_root
-from corral.client.gateway import Body, GatewayClient
-from corral.client.status import takes_requests
+from corral.client.gateway import Body, GatewayClient, takes_requests
 from corral.errors import SetupError
 
 

@@ -6,7 +6,7 @@ import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
 from corral.cli.printing import as_json, show, show_json
-from corral.client.options import with_spaces
+from corral.client.gateway import with_spaces
 
 
 def choose(

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.roles import model_names
 from corral.settings import WorkerSettings, from_flat
 
 
@@ -39,7 +38,7 @@ def describe(
                 readings[repr(entry.profile)] = read_model(model, entry.profile)
             files = readings[repr(entry.profile)]
             adapters = files.adapters(entry)
-        profile, names = files.served_profile(entry), model_names(model, entry)
+        profile, names = files.served_profile(entry), entry.names_of(model)
         context = choose_context(profile, entry.engine.max_context)
         first = ModelInfo(names[0], profile.revision, context, created=int(time.time()))
         is_new = profile.revision not in printed

@@ -121,7 +121,7 @@ def worker(
     if bool(model) == bool(model_path):
         raise SetupError("Name one model, as in: corral worker HuggingFaceTB/SmolLM2-135M-Instruct")
     model = model or model_path or ""
-    settings = replace(settings, name=model_names(model, settings))
+    settings = replace(settings, name=settings.names_of(model))
     controllers = controller_urls(controller)
     check_installed(settings.engine)
     if settings.engine.engine in WEIGHTLESS_ENGINES:
@@ -152,16 +152,6 @@ def worker(
 
     with contextlib.closing(Sentinel()) as sentinel, contextlib.closing(engine):
         uvloop.run(run())
-
-
-def model_names(model: str, settings: WorkerSettings) -> list[str]:
-    """Return the names to serve a model under.
-
-    Values are split at commas, because FastChat's --model-names takes such a list.
-    """
-    return [
-        name.strip() for names in settings.name for name in names.split(",") if name.strip()
-    ] or [model]
 
 
 def controller_urls(controllers: str | None) -> list[str]:

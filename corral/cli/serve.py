@@ -1,8 +1,5 @@
 """`corral serve`: every role on one machine."""
 
-import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +8,7 @@ import uvloop
 
 from corral.cli.flags import Port
 from corral.cli.printing import show
+from corral.cli.terminal import set_up_logging, stop_on_signal
 from corral.errors import SetupError
 from corral.settings import (
     DEFAULT_MODEL,
@@ -22,13 +20,12 @@ from corral.settings import (
 )
 
 if TYPE_CHECKING:
-    from corral.cli.local.supervisor import Supervisor
-
-log = logging.getLogger(__name__)
+    from corral.deploy.sections import ClusterFile
+    from corral.runtime.files import Stamp
 
 _OF_ONE_MODEL = ("name", "revision", "lora", "remote_url")
-# The first part of a file is valid too, and looks like a removal. Its next write cancels that.
-_REMOVAL_DELAY_SECONDS = 2
+# A replaced worker's answers cannot move to another revision, so it may finish even long ones.
+_DRAIN_SECONDS = 900
 
 
 def serve(
@@ -68,56 +65,38 @@ def serve(
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     }
     models = list(dict.fromkeys([*(model or []), *filter(None, [model_path])])) or [DEFAULT_MODEL]
-    memory = _parse_size(max_memory) if max_memory else None
+    flags["max_memory"] = _parse_size(max_memory) if max_memory else None
     if not any(map(_is_cluster_file, models)):
         if check:
             raise SetupError("--check is for a cluster file. For a model, run corral inspect.")
-        _serve_models(models, replicas, worker, flags, memory)
+        _serve(_cluster_of(models, replicas, worker, flags), flags)
     elif len(models) == 1:
-        _serve_file(Path(models[0]).expanduser(), flags, memory)
+        _serve_file(Path(models[0]).expanduser(), flags)
     else:
         raise SetupError("A cluster file goes alone. Add the other models to it.")
 
 
-def _serve_models(
-    models: list[str],
-    replicas: int,
-    worker: WorkerSettings,
-    flags: dict[str, Any],
-    max_memory: int | None,
-) -> None:
-    from corral.cli.local.options import Options
-    from corral.cli.local.plans import plans_of_arguments
-    from corral.cli.local.running import LocalFleet
-    from corral.cli.local.supervisor import ModelFailed
+def _cluster_of(
+    models: list[str], replicas: int, worker: WorkerSettings, flags: dict[str, Any]
+) -> "ClusterFile":
+    """Return the cluster file that the models on the command line stand for."""
+    from corral.deploy.sections import ClusterFile, ModelSection
 
-    if len(models) > 1 and (single := [name for name in _OF_ONE_MODEL if flags.get(name)]):
+    single = [name for name in _OF_ONE_MODEL if flags.get(name)]
+    if single and len(models) > 1:
         raise SetupError(
             f"{flag_name(single[0])} goes with one model. For more, write a cluster file and run: "
             "corral serve FILE.yaml"
         )
-    plans = plans_of_arguments(models, replicas, worker, max_memory)
-
-    async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
-        await supervisor.apply(plans, max_memory)
-        await announce()
-
-    try:
-        uvloop.run(LocalFleet(Options.combine(flags, None)).run(manage, worker.generation))
-    except* ModelFailed as errors:
-        failure = next(e for e in errors.exceptions if isinstance(e, ModelFailed)).failure
-        raise (SystemExit(2) if failure.is_printed else failure) from None
+    sections = [
+        ModelSection.model_construct(model=model, name=worker.names_of(model), replicas=replicas)
+        for model in models
+    ]
+    return ClusterFile.model_construct(models=sections)
 
 
-def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> None:
-    from corral.cli.local.following import follow
-    from corral.cli.local.options import Options, warn_of_unused_keys
-    from corral.cli.local.plans import plans_of_file
-    from corral.cli.local.running import LocalFleet
-    from corral.cli.terminal import set_up_logging
+def _serve_file(path: Path, flags: dict[str, Any]) -> None:
     from corral.deploy.cluster_file import read_cluster_file
-    from corral.deploy.sections import ClusterFile
-    from corral.gateway.accounts.keyring import Keyring
     from corral.runtime.files import stamp_of
 
     if single := [name for name in (*_OF_ONE_MODEL, "replicas") if name in flags]:
@@ -125,37 +104,49 @@ def _serve_file(path: Path, flags: dict[str, Any], max_memory: int | None) -> No
             f"{flag_name(single[0])} belongs to one model. Write it there in {path}, "
             f"as {single[0]}."
         )
-    defaults = {f.name: flags[f.name] for f in flat_fields(WorkerSettings) if f.name in flags}
-    stamp, first = stamp_of(path), read_cluster_file(path)
-    options = Options.combine(flags, first)
-    set_up_logging(as_json=options.server.log_format == "json")
+    stamp = stamp_of(path)
+    _serve(read_cluster_file(path), flags, path, stamp)
 
+
+def _serve(
+    cluster: "ClusterFile", flags: dict[str, Any], path: Path | None = None, stamp: "Stamp" = None
+) -> None:
+    from corral.deploy.local.options import warn_of_unused_keys
+    from corral.deploy.local.plans import Planner
+    from corral.deploy.local.reloading import Reloader
+    from corral.deploy.local.roles import LocalFleet
+    from corral.deploy.local.supervisor import ModelFailed, Supervisor
+    from corral.gateway.accounts.keyring import Keyring
+
+    defaults = {f.name: flags[f.name] for f in flat_fields(WorkerSettings) if f.name in flags}
+    if path:
+        defaults.setdefault("drain_seconds", _DRAIN_SECONDS)
+    planner = Planner(defaults, is_file=bool(path))
+    reloader = Reloader(planner, flags, cluster)
+    set_up_logging(as_json=reloader.options.server.log_format == "json")
+    warn_of_unused_keys(cluster)
     if flags.get("check"):
-        warn_of_unused_keys(first)
-        Keyring(options.gateway)
-        planning = plans_of_file(first.models, defaults, max_memory or first.max_memory, {})
-        names = [name for plan in uvloop.run(planning) for name in plan.names]
+        Keyring(reloader.options.gateway)
+        plans, _ = uvloop.run(planner.plan(cluster.models, reloader.memory_limit(cluster), {}))
+        names = [name for plan in plans for name in plan.names]
         show(f"{path} is valid. It serves: {', '.join(names)}")
         return
+    fleet = LocalFleet(reloader.options)
 
-    async def manage(supervisor: "Supervisor", announce: Callable[[], Awaitable[None]]) -> None:
-        async def apply(cluster: ClusterFile) -> None:
-            warn_of_unused_keys(cluster)
-            unapplied = options.differences(Options.combine(flags, cluster))
-            kept = {name for model in cluster.models for name in model.all_names}
-            if any(name not in kept for plan in supervisor.plans.values() for name in plan.names):
-                await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
-            limit = max_memory or cluster.max_memory
-            plans = await plans_of_file(cluster.models, defaults, limit, supervisor.plans)
-            await supervisor.apply(plans, limit)
-            if unapplied:
-                log.warning("Restart to apply the change of %s", ", ".join(unapplied))
+    async def manage(supervisor: Supervisor) -> None:
+        await reloader.start(supervisor)
+        print(f"\n{await fleet.directions(supervisor.served_names)}\n", flush=True)
+        if path:
+            await reloader.watch(supervisor, path, stamp)
 
-        await apply(first)
-        await announce()
-        await follow(path, stamp, lambda: apply(read_cluster_file(path)))
+    async def run() -> None:
+        await fleet.run(manage, flags.get("generation", 0), stop_on_signal())
 
-    uvloop.run(LocalFleet(options).run(manage, flags.get("generation", 0)))
+    try:
+        uvloop.run(run())
+    except* ModelFailed as errors:
+        error = next(each for each in errors.exceptions if isinstance(each, ModelFailed))
+        raise (SystemExit(2) if error.failure.is_printed and not path else error) from None
 
 
 def _is_cluster_file(model: str) -> bool:

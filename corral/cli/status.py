@@ -55,6 +55,7 @@ def _from_ray(address: str) -> Callable[[], dict[str, Any]]:
     return lambda: {
         "models": [],
         "workers": [],
+        "file_errors": [],
         **(rollout.report() or {}),
         "replicas": rollout.replicas(),
     }
@@ -76,14 +77,13 @@ def _tables(report: dict[str, Any]) -> Group:
         "id": "worker",
         **{key: key for key in ("model", "engine", "state", "running", "waiting")},
     }
-    errors = [_text(model["error"]) for model in report["models"] if model.get("error")]
+    errors = [model["error"] for model in report["models"] if model["error"]]
+    errors += report["file_errors"]
     rows = [
-        model | {"workers": "on demand"}
-        if model.get("on_demand") and not model["workers"]
-        else model
+        model | {"workers": "on demand"} if model["on_demand"] and not model["workers"] else model
         for model in report["models"]
     ]
-    return Group(_table(rows, models), *errors, "", _table(report["workers"], workers))
+    return Group(_table(rows, models), *map(_text, errors), "", _table(report["workers"], workers))
 
 
 def _table(rows: list[dict[str, Any]], headings: dict[str, str]) -> Table:

@@ -190,3 +190,16 @@ def _proxy_for(url: str) -> str | None:
         return None
     proxy = proxies.get(parts.scheme) or proxies.get("all")
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+
+
+def takes_requests(model: dict[str, Any]) -> bool:
+    """Return whether a model in `/status` has a ready worker, or gets one when a request comes."""
+    return bool(model["workers"] or model["on_demand"])
+
+
+def with_spaces(prompt: str, options: list[str]) -> list[str]:
+    """Put a space before each option, unless it or the prompt's end has one."""
+    return [
+        option if prompt[-1:].isspace() or option[:1].isspace() else f" {option}"
+        for option in options
+    ]

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from corral.errors import SetupError, first_line
-from corral.model import hub, weights
+from corral.model import hub
 from corral.settings import ProfileSettings
 
 log = logging.getLogger(__name__)
@@ -51,10 +51,6 @@ class Checkpoint:
             folder = max(cached, key=lambda snapshot: len(list(snapshot.rglob("*"))))
             log.warning("Using the cached commit %s. %s", folder.name[:12], error)
         return cls(model, folder, commit=folder.name)
-
-    def fetch_weights(self) -> None:
-        """Download the weights if the model is from the hub. Refuse missing or damaged ones."""
-        weights.fetch_weights(self)
 
     def has(self, name: str) -> bool:
         """Return whether a file is on this machine."""

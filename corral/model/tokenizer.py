@@ -29,7 +29,7 @@ _STEM_OVERLAP = 512
 # A regular expression holds the GIL for as long as it searches, so it gets this much at a time.
 _SEARCHED_CHARS = 2**16
 
-# Special in some tokenizers, yet plain text to a grammar. Released workers have the same set.
+# Special in some tokenizers, yet plain text to a grammar.
 _READABLE = {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"}
 _BRACKETED = re.compile(r"▁?<.+>|\[.+\]")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -6,15 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
 from corral.errors import SetupError
 from corral.model import hub
-
-if TYPE_CHECKING:
-    from corral.model.checkpoint import Checkpoint
+from corral.model.checkpoint import Checkpoint
 
 # Best first. A repository often holds the same weights in several of these forms.
 FORMS = ("model*.safetensors", "pytorch_model*.bin")
@@ -36,7 +33,7 @@ class Weights:
         return sum(self.sizes.values())
 
 
-def find_weights(checkpoint: "Checkpoint") -> Weights:
+def find_weights(checkpoint: Checkpoint) -> Weights:
     """Return the files of the weights. Refuse a checkpoint that lacks some or all of them."""
     sizes = checkpoint.file_sizes()
     if refusal := adapter_refusal(checkpoint):
@@ -69,7 +66,7 @@ def find_weights(checkpoint: "Checkpoint") -> Weights:
     return Weights(entry, {name: sizes[name] for name in names})
 
 
-def fetch_weights(checkpoint: "Checkpoint") -> None:
+def fetch_weights(checkpoint: Checkpoint) -> None:
     """Download the weights if the model is from the hub. Refuse missing or damaged ones."""
     if checkpoint.commit and not hub.listed_files(checkpoint.model, checkpoint.commit):
         # The small files came from an old cache. Any download brings the commit's listing.
@@ -80,7 +77,7 @@ def fetch_weights(checkpoint: "Checkpoint") -> None:
     check_intact(checkpoint, weights)
 
 
-def check_intact(checkpoint: "Checkpoint", weights: Weights) -> None:
+def check_intact(checkpoint: Checkpoint, weights: Weights) -> None:
     """Refuse a file that is here but is cut short or is no weights. Only headers are read."""
     for name in filter(checkpoint.has, weights.sizes):
         path, problem = checkpoint.folder / name, f"Cannot load the weights of {checkpoint.model}"
@@ -96,7 +93,7 @@ def check_intact(checkpoint: "Checkpoint", weights: Weights) -> None:
             ) from error
 
 
-def adapter_refusal(checkpoint: "Checkpoint") -> SetupError | None:
+def adapter_refusal(checkpoint: Checkpoint) -> SetupError | None:
     """Return the error for a checkpoint that holds an adapter and no model, or None."""
     if not checkpoint.has("adapter_config.json"):
         return None
@@ -128,7 +125,7 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     )
 
 
-def _shards(checkpoint: "Checkpoint", index: str) -> list[str]:
+def _shards(checkpoint: Checkpoint, index: str) -> list[str]:
     """Return the files that an index names."""
     weight_map = checkpoint.read_json(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []

@@ -10,7 +10,7 @@ from msgspec import DecodeError, json
 
 from corral.errors import CorralError, NameInUse, RevisionConflict, SetupError, first_line
 from corral.protocol.cluster_token import cluster_headers
-from corral.protocol.membership import WATCH_SECONDS, Report, Snapshot, WorkerInfo
+from corral.protocol.membership import API_PREFIX, WATCH_SECONDS, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
 
 
@@ -85,7 +85,7 @@ class ControllerClient:
             if self.address.startswith("@"):
                 self.url = Path(self.address[1:]).read_text().strip()
             response = await self._http.request(
-                method, f"{self.url}/v1{path}", content=body, timeout=seconds
+                method, f"{self.url}{API_PREFIX}{path}", content=body, timeout=seconds
             )
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise ControllerAway(
@@ -99,4 +99,6 @@ class ControllerClient:
             raise RevisionConflict(response.text)
         if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             raise ControllerAway(f"The controller at {self.url} says: {response.text[:200]}")
-        raise ControllerAway(f"{self.url} answers {response.status_code}; is it a controller?")
+        raise ControllerAway(
+            f"{self.url} answers {response.status_code}; is it a controller, and of this release?"
+        )

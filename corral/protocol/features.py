@@ -65,7 +65,7 @@ FEATURES = {
 }
 
 STANDARD_FEATURES = tuple(name for name in FEATURES if name not in ("adapters", "images"))
-"""Those of a worker that states none, as the workers of commit 6c0bfc4 do."""
+"""Those that an engine has unless it says otherwise."""
 
 
 def missing_feature(submit: Submit, features: Collection[str]) -> str | None:

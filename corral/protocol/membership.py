@@ -6,8 +6,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.wire import Adapter
+
+API_PREFIX = "/v2"
+"""Of the controller's routes. It changes when processes of two releases cannot serve together."""
 
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 6.0
@@ -31,7 +33,7 @@ class WorkerInfo(Struct, frozen=True):
     """How many tokens its prefix cache holds."""
     quantization: str = ""
     """That of a remote server's weights, which is known only once the worker is ready."""
-    features: tuple[str, ...] = STANDARD_FEATURES
+    features: tuple[str, ...] = ()
     adapters: tuple[Adapter, ...] = ()
     """Those of its --lora. Each is a model name that any worker of its pool may serve."""
 
@@ -80,6 +82,8 @@ class Report(Struct, frozen=True):
     """The cluster file's models, which exist whether or not they have a worker."""
     waiting: dict[str, int] = {}
     """How many of a gateway's requests wait for each name to be loaded."""
+    file_errors: list[str] = []
+    """Why the cluster file is not, or not wholly, in force."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -93,6 +97,7 @@ class Snapshot(Struct, frozen=True):
     """The names that were removed on purpose. Gateways keep any other that goes missing."""
     waiting: dict[str, int] = {}
     """How many requests wait for each name to be loaded, over all gateways."""
+    file_errors: list[str] = []
 
     @property
     def revisions(self) -> set[str]:

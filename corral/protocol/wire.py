@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-LINK_PATH = "/link/v1"
+LINK_PATH = "/link"
 
 BAN = -1e4
 """The bias that rules a token out. It is finite, so that a constraint can still insist on one."""
@@ -130,8 +130,8 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 
 # A gateway sets `lost` when a link ends. It sends a `paused` sequence again: one whose client fell
-# behind, or whose slot a worker gave to another tenant. After `unable` it tries the other workers;
-# that answers only a submit with an adapter, which no gateway of commit 6c0bfc4 sends.
+# behind, or whose slot a worker gave to another tenant. After `unable`, which says that a
+# worker cannot load the adapter, it tries the other workers.
 Finish = Literal[
     "stop", "length", "cancelled", "busy", "invalid", "error", "lost", "paused", "unable"
 ]

@@ -27,6 +27,10 @@ class Catalog:
         established = [model for model in listed if not model.provisional]
         self.models = {model.name: model for model in (*provisional, *kept, *established)}
 
+    @property
+    def file_errors(self) -> list[str]:
+        return sorted({error for each in self._current() for error in each.file_errors})
+
     def lists_worker(self, worker_id: str) -> bool:
         return any(worker.id == worker_id for each in self._current() for worker in each.workers)
 

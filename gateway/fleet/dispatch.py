@@ -1,7 +1,9 @@
 """Places a request's sequences on workers, and resumes them elsewhere when a worker is lost."""
 
 import asyncio
+import enum
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -41,6 +43,15 @@ Flush = Callable[[], bool]
 """Deals with what has been fed, if it can without waiting. Returns whether it did."""
 
 
+class _State(enum.Enum):
+    NEW = enum.auto()
+    """No worker has begun on the request, which is refused if none takes it."""
+    AWAITING_LOAD = enum.auto()
+    """It is counted among the requests that wait for their model to be loaded."""
+    ADMITTED = enum.auto()
+    """It waits for a worker rather than being refused."""
+
+
 class Dispatcher:
     """Runs one request's sequences, and gives each of their outputs to `feed` exactly once."""
 
@@ -68,10 +79,7 @@ class Dispatcher:
         self._unplaced: list[Sequence] = []
         self._next_retry = 0.0
         self._deadline: float | None = None
-        self._admitted = False
-        """Work has begun. From then on it waits for a worker rather than being refused."""
-        self._awaits_load = False
-        """It is counted among the requests that wait for their model to be loaded."""
+        self._state = _State.NEW
         self.worker_id = ""
         """The first worker that answered."""
 
@@ -109,8 +117,8 @@ class Dispatcher:
                 self._check_deadline()
         return False
 
-    def restart(self, index: int, submit: Submit) -> None:
-        """Run a new sequence under the number of one that has ended."""
+    def add(self, index: int, submit: Submit) -> None:
+        """Run a sequence under a number that is new, or whose sequence has ended."""
         sequence = self._sequences[index] = Sequence(index, submit)
         self._unplaced.append(sequence)
 
@@ -118,21 +126,24 @@ class Dispatcher:
         """Cancel the sequences that still run."""
         for sequence in list(self._sequences.values()):
             self._end(sequence, "cancelled")
-        self._set_awaits_load(False)
+        self._end_wait_for_load()
         self._gaps.report()
 
     def _top_up(self) -> bool:
         """Take on further submits while there is room. Return whether any sequence is left."""
-        while len(self._sequences) < _MAX_IN_FLIGHT and (entry := next(self._upcoming, None)):
-            sequence = self._sequences[entry[0]] = Sequence(*entry)
-            self._unplaced.append(sequence)
+        room = max(_MAX_IN_FLIGHT - len(self._sequences), 0)
+        for index, submit in itertools.islice(self._upcoming, room):
+            self.add(index, submit)
         return bool(self._sequences)
 
     async def _place(self) -> None:
         """Send each sequence that has no worker to one. Refuse a new request that none takes."""
         if self._fleet.closed:
             raise Unavailable("The gateway is shutting down. Send the request again.")
-        self._set_awaits_load(self._must_wait_for_load())
+        if self._must_wait_for_load():
+            self._begin_wait_for_load()
+        else:
+            self._end_wait_for_load()
         for sequence in list(self._unplaced):
             submit, able = sequence.submit, sequence.able(self._ready_links())
             if candidates := [link for link in able if link not in sequence.found_busy]:
@@ -145,7 +156,7 @@ class Dispatcher:
                 continue
             if not (able or sequence.is_resuming or sequence.generated):
                 self._refuse_if_unservable(sequence)
-            if not self._admitted and sequence.index == 0:
+            if self._state is _State.NEW and sequence.index == 0:
                 if able:
                     raise Overloaded(
                         f"The queue of every worker for {self._pool.name} is full (--max-waiting)."
@@ -155,10 +166,21 @@ class Dispatcher:
     def _ready_links(self) -> list[Link]:
         return self._fleet.ready_links(self._pool)
 
-    def _set_awaits_load(self, awaits: bool) -> None:
-        if awaits != self._awaits_load:
-            self._awaits_load, self._admitted, self._deadline = awaits, True, None
-            self._fleet.waiting.add(self._pool.name, 1 if awaits else -1)
+    def _admit(self) -> None:
+        if self._state is _State.NEW:
+            self._state = _State.ADMITTED
+
+    def _begin_wait_for_load(self) -> None:
+        if self._state is not _State.AWAITING_LOAD:
+            self._state = _State.AWAITING_LOAD
+            self._deadline = None
+            self._fleet.waiting.add(self._pool.name, 1)
+
+    def _end_wait_for_load(self) -> None:
+        if self._state is _State.AWAITING_LOAD:
+            self._state = _State.ADMITTED
+            self._deadline = None
+            self._fleet.waiting.add(self._pool.name, -1)
 
     def _must_wait_for_load(self) -> bool:
         """Return whether a worker must be started first. Raise if waiting would be in vain."""
@@ -174,7 +196,7 @@ class Dispatcher:
             raise ModelReplaced(f"{name} was replaced by another revision.")
         if error := fleet.known[name].error:
             raise Unavailable(f"{name} failed to load: {error}")
-        return self._awaits_load or fleet.loads_on_demand(name)
+        return self._state is _State.AWAITING_LOAD or fleet.loads_on_demand(name)
 
     def _refuse_if_unservable(self, sequence: Sequence) -> None:
         """Refuse a sequence that no worker of the pool could serve, however long it waited."""
@@ -268,7 +290,8 @@ class Dispatcher:
         """Keep an output's ids for a resume, and feed it. Return whether the worker goes on."""
         if sequence.sent_at:
             self._timeline.note_begun(sequence, link, output)
-            self._admitted, self.worker_id = True, self.worker_id or link.worker.id
+            self._admit()
+            self.worker_id = self.worker_id or link.worker.id
         sequence.generated += output.token_ids
         self._unflushed = True
         verdict = self._feed(sequence.index, output)
@@ -304,11 +327,13 @@ class Dispatcher:
 
     def _note_delivery(self) -> None:
         self._gaps.tick()
-        self._deadline, self._unflushed = None, False
+        self._deadline = None
+        self._unflushed = False
 
     def _note_loss(self, sequence: Sequence, link: Link) -> None:
         self._timeline.note_worker(link)
-        self._admitted = sequence.is_resuming = True
+        self._admit()
+        sequence.is_resuming = True
         self._deadline = None  # It had a worker until now.
         # A worker that said goodbye was not killed by this request.
         sequence.lost_workers += not link.draining
@@ -323,7 +348,8 @@ class Dispatcher:
         name, settings = self._pool.name, self._settings
         # A model that was unloaded between a request's sequences comes back with its next turn.
         has_lost_worker = any(each.lost_workers for each in self._sequences.values())
-        waits_for_load = self._awaits_load and not (self.worker_id and has_lost_worker)
+        is_resuming = self.worker_id and has_lost_worker
+        waits_for_load = self._state is _State.AWAITING_LOAD and not is_resuming
         if self._deadline is None:
             wait = settings.load_wait if waits_for_load else settings.worker_wait
             self._deadline = time.monotonic() + wait

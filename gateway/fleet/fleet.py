@@ -62,6 +62,11 @@ class Fleet:
     def names(self) -> Collection[str]:
         return self.known.keys()
 
+    @property
+    def file_errors(self) -> list[str]:
+        """Why the cluster file is not, or not wholly, in force."""
+        return self._catalog.file_errors
+
     def pool(self, name: str) -> Pool:
         """Return the pool of one of `names`, whether or not it has workers.
 

@@ -27,3 +27,8 @@ class FleetGauges(Collector):
             for gauge, sequences in zip((running, waiting), self._fleet.load(pool), strict=True):
                 gauge.add_metric([pool.name], sequences)
         yield from (workers, running, waiting)
+        yield GaugeMetricFamily(
+            "corral_cluster_file_errors",
+            "Errors that keep the cluster file, or some of its models, from being in force.",
+            len(self._fleet.file_errors),
+        )

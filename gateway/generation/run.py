@@ -164,7 +164,7 @@ class Generation:
                 self._recorded.clear()
             if self.request.sampling.seed is None and not self._can_seed():
                 submit = replace(submit, sampling=replace(submit.sampling, seed=None))
-            self._dispatcher.restart(index, _addressed(self._context, self.request.pool, submit))
+            self._dispatcher.add(index, _addressed(self._context, self.request.pool, submit))
             return
         else:
             reason = "max_tokens and the context leave no room to generate it again."

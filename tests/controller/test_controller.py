@@ -86,7 +86,7 @@ def test_a_refused_worker_ends_and_the_live_one_goes_on(stack):
 
 
 def test_without_a_token_browsers_and_networks_are_kept_out(stack):
-    snapshot = f"{stack.controller}/v1/snapshot"
+    snapshot = f"{stack.controller}/v2/snapshot"
     stack.add("smol", models.profile(models.SMOL))
     (worker,) = httpx.get(snapshot).json()["workers"]
     assert httpx.get(snapshot, headers={"origin": "http://page.example"}).status_code == 403
@@ -110,7 +110,7 @@ def test_parts_start_in_any_order_and_outlive_the_controller(tiny):
         with Process("controller", f"--port={port}", env=env) as first:
             wait_until(api.workers)
             before = api.say(max_tokens=5)
-            assert httpx.get(f"http://127.0.0.1:{port}/v1/snapshot").status_code == 401
+            assert httpx.get(f"http://127.0.0.1:{port}/v2/snapshot").status_code == 401
             assert "missing or wrong" in run("gateway", "--port=0", controller).stderr
             first.stop(signal.SIGKILL)
         assert api.say(max_tokens=5) == before

@@ -9,8 +9,8 @@ import redis
 from msgspec.structs import replace
 
 from corral.controller.app import remove_unused_profiles
-from corral.controller.redis_store import RedisStore
-from corral.controller.store import MemoryStore
+from corral.controller.backends import MemoryBackend, RedisBackend
+from corral.controller.store import Store
 from corral.errors import Unavailable
 from corral.protocol.membership import ModelInfo, Report, WorkerInfo
 from harness.cluster import redis_server
@@ -26,10 +26,10 @@ def check(request):
 
     def check(scenario):
         async def run():
-            store = (
-                MemoryStore()
+            store = Store(
+                MemoryBackend()
                 if request.param == "memory"
-                else RedisStore(f"redis://127.0.0.1:{port}")
+                else RedisBackend(f"redis://127.0.0.1:{port}")
             )
             async with contextlib.aclosing(store):
                 await scenario(store)
@@ -46,35 +46,35 @@ def check(request):
 
 def test_workers_are_added_changed_and_removed(check):
     async def scenario(store):
-        assert await store.workers() == []
+        assert await store.leased(WorkerInfo) == []
         for worker in (WORKER, replace(WORKER, id="b"), replace(WORKER, state="draining")):
-            await store.put_worker(worker, lease=600)
+            await store.lease(worker, seconds=600)
         await store.remove_worker("b")
         await store.remove_worker("nobody")
-        assert await store.workers() == [replace(WORKER, state="draining")]
+        assert await store.leased(WorkerInfo) == [replace(WORKER, state="draining")]
 
     check(scenario)
 
 
 def test_a_lease_runs_out_unless_it_is_renewed(check):
     async def scenario(store):
-        await store.put_worker(replace(WORKER, id="b"), lease=0.01)
-        await store.put_worker(WORKER, lease=0.01)
-        await store.put_worker(WORKER, lease=600)
+        await store.lease(replace(WORKER, id="b"), seconds=0.01)
+        await store.lease(WORKER, seconds=0.01)
+        await store.lease(WORKER, seconds=600)
         await asyncio.sleep(0.05)
         assert (await store.worker("a"), await store.worker("b")) == (WORKER, None)
-        assert await store.workers() == [WORKER]
+        assert await store.leased(WorkerInfo) == [WORKER]
 
     check(scenario)
 
 
 def test_a_report_is_replaced_and_runs_out(check):
     async def scenario(store):
-        await store.put_report(Report("gone", waiting={"m": 1}), lease=0.01)
+        await store.lease(Report("gone", waiting={"m": 1}), seconds=0.01)
         for count in (1, 2):
-            await store.put_report(Report("g", waiting={"m": count}), lease=600)
+            await store.lease(Report("g", waiting={"m": count}), seconds=600)
         await asyncio.sleep(0.05)
-        assert await store.reports() == [Report("g", waiting={"m": 2})]
+        assert await store.leased(Report) == [Report("g", waiting={"m": 2})]
 
     check(scenario)
 
@@ -85,7 +85,7 @@ def test_models_and_profiles_outlive_workers(check):
         await store.put_profile("r1", b"profile")
         await store.put_model(ModelInfo("m", "r0", 10, 1))
         await store.put_model(ModelInfo("m", "r1", 20, 1))
-        await store.put_worker(WORKER, lease=600)
+        await store.lease(WORKER, seconds=600)
         await store.remove_worker(WORKER.id)
         await store.wait_for_change(0.01)
         assert (await store.has_profile("r1"), await store.profile("r1")) == (True, b"profile")
@@ -98,7 +98,7 @@ def test_a_forgotten_name_loses_its_profile_and_can_be_used_again(check):
     async def scenario(store):
         for revision in ("r1", "r2", "r3"):
             await store.put_profile(revision, b"profile")
-        await store.put_worker(WORKER, lease=600)
+        await store.lease(WORKER, seconds=600)
         await store.put_model(ModelInfo("kept", "r2", 10, 1))
         await store.put_model(ModelInfo("typo", "r3", 10, 1))
         await store.forget("typo")
@@ -133,15 +133,15 @@ def test_a_cancellation_is_never_lost(check):
 
 def test_a_frozen_redis_is_unavailable():
     async def scenario(port, server):
-        async with contextlib.aclosing(RedisStore(f"redis://127.0.0.1:{port}")) as store:
-            await store.put_worker(WORKER, lease=600)
+        async with contextlib.aclosing(Store(RedisBackend(f"redis://127.0.0.1:{port}"))) as store:
+            await store.lease(WORKER, seconds=600)
             server.popen.send_signal(signal.SIGSTOP)
             try:
                 with pytest.raises(Unavailable, match="Redis does not answer"):
                     await store.models()
             finally:
                 server.popen.send_signal(signal.SIGCONT)
-            assert await store.workers() == [WORKER]
+            assert await store.leased(WorkerInfo) == [WORKER]
 
     with redis_server(port := free_port()) as server:
         asyncio.run(scenario(port, server))

@@ -53,7 +53,7 @@ def test_tls_and_the_token_guard_every_cluster_route_and_logs_hold_no_secret(tmp
         for method, path in routes_of(create_controller(MemoryStore())):
             assert httpx.request(method, cluster.urls[0] + path).status_code == 401
         snapshot = httpx.get(
-            f"{cluster.urls[0]}/v1/snapshot", headers={"authorization": "Bearer token-marzipan"}
+            f"{cluster.urls[0]}/v2/snapshot", headers={"authorization": "Bearer token-marzipan"}
         )
         (listed,) = snapshot.json()["workers"]
         with pytest.raises(InvalidStatus, match="403"):

@@ -75,7 +75,7 @@ def test_a_profile_that_cannot_be_used_disables_its_model_alone(cluster, changes
     )
     with redis.Redis.from_url(cluster.redis_url) as store:
         store.set(f"corral:v1:profile:{revision}", msgspec.json.encode(profile))
-    httpx.put(f"{cluster.urls[0]}/v1/workers/{name}", content=msgspec.json.encode(worker))
+    httpx.put(f"{cluster.urls[0]}/v2/workers/{name}", content=msgspec.json.encode(worker))
 
     old, new = cluster.apis[0], cluster.gateway()
     newcomer = cluster.worker("--token-interval=0")
@@ -85,7 +85,7 @@ def test_a_profile_that_cannot_be_used_disables_its_model_alone(cluster, changes
         assert reason in api.refusal("/v1/completions", 503, model=name, prompt="Hi")["message"]
         assert answers_without_a_name(api)
     newcomer.stop(), new.process.stop()
-    httpx.delete(f"{cluster.urls[0]}/v1/workers/{name}")
+    httpx.delete(f"{cluster.urls[0]}/v2/workers/{name}")
     assert old.http.delete(f"/v1/models/{name}").json()["deleted"]
 
 
@@ -113,7 +113,7 @@ def test_a_name_whose_worker_fails_to_load_goes_by_itself(cluster, tiny, tmp_pat
     flags = ["--name=never", "--engine=hf", f"--controller={cluster.urls[0]}"]
     code, output = finish(cluster.start("worker", folder, *flags))
     assert code == 2 and "Cannot load the weights" in output and "serves" not in output
-    wait_until(lambda: "never" not in httpx.get(f"{cluster.urls[0]}/v1/snapshot").text)
+    wait_until(lambda: "never" not in httpx.get(f"{cluster.urls[0]}/v2/snapshot").text)
     wait_until(lambda: all("never" not in statuses(api) for api in cluster.apis))
 
 

@@ -67,7 +67,7 @@ def status(url, method, path, headers):
 
 
 def worker_url(controller, **headers):
-    (worker,) = httpx.get(f"{controller}/v1/snapshot", headers=headers).json()["workers"]
+    (worker,) = httpx.get(f"{controller}/v2/snapshot", headers=headers).json()["workers"]
     return worker["url"], f"ws{worker['url'][4:]}{LINK_PATH}/{worker['id']}"
 
 

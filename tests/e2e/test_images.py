@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from corral.model.weights import fetch_weights
 from corral.settings import GatewaySettings
 from harness.api import Api
 from harness.cluster import metric
@@ -28,7 +29,7 @@ LENGTH = 6
 def folder(tmp_path_factory):
     """With three tiles for these pictures in place of nine, as each takes seconds."""
     folder, checkpoint = tmp_path_factory.mktemp("smolvlm"), models.checkpoint(models.SMOLVLM)
-    checkpoint.fetch_weights()
+    fetch_weights(checkpoint)
     for path in checkpoint.folder.iterdir():
         (folder / path.name).symlink_to(path)
     models.edit_json(folder / "preprocessor_config.json", size={"longest_edge": 1024})

@@ -159,7 +159,7 @@ def test_controllers_share_a_fleet_through_redis_and_all_rejoin_after_it_restart
         api = cluster.gateway(controller=1)
         ready(api, cluster.worker("--token-interval=0", controller=0))
         cluster.redis.stop(signal.SIGKILL)
-        wait_until(lambda: httpx.get(f"{cluster.urls[1]}/v1/snapshot").status_code == 503)
+        wait_until(lambda: httpx.get(f"{cluster.urls[1]}/v2/snapshot").status_code == 503)
         assert api.say(max_tokens=9)[0] == recited(9)
         cluster.start_redis()
         newcomer = cluster.gateway(controller=1)
@@ -173,7 +173,7 @@ def test_a_dead_controllers_last_word_does_not_keep_a_dead_worker_listed():
         api = cluster.gateway()
         (worker,) = ready(api, cluster.worker()).values()
         wait_until(
-            lambda: all(httpx.get(f"{url}/v1/snapshot").json()["workers"] for url in cluster.urls)
+            lambda: all(httpx.get(f"{url}/v2/snapshot").json()["workers"] for url in cluster.urls)
         )
         cluster.controllers[0].stop(signal.SIGKILL)
         worker.stop()

@@ -11,6 +11,7 @@ from corral.model.adapters import describe_adapters
 from corral.model.checkpoint import Checkpoint
 from corral.model.lora import CONFIG_FILE, WEIGHTS_FILE
 from corral.model.profile_builder import read_profile
+from corral.model.weights import fetch_weights
 from corral.settings import ProfileSettings
 from harness.adapters import make_adapter
 from tests.support import models
@@ -217,4 +218,4 @@ def test_an_adapter_given_as_the_model_gets_the_right_command(base, folder, capl
         read_profile(str(folder), ProfileSettings())
         assert command in caplog.text
         with pytest.raises(SetupError, match=command):
-            Checkpoint.open(str(folder)).fetch_weights()
+            fetch_weights(Checkpoint.open(str(folder)))

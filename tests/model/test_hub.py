@@ -7,6 +7,7 @@ import pytest
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.reading import ModelFiles
+from corral.model.weights import fetch_weights
 from corral.settings import ProfileSettings
 from harness.cluster import Cluster, interrupted, ready, recited
 from harness.processes import CORRAL
@@ -16,7 +17,7 @@ from tests.support.hub import MODEL
 
 def fetched(model=MODEL, **settings):
     checkpoint = Checkpoint.open(str(model), ProfileSettings(**settings))
-    checkpoint.fetch_weights()
+    fetch_weights(checkpoint)
     return checkpoint
 
 

@@ -8,7 +8,7 @@ import pytest
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.identity import weight_sources
-from corral.model.weights import find_weights
+from corral.model.weights import fetch_weights, find_weights
 from tests.support import models
 from tests.support.hub import MODEL
 
@@ -64,7 +64,7 @@ def test_the_weights_are_the_files_that_transformers_opens(tmp_path, loaded, oth
 def test_missing_and_damaged_weights_are_refused(tmp_path, texts, reason):
     (tmp_path / "outside.safetensors").touch()
     with pytest.raises(SetupError, match=reason):
-        folder_of(tmp_path / "model", **texts).fetch_weights()
+        fetch_weights(folder_of(tmp_path / "model", **texts))
 
 
 def test_each_layer_of_an_embedder_is_part_of_its_identity(tmp_path):
@@ -98,7 +98,7 @@ def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content
     content = identity(checkpoint)
     assert not list(hub.snapshot(commit).glob("*.safetensors"))
 
-    checkpoint.fetch_weights()
+    fetch_weights(checkpoint)
     assert sorted(path.name for path in hub.snapshot(commit).glob("*.safetensors")) == names
     assert identity(Checkpoint.open(str(folder))) == content
     hub.commit(folder, **{names[1]: b"retrained"})
@@ -108,9 +108,9 @@ def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content
 @pytest.mark.parametrize("failures", [{}, {"/": 503}], ids=["online", "offline"])
 def test_a_cache_from_before_the_hubs_client_kept_listings_still_serves(hub, tiny, failures):
     commit = hub.commit(tiny)
-    Checkpoint.open(MODEL).fetch_weights()
+    fetch_weights(Checkpoint.open(MODEL))
     shutil.rmtree(hub.snapshot(commit).parents[1] / "trees")
     hub.failures = failures
     checkpoint = Checkpoint.open(MODEL)
-    checkpoint.fetch_weights()
+    fetch_weights(checkpoint)
     assert list(find_weights(checkpoint).sizes) == ["model.safetensors"]

@@ -83,7 +83,7 @@ def test_models_responses_and_quotas_in_redis(commit, model):
         wait_until(lambda: api.post("/tokenize", prompt="Hi").is_success)
         check_the_same_answers(api, stored)
         forgotten = stored["keys"].get("corral:v1:forgotten", {"value": []})["value"]
-        assert httpx.get(f"{cluster.urls[0]}/v1/snapshot").json()["forgotten"] == forgotten
+        assert httpx.get(f"{cluster.urls[0]}/v2/snapshot").json()["forgotten"] == forgotten
         ready(api, cluster.worker(model=model))
         check_that_spent_quotas_stay_spent(api, commit)
 

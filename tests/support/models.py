@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub import constants
 
 from corral.model.tokenizer import load_tokenizer
+from corral.model.weights import fetch_weights
 from harness.models import (
     GPT2,
     GRANITE,
@@ -116,7 +117,7 @@ def reference_model(model):
     import torch
     from transformers import AutoModelForCausalLM
 
-    checkpoint(model).fetch_weights()
+    fetch_weights(checkpoint(model))
     return AutoModelForCausalLM.from_pretrained(checkpoint(model).folder, dtype=torch.float32)
 
 

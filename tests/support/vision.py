@@ -8,6 +8,7 @@ import transformers
 from PIL import Image
 
 from corral.model.processor import load_processor
+from corral.model.weights import fetch_weights
 from harness.pictures import content
 from harness.random_models import trained_tokenizer
 from tests.support import models
@@ -182,7 +183,7 @@ def reference_processor(model):
 
 
 def _reference_model(model):
-    models.checkpoint(model).fetch_weights()
+    fetch_weights(models.checkpoint(model))
     folder = models.checkpoint(model).folder
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 

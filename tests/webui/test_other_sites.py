@@ -43,7 +43,7 @@ def test_a_page_can_neither_write_nor_read_under_a_name_of_its_own(browser, tmp_
 
         for url, calls in {
             api.url: [("GET", f"/v1/files/{own.id}/content"), ("DELETE", f"/v1/files/{own.id}")],
-            cluster.urls[0]: [("GET", "/v1/snapshot")],
+            cluster.urls[0]: [("GET", "/v2/snapshot")],
         }.items():
             page.goto(url.replace("127.0.0.1", "page.test"))
             assert [page.evaluate(STATUS, call) for call in calls] == [403] * len(calls)

@@ -15,6 +15,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from corral.model.adapters import open_adapter
+from corral.model.weights import fetch_weights
 from corral.protocol.wire import BAN, Cutoffs, Output, Sampling, Submit, TokenRules
 from corral.workers.engines.vllm.grammar import RequestGrammar
 from corral.workers.engines.vllm.steering import MAX_LOGIT_BIAS, MAX_STOP_IDS, needs_steering
@@ -183,7 +184,7 @@ def test_requests_of_every_kind_get_the_right_results_from_its_own_code(official
     pair, words = ("Why are flamingos pink?", "They eat shrimp."), models.tokenizer_of(reranker)
     ids, second = words.pair_format.join(*map(words.encode, pair))
     text = models.reference_tokenizer(embedder).encode("A list")
-    models.checkpoint(models.RERANKER).fetch_weights()
+    fetch_weights(models.checkpoint(models.RERANKER))
     jobs = {
         "llama": {
             "folder": str(llama),

@@ -61,6 +61,8 @@ class WorkerStatus(TypedDict):
 class Status(TypedDict):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
+    file_errors: list[str]
+    """Why the cluster file is not, or not wholly, in force. Only operators are told the cause."""
 
 
 class StatusHistory(TypedDict):
@@ -105,7 +107,10 @@ async def status(context: Context) -> Status:
         for link in fleet.links.values()
         if (names := list(filter(context.models.allows, link.worker.names)))
     ]
-    return Status(models=models, workers=workers)
+    file_errors = fleet.file_errors
+    if file_errors and context.key and not context.key.is_operator:
+        file_errors = ["The cluster file has an error. An operator's key shows it."]
+    return Status(models=models, workers=workers, file_errors=file_errors)
 
 
 @router.get("/status/history")

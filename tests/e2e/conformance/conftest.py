@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from corral.model.weights import fetch_weights
 from harness.servers import llama_server, vllm_serve
 from tests.support import models
 from tests.support.scripted import real_worker
@@ -34,7 +35,7 @@ def engine(request):
 def api(engine, tmp_path_factory):
     """SmolLM2, whose tokenizer now names another EOS than its end of turn."""
     folder = tmp_path_factory.mktemp("smol")
-    models.checkpoint(models.SMOL).fetch_weights()
+    fetch_weights(models.checkpoint(models.SMOL))
     for path in models.checkpoint(models.SMOL).folder.iterdir():
         (folder / path.name).symlink_to(path)
     for name in ("tokenizer_config.json", "special_tokens_map.json"):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from corral.model.weights import fetch_weights
 from harness.batches import batch_when, lines_of, results_in, start_batch
 from tests.support import models
 from tests.support.dialogues import user
@@ -114,7 +115,7 @@ def test_each_kind_of_model_refuses_the_others_work(embedder, api):
 
 
 def test_pooling_has_the_right_scale_before_normalisation(engine, tmp_path):
-    models.checkpoint(models.MINILM).fetch_weights()
+    fetch_weights(models.checkpoint(models.MINILM))
     folder = shutil.copytree(models.checkpoint(models.MINILM).folder, tmp_path / "raw")
     modules = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps(modules[:2]))

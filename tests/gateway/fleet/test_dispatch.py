@@ -44,7 +44,7 @@ def declared(stack):
 
 
 def waiting(stack):
-    return httpx.get(f"{stack.controller}/v1/snapshot", trust_env=False).json()["waiting"]
+    return httpx.get(f"{stack.controller}/v2/snapshot", trust_env=False).json()["waiting"]
 
 
 def test_the_status_follows_a_model_from_unloaded_through_loading_to_ready(stack):

@@ -18,6 +18,7 @@ from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import is_causal_lm, is_classifier
 from corral.model.sentence_config import read_modules
+from corral.model.weights import fetch_weights
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Output, Submit
@@ -143,7 +144,7 @@ class PoolingEngine:
         overrides: dict[str, Any] = dict(STOCK_IMPLEMENTATIONS)
         if quantization := stated_quantization(checked):
             overrides["quantization_config"] = quantization
-        checkpoint.fetch_weights()
+        fetch_weights(checkpoint)
         log.info("Loading %s on %s", checkpoint.model, device)
         try:
             missing = self._missing_weights(checked)

@@ -15,6 +15,7 @@ from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stretched_positions
 from corral.model.encoder_checks import vllm_pooling
+from corral.model.weights import fetch_weights
 from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
@@ -112,7 +113,7 @@ def engine_config(checkpoint: Checkpoint, arguments: Any) -> Any:
 
 def start_vllm(checkpoint: Checkpoint, profile: Profile, arguments: Any) -> Any:
     """Fetch the weights and start vLLM, with our scheduler and logits processor."""
-    checkpoint.fetch_weights()
+    fetch_weights(checkpoint)
     config = engine_config(checkpoint, arguments)
     try:
         with _extended(config, profile):

@@ -15,7 +15,7 @@ from transformers import modeling_utils
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.processor import processor_files
-from corral.model.weights import find_weights
+from corral.model.weights import fetch_weights, find_weights
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import choose_device, choose_dtype, free_bytes, gigabytes
 from corral.workers.engines.hf.models.checks import check_generator
@@ -47,7 +47,7 @@ class ModelLoader:
 
     def load(self) -> Any:
         """Fetch the weights, and load them onto the device."""
-        self._checkpoint.fetch_weights()
+        fetch_weights(self._checkpoint)
         log.info("Loading %s on %s as %s", self._checkpoint.model, self.device, _name(self._dtype))
         # transformers would put all weights into one block of a GPU's memory, which could not give
         # back the place of those that fused layers join.

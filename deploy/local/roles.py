@@ -3,17 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from corral.cli import ui
-from corral.cli.local.machine import Machine
-from corral.cli.local.options import Options
-from corral.cli.local.supervisor import Supervisor
-from corral.cli.terminal import stop_on_signal
 from corral.client.gateway import GatewayClient
 from corral.controller.app import running_controller
 from corral.deploy.declarations import Declarer
+from corral.deploy.local.machine import Machine
+from corral.deploy.local.options import ServeOptions
+from corral.deploy.local.supervisor import Supervisor
 from corral.deploy.sections import UiSection
 from corral.errors import SetupError
 from corral.gateway.accounts.keyring import has_keys
@@ -23,11 +21,12 @@ from corral.protocol.cluster_token import own_token
 from corral.protocol.controller_client import ControllerClient
 from corral.runtime.server import Stop, listen, listen_for_cluster
 from corral.settings import ControllerSettings, ServerSettings
+from corral.webui import hosting
 
 log = logging.getLogger(__name__)
 
-Manage = Callable[[Supervisor, Callable[[], Awaitable[None]]], Coroutine[Any, Any, None]]
-"""Gives the supervisor its models, calls the function that announces them, and may go on."""
+Manage = Callable[[Supervisor], Coroutine[Any, Any, None]]
+"""Gives the supervisor its models."""
 
 
 class _Stopped(Exception):
@@ -37,7 +36,7 @@ class _Stopped(Exception):
 class LocalFleet:
     """Every role on this machine. Making one opens its ports, so that a clash shows at once."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServeOptions) -> None:
         self._options = options
         self._fleet: Fleet | None = None
         is_guarded = has_keys(options.gateway) or options.gateway.access.no_auth
@@ -45,7 +44,7 @@ class LocalFleet:
         self._private = listen_for_cluster(
             options.controller_port, ServerSettings(host=options.controller_host), "--controller-"
         )
-        self._has_ui = options.ui is not False and ui.is_installed()
+        self._has_ui = options.ui is not False and hosting.is_installed()
         if options.ui is not False and not self._has_ui:
             missing = SetupError.missing_extra("The browser UI", "ui")
             if options.ui:
@@ -59,15 +58,15 @@ class LocalFleet:
             else None
         )
 
-    async def run(self, manage: Manage, generation: int) -> None:
-        """Serve until a signal comes."""
+    async def run(self, manage: Manage, generation: int, stop: Stop) -> None:
+        """Serve until `stop` is set."""
         port = self._private.socket.getsockname()[1]
         with own_token(port, is_port_fixed=bool(self._options.controller_port)):
-            await self._run_roles(manage, generation)
+            await self._run_roles(manage, generation, stop)
 
-    async def _run_roles(self, manage: Manage, generation: int) -> None:
+    async def _run_roles(self, manage: Manage, generation: int, stop: Stop) -> None:
         """The workers start first, because they take the longest."""
-        stop, controller = stop_on_signal(), self._private.local_url
+        controller = self._private.local_url
         flags = [f"--controller={controller}", f"--log-format={self._options.server.log_format}"]
         declarer = Declarer(ControllerClient(controller))
         async with running_controller(self._private, ControllerSettings()):
@@ -79,7 +78,7 @@ class LocalFleet:
                     supervisor = Supervisor(machine, declarer, flags, generation)
                     group.create_task(declarer.run())
                     group.create_task(supervisor.run())
-                    group.create_task(manage(supervisor, lambda: self._announce(supervisor)))
+                    group.create_task(manage(supervisor))
                     async with contextlib.AsyncExitStack() as stack:
                         await self._start_gateway(stack, controller, stop)
                         await stop.wait()
@@ -97,25 +96,27 @@ class LocalFleet:
         client = GatewayClient(self._public.local_url, verify_tls=False)
         access = self._options.gateway.access
         if self._ui_listener:
-            await stack.enter_async_context(ui.running_ui(self._ui_listener, client, access))
+            await stack.enter_async_context(hosting.running_ui(self._ui_listener, client, access))
         elif self._has_ui:
-            wrap = await stack.enter_async_context(ui.gateway_wrapper(self._public, client, access))
+            wrap = await stack.enter_async_context(
+                hosting.gateway_wrapper(self._public, client, access)
+            )
         self._fleet = await stack.enter_async_context(
             running_gateway(self._public, [controller], self._options.gateway, stop, wrap)
         )
 
-    async def _announce(self, supervisor: Supervisor) -> None:
-        """Print how to reach the gateway, once it knows all the models."""
-        names = [name for plan in supervisor.plans.values() for name in plan.names]
+    async def directions(self, names: list[str]) -> str:
+        """Return how to reach the gateway, once it knows these models."""
         while not (self._fleet and self._fleet.has_settled(names)):
             await asyncio.sleep(0.02)
-        url = self._public.url
-        page = f"{self._ui_listener.url}/" if self._ui_listener else f"{url}/ui/"
+        url, private = self._public.url, self._private
         lines = [
-            f"\nCorral is ready at {url}/v1 with {', '.join(names)}",
+            f"Corral is ready at {url}/v1 with {', '.join(names)}",
             f"Chat with it: corral chat --url {url}",
-            *[f"Or in a browser: {page}"] * self._has_ui,
-            f"Add a worker: corral worker MODEL --controller {self._private.url}"
-            + " --host ADDRESS" * (self._private.url != self._private.local_url),
         ]
-        print(*lines, "", sep="\n", flush=True)
+        if self._has_ui:
+            page = f"{self._ui_listener.url}/" if self._ui_listener else f"{url}/ui/"
+            lines.append(f"Or in a browser: {page}")
+        host = "" if private.url == private.local_url else " --host ADDRESS"
+        lines.append(f"Add a worker: corral worker MODEL --controller {private.url}{host}")
+        return "\n".join(lines)

@@ -7,9 +7,9 @@ import typer
 import yaml
 
 from corral.cli import app
-from corral.cli.local.plans import plans_of_file
 from corral.deploy import declarations
 from corral.deploy.cluster_file import read_cluster_file
+from corral.deploy.local.plans import plans_of_file
 from corral.deploy.serve_config import applications
 from corral.errors import SetupError
 from corral.settings import EngineSettings

@@ -5,11 +5,11 @@ import logging
 import time
 from dataclasses import dataclass, replace
 
-from corral.cli.local.autoscaler import Autoscaler
-from corral.cli.local.launch import Launch
-from corral.cli.local.machine import Machine
-from corral.cli.local.process import WorkerProcess
 from corral.deploy.declarations import Declaration, Declarer
+from corral.deploy.local.launch import Launch
+from corral.deploy.local.machine import Machine
+from corral.deploy.local.process import WorkerProcess
+from corral.deploy.scaling import Autoscaler
 from corral.deploy.sections import Autoscaling
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class ReplicaSet:
         self.generation = generation
         self.is_replacing = False
         """Its predecessor had to stop first, so requests wait for its first worker."""
+        self.has_never_loaded = False
+        """One of its first workers failed, and none has been ready since."""
         self._flags = flags
         self._machine = machine
         self._workers: dict[int, WorkerProcess] = {}
@@ -73,6 +75,7 @@ class ReplicaSet:
         while True:
             for worker in workers:
                 if worker.failure:
+                    self.has_never_loaded = True
                     raise worker.failure
             if all(worker.state != "loading" for worker in workers):
                 return
@@ -81,6 +84,8 @@ class ReplicaSet:
     def adjust(self, declarer: Declarer) -> None:
         """Note the workers that have ended, and start or stop some to suit the load."""
         now, scaling = time.monotonic(), self.plan.scaling
+        if self.is_serving:
+            self.has_never_loaded = False
         for index, worker in list(self._workers.items()):
             worker.is_optional = index >= scaling.min
             self.is_replacing &= worker.state == "loading"
@@ -88,9 +93,8 @@ class ReplicaSet:
                 self._note_end(self._workers.pop(index), now)
         self.update_declaration()
         is_awaited = bool(self.plan.declaration and declarer.is_awaited(self.plan.declaration))
-        if not (is_awaited or scaling.min) and all(
-            w.waits_for_room for w in self._workers.values()
-        ):
+        waits_for_room = all(worker.waits_for_room for worker in self._workers.values())
+        if waits_for_room and not (is_awaited or scaling.min):
             self._resize(0)  # Its requests have left, so no other model must make room for it.
         sequences = max(self._sequences(), is_awaited)
         self._adjusted_at = now

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.cli.local import gpus, launch
-from corral.cli.local.launch import Launch, WorkerSpec, plan_launches
-from corral.cli.local.placement import Demand, Gpu, Placement, place
+from corral.deploy.local import gpus, launch
+from corral.deploy.local.launch import Launch, WorkerSpec, plan_launches
+from corral.deploy.local.placement import Gpu, GpuDemand, Placement, place
 from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.errors import SetupError
 from corral.settings import EngineSettings, WorkerSettings
@@ -97,52 +97,52 @@ def mock_id(card):
 
 def test_workers_with_gpus_of_their_own_get_no_share():
     small, large = cards(24, 80)
-    assert place([Demand("a"), Demand("b")], [small, large]) == [
+    assert place([GpuDemand("a"), GpuDemand("b")], [small, large]) == [
         Placement((large,)),
         Placement((small,)),
     ]
 
 
 def test_replicas_go_on_different_gpus():
-    placements = place([Demand("a"), Demand("b")] * 2, cards(24, 24))
+    placements = place([GpuDemand("a"), GpuDemand("b")] * 2, cards(24, 24))
     assert indices(placements) == [[0], [1], [1], [0]]
     assert shares(placements) == [0.45] * 4
 
 
 def test_replicas_share_a_gpu_if_they_fit_on_no_other():
-    assert indices(place([Demand("a", 1, 30 * GB)] * 2, cards(24, 80))) == [[1], [1]]
+    assert indices(place([GpuDemand("a", 1, 30 * GB)] * 2, cards(24, 80))) == [[1], [1]]
 
 
 def test_small_models_leave_a_big_one_alone():
-    demands = [Demand("a", 1, GB), Demand("b", 1, GB), Demand("big", 1, 16 * GB)]
+    demands = [GpuDemand("a", 1, GB), GpuDemand("b", 1, GB), GpuDemand("big", 1, 16 * GB)]
     placements = place(demands, cards(24, 24))
     assert (indices(placements), shares(placements)) == ([[1], [1], [0]], [0.45, 0.45, None])
 
 
 def test_weights_get_their_room_before_the_rest_is_divided():
-    demands = [Demand("chat", 1, 16 * GB), Demand("embedding", 1, GB // 10)]
+    demands = [GpuDemand("chat", 1, 16 * GB), GpuDemand("embedding", 1, GB // 10)]
     assert shares(place(demands, cards(24))) == [0.781, 0.118]
 
 
 def test_weights_that_do_not_fit_get_shares_in_proportion():
-    demands = [Demand("a", 1, 20 * GB), Demand("b", 1, 10 * GB), Demand("unknown")]
+    demands = [GpuDemand("a", 1, 20 * GB), GpuDemand("b", 1, 10 * GB), GpuDemand("unknown")]
     assert shares(place(demands, cards(24))) == [0.6, 0.3, 0.001]
 
 
 def test_a_given_fraction_is_kept_and_the_others_divide_the_rest():
-    demands = [Demand("a", 1, GB, fraction=0.5), Demand("b", 1, GB), Demand("c", 1, GB)]
+    demands = [GpuDemand("a", 1, GB, fraction=0.5), GpuDemand("b", 1, GB), GpuDemand("c", 1, GB)]
     assert shares(place(demands, cards(24))) == [0.45, 0.225, 0.225]
 
 
 def test_models_on_demand_that_do_not_fit_together_get_room_to_take_turns():
-    small, large = (Demand("a", 1, size * GB, is_optional=True) for size in (4, 16))
+    small, large = (GpuDemand("a", 1, size * GB, is_optional=True) for size in (4, 16))
     assert shares(place([small, small], cards(24))) == [0.45, 0.45]
     assert shares(place([small, small, large], cards(24))) == [0.291, 0.291, 0.9]
 
 
 @given(
     st.lists(
-        st.builds(Demand, st.sampled_from("abc"), st.integers(1, 2), st.integers(GB, 40 * GB)),
+        st.builds(GpuDemand, st.sampled_from("abc"), st.integers(1, 2), st.integers(GB, 40 * GB)),
         max_size=8,
     ),
     st.lists(st.sampled_from([16, 24, 80]), min_size=2, max_size=4),

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol
 
-from corral.cli.local.launch import Launch
-from corral.cli.local.placement import Gpu
+from corral.deploy.local.launch import Launch
+from corral.deploy.local.placement import Gpu
 from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.gateway.fleet.link import Link
 from corral.runtime.memory import available_bytes

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from corral.cli.local import machine
-from corral.cli.local.launch import Launch
+from corral.deploy.local import machine
+from corral.deploy.local.launch import Launch
 from corral.settings import WorkerSettings
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
-from corral.cli.local.machine import Machine
-from corral.cli.local.process import REMOTE_WAIT_SECONDS, LoadFailed
-from corral.cli.local.replicas import ModelPlan, ReplicaSet
 from corral.deploy.declarations import Declarer
+from corral.deploy.local.machine import Machine
+from corral.deploy.local.process import REMOTE_WAIT_SECONDS, LoadFailed
+from corral.deploy.local.replicas import ModelPlan, ReplicaSet
 from corral.errors import SetupError
 from corral.runtime.waiting import gather_or_cancel, wait_at_most
 
@@ -41,12 +41,41 @@ class Supervisor:
     def plans(self) -> dict[str, ModelPlan]:
         return {name: each.plan for name, each in self._sets.items()}
 
+    @property
+    def served_names(self) -> list[str]:
+        """The names of all models but those whose first workers failed to load."""
+        working = [each for each in self._sets.values() if not each.has_never_loaded]
+        return [name for each in working for name in each.plan.names]
+
+    def report_errors(self, errors: list[str]) -> None:
+        """Have the gateways show why the cluster file is not, or not wholly, in force."""
+        self._declarer.file_errors = errors
+
     async def run(self) -> None:
         """Restart, load and unload workers, until cancelled."""
         while True:
             for each in self._sets.values():
                 each.adjust(self._declarer)
             await asyncio.sleep(_TICK_SECONDS)
+
+    async def start(self, plans: list[ModelPlan], max_memory: int | None) -> None:
+        """Start the first models. One that fails is tried again later, unless all do."""
+        self._machine.max_memory = max_memory
+        starting = self._start([(plan, plan.scaling.min) for plan in plans])
+        failures: list[ModelFailed] = []
+
+        async def load(replicas: ReplicaSet) -> None:
+            try:
+                await _loaded(replicas, {})
+            except ModelFailed as failure:
+                failures.append(failure)
+
+        await gather_or_cancel(map(load, starting.values()))
+        if len(failures) == len(plans):
+            raise failures[0]
+        self._sets = starting
+        self._declare()
+        await self._hand_over(has_predecessors=False)
 
     async def apply(self, plans: list[ModelPlan], max_memory: int | None) -> None:
         """Change the fleet to these models. If one fails, or this is cancelled, go back.
@@ -59,7 +88,7 @@ class Supervisor:
         kept = {p.name for p in plans if p.name in before and before[p.name].can_follow(p)}
         outgoing = {name: each for name, each in before.items() if name not in kept}
         counts = {name: len(each) for name, each in before.items()}
-        changed = [(p, _bounded(counts.get(p.name, 0), p)) for p in plans if p.name not in kept]
+        changed = [(p, p.scaling.clamp(counts.get(p.name, 0))) for p in plans if p.name not in kept]
         launches = [launch for plan, count in changed for launch in plan.launches[:count]]
         must_swap = any(map(len, outgoing.values())) and not self._machine.holds(launches)
         self._declarer.keep(name for plan in plans for name in plan.names)
@@ -85,7 +114,7 @@ class Supervisor:
             self._sets[plan.name].plan = plan
         self._declare(instead_of=replaced)
         try:
-            await self._hand_over(has_predecessors=bool(before))
+            await self._hand_over(has_predecessors=True)
         finally:
             for each in outgoing.values():
                 each.retire()
@@ -135,10 +164,6 @@ class Supervisor:
     async def _published(self) -> None:
         while not self._declarer.is_published():
             await asyncio.sleep(_TICK_SECONDS)
-
-
-def _bounded(count: int, plan: ModelPlan) -> int:
-    return min(max(count, plan.scaling.min), plan.scaling.max)
 
 
 def _predecessors(plan: ModelPlan, outgoing: dict[str, ReplicaSet]) -> list[ReplicaSet]:

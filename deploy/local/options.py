@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Options:
+class ServeOptions:
     """Where `corral serve` listens, and its gateway's settings. They last until it stops."""
 
     gateway: GatewaySettings
@@ -25,9 +25,9 @@ class Options:
     """None shows it if it is installed. A section gives it a port of its own."""
 
     @classmethod
-    def combine(cls, flags: Mapping[str, Any], cluster: ClusterFile | None) -> "Options":
+    def combine(cls, flags: Mapping[str, Any], cluster: ClusterFile) -> "ServeOptions":
         """Take each setting from the flags that were given, or else from the file."""
-        written = _values(cluster, flags) if cluster else {}
+        written = _values(cluster, flags)
         values = written | dict(flags)
         if "api_key" in written and values["api_key"] == [f"env:{CLIENT_KEY_VARIABLE}"]:
             values["api_key"] = written["api_key"]  # The variable is set for clients.
@@ -35,7 +35,7 @@ class Options:
             values["ui"] = False
         return from_flat(cls, values)
 
-    def differences(self, other: "Options") -> list[str]:
+    def differences(self, other: "ServeOptions") -> list[str]:
         """Return the names of the settings that differ."""
         ours, theirs = flat_values(self), flat_values(other)
         return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))

@@ -21,7 +21,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Demand:
+class GpuDemand:
     """What one worker needs."""
 
     model: str
@@ -54,12 +54,12 @@ class Placement:
     """Its part of each GPU's whole memory, or None if it has its GPUs to itself."""
 
 
-def place(demands: Sequence[Demand], gpus: Sequence[Gpu]) -> list[Placement]:
+def place(demands: Sequence[GpuDemand], gpus: Sequence[Gpu]) -> list[Placement]:
     """Return a placement for each demand, in the same order.
 
     The largest workers choose first, because the small ones fit in what they leave.
     """
-    residents: dict[Gpu, list[Demand]] = {gpu: [] for gpu in gpus}
+    residents: dict[Gpu, list[GpuDemand]] = {gpu: [] for gpu in gpus}
     chosen: dict[int, tuple[Gpu, ...]] = {}
     for index, demand in sorted(
         enumerate(demands), key=lambda pair: (-pair[1].gpu_count, -pair[1].weight_bytes)
@@ -77,7 +77,7 @@ def place(demands: Sequence[Demand], gpus: Sequence[Gpu]) -> list[Placement]:
     return placements
 
 
-def _choose_gpus(demand: Demand, residents: dict[Gpu, list[Demand]]) -> tuple[Gpu, ...]:
+def _choose_gpus(demand: GpuDemand, residents: dict[Gpu, list[GpuDemand]]) -> tuple[Gpu, ...]:
     """Return the best GPUs for a worker, given the workers that each one already has.
 
     In order of importance: the weights fit, no replica is there, the GPU is idle, and each
@@ -101,7 +101,7 @@ def _choose_gpus(demand: Demand, residents: dict[Gpu, list[Demand]]) -> tuple[Gp
     return tuple(gpu for gpu in residents if gpu in best)
 
 
-def _memory_share(demand: Demand, gpu: Gpu, residents: list[Demand]) -> float:
+def _memory_share(demand: GpuDemand, gpu: Gpu, residents: list[GpuDemand]) -> float:
     """Return a worker's part of a GPU: its weights, and an equal part of what all weights leave.
 
     If the GPU cannot hold all its workers and some are optional, they take turns. Each then gets
@@ -120,7 +120,7 @@ def _memory_share(demand: Demand, gpu: Gpu, residents: list[Demand]) -> float:
     return max(math.floor(round(size / gpu.memory_bytes * 1000, 6)), 1) / 1000
 
 
-def _spare_bytes(gpu: Gpu, residents: list[Demand]) -> float:
+def _spare_bytes(gpu: Gpu, residents: list[GpuDemand]) -> float:
     return _usable_bytes(gpu) - sum(each.fixed_bytes(gpu) for each in residents)
 
 

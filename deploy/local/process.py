@@ -7,8 +7,8 @@ from typing import Literal
 
 import psutil
 
-from corral.cli.local.launch import Launch
-from corral.cli.local.machine import Machine
+from corral.deploy.local.launch import Launch
+from corral.deploy.local.machine import Machine
 from corral.errors import SetupError
 from corral.gateway.fleet.link import Link
 from corral.runtime.child import Child

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from corral.cli.local.gpus import visible_gpus
-from corral.cli.local.placement import Demand, Gpu, Placement, place
+from corral.deploy.local.gpus import visible_gpus
+from corral.deploy.local.placement import Gpu, GpuDemand, Placement, place
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
@@ -154,7 +154,7 @@ def _needs_placement(spec: WorkerSpec) -> bool:
     return not given.get("device_ids") and given.get("distributed_executor_backend") != "ray"
 
 
-def _demand(spec: WorkerSpec, replica: int, sizes: _Sizes, visible: list[Gpu]) -> Demand | None:
+def _demand(spec: WorkerSpec, replica: int, sizes: _Sizes, visible: list[Gpu]) -> GpuDemand | None:
     """Return what a worker needs of the GPUs, or None if it is not placed on any."""
     engine = spec.settings.engine
     allowed = tuple(
@@ -168,7 +168,7 @@ def _demand(spec: WorkerSpec, replica: int, sizes: _Sizes, visible: list[Gpu]) -
     given = parse_engine_args(engine.engine_arg)
     shards = math.prod(_parallel_size(given, kind) for kind in ("tensor", "pipeline"))
     copies = math.prod(_parallel_size(given, kind) for kind in ("data", "prefill_context"))
-    return Demand(
+    return GpuDemand(
         spec.model,
         shards * copies,
         sizes.stored // shards,

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from corral.cli.local import cuda_probe
-from corral.cli.local.placement import Gpu
+from corral.deploy.local import cuda_probe
+from corral.deploy.local.placement import Gpu
 
 log = logging.getLogger(__name__)
 

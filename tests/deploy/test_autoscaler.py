@@ -2,7 +2,7 @@
 
 import pytest
 
-from corral.cli.local.autoscaler import Autoscaler
+from corral.deploy.scaling import Autoscaler
 from corral.deploy.sections import Autoscaling
 
 SCALING = Autoscaling(min=0, max=3, target_requests=4, upscale_seconds=2, downscale_seconds=3)

@@ -1,0 +1,110 @@
+"""Keeps the fleet of `corral serve` in step with its cluster file."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from watchfiles import awatch
+
+from corral.deploy.cluster_file import read_cluster_file
+from corral.deploy.local.options import ServeOptions, warn_of_unused_keys
+from corral.deploy.local.plans import Planner, Unservable
+from corral.deploy.local.supervisor import Supervisor
+from corral.deploy.sections import ClusterFile, ModelSection
+from corral.errors import SetupError
+from corral.runtime.files import Stamp, stamp_of
+
+log = logging.getLogger(__name__)
+
+# An editor may write a file in several steps.
+_QUIET_SECONDS = 0.3
+# The first part of a file is valid too, and looks like a removal. Its next write cancels that.
+_REMOVAL_DELAY_SECONDS = 2
+# A model may have been unreadable only because the hub or a disk was away.
+_RETRY_SECONDS = 60
+
+
+class Reloader:
+    """Gives a supervisor its first models, and those of each save of their file."""
+
+    def __init__(self, planner: Planner, flags: Mapping[str, Any], first: ClusterFile) -> None:
+        self.options = ServeOptions.combine(flags, first)
+        self._planner = planner
+        self._flags = flags
+        self._first = first
+        self._left_out: list[ModelSection] = []
+        """The models that could not be served at the start, and have not been changed since."""
+        self._retry_at = math.inf
+
+    async def start(self, supervisor: Supervisor) -> None:
+        """Start the models that can be served. Raise only if none can."""
+        models, limit = self._first.models, self.memory_limit(self._first)
+        plans, left_out = await self._planner.plan(models, limit, {}, optional=models)
+        self._note_left_out(supervisor, left_out)
+        await supervisor.start(plans, limit)
+
+    async def watch(self, supervisor: Supervisor, path: Path, applied: Stamp) -> None:
+        """Apply the file after each save since the stamp `applied`, until cancelled."""
+        # Editors replace a file, and Kubernetes a link to it, so only its folders can be watched.
+        # The timeouts cover a link that has moved, and a file system that sends no events.
+        changes = awatch(
+            *{path.absolute().parent, path.resolve().parent},
+            watch_filter=lambda _, changed: Path(changed).name in (path.name, path.resolve().name),
+            recursive=False,
+            rust_timeout=1000,
+            yield_on_timeout=True,
+        )
+        latest: asyncio.Task[None] | None = None
+        async with contextlib.aclosing(changes), asyncio.TaskGroup() as group:
+            async for _ in changes:
+                saved = stamp_of(path)
+                if saved != applied or time.monotonic() > self._retry_at:
+                    applied, self._retry_at = saved, math.inf
+                    latest = group.create_task(self._reload(supervisor, path, latest))
+
+    def memory_limit(self, cluster: ClusterFile) -> int | None:
+        return self._flags.get("max_memory") or cluster.max_memory
+
+    async def _reload(
+        self, supervisor: Supervisor, path: Path, earlier: asyncio.Task[None] | None
+    ) -> None:
+        if earlier:  # It may be stuck on the very mistake that this save corrects.
+            earlier.cancel()
+            await asyncio.wait([earlier])
+        await asyncio.sleep(_QUIET_SECONDS)
+        log.info("Applying %s", path)
+        try:
+            await self._apply(supervisor, read_cluster_file(path))
+        except Exception as error:  # Whatever is wrong with a file must not end the fleet.
+            is_unexpected = not isinstance(error, SetupError)
+            log.error("%s The fleet stays as it was.", error, exc_info=is_unexpected)
+            supervisor.report_errors([f"The last save of the cluster file was refused: {error}"])
+        else:
+            log.info("Applied %s", path)
+
+    async def _apply(self, supervisor: Supervisor, cluster: ClusterFile) -> None:
+        warn_of_unused_keys(cluster)
+        unapplied = self.options.differences(ServeOptions.combine(self._flags, cluster))
+        kept = {name for model in cluster.models for name in model.all_names}
+        if not all(kept.issuperset(plan.names) for plan in supervisor.plans.values()):
+            await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
+        limit = self.memory_limit(cluster)
+        plans, left_out = await self._planner.plan(
+            cluster.models, limit, supervisor.plans, optional=self._left_out
+        )
+        await supervisor.apply(plans, limit)
+        self._note_left_out(supervisor, left_out)
+        if unapplied:
+            log.warning("Restart to apply the change of %s", ", ".join(unapplied))
+
+    def _note_left_out(self, supervisor: Supervisor, errors: list[Unservable]) -> None:
+        self._left_out = [error.section for error in errors]
+        supervisor.report_errors([str(error) for error in errors])
+        for error in errors:
+            log.error("%s The other models go on.", error)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
