@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.peers import corral_on_vllm
 from benchmarks.rounds import in_turn
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from corral.model.lora import WEIGHTS_FILE
 from harness.adapters import make_adapter
 from harness.api import served

@@ -4,7 +4,7 @@ import statistics
 import time
 
 from benchmarks.load import STORY, tokens_per_second
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.api import served
 from harness.models import SMOL
 

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.api import served
 from harness.models import SMOL, reference_tokenizer
 

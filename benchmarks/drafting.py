@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.rounds import in_turn
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.api import served
 from harness.models import GRANITE
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from corral.cli.batch.template import Template
+from corral.cli.batch.template import PromptTemplate
 from corral.client.sse import EventReader
 from corral.errors import CorralError
 from corral.gateway.constraints import compiler, regex
@@ -94,7 +94,7 @@ def parse_pattern(text):
 def parse_message(text):
     report._cause(CorralError(text))
     explain(CorralError(text))
-    Template(text)
+    PromptTemplate(text)
     batch_input._custom_id_of(text.encode())
     events = EventReader()
     for piece in pieces_of(text):

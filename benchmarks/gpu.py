@@ -21,7 +21,7 @@ import transformers
 from benchmarks import overhead
 from benchmarks.load import measure
 from benchmarks.rounds import ROUNDS
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.api import served
 from harness.random_models import make_random, trained_tokenizer
 from harness.servers import official_vllm_serve

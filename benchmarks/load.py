@@ -4,9 +4,8 @@ import time
 
 import uvloop
 
-from corral.bench.driver import drive
+from corral.bench.driver import Workload, drive
 from corral.bench.report import summarize
-from corral.bench.workload import Workload
 from corral.client.gateway import GatewayClient
 
 # One long string, so that hardly a token is forced and every step needs a mask.

@@ -6,7 +6,7 @@ import statistics
 import sys
 
 from benchmarks.load import tokens_per_second
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.api import served
 from harness.models import GRANITE, SMOL
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from corral.bench.workload import prose
+from corral.bench.driver import prose
 from harness.cluster import Cluster, ready
 
 CHATS, TURNS = 7, 4

@@ -24,7 +24,7 @@ from corral.protocol.membership import (
     WorkerInfo,
 )
 from corral.protocol.profile import Profile
-from corral.runtime.cluster_guard import cluster_guard
+from corral.runtime.door import cluster_guard
 from corral.runtime.server import Listener, serving
 from corral.settings import ControllerSettings
 

@@ -57,7 +57,7 @@ def compose(text: str) -> yaml.Node | None:
         raise YamlError(1, "it is nested too deeply.") from None
 
 
-class Document:
+class YamlDocument:
     """A file's data and the line of each part. No key is repeated, and no value is empty.
 
     Below a key in `free_form`, values have YAML's types and may be an explicit null. A key in

@@ -17,7 +17,7 @@ from corral.deploy.sections import (
 from corral.errors import CorralError, SetupError
 from corral.model.named_templates import FORMATS
 from corral.records.decoding import decode
-from corral.strict_yaml import Document, key_of
+from corral.strict_yaml import YamlDocument, key_of
 from corral.validation import Fault
 
 _SECRET_KEYS = ("api_key", "remote_key", "redis", "database")
@@ -26,7 +26,7 @@ _SECRET_KEYS = ("api_key", "remote_key", "redis", "database")
 def read_cluster_file(path: Path) -> ClusterFile:
     """Read and check a cluster file. An error names the line that is wrong."""
     try:
-        document = Document(decode(path.read_bytes()), free_form=["engine_args"])
+        document = YamlDocument(decode(path.read_bytes()), free_form=["engine_args"])
         cluster = document.validate(ClusterFile, advice=_advice, is_secret=_is_secret)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error

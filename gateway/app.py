@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
-from corral.gateway.api.native import choose, counting, me, rerank, status, tokens, usage
+from corral.gateway.api.native import choose, counting, rerank, status, tokens
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.background import BackgroundResponses
@@ -24,9 +24,9 @@ from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.api.responses.store import ResponseStore
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.generation.services import Services
-from corral.gateway.http.endpoints import call_endpoint
 from corral.gateway.http.errors import reraise_http_exception, reraise_validation_error
 from corral.gateway.http.middleware import RequestMiddleware
+from corral.gateway.http.routing import call_endpoint
 from corral.gateway.jobs.batch_lines import Endpoint
 from corral.gateway.jobs.batches import run_batch
 from corral.gateway.jobs.leases import Kind
@@ -53,8 +53,7 @@ _APIS = (
     status,
     files,
     batches,
-    usage,
-    me,
+    account,
     arena,
 )
 

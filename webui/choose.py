@@ -11,8 +11,7 @@ from corral.client.gateway import with_spaces
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.page import Page, component
-from corral.webui.routing import new_router
-from corral.webui.streams import result_stream
+from corral.webui.routing import new_router, result_stream
 from corral.webui.typed import lines_in, trimmed, trimmed_end
 from corral.webui.visitor import Asker, Visitor
 

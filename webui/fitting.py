@@ -12,8 +12,7 @@ from corral.records.inputs import locate
 from corral.webui import markup
 from corral.webui.page import Page, component
 from corral.webui.parsers import RecordToCount
-from corral.webui.routing import new_router
-from corral.webui.streams import result_stream
+from corral.webui.routing import new_router, result_stream
 from corral.webui.typed import trimmed
 from corral.webui.visitor import Asker, Visitor
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from corral.errors import BodyTooLarge, CorralError, InvalidRequest
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.runtime.helpers import Crashed, Helpers, TooCostly
-from corral.runtime.turns import FairSemaphore
 from corral.webui.markdown import as_plain_text
 from corral.webui.parser_process import MAX_MEMORY
 

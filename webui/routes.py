@@ -14,13 +14,11 @@ from starlette.responses import Response
 from corral.client.gateway import Body, takes_requests
 from corral.errors import CorralError, InvalidRequest
 from corral.runtime.threads import ThreadPools
-from corral.webui import choose, fitting, fleet, tokens
+from corral.webui import choose, fitting, fleet, markup, tokens
 from corral.webui.access import refusal
 from corral.webui.answers import Answer
-from corral.webui.leaderboard import draw_leaderboard
-from corral.webui.routing import new_router
+from corral.webui.routing import frame_stream, new_router
 from corral.webui.settings import Settings
-from corral.webui.streams import frame_stream
 from corral.webui.visitor import NO_MODEL, Asker, Visitor
 
 # Without failing at the first wrong item, each would take a kilobyte for its error.
@@ -141,3 +139,26 @@ def _battle_path(battle: str) -> str:
 
 def _stream(visitor: Visitor, path: str, request: Body) -> Response:
     return frame_stream(Answer(visitor, path, request | {"stream": True}).frames())
+
+
+def draw_leaderboard(board: dict[str, Any]) -> str:
+    """Return the HTML for a reply of `/arena/leaderboard`."""
+    if not (models := board["models"]):
+        return markup.remark("There are no votes yet.")
+    lowest, highest = min(m["lower"] for m in models), max(m["upper"] for m in models)
+    rows = [
+        (
+            model["model"],
+            f"{model['rating']:.0f}",
+            f"{model['lower']:.0f} to {model['upper']:.0f}",
+            markup.bar(*((model[end] - lowest) / (highest - lowest) for end in ("upper", "lower"))),
+            *(model[count] for count in ("wins", "losses", "ties")),
+        )
+        for model in models
+    ]
+    headings = ["Model", "Rating", "95% interval", "", "Wins", "Losses", "Ties"]
+    return markup.table(headings, rows) + markup.remark(
+        f"These are Bradley-Terry ratings from {board['votes']:,} "
+        f"{'vote' if board['votes'] == 1 else 'votes'}. A lead of 400 means odds of ten to one. "
+        "Where intervals overlap, more votes may change the order."
+    )

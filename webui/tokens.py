@@ -10,8 +10,7 @@ from starlette.responses import Response
 from corral.webui import markup
 from corral.webui.fitting import fitting_section
 from corral.webui.page import Page, component
-from corral.webui.routing import new_router
-from corral.webui.streams import result_stream
+from corral.webui.routing import new_router, result_stream
 from corral.webui.typed import trimmed
 from corral.webui.visitor import Asker, Visitor
 

@@ -8,7 +8,7 @@ from corral.protocol.features import missing_feature
 from corral.protocol.wire import Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import Engine
-from corral.workers.queue import FairQueue
+from corral.workers.fair_queue import FairQueue
 
 # A step cannot be interrupted, so steps stay short while another live request is likely.
 _QUIET_SECONDS = 10

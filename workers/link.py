@@ -15,7 +15,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from corral.protocol import wire
 from corral.protocol.sent_images import SentImages
 from corral.protocol.wire import Cancel, Output, Step, Submit
-from corral.runtime.cluster_guard import cluster_guard
+from corral.runtime.door import cluster_guard
 from corral.settings import WorkerSettings
 from corral.workers.admission import Admission
 from corral.workers.engines.base import Engine

@@ -52,9 +52,8 @@ def bench(
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
-    from corral.bench.driver import drive, first_model
+    from corral.bench.driver import Workload, drive, first_model
     from corral.bench.report import Sample, summarize
-    from corral.bench.workload import Workload
     from corral.client.gateway import GatewayClient
 
     if clients and rate is not None:

@@ -163,7 +163,7 @@ def _spelling(context: typer.Context, flag: str) -> str:
 
 def _future_time(expires: str) -> datetime:
     """Return the time that --expires means, or refuse it."""
-    from corral.gateway.accounts.expiry import format_time, parse_expiry
+    from corral.gateway.accounts.keys import format_time, parse_expiry
 
     now = datetime.now(UTC)
     try:
@@ -189,7 +189,7 @@ def _print_keys(keys: "list[Key]") -> None:
 
 
 def _row(key: "Key") -> tuple[str, ...]:
-    from corral.gateway.accounts.expiry import format_time
+    from corral.gateway.accounts.keys import format_time
 
     role = "monitor" if key.monitor else "admin" if key.admin else "user"
     models = "all" if key.models is None else ", ".join(key.models) or "none"

@@ -192,7 +192,7 @@ class HttpConnection(HttpToolsProtocol):
         self._limit.waiting.pop(self.transport, None)
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """Uvicorn's server, which leaves signals to the command and times out TLS handshakes."""
 
     def __init__(self, config: uvicorn.Config, settings: ServerSettings) -> None:

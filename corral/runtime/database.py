@@ -23,10 +23,10 @@ from corral.errors import (
     StoreUnavailable,
     first_line,
 )
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.runtime.postgres import postgres_engine
 from corral.runtime.priority import LivePriority
 from corral.runtime.sqlite import SqliteFile
-from corral.runtime.turns import FairSemaphore
 from corral.settings import NO_DATABASE
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from corral.errors import SetupError
 from corral.protocol.cluster_token import TOKEN_VARIABLE, cluster_token
-from corral.runtime.connection import Server
+from corral.runtime.connection import HttpServer
 from corral.settings import NO_KEYS_REMEDY, AccessSettings, ServerSettings
 
 _LOOPBACK = ServerSettings()
@@ -155,7 +155,7 @@ async def serving(app: ASGIApp, listener: Listener, grace: int = 5) -> AsyncIter
         ws_max_size=2**30,
         ws_per_message_deflate=False,
     )
-    server = Server(config, listener.settings)
+    server = HttpServer(config, listener.settings)
     task = asyncio.create_task(server.serve([listener.socket]))
     try:
         yield

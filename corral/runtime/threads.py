@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 
 T = TypeVar("T")
 

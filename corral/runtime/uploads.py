@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from corral.errors import BodyTimedOut, BodyTooLarge, Overloaded
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.settings import FREE_BYTES, GatewaySettings
 
 _MIN_BYTES_PER_SECOND = 2**14

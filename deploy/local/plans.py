@@ -24,7 +24,7 @@ from corral.settings import (
     flat_values,
     from_flat,
 )
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.remote.options import read_options
 from corral.workers.engines.selection import check_installed, is_installed
 
@@ -113,7 +113,7 @@ def _check_engine(settings: WorkerSettings) -> None:
     if engine.engine == "remote":
         read_options(settings)
     elif engine.engine == "hf" or (engine.engine == "auto" and not is_installed("vllm")):
-        Options.parse(engine.engine_arg)
+        HfOptions.parse(engine.engine_arg)
 
 
 def _remote_env(settings: WorkerSettings, secret: str | None) -> dict[str, str]:

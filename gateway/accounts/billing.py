@@ -10,10 +10,10 @@ from sqlalchemy import Connection
 from corral.gateway.accounts.counts import Count
 from corral.gateway.accounts.database_counts import DatabaseCounts
 from corral.gateway.accounts.keys import Key
-from corral.gateway.accounts.ledger import Ledger, Standing, amounts_of
+from corral.gateway.accounts.ledger import Balance, Ledger, amounts_of
 from corral.gateway.accounts.quotas import Account, Demand, Quotas, Reservation, Verdict
 from corral.gateway.accounts.redis_counts import RedisCounts
-from corral.gateway.accounts.usage import Entry, UsageLog
+from corral.gateway.accounts.usage import UsageEntry, UsageLog
 from corral.gateway.metrics import Metrics
 from corral.gateway.output.stream import Usage
 from corral.runtime.database import Database
@@ -29,7 +29,7 @@ class Charge(NamedTuple):
     """What a job's request has used."""
 
     key: Key | None
-    entry: Entry
+    entry: UsageEntry
     usage: Usage
 
 
@@ -97,7 +97,7 @@ class Bill:
         self._only_reserves = only_reserves
         self._account: Account | None = None
         self._reservation: Reservation | None = None
-        self._standings: list[Standing] = []
+        self._standings: list[Balance] = []
         self.is_counted = False
         """Whether the request has been counted against its key's quota of requests."""
         self.model = ""
@@ -123,9 +123,9 @@ class Bill:
         self.model, self.usage, self.is_counted = model, usage, True
         if not self._only_reserves:
             owner, name = (key.owner_id, key.name) if key else (ANYONE, "")
-            self._accounts.usage.begin(self, Entry.today(owner, name, model), usage)
+            self._accounts.usage.begin(self, UsageEntry.today(owner, name, model), usage)
 
-    def tightest_quotas(self) -> list[Standing]:
+    def tightest_quotas(self) -> list[Balance]:
         """Return, for requests and for tokens, the quota of which least is left now."""
         used = self.usage.total_tokens if self.usage else 0
         standings = [each.less(used, "tokens") for each in self._standings]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
-from corral.gateway.storage.quota_names import count_name
+from corral.gateway.storage.tables import count_name
 
 Unit = Literal["tokens", "requests"]
 UNITS: tuple[Unit, ...] = ("tokens", "requests")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from corral.errors import CorralError, SetupError
 from corral.gateway.accounts.keys import Key
 from corral.records.decoding import decode
-from corral.strict_yaml import Document, YamlError
+from corral.strict_yaml import YamlDocument, YamlError
 from corral.validation import Fault
 
 _COMMENT = re.compile(r"#.*")
@@ -33,7 +33,7 @@ class KeyFile(BaseModel):
     @classmethod
     def parse(cls, content: bytes) -> "KeyFile":
         # Revoking the last key leaves `keys:` empty, which grants nothing.
-        document = Document(text_of(content), may_be_empty=["keys"])
+        document = YamlDocument(text_of(content), may_be_empty=["keys"])
         # No value is quoted, because the key itself may have been put there.
         file = document.validate(cls, advice=_advice, is_secret=lambda _: True)
         seen: set[tuple[str, str]] = set()

@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Standing:
+class Balance:
     """What is left of one of a key's quotas."""
 
     unit: Unit
@@ -36,7 +36,7 @@ class Standing:
     def renews_in(self) -> int:
         return max(math.ceil(self.renews_at - time.time()), 1)
 
-    def less(self, amount: int, unit: Unit) -> "Standing":
+    def less(self, amount: int, unit: Unit) -> "Balance":
         """Return the standing after an amount is taken. Another unit leaves it as it is."""
         if unit != self.unit:
             return self
@@ -55,14 +55,14 @@ class Ledger:
         self._shares_database = has_database and not redis
         self._alone_until = 0.0
 
-    async def standings(self, key: Key) -> list[Standing]:
+    async def standings(self, key: Key) -> list[Balance]:
         quotas = [(unit, quota) for unit in UNITS for quota in _parse(getattr(key, unit))]
         totals = await self._add(amounts_of(key, tokens=0, requests=0))
         standings = []
         for unit, quota in quotas:
             spent = totals[Count(key.owner_id, unit, quota.get_expiry())]
             remaining = max(quota.amount - spent.amount, 0)
-            standings.append(Standing(unit, quota, remaining, spent.expires))
+            standings.append(Balance(unit, quota, remaining, spent.expires))
         return standings
 
     async def spend(self, amounts: dict[Count, int], *, is_stored: bool = False) -> None:

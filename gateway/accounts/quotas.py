@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from corral.errors import QuotaSpent
 from corral.gateway.accounts.counts import UNITS, Unit
 from corral.gateway.accounts.keys import Key
-from corral.gateway.accounts.ledger import Ledger, Standing, amounts_of
+from corral.gateway.accounts.ledger import Balance, Ledger, amounts_of
 from corral.gateway.output.stream import Usage
 from corral.runtime.waiting import wait_at_most
 
@@ -64,7 +64,7 @@ class Reservation:
 class Verdict:
     """Where a key's quotas stand, and the error for its request if that is refused."""
 
-    standings: list[Standing]
+    standings: list[Balance]
     refusal: QuotaSpent | None = None
 
 
@@ -142,7 +142,7 @@ class Account:
         self._update_soon()
         return Verdict(free, refusal), not final
 
-    def _all_reserved(self, free: list[Standing], demand: Demand) -> QuotaSpent | None:
+    def _all_reserved(self, free: list[Balance], demand: Demand) -> QuotaSpent | None:
         for standing in free:
             if standing.unit == "tokens" and standing.remaining <= demand.excess:
                 return QuotaSpent(
@@ -204,7 +204,7 @@ class Quotas:
             await account.aclose()
 
 
-def _spent(standings: list[Standing]) -> QuotaSpent | None:
+def _spent(standings: list[Balance]) -> QuotaSpent | None:
     spent = [standing for standing in standings if not standing.remaining]
     if not spent:
         return None
@@ -212,7 +212,7 @@ def _spent(standings: list[Standing]) -> QuotaSpent | None:
     return _until_renewal(last, f"This key's quota of {last.unit}, {last.quota}, is spent.")
 
 
-def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
+def _too_big(standings: list[Balance], demand: Demand) -> QuotaSpent | None:
     for standing in standings:
         if standing.unit == "tokens" and standing.remaining <= demand.excess:
             refusal = _until_renewal(
@@ -226,7 +226,7 @@ def _too_big(standings: list[Standing], demand: Demand) -> QuotaSpent | None:
     return None
 
 
-def _past_half(standings: list[Standing], reserved: int, wanted: Reservation) -> QuotaSpent | None:
+def _past_half(standings: list[Balance], reserved: int, wanted: Reservation) -> QuotaSpent | None:
     """Keep half of the unspent tokens from jobs, for live requests. One may always run alone."""
     unspent = [standing.remaining for standing in standings if standing.unit == "tokens"]
     if wanted.is_for_job and reserved and 2 * (reserved + wanted.held("tokens")) > min(unspent):
@@ -234,7 +234,7 @@ def _past_half(standings: list[Standing], reserved: int, wanted: Reservation) ->
     return None
 
 
-def _until_renewal(standing: Standing, reason: str) -> QuotaSpent:
+def _until_renewal(standing: Balance, reason: str) -> QuotaSpent:
     refusal = QuotaSpent(f"{reason} It renews in {standing.renews_in} s.")
     refusal.retry_after = standing.renews_in
     return refusal

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.gateway.accounts.counts import RESERVATION_SECONDS, Count, Spent, Unit
-from corral.gateway.storage.quota_names import upgraded_name
+from corral.gateway.storage.tables import upgraded_name
 from corral.runtime.redis import KEY_PREFIX
 
 _SPENT = f"{KEY_PREFIX}:spent:"

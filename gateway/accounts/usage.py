@@ -16,7 +16,7 @@ from corral.runtime.database import Database
 COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
 
 
-class Entry(NamedTuple):
+class UsageEntry(NamedTuple):
     """Under what a request is counted."""
 
     day: str
@@ -26,11 +26,11 @@ class Entry(NamedTuple):
     model: str
 
     @classmethod
-    def today(cls, owner: str, key: str, model: str) -> "Entry":
+    def today(cls, owner: str, key: str, model: str) -> "UsageEntry":
         return cls(time.strftime("%Y-%m-%d", time.gmtime()), owner, key, model)
 
 
-Totals = dict[Entry, Counter[str]]
+Totals = dict[UsageEntry, Counter[str]]
 
 
 class UsageLog:
@@ -42,11 +42,11 @@ class UsageLog:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.source = secrets.token_hex(8)
-        self._running: dict[object, tuple[Entry, Usage]] = {}
+        self._running: dict[object, tuple[UsageEntry, Usage]] = {}
         self._ended: Totals = {}
         self._saved: Totals = {}
 
-    def begin(self, request: object, entry: Entry, usage: Usage) -> None:
+    def begin(self, request: object, entry: UsageEntry, usage: Usage) -> None:
         """Follow a request's usage as it grows, so that a crash does not lose a long answer's."""
         if self._database.exists:
             self._running[request] = entry, usage
@@ -55,7 +55,7 @@ class UsageLog:
         if (running := self._running.pop(request, None)) and is_charged:
             _count(self._ended, *running)
 
-    def add(self, connection: Connection, charges: Sequence[tuple[Entry, Usage]]) -> None:
+    def add(self, connection: Connection, charges: Sequence[tuple[UsageEntry, Usage]]) -> None:
         """Count jobs' requests in the transaction that stores their results."""
         totals: Totals = {}
         for charge in charges:
@@ -72,7 +72,7 @@ class UsageLog:
             await self._database.write(_write, self.source, changed, adds=False)
             self._saved |= changed
         today, open_entries = (
-            Entry.today("", "", "").day,
+            UsageEntry.today("", "", "").day,
             {each for each, _ in self._running.values()},
         )
         for entry in [
@@ -107,7 +107,7 @@ def read_usage(
     ]
 
 
-def _count(totals: Totals, entry: Entry, usage: Usage) -> None:
+def _count(totals: Totals, entry: UsageEntry, usage: Usage) -> None:
     if (counts := totals.get(entry)) is None:
         counts = totals[entry] = Counter()
     counts["requests"] += 1

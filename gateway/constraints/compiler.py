@@ -17,7 +17,14 @@ from llguidance.gbnf_to_lark import any_to_lark
 from corral.errors import InvalidRequest, first_line, quote
 from corral.gateway.constraints import regex
 from corral.gateway.constraints.arguments.parameters import arguments_lark
-from corral.gateway.constraints.messages import Check, Checked, Compiled, Question, Refused, Verdict
+from corral.gateway.constraints.messages import (
+    Check,
+    Checked,
+    Compiled,
+    CompilerRefusal,
+    Question,
+    Verdict,
+)
 from corral.gateway.constraints.parts import (
     Arguments,
     Choice,
@@ -167,7 +174,7 @@ def _answer(question: Question) -> Verdict:
     try:
         return compile_recipe(question)
     except InvalidRequest as error:
-        return Refused(str(error), error.param)
+        return CompilerRefusal(str(error), error.param)
 
 
 def _answer_line(line: bytes) -> object:

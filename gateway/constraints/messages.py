@@ -25,7 +25,7 @@ class Compiled(Struct, frozen=True, tag=True):
     """The places in the request of annotations that might be taken for constraints."""
 
 
-class Refused(Struct, frozen=True, tag=True):
+class CompilerRefusal(Struct, frozen=True, tag=True):
     """Why a recipe has no grammar, and in which field."""
 
     error: str
@@ -38,4 +38,4 @@ class Checked(Struct, frozen=True, tag=True):
     violation: str
 
 
-Verdict = Compiled | Refused | Checked
+Verdict = Compiled | CompilerRefusal | Checked

@@ -12,10 +12,10 @@ import msgspec
 from cachetools import LRUCache
 
 from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
-from corral.gateway.constraints.messages import Check, Checked, Compiled, Refused, Verdict
+from corral.gateway.constraints.messages import Check, Checked, Compiled, CompilerRefusal, Verdict
 from corral.gateway.constraints.parts import Recipe
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.runtime.helpers import Crashed, Helpers, TooCostly
-from corral.runtime.turns import FairSemaphore
 from corral.settings import Limits
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class CompilerPool:
                 verdict = self._verdicts.get(key) or await self._judge(line, recipe)
                 with contextlib.suppress(ValueError):  # Larger than the whole cache.
                     self._verdicts[key] = verdict
-        if isinstance(verdict, Refused):
+        if isinstance(verdict, CompilerRefusal):
             raise InvalidRequest(verdict.error, param=verdict.param)
         assert isinstance(verdict, Compiled)
         return verdict
@@ -86,7 +86,7 @@ class CompilerPool:
         except TooCostly:
             params = [part.param for part in recipe.parts.values()]
             error = f"{', '.join(params[:3])} is too costly to compile; {self._limit()}."
-            return Refused(error, params[0])
+            return CompilerRefusal(error, params[0])
 
     def _limit(self) -> str:
         seconds = self._limits.max_grammar_seconds

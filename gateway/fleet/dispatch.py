@@ -20,8 +20,7 @@ from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.routing import routed_ids
-from corral.gateway.fleet.sequence import Sequence
-from corral.gateway.fleet.timeline import Timeline
+from corral.gateway.fleet.sequence import DispatchedSequence, Timeline
 from corral.gateway.interruption import Interruption
 from corral.gateway.metrics import GapTimer, Metrics
 from corral.protocol.wire import Output, Submit
@@ -75,15 +74,15 @@ class Dispatcher:
         self._resumes = metrics.resumes
         self._gaps = GapTimer(metrics.between_tokens.labels(pool.name))
 
-        self._sequences: dict[int, Sequence] = {}
-        self._unplaced: list[Sequence] = []
+        self._sequences: dict[int, DispatchedSequence] = {}
+        self._unplaced: list[DispatchedSequence] = []
         self._next_retry = 0.0
         self._deadline: float | None = None
         self._state = _State.NEW
         self.worker_id = ""
         """The first worker that answered."""
 
-        self._inbox: list[tuple[Sequence, Output]] = []
+        self._inbox: list[tuple[DispatchedSequence, Output]] = []
         self._wake = asyncio.Event()
         self._flush: Flush | None = None
         """Set only while the request's task sleeps in `deliver`."""
@@ -119,7 +118,7 @@ class Dispatcher:
 
     def add(self, index: int, submit: Submit) -> None:
         """Run a sequence under a number that is new, or whose sequence has ended."""
-        sequence = self._sequences[index] = Sequence(index, submit)
+        sequence = self._sequences[index] = DispatchedSequence(index, submit)
         self._unplaced.append(sequence)
 
     def close(self) -> None:
@@ -198,7 +197,7 @@ class Dispatcher:
             raise Unavailable(f"{name} failed to load: {error}")
         return self._state is _State.AWAITING_LOAD or fleet.loads_on_demand(name)
 
-    def _refuse_if_unservable(self, sequence: Sequence) -> None:
+    def _refuse_if_unservable(self, sequence: DispatchedSequence) -> None:
         """Refuse a sequence that no worker of the pool could serve, however long it waited."""
         name, links = self._pool.name, self._fleet.all_links(self._pool)
         if not (ready := self._ready_links()):
@@ -215,7 +214,7 @@ class Dispatcher:
             needed = min(max(submit.sampling.min_tokens, 1), submit.max_tokens)
             replace(self._pool, context_length=context).check_room(len(submit.prompt_ids), needed)
 
-    def _send(self, sequence: Sequence, link: Link) -> None:
+    def _send(self, sequence: DispatchedSequence, link: Link) -> None:
         self._unplaced.remove(sequence)
         if sequence.is_resuming:
             sequence.is_resuming = False
@@ -241,7 +240,7 @@ class Dispatcher:
             for sequence in self._unplaced:
                 sequence.found_busy.clear()
 
-    def _receive(self, sequence: Sequence, link: Link, output: Output) -> None:
+    def _receive(self, sequence: DispatchedSequence, link: Link, output: Output) -> None:
         """Take an output from a link's reader, which must neither wait nor fail."""
         # When the gateway is behind, outputs gather in the inbox and go out as one event.
         if self._flush and not (output.finish or self._inbox or link.is_behind):
@@ -286,7 +285,7 @@ class Dispatcher:
                 case "paused":
                     self._unplace(sequence, "paused")
 
-    def _accept(self, sequence: Sequence, link: Link, output: Output) -> bool:
+    def _accept(self, sequence: DispatchedSequence, link: Link, output: Output) -> bool:
         """Keep an output's ids for a resume, and feed it. Return whether the worker goes on."""
         if sequence.sent_at:
             self._timeline.note_begun(sequence, link, output)
@@ -303,7 +302,9 @@ class Dispatcher:
             return False
         return True
 
-    def _interrupt(self, sequence: Sequence, link: Link, interruption: Interruption) -> None:
+    def _interrupt(
+        self, sequence: DispatchedSequence, link: Link, interruption: Interruption
+    ) -> None:
         """Feed the interruption's ids as if generated, and resume the sequence after them."""
         del sequence.generated[-interruption.unread :]
         room = sequence.submit.max_tokens - len(sequence.generated)
@@ -313,14 +314,14 @@ class Dispatcher:
             link.cancel(sequence.submit_id)
             self._unplace(sequence, "interrupted")
 
-    def _end(self, sequence: Sequence, finish: str) -> None:
+    def _end(self, sequence: DispatchedSequence, finish: str) -> None:
         self._timeline.note_left(sequence, finish)
         del self._sequences[sequence.index]
         if sequence.link:
             sequence.link.cancel(sequence.submit_id)
             sequence.link = None
 
-    def _unplace(self, sequence: Sequence, finish: str) -> None:
+    def _unplace(self, sequence: DispatchedSequence, finish: str) -> None:
         self._timeline.note_left(sequence, finish)
         sequence.link = None
         self._unplaced.append(sequence)
@@ -330,7 +331,7 @@ class Dispatcher:
         self._deadline = None
         self._unflushed = False
 
-    def _note_loss(self, sequence: Sequence, link: Link) -> None:
+    def _note_loss(self, sequence: DispatchedSequence, link: Link) -> None:
         self._timeline.note_worker(link)
         self._admit()
         sequence.is_resuming = True

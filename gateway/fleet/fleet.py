@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from corral.errors import CorralError, InvalidRequest, NameInUse, SetupError, Unavailable
-from corral.gateway.fleet.catalog import Catalog
+from corral.gateway.fleet.catalog import Catalog, Revisions
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.fleet.revisions import Revisions
 from corral.gateway.fleet.routing import Router
 from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model

@@ -12,9 +12,9 @@ from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.fleet.timeline import Timeline
+from corral.gateway.fleet.sequence import Timeline
 from corral.gateway.generation.services import Services
-from corral.gateway.prompt.content import LoadedImage
+from corral.gateway.prompt.conversation import LoadedImage
 from corral.protocol.profile import Kind
 from corral.runtime.database import Queries
 from corral.runtime.threads import Threads

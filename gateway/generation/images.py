@@ -6,8 +6,7 @@ from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.images.sources import is_data_url
-from corral.gateway.prompt.content import ImagePart, LoadedImage
-from corral.gateway.prompt.conversation import Conversation
+from corral.gateway.prompt.conversation import Conversation, ImagePart, LoadedImage
 
 
 async def with_images(

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from corral.gateway.constraints.outline import ChatTurn, outline
-from corral.gateway.constraints.parts import Part
+from corral.gateway.constraints.parts import Part, Recipe
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.compiling import model_input
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.images import with_images
 from corral.gateway.generation.request import ModelInput
@@ -16,11 +15,10 @@ from corral.gateway.generation.tools import ToolChoice, allowed_calls
 from corral.gateway.output.options import AnswerFormat
 from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
+from corral.gateway.prompt.builder import reasoning_budget
 from corral.gateway.prompt.conversation import Conversation
-from corral.gateway.prompt.encoding import Prompt, encode_chat
-from corral.gateway.prompt.image_spans import locate_images
+from corral.gateway.prompt.encoding import Prompt, encode_chat, locate_images
 from corral.gateway.prompt.model import Parts
-from corral.gateway.prompt.thinking import reasoning_budget
 from corral.model.replies.parser import Start, Syntax
 from corral.protocol.wire import Sampling, Submit
 
@@ -155,3 +153,16 @@ def _start(pool: Pool, syntax: Syntax, conversation: Conversation, prompt: Promp
     if conversation.ending == "closed":
         return "turn"
     return syntax.start_after(Decoder(pool.model.tokenizer).decode(prompt.ids[-_END_TOKENS:]))
+
+
+async def model_input(
+    context: RequestContext, prompts: list[Prompt], form: AnswerFormat, recipe: Recipe | None
+) -> ModelInput:
+    """Return the input whose answers are held to the recipe, if there is one."""
+    if recipe is None:
+        return ModelInput(prompts, form, grammar=None)
+    await context.bill.check(context.key)
+    compiled = await context.services.compilers.compile(recipe, context.tenant)
+    context.ignore(compiled.ignored)
+    checked = {criterion.param: criterion for criterion in compiled.checked}
+    return ModelInput(prompts, form, compiled.grammar, checked)

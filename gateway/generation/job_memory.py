@@ -5,7 +5,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.settings import FREE_BYTES
 
 _POLL_SECONDS = 0.02

@@ -16,7 +16,7 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.interruption import Interruption
 from corral.gateway.output.delta import Delta
-from corral.gateway.output.stream import Draft, OutputStream, Usage
+from corral.gateway.output.stream import OutputStream, UncheckedAnswer, Usage
 from corral.protocol.wire import Output, Submit
 from corral.runtime.threads import Threads
 
@@ -151,7 +151,7 @@ class Generation:
         links = self._context.services.fleet.ready_links(self.request.pool)
         return any("seed" in link.worker.features for link in links)
 
-    def _retry(self, draft: Draft, error: InvalidOutput) -> None:
+    def _retry(self, draft: UncheckedAnswer, error: InvalidOutput) -> None:
         """Generate an invalid answer again, or raise its error with the reason why not."""
         index, allowed = draft.values.index, self._context.limits.max_schema_retries
         if draft.is_sent:

@@ -7,8 +7,7 @@ from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.keyring import Keyring
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
-from corral.gateway.fleet.gauges import FleetGauges
-from corral.gateway.fleet.history import History
+from corral.gateway.fleet.load import FleetGauges, LoadHistory
 from corral.gateway.generation.job_memory import JobMemory
 from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
@@ -35,7 +34,7 @@ class Services:
         self.tracer = Tracer("corral-gateway")
         self.accounts = Accounts(self.database, self.redis, self.metrics, settings.quota_wait)
         self.fleet = Fleet(settings.routing)
-        self.history = History(self.fleet)
+        self.history = LoadHistory(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
         self.threads = ThreadPools()

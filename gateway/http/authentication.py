@@ -3,9 +3,8 @@
 from starlette.datastructures import Headers
 
 from corral.errors import RouteForbidden, Unauthorized
-from corral.gateway.accounts.expiry import format_time
 from corral.gateway.accounts.keyring import Keyring
-from corral.gateway.accounts.keys import Key
+from corral.gateway.accounts.keys import Key, format_time
 
 _OPEN_PATHS = ("/health", "/ready")
 _MONITOR_PATHS = ("/metrics", "/status")

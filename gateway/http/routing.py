@@ -1,19 +1,22 @@
 """FastAPI's routing, with JSON bodies that are read within limits and off the event loop."""
 
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.dependencies.utils import get_flat_dependant
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 
-from corral.errors import ModelReplaced
+from corral.errors import InvalidRequest, ModelReplaced
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, read_body
 from corral.gateway.http.errors import ErrorBody
 from corral.gateway.http.middleware import context_of
+from corral.gateway.http.replies import whole_body
+
+B = TypeVar("B", bound=Body)
 
 
 async def _context(request: Request) -> RequestContext:
@@ -75,3 +78,21 @@ class _JsonRequest(Request):
 
     async def json(self) -> Body:
         return self._validated
+
+
+async def call_endpoint(
+    kind: type[B],
+    endpoint: Callable[[B, RequestContext], Awaitable[Response]],
+    context: RequestContext,
+    raw: bytes,
+) -> bytes:
+    """Return the JSON that a route would answer to this body."""
+    context.size = len(raw)
+    body, unknown = await context.threads.run_unless_small(
+        lambda: read_body(raw, kind, context.limits)
+    )
+    context.ignore(unknown)
+    for name in ("stream", "background"):
+        if name in kind.model_fields and getattr(body, name):
+            raise InvalidRequest(f"{name} is true, which a batch's line cannot be.", param=name)
+    return await whole_body(await endpoint(body, context))

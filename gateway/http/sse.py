@@ -1,4 +1,4 @@
-"""Sends a generation as server-sent events."""
+"""Replies with a generation, as server-sent events or as one body."""
 
 import asyncio
 import functools
@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from corral.errors import CorralError
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.middleware import context_of
-from corral.gateway.http.replies import PART_BYTES, encode
+from corral.gateway.http.replies import PART_BYTES, encode, sized_reply
 from corral.gateway.output.delta import Delta
 from corral.runtime.connection import HttpConnection
 
@@ -146,3 +146,16 @@ class EventStream(Response):
                 self._connection.write_chunk(events)
                 self._last_sent = time.monotonic()
         return True
+
+
+class Writer(EventWriter, Protocol):
+    """Writes a generation in one dialect, as events or as one body."""
+
+    async def whole(self) -> dict[str, Any]: ...
+
+
+async def generation_reply(generation: Generation, writer: Writer, *, stream: bool) -> Response:
+    """Return a stream of events, or else wait for the end and return one body."""
+    if stream:
+        return EventStream(generation, writer)
+    return sized_reply(await writer.whole(), generation.threads())

@@ -8,13 +8,13 @@ import msgspec
 from cachetools import LRUCache
 
 from corral.errors import HelperFailed, InvalidRequest
-from corral.gateway.images.messages import Answer, Expansion, Question, Refused, Unknown
+from corral.gateway.images.messages import Answer, Expansion, ImageRefusal, ImageRequest, Unknown
 from corral.gateway.images.sources import Fetcher, is_data_url, read_data_url
-from corral.gateway.prompt.content import ImagePart, LoadedImage
+from corral.gateway.prompt.conversation import ImagePart, LoadedImage
 from corral.gateway.prompt.model import Model
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.runtime.helpers import Crashed, Helpers, TooCostly
 from corral.runtime.threads import Threads
-from corral.runtime.turns import FairSemaphore
 from corral.settings import ImageSettings, Limits
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class ImageLoader:
         try:
             async with self._helpers.borrow() as helper:
                 for files in (None, model.processor_files):
-                    question = msgspec.json.encode(Question(model.revision, data, files))
+                    question = msgspec.json.encode(ImageRequest(model.revision, data, files))
                     if (answer := await helper.ask(question, _decode_answer)) != Unknown():
                         break
         except TooCostly:
@@ -82,12 +82,12 @@ class ImageLoader:
             raise HelperFailed(
                 f"The gateway's reader of images crashed on {part.param}. Its log has the cause."
             ) from None
-        if isinstance(answer, Refused) and answer.blames_model:
+        if isinstance(answer, ImageRefusal) and answer.blames_model:
             raise InvalidRequest(
                 f"This gateway cannot give the model images, because {answer.reason}.",
                 param=part.param,
             )
-        if isinstance(answer, Refused):
+        if isinstance(answer, ImageRefusal):
             raise _unusable(part, answer.reason)
         assert isinstance(answer, Expansion)
         return answer

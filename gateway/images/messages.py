@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Question(Struct, frozen=True):
+class ImageRequest(Struct, frozen=True):
     """Asks whether an image is sound, and what it becomes in a prompt of this revision."""
 
     revision: str
@@ -23,11 +23,11 @@ class Unknown(Struct, frozen=True, tag=True):
     """The process does not hold this revision's processor."""
 
 
-class Refused(Struct, frozen=True, tag=True):
+class ImageRefusal(Struct, frozen=True, tag=True):
     """Why the image cannot be used, or the processor cannot."""
 
     reason: str
     blames_model: bool = False
 
 
-Answer = Expansion | Unknown | Refused
+Answer = Expansion | Unknown | ImageRefusal

@@ -13,18 +13,18 @@ import msgspec
 from cachetools import LRUCache
 
 from corral.errors import InvalidRequest, SetupError, first_line
-from corral.gateway.images.messages import Answer, Expansion, Question, Refused, Unknown
+from corral.gateway.images.messages import Answer, Expansion, ImageRefusal, ImageRequest, Unknown
 from corral.model.images import decode_image, stated_size
 from corral.model.processor import expand_size, load_processor
 
 _processors = LRUCache[str, Any](16)
 
 
-def _answer(question: Question, max_pixels: int) -> Answer:
+def _answer(question: ImageRequest, max_pixels: int) -> Answer:
     try:
         width, height = stated_size(question.data)
         if width * height > max_pixels:
-            return Refused(
+            return ImageRefusal(
                 f"it has {width}x{height} pixels, which is {width * height}; "
                 f"the limit is {max_pixels} (--max-image-pixels)"
             )
@@ -34,9 +34,9 @@ def _answer(question: Question, max_pixels: int) -> Answer:
             return Unknown()
         return _expansion(question.revision, decode_image(question.data).size)
     except InvalidRequest as error:
-        return Refused(str(error))
+        return ImageRefusal(str(error))
     except SetupError as error:
-        return Refused(str(error), blames_model=True)
+        return ImageRefusal(str(error), blames_model=True)
 
 
 def _load(files: dict[str, str]) -> Any:
@@ -56,13 +56,13 @@ def _expansion(revision: str, size: tuple[int, int]) -> Answer:
     try:
         return Expansion(processor.image_token, expand_size(processor, size))
     except Exception as error:  # Such as for a picture that is too narrow for the model.
-        return Refused(f"the model's processor refuses it ({first_line(error).rstrip('.')})")
+        return ImageRefusal(f"the model's processor refuses it ({first_line(error).rstrip('.')})")
 
 
 def main() -> None:
     """For each line with a question, print one with the answer. The argument bounds the pixels."""
     for line in sys.stdin.buffer:
-        answer = _answer(msgspec.json.decode(line, type=Question), max_pixels=int(sys.argv[1]))
+        answer = _answer(msgspec.json.decode(line, type=ImageRequest), max_pixels=int(sys.argv[1]))
         # A library's warning may have left a line open.
         sys.stdout.buffer.write(b"\n%b\n" % msgspec.json.encode(answer))
         sys.stdout.flush()

@@ -15,8 +15,8 @@ from sqlalchemy import Connection, select
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.generation.services import Services
-from corral.gateway.http.surrogates import refuse_half_pairs
-from corral.gateway.jobs.batch_results import encode_result, line_error
+from corral.gateway.http.bodies import refuse_half_pairs
+from corral.gateway.jobs.batch_output import encode_result, line_error
 from corral.gateway.jobs.batch_state import Batch, LineError, save_batch
 from corral.gateway.jobs.files import read_file
 from corral.gateway.jobs.leases import Job, hold, set_models

@@ -15,7 +15,7 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
 from corral.gateway.jobs.attempts import Attempts
-from corral.gateway.jobs.batch_results import encode_result, line_error
+from corral.gateway.jobs.batch_output import encode_result, line_error
 from corral.gateway.jobs.batch_state import Batch, read_body, read_open_lines, save_batch
 from corral.gateway.jobs.leases import Job, hold
 from corral.gateway.storage.tables import batch_lines

@@ -1,5 +1,6 @@
 """A batch's last stage: writes its results to files, in the order of its lines, and ends it."""
 
+import secrets
 import time
 from typing import Any
 
@@ -8,8 +9,8 @@ from sqlalchemy import Connection, Row
 
 from corral.errors import CommitUnconfirmed, StoreUnavailable
 from corral.gateway.generation.services import Services
-from corral.gateway.jobs.batch_results import encode_result, line_error
-from corral.gateway.jobs.batch_state import Batch, Status, read_results, save_batch
+from corral.gateway.http.replies import encode
+from corral.gateway.jobs.batch_state import Batch, LineError, Status, read_results, save_batch
 from corral.gateway.jobs.files import FileWriter
 from corral.gateway.jobs.leases import Job, hold, remove_job
 from corral.gateway.storage.sweeping import discard_parts
@@ -75,3 +76,17 @@ def _final_status(batch: Batch) -> Status:
 def _expired(row: Row[Any]) -> bytes:
     error = line_error(row.number, "batch_expired", "the batch's time ran out (--job-seconds).")
     return encode_result(row.number, row.custom_id.decode(), error=error)
+
+
+def line_error(number: int, code: str, problem: str, param: str | None = None) -> LineError:
+    return LineError(code, f"Line {number}: {problem}", param, number)
+
+
+def encode_result(
+    number: int,
+    custom_id: str | None,
+    response: dict[str, Any] | None = None,
+    error: LineError | None = None,
+) -> bytes:
+    result = {"id": f"batch_req_{secrets.token_hex(12)}", "custom_id": custom_id, "line": number}
+    return encode(result | {"response": response, "error": error}) + b"\n"

@@ -10,7 +10,7 @@ from corral.errors import Conflict, InvalidRequest, NotFound, quote
 from corral.gateway.jobs.files import find_file
 from corral.gateway.jobs.leases import Job, LeaseLost, add_job, seize
 from corral.gateway.output.stream import Usage
-from corral.gateway.storage.owned import Page, check_room, list_page, owned_by
+from corral.gateway.storage.owned import ListPage, check_room, list_page, owned_by
 from corral.gateway.storage.tables import batch_lines, batches
 from corral.settings import FREE_BYTES, StorageSettings
 
@@ -94,7 +94,7 @@ def find_batch(connection: Connection, owner: str, batch_id: str) -> Batch:
     )
 
 
-def list_batches(connection: Connection, owner: str, page: Page) -> tuple[list[Batch], bool]:
+def list_batches(connection: Connection, owner: str, page: ListPage) -> tuple[list[Batch], bool]:
     rows, has_more = list_page(connection, batches, owned_by(batches, owner), page)
     return [json.decode(row.state, type=Batch) for row in rows], has_more
 

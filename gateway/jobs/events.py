@@ -23,7 +23,7 @@ _END_OF_EVENT = b"\n\n"
 _Place = tuple[str, int]
 
 
-class Chunk(NamedTuple):
+class EventChunk(NamedTuple):
     """Server-sent events that follow each other, and are stored together."""
 
     id: str
@@ -43,19 +43,21 @@ class Chunk(NamedTuple):
         return [event + _END_OF_EVENT for event in self.events.split(_END_OF_EVENT)[:-1]]
 
 
-def add_chunks(connection: Connection, *chunks: Chunk) -> None:
+def add_chunks(connection: Connection, *chunks: EventChunk) -> None:
     connection.execute(insert(response_events), [chunk._asdict() for chunk in chunks])
 
 
 def read_chunks(
     connection: Connection, response_id: str, number: int = 0, limit: int | None = None
-) -> list[Chunk]:
+) -> list[EventChunk]:
     """Return a response's chunks from the one that has this event, or else from its last."""
     columns = response_events.c
     is_its = columns.id == response_id
     first = select(func.max(columns.number)).where(is_its, columns.number <= number)
     query = select(response_events).where(is_its, columns.number >= first.scalar_subquery())
-    return [Chunk(*row) for row in connection.execute(query.order_by(columns.number).limit(limit))]
+    return [
+        EventChunk(*row) for row in connection.execute(query.order_by(columns.number).limit(limit))
+    ]
 
 
 class EventLog:
@@ -63,14 +65,14 @@ class EventLog:
 
     def __init__(self, database: Database) -> None:
         self._database = database.for_job()
-        self._unwritten: list[tuple[Job, Chunk, asyncio.Future[None]]] = []
-        self._awaited = defaultdict[_Place, list[asyncio.Future[Chunk]]](list)
+        self._unwritten: list[tuple[Job, EventChunk, asyncio.Future[None]]] = []
+        self._awaited = defaultdict[_Place, list[asyncio.Future[EventChunk]]](list)
         self._writer: asyncio.Task[None] | None = None
         self._poller: asyncio.Task[None] | None = None
         self._has_news = asyncio.Event()
         self._is_closed = False
 
-    async def append(self, job: Job, chunk: Chunk) -> None:
+    async def append(self, job: Job, chunk: EventChunk) -> None:
         """Return once the chunk is stored. Raise `LeaseLost` if the job is no longer ours."""
         self._unwritten.append((job, chunk, stored := asyncio.Future[None]()))
         if not self._writer or self._writer.done():
@@ -127,9 +129,9 @@ class EventLog:
             self.note_stored()
             await asyncio.sleep(_COMMIT_SECONDS)
 
-    async def _next(self, response_id: str, number: int, seconds: float) -> list[Chunk]:
+    async def _next(self, response_id: str, number: int, seconds: float) -> list[EventChunk]:
         """Wait for the chunk that begins at a number. Return none if it does not come in time."""
-        place, coming = (response_id, number), asyncio.Future[Chunk]()
+        place, coming = (response_id, number), asyncio.Future[EventChunk]()
         self._awaited[place].append(coming)
         if not self._poller or self._poller.done():
             self._poller = asyncio.create_task(self._poll())
@@ -158,18 +160,18 @@ class EventLog:
             await wait_at_most(_POLL_SECONDS / (4 if chunks else 1), self._has_news.wait())
 
 
-def _append(connection: Connection, entries: list[tuple[Job, Chunk]]) -> set[str]:
+def _append(connection: Connection, entries: list[tuple[Job, EventChunk]]) -> set[str]:
     held = lock(connection, [job for job, _ in entries])
     if chunks := [chunk for job, chunk in entries if job.id in held]:
         add_chunks(connection, *chunks)
     return held
 
 
-def _chunks_at(connection: Connection, places: Collection[_Place]) -> list[Chunk]:
+def _chunks_at(connection: Connection, places: Collection[_Place]) -> list[EventChunk]:
     columns = response_events.c
     # The first condition is the one for which SQLite uses its index.
     query = select(response_events).where(
         columns.id.in_({response_id for response_id, _ in places}),
         tuple_(columns.id, columns.number).in_(places),
     )
-    return [Chunk(*row) for row in connection.execute(query)]
+    return [EventChunk(*row) for row in connection.execute(query)]

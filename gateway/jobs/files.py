@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, insert, select, update
 
 from corral.errors import NotFound, StoreUnavailable, quote
-from corral.gateway.storage.owned import Page, list_page, new_id, owned_by
+from corral.gateway.storage.owned import ListPage, list_page, new_id, owned_by
 from corral.gateway.storage.sweeping import discard, remove_parts
 from corral.gateway.storage.tables import file_parts, files
 from corral.runtime.database import Queries
@@ -82,7 +82,7 @@ def find_file(connection: Connection, owner: str, file_id: str, param: str) -> R
 
 
 def list_files(
-    connection: Connection, owner: str, purpose: str | None, page: Page
+    connection: Connection, owner: str, purpose: str | None, page: ListPage
 ) -> tuple[list[Row[Any]], bool]:
     condition = owned_by(files, owner) & files.c.is_whole
     return list_page(

@@ -14,7 +14,7 @@ from msgspec import json
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from corral.errors import Overloaded
-from corral.gateway.accounts.usage import Entry
+from corral.gateway.accounts.usage import UsageEntry
 from corral.gateway.storage.tables import jobs
 
 Kind = Literal["batch", "response"]
@@ -48,8 +48,8 @@ class Job:
     def seconds_left(self) -> float:
         return self.deadline - time.time()
 
-    def entry(self, model: str) -> Entry:
-        return Entry.today(self.owner, self.key, model)
+    def entry(self, model: str) -> UsageEntry:
+        return UsageEntry.today(self.owner, self.key, model)
 
 
 def add_job(connection: Connection, job: Job, max_jobs: int, file_id: str | None = None) -> None:

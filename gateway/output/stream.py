@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from corral.gateway.interruption import Interruption
-from corral.gateway.output.answer import AnswerReader
+from corral.gateway.output.answer import AnswerReader, Echo
 from corral.gateway.output.delta import Delta
-from corral.gateway.output.echo import Echo
 from corral.gateway.output.options import OutputOptions
 from corral.gateway.prompt.encoding import Prompt
 from corral.model.tokenizer import Tokenizer
@@ -33,7 +32,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Draft:
+class UncheckedAnswer:
     """What is kept of an answer that must be checked before it may finish."""
 
     values: Delta
@@ -74,7 +73,7 @@ class OutputStream:
         self._readers: dict[int, AnswerReader] = {}
         self._deltas: dict[int, Delta] = {}
         self._needs_check = needs_check
-        self._drafts: dict[int, Draft] = {}
+        self._drafts: dict[int, UncheckedAnswer] = {}
         self._held: dict[int, Delta] = {}
         self.usage = Usage(sum(len(prompt.ids) for prompt in prompts))
         self.unfinished = len(prompts) * n
@@ -113,7 +112,7 @@ class OutputStream:
                 self._drafts[delta.index].is_sent = True
         return deltas
 
-    def unchecked(self) -> list[Draft]:
+    def unchecked(self) -> list[UncheckedAnswer]:
         """Return the answers that have ended and wait for their check."""
         return [self._drafts[index] for index in self._held]
 
@@ -130,7 +129,7 @@ class OutputStream:
         draft.attempts += 1
 
     def _add_to_draft(self, delta: Delta, tokens: int, is_first: bool) -> None:
-        draft = self._drafts.setdefault(delta.index, Draft(Delta(delta.index)))
+        draft = self._drafts.setdefault(delta.index, UncheckedAnswer(Delta(delta.index)))
         echo = self._echoes[delta.index // self._n]
         draft.values.text += delta.text.removeprefix(echo.text) if echo and is_first else delta.text
         for call in delta.calls:

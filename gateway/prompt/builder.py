@@ -5,15 +5,22 @@ import re
 import secrets
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.prompt import repairs
-from corral.gateway.prompt.content import Content, LoadedImage, join_contents, parts_of
-from corral.gateway.prompt.conversation import Conversation, Message
-from corral.gateway.prompt.probing import probe
+from corral.gateway.prompt.conversation import (
+    Content,
+    Conversation,
+    LoadedImage,
+    Message,
+    Thinking,
+    join_contents,
+    parts_of,
+)
+from corral.gateway.prompt.probing import EFFORTS, Traits, probe
 from corral.gateway.prompt.rendering import Renderer
 from corral.gateway.prompt.reply_format import find_replies
-from corral.gateway.prompt.thinking import thinking_variables
 from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Profile
@@ -26,6 +33,9 @@ _RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 _MAX_PATTERNS = 256
 # Stands for the example of a call until the prompt is rendered, so that its markers stay tokens.
 _EXAMPLE = f"example{secrets.token_hex(12)}"
+
+# The tokens of reasoning that an effort allows, where the template has no effort that is as low.
+_EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
 
 
 class PromptBuilder:
@@ -197,3 +207,29 @@ def _pattern(conversation: Conversation) -> Hashable:
     ):
         return conversation.ending, *(each.role for each in messages)
     return None
+
+
+def thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:
+    """Return the template's variables that switch thinking and set its effort."""
+    variables = {} if thinking.enabled is None else traits.switched(on=thinking.enabled)
+    is_switched_off = thinking.enabled is False and variables
+    if thinking.effort and traits.efforts and not is_switched_off:
+        variables["reasoning_effort"] = _nearest(thinking.effort, traits.efforts)
+    return variables
+
+
+def reasoning_budget(thinking: Thinking, traits: Traits) -> int | None:
+    """Return the most tokens that the reasoning may take, or None for no bound."""
+    if thinking.enabled is False and not traits.thinking_switches:
+        return 0
+    if thinking.budget is not None or thinking.effort in traits.efforts:
+        return thinking.budget
+    return _EFFORT_BUDGETS.get(thinking.effort or "")
+
+
+def _nearest(effort: str, taken: tuple[str, ...]) -> str:
+    """Return the next effort up that the template takes, or its highest. Unknown ones stay."""
+    if effort not in ("none", *EFFORTS):
+        return effort
+    higher = EFFORTS if effort == "none" else EFFORTS[EFFORTS.index(effort) :]
+    return next((each for each in higher if each in taken), taken[-1])

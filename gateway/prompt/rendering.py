@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from corral.gateway.prompt.content import LoadedImage
-from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
+from corral.gateway.prompt.conversation import Conversation, LoadedImage, Message, ToolCall
 from corral.model.template import Budget, Template, TemplateRefusal
 from corral.model.tokenizer import Tokenizer
 

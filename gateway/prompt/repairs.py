@@ -5,8 +5,14 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from corral.gateway.prompt.content import Content, join_contents, parts_of
-from corral.gateway.prompt.conversation import Conversation, Message, ToolCall
+from corral.gateway.prompt.conversation import (
+    Content,
+    Conversation,
+    Message,
+    ToolCall,
+    join_contents,
+    parts_of,
+)
 from corral.gateway.prompt.rendering import parse_arguments
 from corral.model.replies.formats import CallFormat
 

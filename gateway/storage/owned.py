@@ -12,7 +12,7 @@ from corral.gateway.storage.tables import background_responses, batches, files
 
 
 @dataclass(frozen=True)
-class Page:
+class ListPage:
     """Which part of a list is wanted."""
 
     limit: int
@@ -31,7 +31,7 @@ def new_id(prefix: str) -> str:
 
 
 def list_page(
-    connection: Connection, table: Table, condition: ColumnElement[bool], page: Page
+    connection: Connection, table: Table, condition: ColumnElement[bool], page: ListPage
 ) -> tuple[list[Row[Any]], bool]:
     """Return a page of rows whose ids come from `new_id`, and whether more follow."""
     ids, is_ascending = table.c.id, page.order == "asc"

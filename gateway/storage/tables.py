@@ -5,6 +5,7 @@ Times are seconds since 1970. An owner is the hash of a key's first secret, or `
 
 from typing import Any
 
+import limits
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -157,3 +158,14 @@ battles = Table(
 
 # Things whose parts are still to be removed.
 discarded = Table("discarded", metadata, Column("id", Name, primary_key=True))
+
+
+def count_name(owner: str, unit: str, seconds: int) -> str:
+    """Return the name of an owner's count. It leaves out the quota's amount, which may change."""
+    return f"{owner}/{unit}/{seconds}"
+
+
+def upgraded_name(old: str) -> str:
+    """Return today's name for one of version 1, such as `LIMITER/OWNER/tokens/500/1/day`."""
+    _, owner, unit, _, multiple, period = old.split("/")
+    return count_name(owner, unit, limits.parse(f"1/{multiple} {period}").get_expiry())

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from corral.bench.driver import Workload
 from corral.bench.report import Sample, summarize
-from corral.bench.workload import Workload
 from harness.processes import free_port, run
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from corral.cli import app
 from corral.cli.batch.output import OutputFile
-from corral.cli.batch.requests import COMPLETIONS, EMBEDDINGS, Model, RequestBuilder
+from corral.cli.batch.requests import COMPLETIONS, EMBEDDINGS, RequestBuilder, ServedModel
 from corral.cli.batch.results import read_result
-from corral.cli.batch.template import Template
+from corral.cli.batch.template import PromptTemplate
 from corral.client.errors import ConnectionBroken, Refused, UnexpectedReply, Unreachable
 from corral.client.gateway import GatewayClient
 from corral.errors import CorralError
@@ -88,7 +88,7 @@ def newest_batch(api):
 )
 def test_a_template_is_filled_once_and_leaves_json_alone(template, expected):
     fields = {"City": "{n}", "First_Name": "Ada", "n": 5, "tags": ["é", True], "nothing": None}
-    assert Template(template).fill(Record(1, fields=fields)) == expected
+    assert PromptTemplate(template).fill(Record(1, fields=fields)) == expected
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.TSV", "\t")])
@@ -124,10 +124,10 @@ def test_an_interrupted_write_leaves_the_old_file():
     [(COMPLETIONS, {"prompt": "Birds.\n\nWhy?"}), (EMBEDDINGS, {"input": "Birds.\n\nWhy?\n\nSo."})],
 )
 def test_a_model_that_does_not_chat_gets_text(endpoint, body):
-    builder = RequestBuilder(Model("m", "r1", endpoint), None, None, None, None, None)
+    builder = RequestBuilder(ServedModel("m", "r1", endpoint), None, None, None, None, None)
     lines = builder.lines(read_records("a.csv", b"context,q,a\nBirds.,Why?,So."))
     assert [json.loads(line)["body"] for line in lines] == [{"model": "m", **body}]
-    newer = RequestBuilder(Model("m", "r2", endpoint), None, None, None, None, None)
+    newer = RequestBuilder(ServedModel("m", "r2", endpoint), None, None, None, None, None)
     assert newer.digest(lines) != builder.digest(lines)
     with pytest.raises(CorralError, match="line 1: this is a chat, and m takes only text"):
         builder.lines(read_records("a.json", b'[{"role": "user", "content": "Hi"}]'))
@@ -135,7 +135,7 @@ def test_a_model_that_does_not_chat_gets_text(endpoint, body):
 
 def test_empty_and_missing_fields_are_pointed_out():
     builder = RequestBuilder(
-        Model("m", "r1", COMPLETIONS), Template("{a}{b}"), None, None, None, None
+        ServedModel("m", "r1", COMPLETIONS), PromptTemplate("{a}{b}"), None, None, None, None
     )
     content = b'{"a": 0, "b": 1}\n{"b": 1}\n{"A": "", "b": 1}\n{"c": 1}'
     assert list(builder.notes(read_records("a.jsonl", content, columns=["a"]))) == [

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 
 
 def test_a_newcomer_goes_next_and_a_cancelled_waiter_leaks_no_slot():

@@ -2,9 +2,8 @@
 
 import torch
 
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import AttentionLayer
-from corral.workers.engines.hf.runner.buffers import upload_arrays
+from corral.workers.engines.hf.attention.interface import AttentionLayer, KVCache
+from corral.workers.engines.hf.runner.batch import upload_arrays
 from corral.workers.engines.hf.runner.rehearsal import scored_sequences
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk

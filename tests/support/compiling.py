@@ -16,16 +16,15 @@ from triton.backends.compiler import GPUTarget
 
 from corral.protocol.wire import Submit
 from corral.workers.engines.device import Card
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import AttentionLayer
+from corral.workers.engines.hf.attention.interface import AttentionLayer, KVCache
 from corral.workers.engines.hf.attention.triton_backend import TritonBackend
 from corral.workers.engines.hf.models import gpu_kernels, matmul
-from corral.workers.engines.hf.runner.buffers import upload_arrays
+from corral.workers.engines.hf.runner.batch import upload_arrays
 from corral.workers.engines.hf.runner.rehearsal import scored_sequences
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 from corral.workers.sampling import triton_sampler
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 
 
 def attention(card, dtype, heads, size, is_invariant, sinks=False, **settings):
@@ -66,7 +65,7 @@ def fused_layers(dtype):
 
 def sampling():
     logits = torch.empty(1, 128256)
-    tokens = triton_sampler.sample(logits, [History(Submit([], 1), [])])
+    tokens = triton_sampler.sample(logits, [TokenHistory(Submit([], 1), [])])
     triton_sampler.score(logits, tokens, 2)
 
 

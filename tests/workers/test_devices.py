@@ -10,12 +10,12 @@ from corral.errors import SetupError
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import Card, choose_embedding_dtype
-from corral.workers.engines.hf.attention.cache import KVCache
+from corral.workers.engines.hf.attention.interface import KVCache
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.stock import stock_decoder
 from corral.workers.engines.hf.models.trial import Trial
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.pooling import PoolingEngine
 from corral.workers.engines.hf.runner import memory
 from corral.workers.engines.hf.runner.memory import (
@@ -82,7 +82,7 @@ def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, mo
     monkeypatch.setattr(memory, "PackedRunner", lambda *parts: PackedRunner(*parts[:4], CPU))
     monkeypatch.setattr(memory, "describe_card", lambda device: Card("small", 10**8, 1, 0))
     trial.device = torch.device("cuda")
-    options = Options(max_num_batched_tokens=20, max_num_seqs=100)
+    options = HfOptions(max_num_batched_tokens=20, max_num_seqs=100)
     room = packed_room(Path(noting_shapes, TorchBackend(CPU)), trial, options)
     assert shapes == [(20, 4999)]
     sampling = 100 * trial.vocab_size * 12
@@ -107,8 +107,8 @@ def test_a_gpus_cache_gets_what_its_states_and_its_largest_step_leave(hybrid, mo
 def test_batch_sizes_follow_the_card_unless_they_are_given(name, gibibytes, sizes, monkeypatch):
     monkeypatch.setattr(memory, "describe_card", lambda device: Card(name, gibibytes << 30, 1, 0))
     cuda = torch.device("cuda")
-    assert choose_batch_sizes(Options(), cuda) == sizes
-    assert choose_batch_sizes(Options(max_num_seqs=3), cuda) == (3, sizes[1])
+    assert choose_batch_sizes(HfOptions(), cuda) == sizes
+    assert choose_batch_sizes(HfOptions(max_num_seqs=3), cuda) == (3, sizes[1])
 
 
 def test_fewer_sequences_run_at_once_where_their_states_do_not_fit(caplog):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.engines.hf.runner.step import Step
+from corral.workers.engines.hf.runner.step import SampledStep
 from corral.workers.engines.hf.scheduling.drafting import PromptLookup
 from tests.support import models
 from tests.support.devices import PIPELINES
@@ -46,12 +46,12 @@ def test_the_answer_is_the_same_with_and_without_drafts(
 ):
     folder, checked = models.make_offline(tmp_path, architecture), []
 
-    def noting_drafts(step, commit=Step.commit):
+    def noting_drafts(step, commit=SampledStep.commit):
         results = commit(step)
         checked.extend((each.accepted, len(each.draft)) for each in step._chunks if each.draft)
         return results
 
-    monkeypatch.setattr(Step, "commit", noting_drafts)
+    monkeypatch.setattr(SampledStep, "commit", noting_drafts)
     plain = run(
         start(folder, "draft_tokens=0", "async_scheduling=false", device=device), varied_submits()
     )

@@ -15,7 +15,7 @@ from corral.settings import EngineSettings, ProfileSettings, WorkerSettings
 from corral.workers.engines.hf.engine import HfEngine
 from corral.workers.engines.selection import create_engine
 from corral.workers.sampling import sampler
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from harness.random_models import trained_tokenizer
 from harness.servers import llama_server
 from tests.support import models
@@ -180,7 +180,9 @@ def test_the_same_tokens_are_cut_off_as_by_generate(settings, base, tmp_path):
     stated = transformers.GenerationConfig.from_pretrained(tmp_path)
     processors = models.reference_model(base)._get_logits_processor(stated)
     expected = processors(torch.tensor([PROMPT] * 6), logits.clone()).isfinite()
-    tokens = sampler.sample(logits, [History(Submit(PROMPT, 1, sampling=sampling), PROMPT)] * 6)
+    tokens = sampler.sample(
+        logits, [TokenHistory(Submit(PROMPT, 1, sampling=sampling), PROMPT)] * 6
+    )
     assert torch.equal(logits.isfinite(), expected)
     assert expected[range(6), tokens].all()
 
@@ -189,7 +191,7 @@ def test_the_gpus_sampler_draws_the_same_under_cutoffs_and_rules(base, tmp_path)
     triton_sampler = pytest.importorskip("corral.workers.sampling.triton_sampler")
     settings = {"typical_p": 0.5, "top_p": 0.7, "no_repeat_ngram_size": 1, "suppress_tokens": [7]}
     own = read_profile(str(configured(base, tmp_path, **settings)), ProfileSettings()).sampling
-    histories = [History(Submit(PROMPT, 1, sampling=own), PROMPT) for _ in range(8)]
+    histories = [TokenHistory(Submit(PROMPT, 1, sampling=own), PROMPT) for _ in range(8)]
     for seed, history in enumerate(histories):
         history.seed = seed
     device = "cuda" if torch.cuda.is_available() else "cpu"

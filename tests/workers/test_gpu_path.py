@@ -19,7 +19,7 @@ from corral.workers.engines.hf.runner import graphs, warmup
 from corral.workers.engines.hf.runner.graphs import GraphRunner, graph_sizes
 from corral.workers.engines.hf.runner.packed import PackedRunner
 from corral.workers.engines.hf.runner.rehearsal import scored_sequences
-from corral.workers.engines.hf.runner.step import Step
+from corral.workers.engines.hf.runner.step import SampledStep
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 from corral.workers.sampling import sampler as torch_sampler
@@ -139,7 +139,7 @@ def test_a_step_reads_back_once_whatever_its_grammars_drafts_and_logprobs(
     downloads = []
     monkeypatch.setattr("corral.workers.engines.hf.runner.step.Download", downloads.append)
     with triton_launches([], run=False):
-        Step(chunks, logits, sampler)
+        SampledStep(chunks, logits, sampler)
     # Tokens: three for each draft, but one where a grammar rules it out, and one for the last.
     # Scores: for the first's three tokens, one of a grammar's, and the last's four.
     assert [download.shape for download in downloads] == [(5 * 3 + 2 + 1 + (3 + 1 + 4) * 5,)]

@@ -11,7 +11,7 @@ from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.attention.triton_backend import TritonBackend
 from corral.workers.engines.hf.models import matmul
 from corral.workers.sampling import sampler, triton_sampler
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from tests.support.attention import Attention, error, tolerance
 from tests.support.devices import TRITON, TRITON_DTYPES
 
@@ -118,7 +118,7 @@ def test_the_kernel_draws_the_tokens_that_torch_draws(logits, device):
         {"min_p": 0.3, "top_p": 0.9, "repetition_penalty": 2},
     ]
     settings = [Sampling(seed=seed, **each) for seed in range(3) for each in limits]
-    histories = [History(Submit([7], 9, sampling=each), [7, 8]) for each in settings]
+    histories = [TokenHistory(Submit([7], 9, sampling=each), [7, 8]) for each in settings]
     rows = torch.randn(len(settings), 9000, generator=torch.manual_seed(0)) - 3
     if logits == "tied":
         rows = (rows * 4).round() / 4
@@ -132,7 +132,7 @@ def test_the_kernel_draws_the_tokens_that_torch_draws(logits, device):
 def test_a_row_in_which_no_token_has_a_chance_fails_alone(device):
     rows = [[1, torch.nan, 2], [1, torch.inf, 2], [-torch.inf] * 3, [-torch.inf, -99, -torch.inf]]
     for settings in Sampling(temperature=0), Sampling(top_k=2, top_p=0.5):
-        histories = [History(Submit([], 9, sampling=settings), [])] * 4
+        histories = [TokenHistory(Submit([], 9, sampling=settings), [])] * 4
         tokens = triton_sampler.sample(torch.tensor(rows, device=device), histories)
         assert tokens.tolist() == [-1, -1, -1, 1]
 

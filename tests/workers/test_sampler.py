@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corral.protocol.wire import Sampling, Submit
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from corral.workers.sampling.noise import noise_keys, uniforms
 from corral.workers.sampling.sampler import _least_kept, choose_tokens, sample
 from tests.support.devices import CUDA
@@ -24,7 +24,7 @@ EVERY_SETTING = [
 
 def sequence(prompt=(0,), generated=(), stop_ids=(), **sampling):
     submit = Submit(list(prompt), 99, stop_ids=frozenset(stop_ids), sampling=Sampling(**sampling))
-    return History(submit, [*prompt, *generated])
+    return TokenHistory(submit, [*prompt, *generated])
 
 
 def greedy(logits, **settings):
@@ -103,7 +103,7 @@ def histories(settings, device):
     """Each has its tokens on the device, as in vLLM's model runner."""
     tokens = torch.tensor([4, 5, 1, 3, 3, 7, 1, 3, 8, 9], device=device)
     return [
-        History(Submit([4, 5], 99, stop_ids=frozenset([3]), sampling=each), tokens[: 4 + row])
+        TokenHistory(Submit([4, 5], 99, stop_ids=frozenset([3]), sampling=each), tokens[: 4 + row])
         for row, each in enumerate(settings)
     ]
 

@@ -12,7 +12,7 @@ from corral.protocol.profile import Profile
 from corral.protocol.wire import Load, Logprob, Output, Submit
 from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context, parse_engine_args
-from corral.workers.queue import FairQueue
+from corral.workers.fair_queue import FairQueue
 
 # Each position can be told from its neighbours, and some characters take several tokens.
 TEXT = " one two three 🦩 four five six 鬱 seven eight nine."

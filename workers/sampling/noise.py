@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 
 # As signed numbers, because torch has little arithmetic for unsigned ones.
 STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -22,7 +22,7 @@ FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
 
-def noise_keys(histories: Sequence[History[Any]]) -> NDArray[np.int64]:
+def noise_keys(histories: Sequence[TokenHistory[Any]]) -> NDArray[np.int64]:
     """Return the key of each sequence's next token, from its seed and its answer's length."""
     seeds = np.array([each.seed % 2**64 for each in histories], np.uint64).view(np.int64)
     places = np.array([each.generated for each in histories], np.int64)

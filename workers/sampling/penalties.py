@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from corral.workers.sampling.cutoffs import cut_off
-from corral.workers.sampling.history import History
-from corral.workers.sampling.rules import apply_only_at_first, next_biases
+from corral.workers.sampling.history import TokenHistory, apply_only_at_first, next_biases
 from corral.workers.sampling.transfer import upload
 
-Rows = Mapping[int, History[Any]]
+Rows = Mapping[int, TokenHistory[Any]]
 """Some rows of a batch of logits, each with its sequence."""
 
 

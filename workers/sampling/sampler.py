@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from corral.protocol.wire import Logprob, Sampling
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from corral.workers.sampling.noise import noise_keys, uniforms
 from corral.workers.sampling.penalties import Rows, penalize
 from corral.workers.sampling.transfer import upload
@@ -16,7 +16,7 @@ from corral.workers.sampling.transfer import upload
 class Sampler(Protocol):
     """What this module does with torch, and `triton_sampler` with kernels. Neither reads back."""
 
-    def sample(self, logits: Tensor, histories: Sequence[History[Any]]) -> Tensor: ...
+    def sample(self, logits: Tensor, histories: Sequence[TokenHistory[Any]]) -> Tensor: ...
 
     def score(self, logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor: ...
 
@@ -38,7 +38,7 @@ def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
     return tokens
 
 
-def sample(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
+def sample(logits: Tensor, histories: Sequence[TokenHistory[Any]]) -> Tensor:
     """Return a token for each row, or -1 where no token has a chance. Overwrite `logits`."""
     tokens = choose_tokens(logits, dict(enumerate(histories)))
     return tokens.masked_fill_(~logits.amax(dim=-1).isfinite(), -1)
@@ -61,7 +61,7 @@ def read_logprob(scores: list[float], alternatives: int) -> Logprob:
     return Logprob(scores[0], list(zip(map(int, pairs[::2]), pairs[1::2], strict=True)))
 
 
-def _draw(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
+def _draw(logits: Tensor, histories: Sequence[TokenHistory[Any]]) -> Tensor:
     """Draw a token for each row by an exponential race, with each probability as a rate.
 
     Unlike a walk along cumulative probabilities, the winner hardly ever depends on the last bits of

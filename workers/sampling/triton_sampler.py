@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from corral.workers.sampling import noise
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from corral.workers.sampling.penalties import penalize
 from corral.workers.sampling.transfer import upload
 
@@ -24,7 +24,7 @@ _FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(noise.SECOND_MULTIPLIER)
 
 
-def sample(logits: Tensor, histories: Sequence[History[Any]]) -> Tensor:
+def sample(logits: Tensor, histories: Sequence[TokenHistory[Any]]) -> Tensor:
     """Return a token for each row, or -1 where no token has a chance. Overwrite `logits`."""
     penalize(logits, dict(enumerate(histories)))
     rows, size = logits.shape

@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from corral.cli.batch.columns import Column, answer_columns, embedding_columns, free_names
 from corral.cli.batch.inputs import parse_contents, read_schema
 from corral.cli.batch.output import OutputFile
-from corral.cli.batch.requests import EMBEDDINGS, Model, RequestBuilder
-from corral.cli.batch.results import SKIPPED, Result
-from corral.cli.batch.template import Template
+from corral.cli.batch.requests import EMBEDDINGS, RequestBuilder, ServedModel
+from corral.cli.batch.results import (
+    SKIPPED,
+    Column,
+    Result,
+    answer_columns,
+    embedding_columns,
+    free_names,
+)
+from corral.cli.batch.template import PromptTemplate
 from corral.cli.files import (
     KINDS_OF_FILES,
     Encoding,
@@ -29,7 +35,7 @@ from corral.errors import SetupError, quote
 from corral.records import Contents, Record, RecordError, column_names, read_contents
 
 if TYPE_CHECKING:
-    from corral.cli.batch.runner import Runner
+    from corral.cli.batch.runner import BatchRunner
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SILENCE_SECONDS = 120
@@ -67,7 +73,7 @@ def batch(
     ] = False,
 ) -> None:
     """Run each record of a file as a batch. Exits 1 if a record fails, and 2 on an error."""
-    from corral.cli.batch.runner import Runner
+    from corral.cli.batch.runner import BatchRunner
     from corral.cli.calls import call
     from corral.client.gateway import GatewayClient
 
@@ -75,7 +81,7 @@ def batch(
     if temperature is not None and not math.isfinite(temperature):
         raise SetupError(f"--temperature is {temperature}; it should be a number, such as 0.7.")
     target = OutputFile(output, file)
-    template = None if prompt is None else Template(prompt)
+    template = None if prompt is None else PromptTemplate(prompt)
     json_schema = None if schema is None else read_schema(schema)
     content = read_file(file)
     read = partial(read_contents, file, content, format, encoding, sheet=sheet)
@@ -84,7 +90,7 @@ def batch(
     client = GatewayClient(
         gateway_root(url), check_key(api_key), use_proxy=True, silence_seconds=_SILENCE_SECONDS
     )
-    served = Model.choose(call(client, "/status")["models"], model)
+    served = ServedModel.choose(call(client, "/status")["models"], model)
     builder = RequestBuilder(served, template, system, json_schema, max_tokens, temperature)
     try:
         records = [record for record in contents.records if builder.has_prompt(record)]
@@ -93,7 +99,7 @@ def batch(
         raise RecordError(f"{file}, {error}") from error
     if not records:
         raise RecordError(f"{file}: every record is empty, so there is nothing to send.")
-    runner = Runner(client, served, lines, builder.digest(lines), as_json=schema is not None)
+    runner = BatchRunner(client, served, lines, builder.digest(lines), as_json=schema is not None)
     if cancel:
         _cancel(runner)
         return
@@ -116,7 +122,7 @@ def batch(
     raise typer.Exit(1 if failed else 0)
 
 
-def _cancel(runner: "Runner") -> None:
+def _cancel(runner: "BatchRunner") -> None:
     if asyncio.run(runner.cancel()):
         show(
             "Cancelled. The answers so far are kept, and a run without --cancel goes on from them."
@@ -125,7 +131,7 @@ def _cancel(runner: "Runner") -> None:
         show("No batch is running for this file with these flags, so none was cancelled.")
 
 
-def _run(runner: "Runner", file: str, records: list[Record], again: bool) -> list[Result]:
+def _run(runner: "BatchRunner", file: str, records: list[Record], again: bool) -> list[Result]:
     from corral.cli.batch.runner import BatchFailed
 
     try:

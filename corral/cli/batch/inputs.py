@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from corral.cli.batch.template import Template
+from corral.cli.batch.template import PromptTemplate
 from corral.cli.files import read_file
 from corral.errors import SetupError, quote
 from corral.records import Contents, RecordError, UnknownColumn, column_names
@@ -25,7 +25,9 @@ _CONSTRAINING = (
 )
 
 
-def parse_contents(name: str, read: Callable[..., Contents], template: Template | None) -> Contents:
+def parse_contents(
+    name: str, read: Callable[..., Contents], template: PromptTemplate | None
+) -> Contents:
     """Read a file's records: any rows for a template, or else what `corral count` reads."""
     if template is None:
         try:

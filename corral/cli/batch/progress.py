@@ -12,7 +12,7 @@ from corral.cli.printing import show
 _SECONDS_BETWEEN_LINES = 15
 
 
-class Progress:
+class ProgressDisplay:
     """The progress of a run, on standard error, for the time of a `with` block."""
 
     def __init__(self, total: int) -> None:

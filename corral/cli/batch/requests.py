@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from corral.cli.batch.template import Template, field_text
+from corral.cli.batch.template import PromptTemplate, field_text
 from corral.errors import SetupError, quote
 from corral.records import Record, RecordError
 
@@ -14,7 +14,7 @@ CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     """A gateway's model, with the endpoint that runs it."""
 
     name: str
@@ -50,8 +50,8 @@ class Model:
 class RequestBuilder:
     """Makes the requests of one run from its flags."""
 
-    model: Model
-    template: Template | None
+    model: ServedModel
+    template: PromptTemplate | None
     system: str | None
     schema: dict[str, Any] | None
     max_tokens: int | None

@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from corral.cli.batch.progress import Progress
-from corral.cli.batch.requests import Model
+from corral.cli.batch.progress import ProgressDisplay
+from corral.cli.batch.requests import ServedModel
 from corral.cli.batch.results import Result, read_result, without_line_number
 from corral.client.errors import ConnectionBroken, Refused, UnexpectedReply, Unreachable
 from corral.client.gateway import GatewayClient
@@ -39,13 +39,13 @@ class BatchFailed(CorralError):
         self.index = index
 
 
-class Runner:
+class BatchRunner:
     """Runs the lines of one file at a gateway."""
 
     def __init__(
         self,
         client: GatewayClient,
-        model: Model,
+        model: ServedModel,
         lines: list[bytes],
         digest: str,
         *,
@@ -57,7 +57,7 @@ class Runner:
         self._digest = digest
         self._round = secrets.token_hex(8)
         """A run with --again begins a new one, so that older answers are never mixed in."""
-        self._progress = Progress(len(lines))
+        self._progress = ProgressDisplay(len(lines))
         self._as_json = as_json
         self._results: dict[int, Result] = {}
         self.has_batch = False

@@ -13,7 +13,7 @@ _NAME = r"""[ \t]*([^\s{}"'][^{}\n]*)"""
 _PLACEHOLDER = re.compile(rf"\\(\{{+|\}})|\{{\{{{_NAME}\}}\}}|\{{{_NAME}\}}")
 
 
-class Template:
+class PromptTemplate:
     r"""A text in which `{column}` and `{{ column }}` stand for fields, and `\{` for a brace."""
 
     def __init__(self, text: str) -> None:

@@ -16,7 +16,7 @@ from corral.gateway.api.fields.content import (
 )
 from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.http.bodies import Body
-from corral.gateway.prompt.content import Content, ImagePart, join_contents
+from corral.gateway.prompt.conversation import Content, ImagePart, join_contents
 
 _ANY_ROLE = ("user", "assistant", "system", "tool")
 # For each type of block: its required fields, and the roles whose content may hold it.

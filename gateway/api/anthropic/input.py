@@ -22,8 +22,14 @@ from corral.gateway.api.fields.conversation import (
     arguments_text,
 )
 from corral.gateway.http.bodies import Body, Refused
-from corral.gateway.prompt.content import Content, join_contents
-from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
+from corral.gateway.prompt.conversation import (
+    Content,
+    Conversation,
+    Message,
+    Thinking,
+    ToolCall,
+    join_contents,
+)
 
 
 class AnthropicMessage(Body):

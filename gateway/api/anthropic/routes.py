@@ -15,8 +15,8 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
-from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import generation_reply
 from corral.gateway.prompt.encoding import count
 
 router = new_router("Anthropic")

@@ -1,22 +1,30 @@
 """The arena's routes."""
 
+import copy
 from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import Conflict, InvalidRequest
+from corral.errors import (
+    Conflict,
+    ContextLengthExceeded,
+    CorralError,
+    InvalidRequest,
+    QuotaSpent,
+    StoreUnavailable,
+)
 from corral.gateway.api.arena import battles
 from corral.gateway.api.arena.battles import Battle, Side, Winner
-from corral.gateway.api.arena.blind import BlindWriter, conceal
 from corral.gateway.api.arena.leaderboard import Standing, rank
-from corral.gateway.api.openai.chat import ChatRequest
+from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import prepare_generation
+from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import generation_reply
 
 router = new_router("Arena")
 
@@ -93,3 +101,33 @@ async def leaderboard(context: Context) -> Leaderboard:
 def _body(battle: Battle) -> BattleBody:
     names = {side: contestant.name for side, contestant in battle.models.items()}
     return BattleBody(id=battle.id, winner=battle.winner, models=names if battle.winner else None)
+
+
+def conceal(error: CorralError, label: str) -> CorralError:
+    """Return the error in words that fit any model. The log keeps the original's."""
+    match error:
+        case QuotaSpent() | StoreUnavailable():
+            return error
+        case Conflict():
+            message = f"{label} has been replaced. Start a new battle."
+        case ContextLengthExceeded():
+            message = f"The conversation is too long for {label}."
+        case InvalidRequest():
+            message = f"{label} cannot take this request. Check {error.param or 'its messages'}."
+        case _:
+            message = f"{label} cannot answer now. Try again, or start a new battle."
+    concealed = copy.copy(error)
+    concealed.args = (message,)
+    return concealed
+
+
+class BlindWriter(ChatWriter):
+    """Writes a chat completion under a side's label. It leaves out usage, which is a telltale."""
+
+    def __init__(self, generation: Generation, label: str) -> None:
+        super().__init__(generation, streams_usage=False, model=label)
+
+    async def whole(self) -> dict[str, Any]:
+        body = await super().whole()
+        del body["usage"]
+        return body

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.http.bodies import Body
-from corral.gateway.prompt.content import Content, ImagePart, join_contents
+from corral.gateway.prompt.conversation import Content, ImagePart, join_contents
 
 IMAGE_TYPES = ("image_url", "input_image")
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "refusal")

@@ -9,8 +9,15 @@ from pydantic import Field
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.content import ContentPart, read_content
 from corral.gateway.http.bodies import Body, Int, Refused
-from corral.gateway.prompt.content import join_contents
-from corral.gateway.prompt.conversation import Conversation, Message, Role, Thinking, Tool, ToolCall
+from corral.gateway.prompt.conversation import (
+    Conversation,
+    Message,
+    Role,
+    Thinking,
+    Tool,
+    ToolCall,
+    join_contents,
+)
 
 CHAT_ENDINGS: Refused = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
 """The fields that set how a chat prompt ends, which the other dialects refuse."""

@@ -1,11 +1,37 @@
-"""OpenAI's four spellings of input: text or token ids, one or many."""
+"""Input that is no conversation: texts or token ids, an embedder's prompt, and truncation."""
 
-from typing import cast
+import itertools
+from typing import Annotated, ClassVar, Literal, cast
+
+from pydantic import Field
 
 from corral.errors import InvalidRequest
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.prompt.model import Model, Parts
+from corral.model.encoder import Purpose
 from corral.settings import Limits
 
 Inputs = str | list[str] | list[int] | list[list[int]]
+
+InputType = Literal[
+    "search_query",
+    "search_document",
+    "classification",
+    "clustering",
+    "query",
+    "document",
+    "passage",
+]
+
+_TASKS = {
+    "search_query": "query",
+    "query": "query",
+    "search_document": "document",
+    "document": "document",
+    "passage": "document",
+}
 
 
 def each_input(inputs: Inputs, param: str, limits: Limits) -> list[str | list[int]]:
@@ -18,3 +44,59 @@ def each_input(inputs: Inputs, param: str, limits: Limits) -> list[str | list[in
         return [inputs]
     limits.check("max_inputs", param, len(inputs), "items")
     return cast(list[str | list[int]], inputs)
+
+
+class PurposeFields(Body):
+    prompt_name: str | None = Field(None, description="One of the prompts saved with the model.")
+    input_type: InputType | None = Field(None, description="Cohere's way to choose a prompt.")
+
+    def purpose(self, model: Model, context: RequestContext) -> Purpose | None:
+        """Return what the inputs are for, or None if the model generates text."""
+        if model.kind == "generation":
+            context.ignore(name for name in ("prompt_name", "input_type") if getattr(self, name))
+            return None
+        name, task = self.prompt_name, _TASKS.get(self.input_type or "")
+        if self.input_type and name is None:
+            by_lowercase = {each.lower(): each for each in model.encoder.settings.prompts}
+            name = by_lowercase.get(self.input_type)
+        if self.input_type and not task and (name is None or self.prompt_name is not None):
+            context.ignore(["input_type"])
+        return model.encoder.purpose(name, task)
+
+
+def longest_input(pool: Pool, purpose: Purpose | None) -> int:
+    """Return the most tokens of an input. An embedder may take fewer for a query or a document."""
+    own = pool.model.encoder.settings.task_lengths.get(purpose.task or "") if purpose else None
+    return min(own or pool.context_length, pool.context_length)
+
+
+class Truncation(Body):
+    refused: ClassVar[Refused] = {"truncation_side": ("right",)}
+
+    truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = Field(
+        None, description="Cut each input to this many tokens, or with -1 to the context."
+    )
+
+    def room(self, longest: int, special_tokens: int) -> int | None:
+        """Return how many tokens of text an input keeps, or None if no cut was asked for."""
+        if (asked := self.truncate_prompt_tokens) is None:
+            return None
+        most = longest if asked == -1 else min(asked, longest)
+        if most <= special_tokens:
+            raise InvalidRequest(
+                f"truncate_prompt_tokens is {asked}, which leaves no text; it must be -1 or more "
+                f"than {special_tokens}, the special tokens of each input.",
+                param="truncate_prompt_tokens",
+            )
+        return most - special_tokens
+
+
+def first_ids(parts: Parts, count: int) -> list[int]:
+    """Return the first ids of a text, without tokenizing all of it."""
+    return list(itertools.islice(itertools.chain.from_iterable(parts), count))
+
+
+def cut_ids(parts: Parts, most: int, ending: list[int]) -> list[int]:
+    """Return a whole input's ids. If there are too many, cut its text and keep its ending."""
+    ids = first_ids(parts, most + 1)
+    return ids if len(ids) <= most else ids[: most - len(ending)] + ending

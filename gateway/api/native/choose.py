@@ -12,8 +12,7 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
-from corral.gateway.api.fields.logprobs import finite
-from corral.gateway.api.fields.usage import usage_body
+from corral.gateway.api.fields.output import finite, usage_body
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
-from corral.gateway.api.fields.purpose import PurposeFields, longest_input
+from corral.gateway.api.fields.inputs import PurposeFields, longest_input
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded
-from corral.gateway.api.fields.truncation import Truncation, cut_ids, first_ids
+from corral.gateway.api.fields.inputs import Truncation, cut_ids, first_ids
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from corral.errors import Unavailable
 from corral.gateway.accounts.permissions import check_operator
 from corral.gateway.fleet.fleet import Fleet
-from corral.gateway.fleet.history import Point
+from corral.gateway.fleet.load import Point
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
 

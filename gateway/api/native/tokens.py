@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
-from corral.gateway.api.fields.purpose import PurposeFields
+from corral.gateway.api.fields.inputs import PurposeFields
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import sized_reply

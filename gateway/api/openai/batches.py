@@ -10,13 +10,13 @@ from starlette.responses import Response
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.jobs import Runner, new_job
 from corral.gateway.api.fields.lists import list_body
-from corral.gateway.api.fields.usage import response_usage_body
+from corral.gateway.api.fields.output import response_usage_body
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.replies import encode, json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.jobs import batch_state
 from corral.gateway.jobs.batch_state import Batch
-from corral.gateway.storage.owned import Page, new_id
+from corral.gateway.storage.owned import ListPage, new_id
 
 router = new_router("OpenAI")
 
@@ -74,7 +74,7 @@ async def list_batches(
 ) -> Response:
     """List the key's batches, newest first."""
     batches, has_more = await context.database.read(
-        batch_state.list_batches, context.owner, Page(limit, after)
+        batch_state.list_batches, context.owner, ListPage(limit, after)
     )
     return json_reply(list_body([_batch_body(batch) for batch in batches], has_more))
 

@@ -5,9 +5,8 @@ from typing import Any, Literal
 from starlette.responses import Response
 
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
-from corral.gateway.api.fields.logprobs import Alternatives, alternatives, entries
-from corral.gateway.api.openai.choices import ChoicesWriter
-from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.api.fields.output import Alternatives, alternatives, entries
+from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
@@ -15,9 +14,9 @@ from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
-from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import generation_reply
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.conversation import ToolCall
 

@@ -1,17 +1,47 @@
-"""Writes the parts of a reply that chat completions and text completions share."""
+"""What OpenAI's chat and text completions share: their fields, and writing their choices."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
 
 from corral.errors import CorralError
-from corral.gateway.api.fields.usage import usage_body
+from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
+from corral.gateway.api.fields.output import usage_body
 from corral.gateway.generation.run import Generation
+from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.errors import openai_error
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import event
 from corral.gateway.output.delta import Delta
+from corral.settings import Limits
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class CompletionFields(GenerationFields):
+    max_tokens: Budget | None = None
+    max_completion_tokens: Budget | None = None
+    n: Annotated[Int, Field(ge=1)] = 1
+    stream_options: StreamOptions | None = None
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def answer_count(self, limits: Limits) -> int:
+        limits.check("max_n", "n", self.n)
+        return self.n
+
+    def token_budget(self, *, echo: bool = False) -> int | None:
+        """Return the limit on an answer's tokens. Of its two spellings, the newer one counts."""
+        if self.max_completion_tokens is not None:
+            return budget(self.max_completion_tokens, "max_completion_tokens", echo=echo)
+        return budget(self.max_tokens, "max_tokens", echo=echo)
 
 
 class ChoicesWriter(ABC):

@@ -8,18 +8,17 @@ from starlette.responses import Response
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
-from corral.gateway.api.fields.logprobs import Alternatives, finite
-from corral.gateway.api.openai.choices import ChoicesWriter
-from corral.gateway.api.openai.fields import CompletionFields
+from corral.gateway.api.fields.output import Alternatives, finite
+from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
-from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import generation_reply
 from corral.gateway.output.delta import Delta, ScoredToken
 from corral.gateway.prompt.encoding import Prompt
 

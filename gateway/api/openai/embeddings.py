@@ -11,9 +11,14 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded, InvalidRequest
-from corral.gateway.api.fields.inputs import Inputs, each_input
-from corral.gateway.api.fields.purpose import PurposeFields, longest_input
-from corral.gateway.api.fields.truncation import Truncation, cut_ids
+from corral.gateway.api.fields.inputs import (
+    Inputs,
+    PurposeFields,
+    Truncation,
+    cut_ids,
+    each_input,
+    longest_input,
+)
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate

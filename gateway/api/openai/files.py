@@ -15,7 +15,7 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.jobs import files
-from corral.gateway.storage.owned import Page, check_room
+from corral.gateway.storage.owned import ListPage, check_room
 
 router = new_router("OpenAI")
 
@@ -64,7 +64,7 @@ async def list_files(
     after: str | None = None,
 ) -> Response:
     """List the key's files."""
-    page = Page(limit, after, order)
+    page = ListPage(limit, after, order)
     rows, has_more = await context.database.read(files.list_files, context.owner, purpose, page)
     return json_reply(list_body([_file_body(row) for row in rows], has_more))
 

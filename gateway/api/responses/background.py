@@ -27,12 +27,12 @@ from corral.gateway.http.errors import openai_error
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import STREAM_HEADERS, named_event
 from corral.gateway.jobs.attempts import Attempts
-from corral.gateway.jobs.events import Chunk, EventLog
+from corral.gateway.jobs.events import EventChunk, EventLog
 from corral.gateway.jobs.leases import Job, hold, seize
 from corral.gateway.jobs.runner import JobRunner
 from corral.gateway.storage.sweeping import discard
 from corral.gateway.storage.tables import background_responses
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 
 _RECHECK_SECONDS = 10
 _PREPARED_AT_ONCE = 16
@@ -82,7 +82,7 @@ class BackgroundResponses:
             history = [item.model_dump(exclude_unset=True) for item in items.values()]
             request = encode(fields | {"model": job.models[0]})
             return UnfinishedResponse(
-                response, request, encode(history), [Chunk(job.id, 0, opening)]
+                response, request, encode(history), [EventChunk(job.id, 0, opening)]
             )
 
         return await context.threads.run_unless_small(to_store)

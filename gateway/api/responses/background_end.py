@@ -10,12 +10,12 @@ from sqlalchemy import Connection, func, select, update
 
 from corral.errors import CorralError
 from corral.gateway.accounts.billing import Charge
-from corral.gateway.api.fields.usage import response_usage_body
+from corral.gateway.api.fields.output import response_usage_body
 from corral.gateway.api.responses.background_state import read_response
 from corral.gateway.api.responses.output import failure_events, status_event
 from corral.gateway.generation.services import Services
 from corral.gateway.http.sse import event_data
-from corral.gateway.jobs.events import Chunk, EventLog, add_chunks
+from corral.gateway.jobs.events import EventChunk, EventLog, add_chunks
 from corral.gateway.jobs.leases import Job, remove_job
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.tables import background_responses as table
@@ -42,7 +42,12 @@ class ResponseFinisher:
         await asyncio.shield(write_and_charge())  # No cancellation may come between the two.
 
     def finish(
-        self, connection: Connection, job: Job, response: bytes, last: Chunk, usage: Usage | None
+        self,
+        connection: Connection,
+        job: Job,
+        response: bytes,
+        last: EventChunk,
+        usage: Usage | None,
     ) -> list[Charge]:
         add_chunks(connection, last._replace(is_last=True))
         is_its = response_events.c.id == job.id
@@ -78,11 +83,11 @@ class ResponseFinisher:
             response["status"] = "cancelled"
             # OpenAI has no event for this, and a stream should not end as if it were cut.
             events = status_event("incomplete", response, stored.next_number)
-        last = Chunk(job.id, stored.next_number, events)
+        last = EventChunk(job.id, stored.next_number, events)
         return self.finish(connection, job, json.encode(response), last, usage)
 
 
-def _output_of(chunks: Iterable[Chunk]) -> list[dict[str, Any]]:
+def _output_of(chunks: Iterable[EventChunk]) -> list[dict[str, Any]]:
     """Return the output items that these events have built. An open one is incomplete."""
     items: list[dict[str, Any]] = []
     for text in (event for chunk in chunks for event in chunk.each_event()):

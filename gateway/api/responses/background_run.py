@@ -12,7 +12,7 @@ from corral.errors import Conflict
 from corral.gateway.accounts.billing import Charge
 from corral.gateway.api.responses.background_end import ResponseFinisher
 from corral.gateway.api.responses.background_state import (
-    Origin,
+    AnswerOrigin,
     Progress,
     UnfinishedResponse,
     mark_in_progress,
@@ -27,7 +27,7 @@ from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import event_data
 from corral.gateway.jobs.attempts import Attempts
-from corral.gateway.jobs.events import Chunk, EventLog
+from corral.gateway.jobs.events import EventChunk, EventLog
 from corral.gateway.jobs.leases import Job, hold
 
 _USAGE_SECONDS = 1
@@ -78,7 +78,7 @@ class BackgroundRun:
         self,
         body: ResponsesRequest,
         items: dict[str, InputItem],
-        origin: Origin | None,
+        origin: AnswerOrigin | None,
         context: RequestContext,
     ) -> GenerationRequest:
         request = await body.to_request(items, context)
@@ -105,7 +105,7 @@ class BackgroundRun:
         while generation.output.unfinished:
             if not is_early():
                 progress = msgpack.encode(Progress([], generation.usage))
-                chunk = Chunk(job.id, writer.next_number, writer.keep_alive(), progress)
+                chunk = EventChunk(job.id, writer.next_number, writer.keep_alive(), progress)
                 await context.database.write(
                     mark_in_progress, job, encode(writer.response()), chunk
                 )
@@ -134,7 +134,7 @@ class BackgroundRun:
             if events:
                 origin = _origin_of(generation.request) if is_new else None
                 progress = Progress(generation.take_recorded(), generation.usage, origin)
-                chunk = Chunk(job.id, number, events, msgpack.encode(progress))
+                chunk = EventChunk(job.id, number, events, msgpack.encode(progress))
                 if is_new:
                     await database.write(mark_in_progress, job, opened, chunk)
                     self._events.note_stored()
@@ -143,7 +143,7 @@ class BackgroundRun:
                 self._attempts.note_progress()
                 is_new = False
             await generation.wait()
-        last = Chunk(job.id, number, events + await writer.closing())
+        last = EventChunk(job.id, number, events + await writer.closing())
         # From the event, because a response made anew could have a later `completed_at`.
         response = bytes(json.decode(event_data(last.each_event()[-1]), type=_Closing).response)
 
@@ -161,6 +161,6 @@ def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[st
     }
 
 
-def _origin_of(request: GenerationRequest) -> Origin:
+def _origin_of(request: GenerationRequest) -> AnswerOrigin:
     may_call = request.input.format.tool_use is not None
-    return Origin(may_call, request.pool.fingerprint)
+    return AnswerOrigin(may_call, request.pool.fingerprint)

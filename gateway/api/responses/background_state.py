@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, json, msgpack
 from sqlalchemy import Connection, insert, select, update
 
-from corral.gateway.jobs.events import Chunk, add_chunks, read_chunks
+from corral.gateway.jobs.events import EventChunk, add_chunks, read_chunks
 from corral.gateway.jobs.leases import Job, LeaseLost, add_job, hold
 from corral.gateway.output.stream import Usage
 from corral.gateway.storage.owned import check_room
@@ -16,7 +16,7 @@ from corral.protocol.wire import Output
 from corral.settings import StorageSettings
 
 
-class Origin(Struct):
+class AnswerOrigin(Struct):
     """What an answer began on, and must stay with."""
 
     may_call: bool
@@ -29,7 +29,7 @@ class Progress(Struct):
 
     outputs: list[Output]
     usage: Usage
-    origin: Origin | None = None
+    origin: AnswerOrigin | None = None
 
 
 @dataclass
@@ -39,7 +39,7 @@ class UnfinishedResponse:
     response: dict[str, Any]
     request: bytes
     input: bytes
-    chunks: list[Chunk]
+    chunks: list[EventChunk]
 
     @property
     def next_number(self) -> int:
@@ -86,7 +86,7 @@ def read_response(connection: Connection, job: Job) -> UnfinishedResponse:
     )
 
 
-def mark_in_progress(connection: Connection, job: Job, response: bytes, chunk: Chunk) -> None:
+def mark_in_progress(connection: Connection, job: Job, response: bytes, chunk: EventChunk) -> None:
     hold(connection, job)
     connection.execute(update(table).where(table.c.id == job.id).values(response=response))
     add_chunks(connection, chunk)

@@ -1,5 +1,7 @@
 """Writes each section of an answer as an output item of the Responses API, and as its events."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -7,15 +9,20 @@ from typing import Any, ClassVar
 from msgspec import Raw
 
 from corral.gateway.api.fields.encoded_reasoning import encode_reasoning
-from corral.gateway.api.responses.custom_input import InputDecoder
 from corral.gateway.api.responses.store import item_id
-from corral.gateway.api.responses.tools import Origin
+from corral.gateway.api.responses.tools import INPUT_KEY, ToolOrigin
 from corral.gateway.output.sections import Section
 
 Event = tuple[str, dict[str, Any]]
 """An event's type without `response.`, and its fields."""
 
 _STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
+
+_OPENING = re.compile(rf'\s*\{{\s*"{INPUT_KEY}"\s*:\s*"')
+# The two escapes of a surrogate pair count as one.
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*+', re.IGNORECASE
+)
 
 
 class Item(ABC):
@@ -113,7 +120,7 @@ class MessageItem(_ItemWithPart):
 
 
 class _CallItem(Item):
-    def __init__(self, response_id: str, section: Section, origin: Origin) -> None:
+    def __init__(self, response_id: str, section: Section, origin: ToolOrigin) -> None:
         super().__init__(response_id, section)
         assert section.call
         self._call = {"call_id": section.call.id, "name": origin.name}
@@ -134,7 +141,7 @@ class FunctionCallItem(_CallItem):
 class CustomCallItem(_CallItem):
     type, id_prefix, stream = "custom_tool_call", "ctc", "custom_tool_call_input"
 
-    def __init__(self, response_id: str, section: Section, origin: Origin) -> None:
+    def __init__(self, response_id: str, section: Section, origin: ToolOrigin) -> None:
         super().__init__(response_id, section, origin)
         self._decoder = InputDecoder()
         self._input: list[str] = []
@@ -153,3 +160,29 @@ class CustomCallItem(_CallItem):
         if text:
             self._input.append(text)
             yield self._event("delta", delta=text)
+
+
+class InputDecoder:
+    """Decodes the string in `{"input": "..."}`, with the same result for any split."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._is_in_string = False
+
+    def feed(self, arguments: str) -> str:
+        """Return the text that more of the arguments add."""
+        self._held += arguments
+        if not self._is_in_string:
+            if not (opening := _OPENING.match(self._held)):
+                return ""
+            self._held, self._is_in_string = self._held[opening.end() :], True
+        whole = _WHOLE_CHARACTERS.match(self._held)
+        assert whole
+        self._held = self._held[whole.end() :]
+        text: str = json.loads(f'"{whole[0]}"')
+        return text
+
+    def flush(self) -> str:
+        """Return the arguments as they are, if they have another shape, so that nothing is lost."""
+        held, self._held = self._held, ""
+        return "" if self._is_in_string else held

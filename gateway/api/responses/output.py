@@ -8,8 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from corral.errors import CorralError
-from corral.gateway.api.fields.logprobs import entries
-from corral.gateway.api.fields.usage import response_usage_body
+from corral.gateway.api.fields.output import entries, response_usage_body
 from corral.gateway.api.responses.items import (
     CustomCallItem,
     Event,
@@ -18,7 +17,7 @@ from corral.gateway.api.responses.items import (
     MessageItem,
     ReasoningItem,
 )
-from corral.gateway.api.responses.tools import Origin
+from corral.gateway.api.responses.tools import ToolOrigin
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import named_event
@@ -66,7 +65,7 @@ class ResponseWriter:
         self,
         generation: Generation,
         head: dict[str, Any],
-        origins: dict[str, Origin],
+        origins: dict[str, ToolOrigin],
         keep: Keep | None,
         *,
         encodes_reasoning: bool,

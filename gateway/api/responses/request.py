@@ -5,7 +5,7 @@ from typing import Any
 
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import GenerationFields, budget
-from corral.gateway.api.fields.logprobs import Alternatives, alternatives
+from corral.gateway.api.fields.output import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.tools import ResponsesToolChoice
 from corral.gateway.generation.admission import pool_to_run

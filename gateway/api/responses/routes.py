@@ -7,20 +7,26 @@ from fastapi import Depends, Query, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import InvalidRequest
+from corral.errors import InvalidRequest, quote
+from corral.gateway.api.fields.lists import list_body
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.input import ResponsesInput
-from corral.gateway.api.responses.listing import list_items
 from corral.gateway.api.responses.output import ResponseWriter, new_response
 from corral.gateway.api.responses.request import ResponsesRequest
-from corral.gateway.api.responses.store import Record, ResponseStore, is_background, new_response_id
+from corral.gateway.api.responses.store import (
+    ResponseStore,
+    StoredResponse,
+    is_background,
+    item_id,
+    new_response_id,
+)
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import prepare_generation
-from corral.gateway.http.generations import generation_reply
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.sse import generation_reply
 from corral.gateway.prompt.encoding import count
-from corral.gateway.storage.owned import Page
+from corral.gateway.storage.owned import ListPage
 
 router = new_router("OpenAI")
 
@@ -76,7 +82,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
         history = await context.threads.run_unless_small(
             lambda: [item.model_dump(exclude_unset=True) for item in items.values()]
         )
-        return await store.put(context.owner, Record(1, response, history))
+        return await store.put(context.owner, StoredResponse(1, response, history))
 
     # A batch's responses would push all others out of the key's room.
     is_stored = not context.is_job if body.store is None else body.store
@@ -134,7 +140,7 @@ async def list_input_items(
 ) -> Response:
     """List the whole conversation before a stored response."""
     record = await store.get(context.owner, response_id, "response_id")
-    return json_reply(list_items(record, Page(limit, after, order)))
+    return json_reply(list_items(record, ListPage(limit, after, order)))
 
 
 @router.post("/v1/responses/{response_id}/cancel")
@@ -160,3 +166,33 @@ async def delete_response(
     else:
         await store.delete(context.owner, response_id)
     return Deleted(id=response_id, object="response", deleted=True)
+
+
+def list_items(record: StoredResponse, page: ListPage) -> dict[str, Any]:
+    """Return a page of the items. One with no id, or with an earlier one's, gets its own."""
+    items: dict[str, dict[str, Any]] = {}
+    for index, item in enumerate(record.input):
+        is_usable = item.get("id") and item["id"] not in items
+        items[item["id"] if is_usable else item_id("in", record.response["id"], index)] = item
+    ids = list(items if page.order == "asc" else reversed(items))
+    if page.after:
+        if page.after not in items:
+            raise InvalidRequest(
+                f"after is {quote(page.after)}, which is none of the items.", param="after"
+            )
+        ids = ids[ids.index(page.after) + 1 :]
+    data = [_in_full(items[each]) | {"id": each} for each in ids[: page.limit]]
+    return list_body(data, has_more=len(ids) > page.limit)
+
+
+def _in_full(item: dict[str, Any]) -> dict[str, Any]:
+    """Return an item with what a request may leave out."""
+    item = {"type": "message", "status": "completed"} | item
+    if item["type"] != "message":
+        return item
+    text: dict[str, Any] = {"type": "input_text"}
+    if item["role"] == "assistant":
+        text = {"type": "output_text", "annotations": [], "logprobs": []}
+    parts = item["content"]
+    parts = [{"text": parts}] if isinstance(parts, str) else parts
+    return item | {"content": [part | text if "text" in part else part for part in parts]}

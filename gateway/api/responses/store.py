@@ -26,7 +26,7 @@ _SAVED_AT_ONCE = 100
 _BACKGROUND_PREFIX = "resp_bg"
 
 
-class Record(Struct):
+class StoredResponse(Struct):
     """A stored response, with the input that led to it."""
 
     version: Literal[1]
@@ -68,7 +68,7 @@ class ResponseStore:
         """A write is overdue, so replies do not wait for theirs."""
         self._saves: set[asyncio.Task[None]] = set()
 
-    async def put(self, owner: str, record: Record) -> bool:
+    async def put(self, owner: str, record: StoredResponse) -> bool:
         """Store a record. Return False if it is larger than all of the owner's room."""
         response_id, encoded = record.response["id"], json.encode(record)
         if len(encoded) > self.room:
@@ -109,7 +109,7 @@ class ResponseStore:
 
     async def get(
         self, owner: str, response_id: str, param: str, *, needs_input: bool = True
-    ) -> Record:
+    ) -> StoredResponse:
         database = self._database.for_request(owner)
         encoded: bytes | str | None = self._local[owner].get(response_id)
         if encoded is None and is_background(response_id) and self._database.exists:
@@ -124,7 +124,7 @@ class ResponseStore:
         if encoded is None:
             raise self.missing(response_id, param)
         try:
-            return json.decode(encoded, type=Record)
+            return json.decode(encoded, type=StoredResponse)
         except DecodeError as error:
             raise StoreUnavailable(
                 f"{response_id} was stored in a format that this gateway does not know."

@@ -132,7 +132,7 @@ ResponsesToolChoice = Literal["auto", "none", "required"] | AllowedTools | Named
 
 
 @dataclass(frozen=True)
-class Origin:
+class ToolOrigin:
     """The client's tool that a function stands for."""
 
     namespace: str | None
@@ -144,7 +144,7 @@ class ToolSet:
     """A request's tools as functions, and the way back from a function to the client's tool."""
 
     def __init__(self, tools: list[ResponsesTool]) -> None:
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, ToolOrigin] = {}
         """By the name of each function."""
         self._by_own_name = defaultdict[str, list[str]](list)
         functions: list[Tool] = []
@@ -205,7 +205,7 @@ class ToolSet:
 
     def _function(self, namespace: str | None, tool: ResponsesTool, param: str) -> Tool:
         name = function_name(namespace, tool.name)
-        self.origins[name] = Origin(namespace, tool.name, tool.type == "custom")
+        self.origins[name] = ToolOrigin(namespace, tool.name, tool.type == "custom")
         self._by_own_name[tool.name].append(name)
         return replace(tool.to_tool(param), name=name)
 

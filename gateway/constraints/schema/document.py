@@ -45,7 +45,7 @@ _SHAPES: dict[str, tuple[Any, str]] = {
 """Every keyword that restricts a value, with the type that it must have and the words for that."""
 
 
-class Document:
+class SchemaDocument:
     """A well-formed schema in draft 2020-12, without annotations. The original stays unchanged.
 
     Every reference is a `$ref` to one of `definitions`, and every dependency is in

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.vocabulary import UNENFORCED, Keywords, Node
 
 _Applied = list[tuple[Keywords, bool]]
 """Schemas that apply to one value, each with whether it always does."""
 
 
-def other_properties(schema: Keywords, document: Document) -> Node:
+def other_properties(schema: Keywords, document: SchemaDocument) -> Node:
     """Return a schema that holds the properties which nothing lists to `unevaluatedProperties`."""
     applied = _applied(schema, document)
     rest = _for_the_rest(applied, "additionalProperties", "unevaluatedProperties")
@@ -24,7 +24,7 @@ def other_properties(schema: Keywords, document: Document) -> Node:
     return listed
 
 
-def other_items(schema: Keywords, document: Document) -> Node:
+def other_items(schema: Keywords, document: SchemaDocument) -> Node:
     """Return a schema that holds the items which nothing lists to `unevaluatedItems`."""
     applied = _applied(schema, document)
     if (rest := _for_the_rest(applied, "items", "unevaluatedItems")) is not None:
@@ -49,7 +49,7 @@ def _for_the_rest(applied: _Applied, additional: str, unevaluated: str) -> Node 
     return {UNENFORCED: not any(takers)} if takers else None
 
 
-def _applied(schema: Keywords, document: Document) -> _Applied:
+def _applied(schema: Keywords, document: SchemaDocument) -> _Applied:
     applied, seen = [(schema, True)], {(id(schema), True)}
     for each, always in applied:  # The list grows as it is read.
         for member, is_certain in _in_place(each, document):
@@ -60,7 +60,7 @@ def _applied(schema: Keywords, document: Document) -> _Applied:
     return applied
 
 
-def _in_place(schema: Keywords, document: Document) -> Iterator[tuple[Node, bool]]:
+def _in_place(schema: Keywords, document: SchemaDocument) -> Iterator[tuple[Node, bool]]:
     """Yield the subschemas that apply to the same value, each with whether it always does."""
     if "$ref" in schema:
         yield document.target(schema["$ref"]), True

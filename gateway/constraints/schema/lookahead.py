@@ -9,8 +9,8 @@ from corral.gateway.constraints.schema.pattern_syntax import (
     END,
     START,
     Char,
-    Group,
     Item,
+    PatternGroup,
     parse,
 )
 
@@ -35,7 +35,7 @@ def _flatten(branch: list[Item]) -> list[list[Item]]:
     flat: list[list[Item]] = [[]]
     for item in branch:
         options = [[item]]
-        if isinstance(item, Group) and item.opener == "(?:" and not item.repeat:
+        if isinstance(item, PatternGroup) and item.opener == "(?:" and not item.repeat:
             options = [each for inner in item.branches for each in _flatten(inner)]
         elif count := _COUNT.fullmatch(item.repeat):
             options = [[replace(item, repeat="")] * int(count[1])]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from corral.gateway.constraints.schema import evaluated
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.matching import matches
 from corral.gateway.constraints.schema.negation import negate
 from corral.gateway.constraints.schema.overlap import Overlaps
@@ -33,7 +33,7 @@ _NOT_ARRAY: Keywords = {"type": ["null", "boolean", "number", "string", "object"
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
 
-def one_of(schema: Keywords, document: Document, overlaps: Overlaps) -> list[Node]:
+def one_of(schema: Keywords, document: SchemaDocument, overlaps: Overlaps) -> list[Node]:
     """Return the branches of a `oneOf` for an `anyOf`: each avoids those that it overlaps."""
     branches, possible = schema["oneOf"], allowed_kinds(schema)
     if TAG in schema and (tagged := _tagged_branches(schema, document)):
@@ -52,7 +52,7 @@ def one_of(schema: Keywords, document: Document, overlaps: Overlaps) -> list[Nod
     return exclusive
 
 
-def _tagged_branches(schema: Keywords, document: Document) -> list[Node] | None:
+def _tagged_branches(schema: Keywords, document: SchemaDocument) -> list[Node] | None:
     """Return branches that require their discriminator, if its values tell them all apart.
 
     That is stricter where the property has a default, but Pydantic refuses a value without it.
@@ -74,7 +74,7 @@ def _tagged_branches(schema: Keywords, document: Document) -> list[Node] | None:
     return branches
 
 
-def conditions(schema: Keywords, document: Document) -> Iterator[Node]:
+def conditions(schema: Keywords, document: SchemaDocument) -> Iterator[Node]:
     """Yield a schema for each keyword that llguidance lacks, except `oneOf`."""
     kinds = allowed_kinds(schema)
     if "not" in schema:
@@ -92,7 +92,7 @@ def conditions(schema: Keywords, document: Document) -> Iterator[Node]:
         yield from _array_conditions(schema, document)
 
 
-def _object_conditions(schema: Keywords, document: Document) -> Iterator[Node]:
+def _object_conditions(schema: Keywords, document: SchemaDocument) -> Iterator[Node]:
     if "propertyNames" in schema:
         yield _property_names(_followed(schema["propertyNames"], document))
     if "unevaluatedProperties" in schema:
@@ -102,7 +102,7 @@ def _object_conditions(schema: Keywords, document: Document) -> Iterator[Node]:
         yield {"anyOf": [{"properties": {name: False}}, present]}
 
 
-def _array_conditions(schema: Keywords, document: Document) -> Iterator[Node]:
+def _array_conditions(schema: Keywords, document: SchemaDocument) -> Iterator[Node]:
     if "unevaluatedItems" in schema:
         yield evaluated.other_items(schema, document)
     if schema.get("uniqueItems") and schema.get("maxItems", math.inf) > 1:
@@ -137,7 +137,7 @@ def _property_names(names: Node) -> Node:
     return closed | {"additionalProperties": False, UNENFORCED: bool(rest)}
 
 
-def _unique_items(schema: Keywords, document: Document) -> Node:
+def _unique_items(schema: Keywords, document: SchemaDocument) -> Node:
     """List every array without repeats, if the items come from a short list of strings."""
     items = _followed(schema.get("items", True), document)
     values = listed_values(items) if isinstance(items, dict) else None
@@ -168,7 +168,7 @@ def _contains(schema: Keywords) -> Node:
     return counted | {"anyOf": options or [_NOT_ARRAY]}
 
 
-def _followed(node: Node, document: Document) -> Node:
+def _followed(node: Node, document: SchemaDocument) -> Node:
     """Return the target of a schema that is only a reference, or else the schema."""
     if isinstance(node, dict) and node.keys() == {"$ref"}:
         return document.target(node["$ref"])

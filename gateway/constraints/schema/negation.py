@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from corral.gateway.constraints.schema import patterns
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.vocabulary import (
     ALL_KINDS,
     KEYWORDS_OF_TYPE,
@@ -31,7 +31,7 @@ _OPPOSITE_BOUNDS = {
 }
 
 
-def negate(node: Node, document: Document, kinds: Kinds = ALL_KINDS, depth: int = 0) -> Node:
+def negate(node: Node, document: SchemaDocument, kinds: Kinds = ALL_KINDS, depth: int = 0) -> Node:
     """Return a schema for the values that `node` refuses, and those that are not of the `kinds`."""
     if node is False:
         return True
@@ -65,7 +65,9 @@ def _of_kinds(kinds: Kinds) -> Node:
     return {"type": names} if "integer" in kinds else {"type": names, UNENFORCED: True}
 
 
-def _ways_to_break(keyword: str, value: Any, document: Document, depth: int) -> Iterator[Keywords]:
+def _ways_to_break(
+    keyword: str, value: Any, document: SchemaDocument, depth: int
+) -> Iterator[Keywords]:
     """Yield the ways in which a value of the keyword's own type can break it."""
     match keyword:
         case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
@@ -92,7 +94,7 @@ def _ways_to_break(keyword: str, value: Any, document: Document, depth: int) -> 
 
 
 def _ways_to_break_applicators(
-    schema: Keywords, document: Document, kinds: Kinds, depth: int
+    schema: Keywords, document: SchemaDocument, kinds: Kinds, depth: int
 ) -> Iterator[Node]:
     if "$ref" in schema:
         yield negate(document.target(schema["$ref"]), document, kinds, depth)

@@ -7,7 +7,7 @@ import math
 
 from corral.gateway.constraints.probing import means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import patterns
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.matching import matches
 from corral.gateway.constraints.schema.vocabulary import UNENFORCED, Keywords, Node, pick
 
@@ -15,7 +15,7 @@ from corral.gateway.constraints.schema.vocabulary import UNENFORCED, Keywords, N
 _MAX_OPTIONAL = 32
 
 
-def adapt_members(schema: Keywords, document: Document) -> Keywords:
+def adapt_members(schema: Keywords, document: SchemaDocument) -> Keywords:
     """Return the keywords that say which properties there are, and what each holds."""
     adapted = pick(schema, ["properties", "required", "additionalProperties"])
     by_pattern: dict[str, Node] = {}

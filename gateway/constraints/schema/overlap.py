@@ -1,6 +1,6 @@
 """Finds where the branches of a `oneOf` overlap. Most never do, and are then a plain `anyOf`."""
 
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.vocabulary import (
     ALL_KINDS,
     Keywords,
@@ -17,7 +17,7 @@ _NONE: Kinds = frozenset()
 class Overlaps:
     """Compares subschemas of one document. Where it cannot tell, it says that they overlap."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._known: dict[tuple[int, int], Kinds] = {}
 

@@ -43,7 +43,7 @@ class Char:
 
 
 @dataclass(frozen=True)
-class Group:
+class PatternGroup:
     """Alternatives in parentheses. The opener tells a look-around from a plain group."""
 
     opener: str
@@ -59,7 +59,7 @@ class Mark:
     repeat: str = ""
 
 
-Item = Char | Group | Mark
+Item = Char | PatternGroup | Mark
 START, END, BOUNDARY, REFERENCE = Mark("^"), Mark("$"), Mark(r"\b"), Mark(r"\1")
 DOT = Char(r"[^\n\r\x{2028}\x{2029}]", r"[^\n]")
 
@@ -83,12 +83,12 @@ def _branches(tokens: Iterator[re.Match[str]]) -> list[list[Item]]:
         if token[0] == "|":
             branches.append([])
         elif token["repeat"] and items and items[-1].repeat:
-            items[-1] = Group("(?>", [[items[-1]]])  # A possessive repeat.
+            items[-1] = PatternGroup("(?>", [[items[-1]]])  # A possessive repeat.
         elif token["repeat"] and items:
             items[-1] = replace(items[-1], repeat=token["repeat"].replace("{,", "{0,"))
         elif opener := token["opener"]:
             is_plain = opener == "(" or (opener.endswith(">") and opener != "(?>")
-            items.append(Group("(?:" if is_plain else opener, _branches(tokens)))
+            items.append(PatternGroup("(?:" if is_plain else opener, _branches(tokens)))
         else:
             items.append(_leaf(token))
     return branches

@@ -16,8 +16,8 @@ from corral.gateway.constraints.schema.pattern_syntax import (
     REFERENCE,
     START,
     Char,
-    Group,
     Item,
+    PatternGroup,
     can_parse,
     parse,
 )
@@ -68,7 +68,7 @@ class _Translator:
         length = next((at for at, item in enumerate(items) if not _is_opening(item)), len(items))
         start: list[Item] = [START] if START in items[:length] else []
         for item in items[:length]:
-            if not isinstance(item, Group):
+            if not isinstance(item, PatternGroup):
                 continue
             # Without an anchor, nothing makes the patterns match at the same place.
             self.is_looser |= not start
@@ -103,7 +103,7 @@ class _Translator:
             # Only a plain dot obeys the flag that lets it match a line break.
             is_plain = self._has_dot_all and item.certain == DOT.certain
             return ("." if is_plain else item.certain) + item.repeat
-        if isinstance(item, Group) and item.opener not in _LOOK_AHEAD + _LOOK_BEHIND:
+        if isinstance(item, PatternGroup) and item.opener not in _LOOK_AHEAD + _LOOK_BEHIND:
             self.is_looser |= item.opener == "(?>"
             branches = [
                 [each for each in branch if inner_anchors or each not in (START, END)]
@@ -111,14 +111,14 @@ class _Translator:
             ]
             inside = self._spell(branches, inner_anchors=inner_anchors)
             return f"{item.opener.replace('>', ':')}{inside}){item.repeat}"
-        if isinstance(item, Group) or item.text in (BOUNDARY.text, REFERENCE.text):
+        if isinstance(item, PatternGroup) or item.text in (BOUNDARY.text, REFERENCE.text):
             self.is_looser = True
             return f"{ANY}*" if replace(item, repeat="") == REFERENCE else ""
         return item.text + item.repeat
 
 
 def _is_opening(item: Item) -> bool:
-    is_look_ahead = isinstance(item, Group) and item.opener in _LOOK_AHEAD
+    is_look_ahead = isinstance(item, PatternGroup) and item.opener in _LOOK_AHEAD
     return item == START or (is_look_ahead and not item.repeat)
 
 
@@ -127,11 +127,13 @@ def _hoist_guard(items: list[Item]) -> list[Item]:
     match items:
         case [
             start,
-            Group(
-                "(?:", [[Group("(?!", guards, ""), Char(repeat="") as char]], "*" | "+" as repeat
+            PatternGroup(
+                "(?:",
+                [[PatternGroup("(?!", guards, ""), Char(repeat="") as char]],
+                "*" | "+" as repeat,
             ),
             end,
         ] if (start, end) == (START, END) and not any(START in guard for guard in guards):
-            anywhere = Group("(?!", [[replace(DOT, repeat="*"), *guard] for guard in guards])
+            anywhere = PatternGroup("(?!", [[replace(DOT, repeat="*"), *guard] for guard in guards])
             return [START, anywhere, replace(char, repeat=repeat), END]
     return items

@@ -9,7 +9,7 @@ from typing import Any
 from corral.gateway.constraints.probing import empty_definition, means_unsatisfiable, schema_fault
 from corral.gateway.constraints.schema import lowering, objects, scalars
 from corral.gateway.constraints.schema.cases import merge_cases
-from corral.gateway.constraints.schema.document import Document, definition_name
+from corral.gateway.constraints.schema.document import SchemaDocument, definition_name
 from corral.gateway.constraints.schema.overlap import Overlaps
 from corral.gateway.constraints.schema.size import weight, width
 from corral.gateway.constraints.schema.vocabulary import (
@@ -69,7 +69,7 @@ class _Circular(Exception):
 
 def rewrite(schema: Keywords) -> Rewritten:
     """Return the closest schema that llguidance takes. Raise `Unenforceable` for a broken one."""
-    document = Document(schema)
+    document = SchemaDocument(schema)
     rewritten = _closest(document)
     # llguidance refuses a definition without values, even where it is optional.
     while rewritten.fault and (name := empty_definition(rewritten.schema)):
@@ -78,7 +78,7 @@ def rewrite(schema: Keywords) -> Rewritten:
     return rewritten
 
 
-def _closest(document: Document) -> Rewritten:
+def _closest(document: SchemaDocument) -> Rewritten:
     for fallback in _Fallback:
         rewriter = _Rewriter(document, fallback)
         rewritten = rewriter.run()
@@ -90,7 +90,7 @@ def _closest(document: Document) -> Rewritten:
 
 
 class _Rewriter:
-    def __init__(self, document: Document, fallback: _Fallback) -> None:
+    def __init__(self, document: SchemaDocument, fallback: _Fallback) -> None:
         self._document = document
         self._fallback = fallback
         self._overlaps = Overlaps(document)

@@ -11,7 +11,7 @@ from referencing import Registry
 
 from corral.errors import first_line, quote
 from corral.gateway.constraints.schema import formats
-from corral.gateway.constraints.schema.document import Document
+from corral.gateway.constraints.schema.document import SchemaDocument
 from corral.gateway.constraints.schema.matching import matches
 from corral.gateway.constraints.schema.vocabulary import Keywords, Node
 
@@ -20,7 +20,7 @@ _Errors = Iterator[ValidationError]
 
 def find_violation(schema: Keywords, text: str) -> str:
     """Return how a JSON text breaks the schema, with the keyword and the place, or ""."""
-    document = Document(schema)
+    document = SchemaDocument(schema)
     # An empty registry fetches nothing.
     validator = _Validator(document.root | {"$defs": document.definitions}, registry=Registry())
     try:

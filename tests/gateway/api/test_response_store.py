@@ -6,7 +6,7 @@ import pytest
 
 from corral.errors import NotFound, StoreUnavailable
 from corral.gateway.api.responses.input import InputItem
-from corral.gateway.api.responses.store import Record, ResponseStore
+from corral.gateway.api.responses.store import ResponseStore, StoredResponse
 from corral.gateway.storage import schema
 from corral.runtime.database import Database
 from corral.runtime.redis import connect
@@ -46,15 +46,15 @@ def with_store(url, scenario, room=1000, seconds=60):
 
 
 def record(name, size=300):
-    return Record(1, {"id": name, "text": "x" * (size - 60)}, [])
+    return StoredResponse(1, {"id": name, "text": "x" * (size - 60)}, [])
 
 
 async def held(store, owner, names):
     found = await asyncio.gather(
         *(store.get(owner, n, "id") for n in names), return_exceptions=True
     )
-    assert all(isinstance(each, Record | NotFound) for each in found)
-    return "".join(each.response["id"] for each in found if isinstance(each, Record))
+    assert all(isinstance(each, StoredResponse | NotFound) for each in found)
+    return "".join(each.response["id"] for each in found if isinstance(each, StoredResponse))
 
 
 def test_the_oldest_make_room_and_only_among_the_owners_own(url):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.gateway.api.responses.custom_input import InputDecoder
+from corral.gateway.api.responses.items import InputDecoder
 from corral.gateway.constraints.probing import accepts
 from tests.support.dialogues import RESPONSES_TOOL, spell, user
 from tests.support.openai_spec import check, events_of

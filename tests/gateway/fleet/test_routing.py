@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from corral.gateway.fleet.routing import PrefixIndex, Router, routed_ids
 from corral.protocol.wire import Image, Submit
 from corral.settings import GatewaySettings
-from corral.workers.queue import FairQueue
+from corral.workers.fair_queue import FairQueue
 from harness.api import Api
 from harness.processes import wait_until
 from tests.support import models

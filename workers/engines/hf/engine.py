@@ -17,7 +17,7 @@ from corral.workers.engines.base import choose_context
 from corral.workers.engines.hf.lora.layers import HfAdapterStore
 from corral.workers.engines.hf.models.loading import ModelLoader
 from corral.workers.engines.hf.models.selection import check_options
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.runner.memory import count_adapter_bytes
 from corral.workers.engines.hf.scheduling.sequence import Sequence
 from corral.workers.engines.hf.startup import Loaded, load
@@ -41,7 +41,7 @@ class HfEngine:
         self._checkpoint = checkpoint
         self._profile = profile
         self._settings = settings
-        self._options = Options.parse(settings.engine.engine_arg)
+        self._options = HfOptions.parse(settings.engine.engine_arg)
         self.context_length = choose_context(profile, settings.engine.max_context)
         self.vocab_size = self.cache_tokens = 0
         self.load = Load()

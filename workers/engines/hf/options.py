@@ -9,7 +9,7 @@ from corral.workers.engines.base import convert_engine_args, parse_engine_args
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class Options(msgspec.Struct, frozen=True):
+class HfOptions(msgspec.Struct, frozen=True):
     """The values of the keys. Those that vLLM has too have the names that it gives them.
 
     None stands for a default that depends on the device.
@@ -29,5 +29,5 @@ class Options(msgspec.Struct, frozen=True):
     batch_invariant: bool = False
 
     @classmethod
-    def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "Options":
+    def parse(cls, pairs: list[str], only: tuple[str, ...] = ()) -> "HfOptions":
         return convert_engine_args(parse_engine_args(pairs), cls, "hf", only)

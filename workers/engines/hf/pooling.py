@@ -27,11 +27,11 @@ from corral.workers.engines.base import choose_context, embedding_output
 from corral.workers.engines.device import choose_device, choose_embedding_dtype, use_device
 from corral.workers.engines.hf.models.checks import check_pooler
 from corral.workers.engines.hf.models.quantization import prepare_quantization, stated_quantization
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.pooling_trial import problem_in_trial, tasks_of
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hub_kernels import STOCK_IMPLEMENTATIONS
-from corral.workers.queue import FairQueue
+from corral.workers.fair_queue import FairQueue
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class PoolingEngine:
         self._settings = settings
         self._trust = settings.profile.trust_remote_code
         self._reranks = profile.kind == "rerank"
-        self._options = Options.parse(
+        self._options = HfOptions.parse(
             settings.engine.engine_arg,
             only=("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
         )

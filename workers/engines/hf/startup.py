@@ -17,7 +17,7 @@ from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.models.loading import ModelLoader
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.selection import Prepared, check_options, prepare_model
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.runner import memory, warmup
 from corral.workers.engines.hf.runner.memory import Room
 from corral.workers.engines.hf.runner.packed import PackedRunner, Runner
@@ -51,7 +51,7 @@ class Loaded:
 
 @torch.no_grad()
 def load(
-    checkpoint: Checkpoint, settings: WorkerSettings, options: Options, context: int
+    checkpoint: Checkpoint, settings: WorkerSettings, options: HfOptions, context: int
 ) -> Loaded:
     """Load the model, choose the fastest runner that is exact for it, and allocate its caches."""
     loader = ModelLoader(checkpoint, settings)
@@ -108,7 +108,7 @@ def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
 
 
 def _packed_runner(
-    path: Path, prepared: Prepared, pool: BlockPool, room: Room, options: Options
+    path: Path, prepared: Prepared, pool: BlockPool, room: Room, options: HfOptions
 ) -> Runner:
     """Allocate the caches. On a GPU, also compile the kernels and capture the graphs."""
     trial = prepared.trial
@@ -125,12 +125,12 @@ def _packed_runner(
     return warmup.with_graphs(runner, trial, largest, room.running)
 
 
-def _overlaps(options: Options, device: torch.device) -> bool:
+def _overlaps(options: HfOptions, device: torch.device) -> bool:
     # A CPU computes a step with the cores that would prepare the next.
     return device.type == "cuda" if options.async_scheduling is None else options.async_scheduling
 
 
-def _drafting(options: Options, device: torch.device, room: Room) -> Drafting:
+def _drafting(options: HfOptions, device: torch.device, room: Room) -> Drafting:
     """Return what drafts cost on the device.
 
     A CPU's step is bound by arithmetic after a few tokens, and a GPU's by reading the weights. A

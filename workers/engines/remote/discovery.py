@@ -8,8 +8,8 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Kind
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.llama_server import LlamaServer
-from corral.workers.engines.remote.options import Arguments
-from corral.workers.engines.remote.server import Server
+from corral.workers.engines.remote.options import RemoteArguments
+from corral.workers.engines.remote.server import RemoteServer
 from corral.workers.engines.remote.vllm_server import VllmServer
 from corral.workers.engines.remote.vocabulary import find_difference
 
@@ -18,8 +18,8 @@ Listing = dict[str, Any]
 
 
 async def connect(
-    client: Client, tokenizer: Tokenizer, *, kind: Kind, vocab_size: int, arguments: Arguments
-) -> Server:
+    client: Client, tokenizer: Tokenizer, *, kind: Kind, vocab_size: int, arguments: RemoteArguments
+) -> RemoteServer:
     """Return the server, checked and tried.
 
     Raise `ServerError` if it may yet come up, and `SetupError` if it will not do as it is.
@@ -44,8 +44,8 @@ async def connect(
 
 
 async def _identify(
-    client: Client, tokenizer: Tokenizer, vocab_size: int, arguments: Arguments
-) -> Server:
+    client: Client, tokenizer: Tokenizer, vocab_size: int, arguments: RemoteArguments
+) -> RemoteServer:
     client.reuses_connections = False
     listings: list[Listing] = (await client.get("/v1/models"))["data"]
     chosen = _choose_model(listings, arguments.model, client.url)
@@ -71,8 +71,8 @@ async def _server_of(
     listings: list[Listing],
     tokenizer: Tokenizer,
     vocab_size: int,
-    arguments: Arguments,
-) -> Server:
+    arguments: RemoteArguments,
+) -> RemoteServer:
     name, owner = chosen["id"], chosen.get("owned_by")
     if owner == "vllm":
         # An adapter has the context of its base.

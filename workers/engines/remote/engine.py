@@ -22,8 +22,8 @@ from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.discovery import connect
 from corral.workers.engines.remote.options import read_options
 from corral.workers.engines.remote.sequence import RemoteSequence
-from corral.workers.engines.remote.server import Server
-from corral.workers.queue import FairQueue
+from corral.workers.engines.remote.server import RemoteServer
+from corral.workers.fair_queue import FairQueue
 from corral.workers.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class RemoteEngine:
         self._client = Client(self._options.url, self._options.key, silent_seconds)
         self.quantization = ""
         self._source = ""
-        self._server: Server
+        self._server: RemoteServer
         self._grammars: Grammars
         self._is_up = False
         self._lost = asyncio.Event()

@@ -15,7 +15,7 @@ from corral.errors import SetupError
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Logprob
 from corral.workers.engines.remote.client import Client, ServerError
-from corral.workers.engines.remote.server import GREEDY, Completion, Mask, Server, Token
+from corral.workers.engines.remote.server import GREEDY, Completion, Mask, RemoteServer, Token
 from corral.workers.engines.remote.shared_context import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 
@@ -47,7 +47,7 @@ _NEUTRAL = {
 }
 
 
-class LlamaServer(Server):
+class LlamaServer(RemoteServer):
     """A llama.cpp server."""
 
     kind = "llama.cpp"

@@ -14,7 +14,7 @@ from corral.workers.engines.base import convert_engine_args, parse_engine_args
 _USED_FLAGS = {"engine", "remote_url", "max_context", "engine_arg"}
 
 
-class Arguments(msgspec.Struct, frozen=True):
+class RemoteArguments(msgspec.Struct, frozen=True):
     """The values of `--engine-arg`."""
 
     model: str | None = None
@@ -32,15 +32,15 @@ class Arguments(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Options:
+class RemoteOptions:
     """Where the server is, and how to use it."""
 
     url: str
     key: str = field(repr=False)
-    arguments: Arguments
+    arguments: RemoteArguments
 
 
-def read_options(settings: WorkerSettings) -> Options:
+def read_options(settings: WorkerSettings) -> RemoteOptions:
     """Return the engine's options. Refuse the flags that it would have to ignore."""
     given = flat_values(settings.engine) | flat_values(settings.adapters)
     if unused := [name for name, value in given.items() if value != [] and name not in _USED_FLAGS]:
@@ -49,7 +49,7 @@ def read_options(settings: WorkerSettings) -> Options:
             "its server loads and runs the model."
         )
     url = _root(settings.engine.remote_url or "")
-    return Options(url, _key(), _arguments(settings.engine.engine_arg))
+    return RemoteOptions(url, _key(), _arguments(settings.engine.engine_arg))
 
 
 def _root(url: str) -> str:
@@ -75,8 +75,8 @@ def _key() -> str:
     return key
 
 
-def _arguments(pairs: list[str]) -> Arguments:
+def _arguments(pairs: list[str]) -> RemoteArguments:
     values = parse_engine_args(pairs)
     if isinstance(values.get("model"), int | float):
         values["model"] = str(values["model"])
-    return convert_engine_args(values, Arguments, "remote")
+    return convert_engine_args(values, RemoteArguments, "remote")

@@ -17,9 +17,9 @@ import numpy as np
 from corral.errors import InvalidRequest
 from corral.protocol.wire import Logprob, Output, Sampling, Submit
 from corral.workers.engines.remote.client import ServerError
-from corral.workers.engines.remote.server import Completion, Mask, Server, Token
+from corral.workers.engines.remote.server import Completion, Mask, RemoteServer, Token
 from corral.workers.sampling.grammar import Matcher
-from corral.workers.sampling.rules import apply_only_at_first, next_biases
+from corral.workers.sampling.history import apply_only_at_first, next_biases
 
 # Where no more tokens than this may come, a free stream would likely be refused at once.
 _FEW_TOKENS = 1024
@@ -31,7 +31,7 @@ class RemoteSequence:
 
     def __init__(
         self,
-        server: Server,
+        server: RemoteServer,
         submit: Submit,
         matcher: Matcher | None,
         emit: Callable[[Output], None],

@@ -42,7 +42,7 @@ class Token:
     """How long its request waited for room in the server's context."""
 
 
-class Server(ABC):
+class RemoteServer(ABC):
     """A running server of one model."""
 
     kind: str

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from corral.errors import SetupError
 from corral.protocol.wire import Logprob
 from corral.workers.engines.remote.client import Client, ServerError
-from corral.workers.engines.remote.server import Completion, Mask, Server, Token
+from corral.workers.engines.remote.server import Completion, Mask, RemoteServer, Token
 
 _PATH = "/v1/completions"
 # With more allowed ids or biases than this, vLLM's model runner raises, and that ends the server.
@@ -25,7 +25,7 @@ _MAX_STOP_IDS = 128
 _MAX_REDRAWS = 24
 
 
-class VllmServer(Server):
+class VllmServer(RemoteServer):
     """A vLLM server.
 
     Its structured output is not used. That knows one stop id and cannot start in the middle of an

@@ -2,10 +2,13 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import math
+import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +19,17 @@ from vllm.platforms import current_platform
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
-from corral.model.lora import AdapterError, Lora, short_name
+from corral.model.lora import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    AdapterError,
+    Lora,
+    LoraLayer,
+    Matrix,
+    short_name,
+)
 from corral.model.lora_fit import other_base
 from corral.workers.engines.adapters import AdapterLimits
-from corral.workers.engines.vllm.adapter_files import save_layers
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Room for adapters that come later. On a CPU, every adapter is as slow as one of the largest rank.
@@ -179,3 +189,45 @@ def _spellings(name: str) -> list[str]:
     """Return a layer's name, and those that it has with a vision part around it, or without."""
     wrappers = ("model", "model.language_model", "language_model.model", "model.text_model")
     return [name, *(f"{wrapper}.{short_name(name)}" for wrapper in wrappers)]
+
+
+def save_layers(layers: dict[str, LoraLayer], folder: Path) -> None:
+    """Write only what Corral has read, so that both engines apply the same."""
+    folder.mkdir(exist_ok=True)
+    (folder / CONFIG_FILE).write_text(json.dumps(_config(layers)))
+    matrices = {}
+    for name, layer in layers.items():
+        matrices[f"base_model.model.{name}.lora_A.weight"] = layer.a
+        matrices[f"base_model.model.{name}.lora_B.weight"] = layer.b
+    _save_matrices(matrices, folder / WEIGHTS_FILE)
+
+
+def _config(layers: dict[str, LoraLayer]) -> dict[str, Any]:
+    settings = {name: (layer.rank, layer.scale * layer.rank) for name, layer in layers.items()}
+    usual = Counter(settings.values()).most_common(1)[0][0]
+    others = {re.escape(name): own for name, own in settings.items() if own != usual}
+    return {
+        "peft_type": "LORA",
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+        "r": usual[0],
+        "lora_alpha": usual[1],
+        "rank_pattern": {pattern: rank for pattern, (rank, _) in others.items()},
+        "alpha_pattern": {pattern: alpha for pattern, (_, alpha) in others.items()},
+    }
+
+
+def _save_matrices(matrices: dict[str, Matrix], path: Path) -> None:
+    """Write a safetensors file. That library would need torch for bfloat16."""
+    # The widest numbers come first, so that all are aligned.
+    ordered = sorted(matrices.items(), key=lambda pair: -pair[1].bits.itemsize)
+    entries, end = {}, 0
+    for name, matrix in ordered:
+        start, end = end, end + matrix.bits.nbytes
+        shape = matrix.bits.shape
+        entries[name] = {"dtype": matrix.dtype, "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _, matrix in ordered:
+            file.write(matrix.bits.data)

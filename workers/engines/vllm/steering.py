@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from corral.protocol.wire import Submit
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from corral.workers.sampling.sampler import choose_tokens
 from corral.workers.sampling.transfer import upload
 
@@ -27,7 +27,7 @@ MAX_STOP_IDS = 128
 _WINNING_LOGIT = 1e9
 
 
-class Steering(History[Any]):
+class Steering(TokenHistory[Any]):
     """A steered request. The processor sets its `tokens` before each step."""
 
     def __init__(self, submit: Submit, forced: list[int]) -> None:

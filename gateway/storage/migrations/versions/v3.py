@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import Column, Text, text
 
-from corral.gateway.storage.quota_names import upgraded_name
+from corral.gateway.storage.tables import upgraded_name
 
 revision, down_revision = "3", "2"
 

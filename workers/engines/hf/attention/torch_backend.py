@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer
+from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer, KVCache
 from corral.workers.engines.hf.scheduling.plan import StepPlan, offsets
 from corral.workers.engines.hf.vision.prompt import Ints
 from corral.workers.sampling.transfer import upload

@@ -10,9 +10,13 @@ from triton import next_power_of_2
 
 from corral.workers.engines.device import Card
 from corral.workers.engines.hf.attention import triton_kernels as kernels
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer
-from corral.workers.engines.hf.attention.tiles import cut_into_tiles, visible_positions
+from corral.workers.engines.hf.attention.interface import (
+    Attend,
+    AttentionLayer,
+    KVCache,
+    cut_into_tiles,
+    visible_positions,
+)
 from corral.workers.engines.hf.scheduling.plan import StepPlan, pad
 from corral.workers.engines.hf.vision.prompt import Ints
 

@@ -8,7 +8,7 @@ from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from corral.workers.engines.hf.models.fused import Kernels, head_counts
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 
 
 class _Norm:
@@ -53,7 +53,7 @@ class _Rotary:
             ]
 
     def __call__(
-        self, heads: Tensor, angles: Tensor, batch: Batch, number: int
+        self, heads: Tensor, angles: Tensor, batch: ForwardBatch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = heads.split_with_sizes(self._counts, dim=1)
         for part, norm in zip((query, key), self._norms, strict=False):

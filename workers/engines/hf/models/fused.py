@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from corral.workers.engines.hf.attention.interface import AttentionLayer
 from corral.workers.engines.hf.models.modules import text_modules
 from corral.workers.engines.hf.models.projection import Projection, is_plain_linear
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 
 # Listed by name, because a short trial would miss a difference that only some inputs bring out.
 _FUSABLE_MODEL_TYPES = {"granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3"}
@@ -30,7 +30,7 @@ class Rotary(Protocol):
     """The order in which it needs the outputs of the projections for queries, keys and values."""
 
     def __call__(
-        self, heads: Tensor, angles: Any, batch: Batch, number: int
+        self, heads: Tensor, angles: Any, batch: ForwardBatch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Norm and rotate a layer's queries and keys, and store its keys and values.
 
@@ -89,7 +89,7 @@ class FusedDecoder:
         for layer in self._layers:
             self.projections += layer.projections
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         embedded = batch.images.insert(self._embedding.forward(batch.token_ids))
         hidden = embedded * self._embedding_scale
         cos, sin = self._rotary_embedding(hidden, batch.position_ids)
@@ -133,7 +133,7 @@ class _Layer:
         self.projections = [self._qkv, self._out, self._gate_up, self._down]
 
     def attend(
-        self, hidden: Tensor, update: Tensor | None, angles: Any, batch: Batch, number: int
+        self, hidden: Tensor, update: Tensor | None, angles: Any, batch: ForwardBatch, number: int
     ) -> Tensor:
         """Add the last layer's update to `hidden`, and return the attention's heads."""
         projected = self._qkv.forward(self._first_norm(hidden, update))

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from corral.workers.engines.hf.models.fused import Kernels, head_counts, head_norms
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 
 _NUMBERS = 4096
 """About how many a program takes. That is several rows, where they are short."""
@@ -53,7 +53,7 @@ class _Rotary:
         self._norms, self._epsilon = head_norms(attention)
 
     def __call__(
-        self, heads: Tensor, angles: tuple[Tensor, Tensor], batch: Batch, number: int
+        self, heads: Tensor, angles: tuple[Tensor, Tensor], batch: ForwardBatch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, count, size = heads.shape
         query_heads, key_heads, _ = self._counts

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from corral.workers.engines.device import describe_card
 from corral.workers.engines.hf.models import matmul
-from corral.workers.engines.hf.runner.batch import Batch, Decoder
+from corral.workers.engines.hf.runner.batch import Decoder, ForwardBatch
 
 
 def in_fixed_order(decoder: Decoder) -> Decoder:
-    def decode(batch: Batch) -> Tensor:
+    def decode(batch: ForwardBatch) -> Tensor:
         with _FixedOrder():
             return decoder(batch)
 

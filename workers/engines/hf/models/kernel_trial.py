@@ -13,7 +13,7 @@ from corral.workers.engines.hf.attention.interface import AttentionLayer, Backen
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.trial import Trial
-from corral.workers.engines.hf.runner.buffers import upload_arrays
+from corral.workers.engines.hf.runner.batch import upload_arrays
 from corral.workers.engines.hf.runner.rehearsal import (
     logits_in_steps,
     random_prompts,
@@ -22,7 +22,7 @@ from corral.workers.engines.hf.runner.rehearsal import (
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 from corral.workers.sampling import sampler as torch_sampler
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 from corral.workers.sampling.sampler import Sampler
 
 # The end of a long prompt, a single token, a draft across a segment's end, and a short prompt.
@@ -83,7 +83,7 @@ def check_attention(backend: Backend, trial: Trial) -> None:
 def check_sampler(sampler: Sampler, trial: Trial) -> None:
     generator = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn(len(_SAMPLINGS), trial.vocab_size, generator=generator)
-    histories = [History[list[int]](Submit([], 1, sampling=each), []) for each in _SAMPLINGS]
+    histories = [TokenHistory[list[int]](Submit([], 1, sampling=each), []) for each in _SAMPLINGS]
     tokens = torch_sampler.sample(logits.clone(), histories)
     scores = torch_sampler.score(logits, tokens, 2)
     on_device = logits.to(trial.device)

@@ -21,7 +21,7 @@ from corral.workers.engines.device import choose_device, choose_dtype, free_byte
 from corral.workers.engines.hf.models.checks import check_generator
 from corral.workers.engines.hf.models.modules import drop_vision
 from corral.workers.engines.hf.models.quantization import prepare_quantization, stays_quantized
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class ModelLoader:
         self._trust = settings.profile.trust_remote_code
         self.device = _choose_device(settings.engine)
         self._config, auto_classes = check_generator(checkpoint, settings.profile)
-        self._text_only = Options.parse(settings.engine.engine_arg).language_model_only
+        self._text_only = HfOptions.parse(settings.engine.engine_arg).language_model_only
         self.with_vision = bool(processor_files(checkpoint)) and not self._text_only
         """Whether the model is to see. That ends if the weights for it prove to be missing."""
         self._auto_class = getattr(transformers, auto_classes[-1 if self.with_vision else 0])

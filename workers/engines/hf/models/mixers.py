@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from corral.workers.engines.hf.models.recurrence import RecurrentBatch
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 
 Mix = Callable[[Any, Tensor, RecurrentBatch], Tensor]
 """Computes a stock layer's output for [tokens, width]."""
@@ -21,7 +21,7 @@ class PackedMixer(nn.Module):
         super().__init__()
         self.stock, self._mix = stock, mix
 
-    def forward(self, hidden_states: Tensor, *, corral_batch: Batch, **_: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *, corral_batch: ForwardBatch, **_: Any) -> Tensor:
         return self._mix(self.stock, hidden_states[0], corral_batch.recurrent)[None]
 
 

@@ -16,7 +16,7 @@ from corral.workers.engines.hf.models.paths import Path, torch_path
 from corral.workers.engines.hf.models.projection import MakeKernel, Projection, plain_kernel
 from corral.workers.engines.hf.models.trial import Trial
 from corral.workers.engines.hf.native.path import native_path
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
     layers: AdaptedLayers
 
 
-def check_options(options: Options, device: torch.device, quantize: str | None) -> None:
+def check_options(options: HfOptions, device: torch.device, quantize: str | None) -> None:
     """Refuse kernels that were asked for and cannot run here, whatever the model."""
     if options.attention == "triton":
         if problem := _problem_with_triton(device):
@@ -40,7 +40,7 @@ def check_options(options: Options, device: torch.device, quantize: str | None) 
 
 
 def prepare_model(
-    model: Any, name: str, options: Options, context: int, quantize: str | None
+    model: Any, name: str, options: HfOptions, context: int, quantize: str | None
 ) -> Prepared:
     """Put the model on the fastest path that proves exact."""
     with watching_linears(model) as linears:
@@ -82,7 +82,7 @@ def _pack(
         torch.cuda.empty_cache()  # Or a GPU would hold the joined weights twice for a while.
 
 
-def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
+def _choose_path(model: Any, trial: Trial, options: HfOptions) -> Path:
     if not _wants_triton(options, trial.device):
         native = native_path(model, trial) if _wants_native(options, trial) else None
         return native or torch_path(model, trial, options.attention)
@@ -103,11 +103,11 @@ def _choose_path(model: Any, trial: Trial, options: Options) -> Path:
     return torch_path(model, trial, options.attention)
 
 
-def _wants_triton(options: Options, device: torch.device) -> bool:
+def _wants_triton(options: HfOptions, device: torch.device) -> bool:
     return options.attention == "triton" or (options.attention == "auto" and device.type == "cuda")
 
 
-def _wants_native(options: Options, trial: Trial) -> bool:
+def _wants_native(options: HfOptions, trial: Trial) -> bool:
     is_bfloat16_on_cpu = trial.device.type == "cpu" and trial.dtype == torch.bfloat16
     return options.attention == "auto" and is_bfloat16_on_cpu and has_bfloat16_instructions()
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from corral.workers.engines.hf.attention.interface import AttentionLayer
-from corral.workers.engines.hf.runner.batch import Batch, Decoder
+from corral.workers.engines.hf.runner.batch import Decoder, ForwardBatch
 
 IMPLEMENTATION = "corral_paged"
 
@@ -21,7 +21,7 @@ class UnknownAttention(Exception):
 def stock_decoder(model: PreTrainedModel) -> Decoder:
     """Return a decoder that calls the model's own layers, which must use our attention."""
 
-    def decode(batch: Batch) -> Tensor:
+    def decode(batch: ForwardBatch) -> Tensor:
         batch.layers = []
         with batch.images.given_to(model):
             logits: Tensor = model(
@@ -43,7 +43,7 @@ def _paged_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    corral_batch: Batch,
+    corral_batch: ForwardBatch,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

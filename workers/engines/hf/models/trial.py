@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import Cache
 
 from corral.errors import first_line
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import AttentionLayer, Backend
+from corral.workers.engines.hf.attention.interface import AttentionLayer, Backend, KVCache
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models.mixers import find_mixers
 from corral.workers.engines.hf.models.recurrence import StateCache

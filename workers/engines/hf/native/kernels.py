@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corral.workers.engines.hf.attention.interface import Attend, AttentionLayer
-from corral.workers.engines.hf.attention.tiles import cut_into_tiles, visible_positions
+from corral.workers.engines.hf.attention.interface import (
+    Attend,
+    AttentionLayer,
+    cut_into_tiles,
+    visible_positions,
+)
 from corral.workers.engines.hf.models.fused import Kernels, head_counts, head_norms
 from corral.workers.engines.hf.models.projection import Kernel
 from corral.workers.engines.hf.native.library import COLUMNS, LANES, LARGEST_HEAD, library
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.vision.prompt import Ints
 
@@ -114,7 +118,7 @@ class _Rotary:
         self._norms, self._epsilon = head_norms(attention)
 
     def __call__(
-        self, heads: Tensor, angles: tuple[Tensor, Tensor], batch: Batch, number: int
+        self, heads: Tensor, angles: tuple[Tensor, Tensor], batch: ForwardBatch, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, _, size = heads.shape
         keys, values = batch.cache.layer(number, self._like_a_key, self._like_a_key)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from corral.workers.engines.hf.runner.batch import Batch
+from corral.workers.engines.hf.runner.batch import ForwardBatch
 from corral.workers.engines.hf.runner.packed import PackedRunner
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 
@@ -59,7 +59,7 @@ class GraphRunner:
         size = next(size for size in self.sizes if size >= len(plan))
         return plan.padded(size, self._packed.cache.spare_block)
 
-    def _forward(self, batch: Batch) -> None:
+    def _forward(self, batch: ForwardBatch) -> None:
         self._logits[: len(batch.plan)] = self._packed.decoder(batch)
 
 

@@ -14,9 +14,9 @@ from corral.workers.engines.device import describe_card, free_bytes, gigabytes
 from corral.workers.engines.hf.attention.torch_backend import largest_copy_bytes
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.trial import Trial
-from corral.workers.engines.hf.options import Options
+from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.runner.packed import PackedRunner
-from corral.workers.engines.hf.runner.step import Step
+from corral.workers.engines.hf.runner.step import SampledStep
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 from corral.workers.engines.hf.scheduling.slots import StateSlots
@@ -40,7 +40,7 @@ class Room:
     slots: StateSlots | None = None
 
 
-def choose_batch_sizes(options: Options, device: torch.device) -> tuple[int, int]:
+def choose_batch_sizes(options: HfOptions, device: torch.device) -> tuple[int, int]:
     """Return the most sequences and tokens in a step. On CUDA the defaults are vLLM's."""
     if device.type == "cpu":
         running, tokens = 64, 512  # A longer step gains no speed, and makes running streams wait.
@@ -57,7 +57,7 @@ def choose_batch_sizes(options: Options, device: torch.device) -> tuple[int, int
     return options.max_num_seqs or running, options.max_num_batched_tokens or tokens
 
 
-def packed_room(path: Path, trial: Trial, options: Options) -> Room:
+def packed_room(path: Path, trial: Trial, options: HfOptions) -> Room:
     """Return what a hybrid's states, and on CUDA the largest step, leave for the KV cache."""
     device = trial.device
     running, step_tokens = choose_batch_sizes(options, device)
@@ -80,7 +80,7 @@ def packed_room(path: Path, trial: Trial, options: Options) -> Room:
     return room
 
 
-def stock_room(model: PreTrainedModel, options: Options) -> Room:
+def stock_room(model: PreTrainedModel, options: HfOptions) -> Room:
     """Estimate the stock cache's bytes for each token, as if every layer had attention."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
@@ -90,7 +90,7 @@ def stock_room(model: PreTrainedModel, options: Options) -> Room:
     return Room(running, step_tokens, usable_bytes(options, model.device), token_bytes)
 
 
-def usable_bytes(options: Options, device: torch.device) -> int:
+def usable_bytes(options: HfOptions, device: torch.device) -> int:
     """Return the free memory, within this worker's share of a CUDA device."""
     if device.type != "cuda":
         return free_bytes(device)
@@ -111,7 +111,7 @@ def _prefill_bytes(path: Path, trial: Trial, context: int, step_tokens: int) -> 
     runner = PackedRunner(path.decoder, path.backend, trial.cache, trial.states, trial.device)
     before = torch.cuda.memory_allocated(trial.device)
     torch.cuda.reset_peak_memory_stats(trial.device)
-    Step(chunks, runner.run(StepPlan.of(chunks, trial.block_size)), path.sampler).commit()
+    SampledStep(chunks, runner.run(StepPlan.of(chunks, trial.block_size)), path.sampler).commit()
     torch.cuda.empty_cache()
     return torch.cuda.max_memory_allocated(trial.device) - before
 
@@ -126,7 +126,7 @@ def count_slots(wanted: int, device: torch.device, free: int, size: int) -> tupl
     return running, max(min(room - running, 2 * wanted), 2)
 
 
-def count_spare_bytes(options: Options, device: torch.device, room: Room, tokens: int) -> int:
+def count_spare_bytes(options: HfOptions, device: torch.device, room: Room, tokens: int) -> int:
     """Return the memory that the caches and a step leave free."""
     spare = room.free_bytes - tokens * room.token_bytes
     if device.type == "cuda":  # The graphs have taken some.
@@ -148,7 +148,7 @@ def count_adapter_bytes(settings: AdapterSettings, device: torch.device, spare: 
 
 
 def count_cache_tokens(
-    options: Options, device: torch.device, room: Room, context: int, asked_context: int | None
+    options: HfOptions, device: torch.device, room: Room, context: int, asked_context: int | None
 ) -> int:
     """Return how many tokens the KV cache should hold. Refuse if memory is too short."""
     free, token_bytes = room.free_bytes, room.token_bytes

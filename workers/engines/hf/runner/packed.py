@@ -6,12 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from corral.workers.engines.hf.attention.cache import KVCache
-from corral.workers.engines.hf.attention.interface import Backend
+from corral.workers.engines.hf.attention.interface import Backend, KVCache
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.models.recurrence import StateCache
-from corral.workers.engines.hf.runner.batch import Batch, Decoder
-from corral.workers.engines.hf.runner.buffers import upload_arrays
+from corral.workers.engines.hf.runner.batch import Decoder, ForwardBatch, upload_arrays
 from corral.workers.engines.hf.scheduling.plan import StepPlan, pad
 
 
@@ -58,7 +56,7 @@ class PackedRunner:
 
     def prepare(
         self, plan: StepPlan, previous: Tensor | None = None, buffer: Tensor | None = None
-    ) -> Batch:
+    ) -> ForwardBatch:
         """Put a step on the device, in `buffer` if one is given."""
         arrays = {
             "token_ids": plan.token_ids,
@@ -77,7 +75,7 @@ class PackedRunner:
             uploaded["token_ids"].index_copy_(0, uploaded["pending_rows"], chosen)
 
         attend = self._backend.prepare(plan, uploaded)
-        self.batch = Batch(plan, uploaded, attend, self.cache, self.states)
+        self.batch = ForwardBatch(plan, uploaded, attend, self.cache, self.states)
         if self._layers:
             adapted = ((adapter, plan.rows(number)) for number, adapter in plan.adapters.items())
             self.batch.lora = self._layers.select(adapted, plan.logit_rows)

@@ -4,7 +4,7 @@ import torch
 
 from corral.protocol.wire import Output
 from corral.workers.engines.hf.runner.packed import Runner
-from corral.workers.engines.hf.runner.step import Step
+from corral.workers.engines.hf.runner.step import SampledStep
 from corral.workers.engines.hf.scheduling.scheduler import Scheduler
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 from corral.workers.sampling.sampler import Sampler
@@ -29,7 +29,7 @@ class Pipeline:
         self._scheduler = scheduler
         self._sampler = sampler
         self._overlaps = overlaps
-        self._launched: Step | None = None
+        self._launched: SampledStep | None = None
 
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, or none while it must wait for the launched one."""
@@ -46,7 +46,7 @@ class Pipeline:
         previous = self._launched.token_ids if self._launched else None
         logits = self.runner.run(self._scheduler.plan(chunks), previous)
         outputs = self._commit()
-        self._launched = Step(chunks, logits, self._sampler)
+        self._launched = SampledStep(chunks, logits, self._sampler)
         return outputs if self._overlaps else self._commit()
 
     def _commit(self) -> list[Output]:

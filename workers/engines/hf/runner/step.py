@@ -5,7 +5,7 @@ from torch import Tensor
 
 from corral.errors import InvalidRequest
 from corral.protocol.wire import Logprob, Output
-from corral.workers.engines.hf.scheduling.choices import Choice, choices_after
+from corral.workers.engines.hf.scheduling.choices import TokenChoice, choices_after
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 from corral.workers.sampling.sampler import Sampler, read_logprob
 from corral.workers.sampling.transfer import Download, upload
@@ -15,7 +15,7 @@ _SCORED_AT_ONCE = 256
 _NOT_NUMBERS = "The model's logits are not numbers. If it runs in float16, try another --dtype."
 
 
-class Step:
+class SampledStep:
     """A step's tokens and log-probabilities, which the device computes and the host reads once.
 
     A token is chosen after every token of a draft, as if the draft were right. Those choices count
@@ -25,7 +25,7 @@ class Step:
     def __init__(self, chunks: list[Chunk], logits: Tensor, sampler: Sampler) -> None:
         """Queue the work. The step before must have been committed."""
         self._chunks = chunks
-        self._choices: list[Choice] = []
+        self._choices: list[TokenChoice] = []
         self._choice_rows: list[int] = []
         self._choice_zero: dict[Chunk, int] = {}
         """The number of a chunk's choice after none of its draft. The others follow it."""

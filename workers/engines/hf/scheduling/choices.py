@@ -9,10 +9,10 @@ import numpy as np
 from corral.errors import InvalidRequest
 from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 from corral.workers.sampling.grammar import Matcher
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 
 
-class Choice(History["array[int]"]):
+class TokenChoice(TokenHistory["array[int]"]):
     """The choice of one token, after these tokens of a sequence."""
 
     fault = ""
@@ -41,11 +41,11 @@ class Choice(History["array[int]"]):
             self._is_complete = matcher.complete
 
 
-def choices_after(chunk: Chunk, vocab_size: int) -> Iterator[Choice]:
+def choices_after(chunk: Chunk, vocab_size: int) -> Iterator[TokenChoice]:
     """Yield the choice of the next token, and those that follow if the draft proves right."""
     sequence = chunk.sequence
     tokens, matcher = sequence.tokens, sequence.matcher
-    choice = Choice(sequence, tokens)
+    choice = TokenChoice(sequence, tokens)
     if matcher:
         choice.constrain(matcher, vocab_size)
     yield choice
@@ -58,7 +58,7 @@ def choices_after(chunk: Chunk, vocab_size: int) -> Iterator[Choice]:
         if choice.fault or guess in sequence.submit.stop_ids:
             return
         tokens = tokens + array("q", [guess])
-        choice = Choice(sequence, tokens)
+        choice = TokenChoice(sequence, tokens)
         if matcher:
             with contextlib.suppress(InvalidRequest):  # `constrain` meets it again.
                 if not matcher.try_consume(guess):

@@ -11,7 +11,7 @@ from corral.workers.engines.hf.scheduling.blocks import BlockPool
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence
 from corral.workers.engines.hf.scheduling.slots import StateSlots
-from corral.workers.queue import FairQueue
+from corral.workers.fair_queue import FairQueue
 
 # A chat's next turn repeats its prompt, but perhaps not the opening of the answer at its end.
 _GENERATION_PROMPT_TOKENS = 8

@@ -9,10 +9,10 @@ from corral.protocol.wire import Logprob, Output, Submit
 from corral.workers.engines.hf.scheduling.drafting import PromptLookup
 from corral.workers.engines.hf.vision.prompt import PromptImages
 from corral.workers.sampling.grammar import Matcher
-from corral.workers.sampling.history import History
+from corral.workers.sampling.history import TokenHistory
 
 
-class Sequence(History["array[int]"]):
+class Sequence(TokenHistory["array[int]"]):
     """A sequence in the HF engine: its tokens, its cache blocks and what it has reported."""
 
     def __init__(

@@ -5,7 +5,7 @@ import asyncio
 from cachetools import LRUCache
 
 from corral.protocol.wire import Image, Submit
-from corral.runtime.turns import FairSemaphore
+from corral.runtime.fair_semaphore import FairSemaphore
 from corral.workers.engines.hf.thread import TensorThread
 from corral.workers.engines.hf.vision.encoder import VisionEncoder
 from corral.workers.engines.hf.vision.prompt import EncodedImage, PromptImages

@@ -1,4 +1,4 @@
-"""Log-probabilities as OpenAI's APIs write them."""
+"""Usage and log-probabilities, as OpenAI's APIs write them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
@@ -8,10 +8,33 @@ from pydantic import Field
 from corral.errors import InvalidRequest
 from corral.gateway.http.bodies import Int
 from corral.gateway.output.delta import ScoredToken
+from corral.gateway.output.stream import Usage
 from corral.model.tokenizer import Tokenizer
 from corral.settings import Limits
 
 Alternatives = Annotated[Int, Field(ge=0)]
+
+
+def usage_body(usage: Usage) -> dict[str, Any]:
+    """Return usage as completions and `/v1/choose` write it."""
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+def response_usage_body(usage: Usage) -> dict[str, Any]:
+    """Return usage as responses and batches write it."""
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }
 
 
 def alternatives(top_logprobs: int, limits: Limits, *, asked: bool, how: str) -> int | None:

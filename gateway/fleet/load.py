@@ -1,15 +1,44 @@
-"""Remembers each model's load and latency over the last half hour, for plots."""
+"""Reports each model's load: now as Prometheus gauges, and over the last half hour for plots."""
 
 import asyncio
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 import numpy as np
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 from typing_extensions import TypedDict
 
 from corral.gateway.fleet.fleet import Fleet
 
 _SAMPLE_SECONDS, _SAMPLES_IN_A_STEP, _STEPS = 1, 5, 360
+
+
+class FleetGauges(Collector):
+    """Reads the fleet at each scrape."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = GaugeMetricFamily("corral_workers", "Ready workers.", labels=["model"])
+        running = GaugeMetricFamily(
+            "corral_running", "Sequences being generated.", labels=["model"]
+        )
+        waiting = GaugeMetricFamily(
+            "corral_waiting", "Sequences in workers' queues.", labels=["model"]
+        )
+        for pool in self._fleet.pools():
+            workers.add_metric([pool.name], len(self._fleet.ready_links(pool)))
+            for gauge, sequences in zip((running, waiting), self._fleet.load(pool), strict=True):
+                gauge.add_metric([pool.name], sequences)
+        yield from (workers, running, waiting)
+        yield GaugeMetricFamily(
+            "corral_cluster_file_errors",
+            "Errors that keep the cluster file, or some of its models, from being in force.",
+            len(self._fleet.file_errors),
+        )
 
 
 class Point(TypedDict):
@@ -26,7 +55,7 @@ class Point(TypedDict):
     first_token_p95: float | None
 
 
-class History:
+class LoadHistory:
     """One gateway's recent points. They are lost when it stops; Prometheus keeps longer ones."""
 
     def __init__(self, fleet: Fleet) -> None:

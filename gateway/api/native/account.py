@@ -1,10 +1,13 @@
-"""Who has used how much."""
+"""Tells callers who they are to the gateway, and who has used how much."""
 
 import contextlib
 import re
+from dataclasses import asdict
 from datetime import UTC, date, datetime, timedelta
+from typing import Any
 
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest, StoreUnavailable, quote
 from corral.gateway.accounts.usage import read_usage
@@ -18,6 +21,36 @@ _AGO = re.compile(r"(\d{1,6}) ?([mhdw])")
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _NAMED = {"today": "0d", "yesterday": "1d"}
 _UNIX_TIME = re.compile(r"\d{9,11}(\.\d+)?|0")
+
+
+class Me(TypedDict):
+    key: str | None
+    """The name of the caller's key, or null at a gateway without keys."""
+    admin: bool
+    models: list[str] | None
+    """The models that the key is limited to, or null if it may use all."""
+    requests: str | None
+    """The key's quota of requests, such as `60/minute`."""
+    tokens: str | None
+    request_limits: dict[str, Any]
+    """The limits on a request, under the names of their flags."""
+
+
+@router.get("/me")
+async def me(context: Context) -> Me:
+    """Describe the caller's key, and the limits on its requests."""
+    key, settings = context.key, context.services.settings
+    limits = asdict(settings.limits)
+    limits["max_buffered_bytes"] = settings.max_buffered_bytes
+    limits["body_timeout"] = settings.body_timeout
+    return Me(
+        key=key.name if key else None,
+        admin=bool(key and key.admin),
+        models=key.models if key else None,
+        requests=key.requests if key else None,
+        tokens=key.tokens if key else None,
+        request_limits=limits,
+    )
 
 
 @router.get("/usage")
