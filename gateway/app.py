@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
-from corral.gateway.api.native import choose, counting, rerank, status, tokens
+from corral.gateway.api.native import account, choose, counting, rerank, status, tokens
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.background import BackgroundResponses

@@ -96,6 +96,12 @@ def test_without_a_token_browsers_and_networks_are_kept_out(stack):
     assert result.returncode == 2 and "CORRAL_CLUSTER_TOKEN" in result.stderr
 
 
+def test_a_process_of_an_older_release_is_told_to_upgrade(stack):
+    for method, path in [("GET", "/v1/snapshot"), ("PUT", "/v1/workers/w-1")]:
+        reply = httpx.request(method, stack.controller + path)
+        assert reply.status_code == 403 and "Upgrade this process" in reply.text
+
+
 @pytest.mark.slow
 def test_parts_start_in_any_order_and_outlive_the_controller(tiny):
     port, env = free_port(), {"CORRAL_CLUSTER_TOKEN": "secret"}

@@ -9,7 +9,7 @@ import yaml
 from corral.cli import app
 from corral.deploy import declarations
 from corral.deploy.cluster_file import read_cluster_file
-from corral.deploy.local.plans import plans_of_file
+from corral.deploy.local.plans import Planner
 from corral.deploy.serve_config import applications
 from corral.errors import SetupError
 from corral.settings import EngineSettings
@@ -28,7 +28,8 @@ def plan(tmp_path, monkeypatch):
         (tmp_path / "fleet.yaml").write_text(yaml.safe_dump({"models": list(sections)}))
         plan.cluster = read_cluster_file(tmp_path / "fleet.yaml")
         running = {each.name: each for each in running}
-        return asyncio.run(plans_of_file(plan.cluster.models, flags, None, running))
+        plans, _ = asyncio.run(Planner(flags).plan(plan.cluster.models, None, running))
+        return plans
 
     plan.reads = 0
     monkeypatch.setattr(declarations, "_describe", describe)

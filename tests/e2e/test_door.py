@@ -17,7 +17,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from corral.controller.app import create_app as create_controller
-from corral.controller.store import MemoryStore
+from corral.controller.backends import MemoryBackend
+from corral.controller.store import Store
 from corral.errors import OriginForbidden
 from corral.gateway.app import create_app
 from corral.gateway.generation.services import Services
@@ -76,7 +77,7 @@ def routes():
     engine = ScriptedEngine(models.profile(models.SMOL), 100)
     return {
         "gateway": routes_of(create_app(Services(GatewaySettings()))),
-        "controller": routes_of(create_controller(MemoryStore())),
+        "controller": routes_of(create_controller(Store(MemoryBackend()))),
         "worker": routes_of(LinkServer("w", engine, WorkerSettings()).app),
         "ui": ui_routes(),
     }

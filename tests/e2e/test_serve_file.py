@@ -34,6 +34,9 @@ class Served(FleetApi):
         super().__init__(process.wait_for(r"ready at (\S+)/v1")[1], "m")
         self.process, self.path = process, path
 
+    def file_errors(self):
+        return self.http.get("/status").json()["file_errors"]
+
     def save(self, *sections, text=None, **more):
         """Save the file, and return what was logged until it was applied or refused."""
         start = len(self.process.output)
@@ -98,6 +101,40 @@ def test_saving_changes_the_fleet_with_no_failed_request(tmp_path):
         unloadable = SYNTHETIC | {"name": "bad", "quantize": "int8"}
         assert "bad failed to load: --quantize is for" in api.save(updated, unloadable)
         assert api.names() == ["m"] and api.worker_ids() == second
+        wait_until(lambda: "refused: bad failed to load" in str(api.file_errors()))
+        assert "\ncorral_cluster_file_errors 1.0" in api.http.get("/metrics").text
+        shown = run("status", f"--url={api.url}", "--api-key=unused").stdout
+        assert "The last save of the cluster file was refused" in shown
+        api.save(updated)
+        wait_until(lambda: not api.file_errors())
+
+
+def test_at_the_start_a_broken_model_does_not_stop_the_others(tmp_path):
+    unreadable = SYNTHETIC | {"model": "./late", "name": "late"}
+    unloadable = SYNTHETIC | {"name": "bad", "quantize": "int8"}
+    with served_file(tmp_path, unreadable, unloadable, SYNTHETIC) as api:
+        assert "/v1 with m\n" in api.process.output
+        assert api.say(max_tokens=5)[0] == recited(5)
+        (error,) = wait_until(api.file_errors)
+        assert error.startswith("late cannot be served")
+        wait_until(lambda: "bad failed to load: --quantize" in api.http.get("/status").text)
+
+        # Neither holds up a change of the others.
+        assert "Applied" in api.save(unreadable, unloadable, SYNTHETIC | {"name": ["m", "more"]})
+        (tmp_path / "late").symlink_to(damaged_model(tmp_path))
+        api.save(unreadable, SYNTHETIC)
+        wait_until(lambda: api.names() == ["late", "m"] and not api.file_errors())
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({"model": "./gone"}, "m cannot be served"), ({"quantize": "int8"}, "m failed to load")],
+)
+def test_with_no_model_that_works_it_does_not_start(tmp_path, keys, words):
+    write(path := tmp_path / "fleet.yaml", [SYNTHETIC | keys])
+    flags = "--port=0", "--no-ui"
+    with Process("serve", path, *flags, env={"TEAM_KEY": "k"}, program=Forked) as process:
+        assert process.popen.wait(120) == 2 and words in process.output
 
 
 def test_without_room_for_both_the_old_worker_stops_first_and_requests_wait(tmp_path):
