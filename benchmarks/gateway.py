@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 
 import psutil
 
@@ -12,12 +13,18 @@ from harness.processes import cpu_seconds
 
 INTERVAL = 0.02
 PACE = f"--token-interval={INTERVAL}"
+WITHOUT_DIRECT_WRITES = [
+    sys.executable,
+    "-c",
+    "from corral.cli import main; from corral.gateway.http.sse import EventStream; "
+    "EventStream._write_directly = None; main()",
+]
 
 
 @contextlib.contextmanager
-def corral_gateway(*worker_flags):
+def corral_gateway(*worker_flags, program=None):
     with Cluster() as cluster:
-        api = cluster.gateway()
+        api = cluster.gateway(program=program)
         ready(api, cluster.worker(*worker_flags))
         yield api
 
@@ -63,6 +70,8 @@ def main():
         print(f"gateway memory, one model, idle: {megabytes(corral):.0f} MB")
         compare("a token", per_token, corral, router, "vllm-router")
         compare("a request", per_request, corral, router, "vllm-router")
+        with corral_gateway(PACE, program=WITHOUT_DIRECT_WRITES) as plain:
+            compare("a token", per_token, corral, plain, "without direct writes")
 
 
 if __name__ == "__main__":

@@ -95,3 +95,14 @@ groups:
           remedy: >-
             Read the cause in the gateway's log. Check that the server at --database runs, or for
             SQLite, that its disk has room and may be written.
+
+      - alert: CorralClusterFileRefused
+        expr: max(corral_cluster_file_errors) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The cluster file is not wholly in force.
+          remedy: >-
+            Run `corral status` with an operator's key, which shows the error. Mend the file and
+            save it again.

@@ -214,6 +214,10 @@ CASES = {
         {"corral_resumes_total{}": "0+1x30"},
         [("ManyResumes", {}, "Answers keep moving to other workers, because their own are lost.")],
     ),
+    "a save was refused": (
+        {"corral_cluster_file_errors{}": "0x20 1x10"},
+        [("ClusterFileRefused", {}, "The cluster file is not wholly in force.")],
+    ),
     "the database is away": (
         {"corral_database_up{}": "1x25 0x4"},
         [

@@ -1,5 +1,6 @@
 """A key's life at a real gateway: its role, a new secret, and its end."""
 
+import httpx
 import pytest
 
 from corral.gateway.accounts.key_editing import add_key, remove_key
@@ -105,6 +106,16 @@ def test_only_operators_remove_models_and_read_metrics(gateway):
     assert rights(api, "bob") == rights(several, "one") == (403, 403)
     assert rights(api, "eye") == (200, 403)
     assert rights(api, "boss") == rights(api, "shared") == (200, 409)  # It still has a worker.
+
+
+def test_only_operators_see_why_the_cluster_file_was_refused(gateway, cluster):
+    def errors(key):
+        httpx.put(f"{cluster.urls[0]}/v2/reports/d", json={"id": "d", "file_errors": ["/srv/x"]})
+        return Api(api.url, key=key).http.get("/status").json()["file_errors"]
+
+    api = gateway()
+    wait_until(lambda: errors("boss") == ["/srv/x"])
+    assert errors("bob") == ["The cluster file has an error. An operator's key shows it."]
 
 
 def test_streams_and_known_keys_go_on_while_thousands_of_keys_are_read(gateway, keys):

@@ -22,6 +22,7 @@ from tests.webui.browsing import (
     send,
     set_up,
     submit,
+    ui_for,
 )
 
 pytestmark = pytest.mark.slow
@@ -71,6 +72,12 @@ def test_requests_that_wait_for_a_load_are_in_the_history(stack):
         wait_until(lambda: most_waiting() == 2)
         stack.add("m", models.profile(models.SMOL))
         assert [answer.result()[0] for answer in answers] == ["Hello there"] * 2
+
+
+def test_fleet_shows_a_refused_save_as_text(stack, visit):
+    with declared(stack, ["The save was refused: <b>line 2</b>"]), ui_for(stack.url) as ui:
+        open_tab(page := visit(ui.page), "Fleet")
+        expect(page.locator("#fleet")).to_contain_text("The save was refused: <b>line 2</b>")
 
 
 # Stands in for the server, with half an hour of points that move on at each refresh.

@@ -22,7 +22,7 @@ ACME = Adapter("acme", "/adapters/acme", "digest")
 
 
 @contextlib.contextmanager
-def declared(stack):
+def declared(stack, file_errors=()):
     """Declares the model `m`, on demand, with the adapter `acme`."""
     profile, done = models.profile(models.SMOL), threading.Event()
     entries = models_of(["m"], [ACME], ModelInfo("m", profile.revision, 8192, 0, on_demand=True))
@@ -30,7 +30,7 @@ def declared(stack):
     async def report():
         async with contextlib.aclosing(ControllerClient(stack.controller)) as controller:
             while not done.is_set():
-                await controller.report(Report("file", entries), [profile])
+                await controller.report(Report("file", entries, {}, list(file_errors)), [profile])
                 await asyncio.to_thread(done.wait, 1)
 
     with ThreadPoolExecutor() as pool:
