@@ -1,5 +1,6 @@
 """The settings of workers and gateways. Each field is a flag and an environment variable."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -317,6 +318,14 @@ class GatewaySettings:
 
 def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+def json_or_text(text: str) -> Any:
+    """Return the value that a text spells in JSON, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def flat_fields(kind: Any) -> Iterator[Field[Any]]:

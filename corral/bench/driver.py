@@ -98,7 +98,8 @@ async def drive(client: GatewayClient, work: Workload, record: Callable[[Sample]
         messages = []
         for turn, question in enumerate(questions):
             messages.append({"role": "user", "content": question})
-            sample, answer = await _ask(client, work.body(messages), Sample(turn), due)
+            sample = Sample(turn)
+            answer = await _ask(client, work.body(messages), sample, due)
             record(sample)
             if sample.error:
                 return
@@ -122,10 +123,8 @@ async def drive(client: GatewayClient, work: Workload, record: Callable[[Sample]
             group.create_task(chat(questions, min(due, time.perf_counter())))
 
 
-async def _ask(
-    client: GatewayClient, body: dict[str, Any], sample: Sample, due: float
-) -> tuple[Sample, str]:
-    """Send one request, and return its filled-in sample and its answer."""
+async def _ask(client: GatewayClient, body: dict[str, Any], sample: Sample, due: float) -> str:
+    """Send one request, fill in its sample, and return its answer."""
     pieces, finished = [], False
     try:
         with contextlib.suppress(StreamCut):  # Not every server closes a stream with [DONE].
@@ -149,7 +148,7 @@ async def _ask(
         sample.error = first_line(_cause(error, client))[:200]
     except (ValueError, LookupError, TypeError, AttributeError):
         sample.error = _NOT_CHUNKS
-    return sample, "".join(pieces)
+    return "".join(pieces)
 
 
 def _cause(error: CorralError, client: GatewayClient) -> str:

@@ -27,7 +27,7 @@ from corral.cli import (
     usage,
 )
 from corral.cli.flags import register
-from corral.cli.printing import show
+from corral.cli.printing import note, show
 from corral.cli.terminal import set_up_output
 from corral.errors import CorralError
 from corral.runtime.child import exit_with_parent, tell_parent
@@ -92,7 +92,7 @@ def main() -> NoReturn:
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        show(f"Error: {error}", file=sys.stderr)
+        note(f"Error: {error}")
         tell_parent("error", str(error))
         code = 2
     except* SystemExit as exits:

@@ -117,8 +117,7 @@ def _print_table(report: dict[str, Any]) -> None:
         rows |= {f"to first token, turn {turn}": row for turn, row in enumerate(by_turn, 1)}
     if header := report["first_token_ms"]:
         show(f"\n{'milliseconds':<30}" + "".join(f"{name:>10}" for name in header))
-    for label, row in rows.items():
-        if header:
+        for label, row in rows.items():
             cells = [f"{row[name]:,.1f}" if row else "-" for name in header]
             show(f"{label:<30}" + "".join(f"{cell:>10}" for cell in cells))
     if count := report["requests_without_usage"]:

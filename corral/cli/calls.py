@@ -8,9 +8,12 @@ from corral.client.gateway import Body, GatewayClient, takes_requests
 from corral.errors import SetupError
 
 
-def client_for(url: str, api_key: str | None) -> GatewayClient:
+def client_for(
+    url: str, api_key: str | None, silence_seconds: float | None = None
+) -> GatewayClient:
     """Return the client that a command's --url and --api-key describe."""
-    return GatewayClient(gateway_root(url), check_key(api_key), use_proxy=True)
+    root, key = gateway_root(url), check_key(api_key)
+    return GatewayClient(root, key, use_proxy=True, silence_seconds=silence_seconds)
 
 
 def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:

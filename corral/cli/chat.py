@@ -6,13 +6,14 @@ import mimetypes
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
-from corral.cli.printing import show, show_data
+from corral.cli.printing import note, show, show_data
 from corral.errors import CorralError, SetupError
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def _converse(session: "_Chat") -> None:
             if line.strip() in ("/exit", "/quit"):
                 return
             if line.strip() == "/clear":
-                session.clear()
+                session.turns.clear()
             elif line.strip():
                 session.ask(line)
         except KeyboardInterrupt:
@@ -87,31 +88,19 @@ def _converse(session: "_Chat") -> None:
         except EOFError:
             return
         except CorralError as error:
-            show(f"Error: {error}", file=sys.stderr)
+            note(f"Error: {error}")
 
 
+@dataclass
 class _Chat:
     """One conversation in the terminal."""
 
-    def __init__(
-        self,
-        client: "GatewayClient",
-        request: dict[str, Any],
-        system: str | None,
-        images: list[dict[str, Any]],
-        stream: bool,
-    ) -> None:
-        self._client = client
-        self._request = request
-        self._stream = stream
-        self._images = images
-        self._opening: list[dict[str, Any]] = (
-            [{"role": "system", "content": system}] if system else []
-        )
-        self.clear()
-
-    def clear(self) -> None:
-        self._messages = self._opening
+    client: "GatewayClient"
+    request: dict[str, Any]
+    system: str | None
+    images: list[dict[str, Any]]
+    stream: bool
+    turns: list[dict[str, Any]] = field(default_factory=list)
 
     def ask(self, question: str) -> None:
         """Print the answer. As much of it as was printed becomes part of the conversation."""
@@ -119,31 +108,32 @@ class _Chat:
 
     async def _ask(self, question: str) -> None:
         content: str | list[dict[str, Any]] = question
-        if self._images and self._messages == self._opening:
-            content = [*self._images, {"type": "text", "text": question}]
-        messages = [*self._messages, {"role": "user", "content": content}]
+        if self.images and not self.turns:
+            content = [*self.images, {"type": "text", "text": question}]
+        asked = {"role": "user", "content": content}
+        opening = [{"role": "system", "content": self.system}] if self.system else []
         answer, finish = "", None
         try:
-            body = {**self._request, "messages": messages}
-            async with self._client, aclosing(self._pieces(body)) as pieces:
+            body = {**self.request, "messages": [*opening, *self.turns, asked]}
+            async with self.client, aclosing(self._pieces(body)) as pieces:
                 async for text, finish in pieces:  # noqa: B007 (the last one is used below)
                     answer += text
                     show_data(text)
         finally:
             if answer or finish:
                 show_data("\n")
-                self._messages = [*messages, {"role": "assistant", "content": answer}]
+                self.turns += [asked, {"role": "assistant", "content": answer}]
         if finish == "length":
-            show("(The answer was cut at the token limit.)", file=sys.stderr)
+            note("(The answer was cut at the token limit.)")
 
     async def _pieces(self, body: dict[str, Any]) -> AsyncGenerator[tuple[str, str | None]]:
         """Yield the answer's text as it comes, each piece with the finish reason so far."""
         path = "/v1/chat/completions"
-        if not self._stream:
-            (choice,) = (await self._client.call(path, body))["choices"]
+        if not self.stream:
+            (choice,) = (await self.client.call(path, body))["choices"]
             yield choice["message"].get("content") or "", choice["finish_reason"]
             return
-        async with aclosing(self._client.stream(path, body | {"stream": True})) as chunks:
+        async with aclosing(self.client.stream(path, body | {"stream": True})) as chunks:
             async for chunk in chunks:
                 (choice,) = chunk["choices"]
                 yield choice["delta"].get("content") or "", choice["finish_reason"]

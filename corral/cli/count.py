@@ -18,7 +18,7 @@ from corral.cli.files import (
     read_file,
 )
 from corral.cli.flags import ApiKey
-from corral.cli.printing import show, show_json
+from corral.cli.printing import note, show, show_json
 from corral.errors import CorralError, SetupError
 from corral.records import Record, RecordError, read_records
 from corral.records.inputs import in_batches, locate
@@ -66,7 +66,7 @@ def count(
             contents.append((name, records))
     if not contents:
         raise typer.Exit(2)
-    counter: Counter = (
+    counter = (
         RemoteCounter(client_for(url, api_key), model)
         if url
         else LocalCounter.open(model or DEFAULT_MODEL, profile)
@@ -89,7 +89,7 @@ def count(
             show(*_table(rows))
             show(f"\n{len(rows) - over} of {len(rows)} fit in {limit} tokens of {counter.model}.")
     if errors:
-        show(f"{len(errors)} of {len(files)} files could not be counted.", file=sys.stderr)
+        note(f"{len(errors)} of {len(files)} files could not be counted.")
     raise typer.Exit(2 if errors else 1 if over else 0)
 
 
@@ -99,7 +99,7 @@ def _noting(errors: list[RecordError]) -> Iterator[None]:
     try:
         yield
     except RecordError as error:
-        show(f"Error: {error}", file=sys.stderr)
+        note(f"Error: {error}")
         errors.append(error)
 
 
@@ -107,7 +107,7 @@ def _rows(
     counter: "Counter", name: str, records: list[Record], limit: int, plain: bool
 ) -> list[dict[str, Any]]:
     if uncounted := dict.fromkeys(field for record in records for field in record.uncounted):
-        show(f"{name}: not counted: {', '.join(uncounted)}", file=sys.stderr)
+        note(f"{name}: not counted: {', '.join(uncounted)}")
     counts = _counts(counter, name, records, plain)
     if sys.stderr.isatty():
         console = Console(stderr=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from corral.cli.calls import call
 from corral.client.gateway import GatewayClient
@@ -11,18 +11,6 @@ from corral.settings import GatewaySettings, Limits, ProfileSettings
 
 if TYPE_CHECKING:
     from corral.gateway.prompt.model import Model
-
-
-class Counter(Protocol):
-    """Counts the tokens of inputs for one model."""
-
-    model: str
-    context_length: int
-    has_template: bool
-
-    def count(self, inputs: list[Any]) -> list[int]: ...
-
-    def close(self) -> None: ...
 
 
 class RemoteCounter:
@@ -82,3 +70,6 @@ class LocalCounter:
     def close(self) -> None:
         self._loop.run(self._services.aclose())
         self._loop.close()
+
+
+Counter = RemoteCounter | LocalCounter

@@ -140,14 +140,11 @@ def _flags(settings: Any) -> Iterator[inspect.Parameter]:
             yield from _flags(field.type)
             continue
         kind, flag = get_args(field.type)
+        vllm_names = [theirs for theirs, ours in vllm_flags.RENAMED.items() if ours == field.name]
         option = typer.Option(
             flag_name(field.name),
             *flag.aliases,
-            *(
-                flag_name(theirs)
-                for theirs, ours in vllm_flags.RENAMED.items()
-                if ours == field.name
-            ),
+            *map(flag_name, vllm_names),
             case_sensitive=False,
             help=flag.help,
             min=flag.minimum,

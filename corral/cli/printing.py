@@ -6,7 +6,6 @@ Commands print through this module alone, since most of what they show was writt
 import json
 import re
 import sys
-from typing import TextIO
 
 # All control characters but the tab and the line break. Every escape sequence begins with one.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,9 +24,14 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
-def show(*lines: str, file: TextIO | None = None, flush: bool = False) -> None:
+def show(*lines: str) -> None:
     """Print lines for a person. A pipe may end in a terminal too, so it gets the same."""
-    print(*map(harmless, lines), sep="\n", file=file, flush=flush)
+    print(*map(harmless, lines), sep="\n")  # noqa: T201
+
+
+def note(line: str) -> None:
+    """Print a line for a person on standard error."""
+    print(harmless(line), file=sys.stderr, flush=True)  # noqa: T201
 
 
 def show_data(text: str) -> None:

@@ -1,8 +1,10 @@
 """A model's files, from the Hugging Face hub or a folder."""
 
+import contextlib
 import json
 import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,16 +93,23 @@ class Checkpoint:
             raise SetupError(f"{name} of {self.model} does not hold a list of JSON objects.")
         return content
 
-    def explain_load_failure(self, part: str, error: Exception) -> SetupError:
+    @contextlib.contextmanager
+    def explaining_failures(self, part: str) -> Iterator[None]:
         """Turn an error from loading a part of the checkpoint into a message for the user."""
-        if "trust_remote_code" in str(error):
-            return self.untrusted_code_refusal()
-        if "pip install kernels" in str(error) and sys.modules.get("kernels", ...) is None:
-            return SetupError(
-                f"{self.model} needs kernels that are code from the hub. "
-                "If you trust that code, pass --trust-remote-code."
-            )
-        return SetupError(f"Cannot load the {part} of {self.model}: {first_line(error)}")
+        try:
+            yield
+        except SetupError:
+            raise
+        except Exception as error:  # Models, file formats and devices each fail in their own ways.
+            if "trust_remote_code" in str(error):
+                raise self.untrusted_code_refusal() from error
+            if "pip install kernels" in str(error) and sys.modules.get("kernels", ...) is None:
+                raise SetupError(
+                    f"{self.model} needs kernels that are code from the hub. "
+                    "If you trust that code, pass --trust-remote-code."
+                ) from error
+            reason = first_line(error)
+            raise SetupError(f"Cannot load the {part} of {self.model}: {reason}") from error
 
     def untrusted_code_refusal(self) -> SetupError:
         """Return the error for a model that needs its own code, which may not be run."""

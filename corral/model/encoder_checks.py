@@ -1,7 +1,5 @@
 """Refuses an embedder or a reranker whose results would not be those of sentence-transformers."""
 
-from typing import NamedTuple
-
 from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import has_several_labels, is_classifier, stated_text_config
@@ -32,13 +30,6 @@ _VLLM_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 _VLLM_OUTPUTS = {"embedding": "last_hidden_state", "rerank": "logits"}
 _VLLM_BIDIRECTIONAL = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 _LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
-
-
-class VllmPooling(NamedTuple):
-    """How vLLM must pool an embedding. It finds the dense layers by itself."""
-
-    pooling_type: str
-    normalizes: bool
 
 
 def check_encoder(checkpoint: Checkpoint, profile: Profile) -> None:
@@ -73,13 +64,15 @@ def check_for_vllm(checkpoint: Checkpoint, profile: Profile) -> None:
         )
 
 
-def vllm_pooling(checkpoint: Checkpoint) -> VllmPooling:
-    """Return the pooling of an embedder that `check_for_vllm` has passed."""
+def vllm_pooler_config(checkpoint: Checkpoint) -> dict[str, object]:
+    """Return how vLLM must pool for an embedder that `check_for_vllm` has passed.
+
+    It finds the dense layers by itself.
+    """
     modules = read_modules(checkpoint)
-    if not modules:
-        return VllmPooling("MEAN", normalizes=False)
-    (mode,) = _pooling_modes(modules[1])
-    return VllmPooling(_VLLM_POOLING[mode], normalizes=modules[-1].name == "Normalize")
+    (mode,) = _pooling_modes(modules[1]) if modules else ["mean"]
+    normalizes = bool(modules) and modules[-1].name == "Normalize"
+    return {"seq_pooling_type": _VLLM_POOLING[mode], "use_activation": normalizes}
 
 
 def _fault_in_input(checkpoint: Checkpoint) -> str | None:

@@ -13,7 +13,7 @@ from corral.model import hub
 from corral.model.checkpoint import Checkpoint
 from corral.model.weights import find_weights
 from corral.protocol.profile import Profile
-from corral.settings import EngineSettings
+from corral.settings import EngineSettings, json_or_text
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _WEIGHT_ENDINGS = (".safetensors", ".bin")
@@ -82,15 +82,8 @@ def engine_sources(settings: EngineSettings) -> dict[str, str]:
         key = key.strip().lstrip("-").replace("-", "_")
         value = value.strip()
         if key.partition(".")[0] in _ARGUMENTS_THAT_CHANGE_ANSWERS and value not in _USUAL_VALUES:
-            sources[f"--engine-arg {key}"] = digest(_parsed(value))  # A value may hold a path.
+            sources[f"--engine-arg {key}"] = digest(json_or_text(value))  # It may hold a path.
     return sources
-
-
-def _parsed(value: str) -> object:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value
 
 
 def _weight_names(checkpoint: Checkpoint) -> set[str]:

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -95,7 +95,7 @@ class Tokenizer:
     def _encode_whole(self, text: str) -> list[int]:
         if _BREAK in text:
             return encode_with(self._escape_aware_backend, text)
-        return self._words.encode(text) if self._words else encode_with(self._backend, text)
+        return encode_with(self._backend, text) if self._words is None else self._words.encode(text)
 
     def encode_prompt_in_parts(self, text: str) -> Iterator[list[int]]:
         """Encode a raw prompt, with a BOS if the tokenizer adds one and the text has none."""
@@ -177,8 +177,8 @@ def joined(parts: Iterable[list[int]]) -> list[int]:
     return functools.reduce(operator.iadd, parts, [])
 
 
-def count_shared(first: list[int], second: list[int]) -> int:
-    """Return how many ids two lists have in common at their start."""
+def count_shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return how many items two lists have in common at their start."""
     for place, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return place

@@ -1,7 +1,7 @@
 """Loads a checkpoint's tokenizer with transformers, and corrects it where that goes wrong."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
@@ -30,23 +30,15 @@ _TEKKEN_PATTERN = "|".join(
 )
 
 
-class LoadedTokenizer(NamedTuple):
-    """A tokenizer of transformers that has a backend from `tokenizers`."""
+def read_tokenizer(
+    checkpoint: Checkpoint, settings: ProfileSettings
+) -> tuple[Any, dict[str, bytes]]:
+    """Return the checkpoint's tokenizer, with the ids that its model was trained on.
 
-    tokenizer: Any
-    sources: dict[str, bytes]
-    """What decides its ids besides the usual files. It becomes part of the revision."""
-
-
-def read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedTokenizer:
-    """Return the checkpoint's tokenizer, with the ids that its model was trained on."""
-    try:
-        loaded = _load(checkpoint, settings)
-    except SetupError:
-        raise
-    except Exception as error:  # Each of its many formats fails in a way of its own.
-        raise checkpoint.explain_load_failure("tokenizer", error) from error
-    tokenizer = loaded.tokenizer
+    Also return what decides those ids besides the usual files. It becomes part of the revision.
+    """
+    with checkpoint.explaining_failures("tokenizer"):
+        tokenizer, sources = _load(checkpoint, settings)
     # Without its files, transformers makes up a tokenizer that knows only special tokens.
     has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder)
     if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
@@ -58,16 +50,16 @@ def read_tokenizer(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedT
     if _is_tekken_with_wrong_pattern(checkpoint, tokenizer.backend_tokenizer):
         split = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), behavior="isolated")
         tokenizer.backend_tokenizer.pre_tokenizer[0] = split
-        return LoadedTokenizer(tokenizer, {"split pattern": _TEKKEN_PATTERN.encode()})
-    return loaded
+        sources = {"split pattern": _TEKKEN_PATTERN.encode()}
+    return tokenizer, sources
 
 
-def _load(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedTokenizer:
+def _load(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[Any, dict[str, bytes]]:
     if ranks_file := tiktoken_conversion.find_ranks_file(checkpoint):
         if tiktoken_conversion.own_class(checkpoint):
             tokenizer, pattern = tiktoken_conversion.convert(checkpoint, settings, ranks_file)
             sources = {ranks_file.name: ranks_file.read_bytes(), "split pattern": pattern.encode()}
-            return LoadedTokenizer(tokenizer, sources)
+            return tokenizer, sources
         log.warning(
             "%s does not say how %s splits a text into words, so transformers' default pattern is "
             "used. If the model was trained with another, add its tokenizer.json.",
@@ -82,7 +74,7 @@ def _load(checkpoint: Checkpoint, settings: ProfileSettings) -> LoadedTokenizer:
         mistral_format=False,
         **({} if fix else {"fix_mistral_regex": False}),
     )
-    return LoadedTokenizer(tokenizer, {})
+    return tokenizer, {}
 
 
 def _lowercase_first(backend: Any) -> None:

@@ -43,24 +43,19 @@ def encode_with(backend: Tokenizer, text: str) -> list[int]:
     return list(map(_SHARED_IDS.setdefault, ids, ids))
 
 
-class WordCache:
-    """Encodes text word by word, for a tokenizer that `keeps_words_apart`. It is thread-safe."""
+class WordCache(dict[str, tuple[int, ...]]):
+    """Encodes text word by word, for a tokenizer that `keeps_words_apart`. It is thread-safe.
+
+    It holds each word's tokens after a space. A word is tokenized when it is first looked up.
+    """
 
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
-        self._words = _Words(backend)
 
     def encode(self, text: str) -> list[int]:
         first, *words = _WORD_GAP.split(text) if _SECOND_SPACE.search(text) else text.split(" ")
         ids = encode_with(self._backend, first)
-        return functools.reduce(operator.iadd, map(self._words.__getitem__, words), ids)
-
-
-class _Words(dict[str, tuple[int, ...]]):
-    """Each word's tokens after a space. A word is tokenized when it is first looked up."""
-
-    def __init__(self, backend: Tokenizer) -> None:
-        self._backend = backend
+        return functools.reduce(operator.iadd, map(self.__getitem__, words), ids)
 
     def __missing__(self, word: str) -> tuple[int, ...]:
         ids = tuple(encode_with(self._backend, f" {word}"))

@@ -56,8 +56,3 @@ class FreeNames:
         self._last_numbers[name.casefold()] = number
         self._taken.add(candidate.casefold())
         return candidate
-
-
-def free_name(name: str, taken: Iterable[str]) -> str:
-    """Return `name`, or if that is taken in any case, the first free of `name_2`, `name_3`..."""
-    return FreeNames(taken).take(name)

@@ -69,13 +69,13 @@ class Record:
             "add_generation_prompt": not finished,
         }
 
-    def opening(self, width: int = 40) -> str:
+    def opening(self) -> str:
         """Return the record's first words, by which a person can find it."""
         asked = (m.get("content") for m in self.messages or () if m.get("role") == "user")
         text = self.text if self.text is not None else next(asked, "")
         words = " ".join(text[:1000].split()) if isinstance(text, str) else ""
         words = "".join(filter(str.isprintable, words))
-        return words if len(words) <= width else f"{words[: width - 1]}…"
+        return words if len(words) <= 40 else f"{words[:39]}…"
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,7 @@ def standard_name(name: str) -> str | None:
 
 
 def is_conversation(value: Any) -> bool:
-    return (
-        bool(value)
-        and isinstance(value, list)
-        and all(isinstance(m, dict) and "role" in m for m in value)
-    )
+    return _is_list_of_objects(value) and all("role" in message for message in value)
 
 
 def without_repeats(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
@@ -114,6 +110,10 @@ def without_repeats(pairs: list[tuple[str, Any]], line: int) -> dict[str, Any]:
             )
         unique[key] = value
     return unique
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def own_fields(value: Any) -> dict[str, Any]:
@@ -183,9 +183,6 @@ class _Fields:
     def name_of(self, meaning: str) -> str:
         return self._known.get(meaning, ("", None))[0].strip().casefold()
 
-    def take(self, meaning: str) -> Any:
-        return self._known.pop(meaning, ("", None))[1]
-
     def take_text(self, meaning: str) -> str:
         name, value = self._known.pop(meaning, ("", ""))
         if isinstance(value, list | dict):
@@ -194,7 +191,7 @@ class _Fields:
 
     def take_json(self, meaning: str) -> Any:
         """Remove and return a value, parsing it if it is a string: a table's cells hold JSON."""
-        value = self.take(meaning)
+        _, value = self._known.pop(meaning, ("", None))
         try:
             return json.loads(value or "null") if isinstance(value, str) else value
         except ValueError as error:
@@ -211,7 +208,7 @@ class _Fields:
 
 def _messages(fields: _Fields) -> list[Any]:
     messages = fields.take_json("messages")
-    if not (messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+    if not _is_list_of_objects(messages):
         raise RecordError.at(
             fields.line, f"messages should be a list of messages; it is {quote(messages)}."
         )
@@ -233,9 +230,7 @@ def _questions_and_answers(fields: _Fields) -> dict[str, Any]:
     pairs = [fields]
     if "questions_and_answers" in fields:
         given = fields.take_json("questions_and_answers")
-        if not (
-            given and isinstance(given, list) and all(isinstance(pair, dict) for pair in given)
-        ):
+        if not _is_list_of_objects(given):
             raise RecordError.at(fields.line, "questions_and_answers should be a list of pairs.")
         pairs = [_Fields(pair.items(), getattr(pair, "line", fields.line)) for pair in given]
     turns, context = [("system", fields.take_text("system"))], fields.take_text("context")

@@ -1,10 +1,10 @@
 """Converts ShareGPT's turns and tools to OpenAI's shape."""
 
-import json
 from collections import deque
 from typing import Any
 
 from corral.errors import quote
+from corral.settings import json_or_text
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
@@ -40,22 +40,17 @@ def wrap_tools(tools: Any) -> Any:
     """Return the tools in OpenAI's shape. ShareGPT lists bare functions."""
     if not isinstance(tools, list):
         return tools
-    return [
-        {"type": "function", "function": tool}
-        if isinstance(tool, dict)
-        and "name" in tool
-        and not tool.keys() & {"function", "input_schema"}
-        else tool
-        for tool in tools
-    ]
+    return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in tools]
+
+
+def _is_bare(tool: Any) -> bool:
+    is_named = isinstance(tool, dict) and "name" in tool
+    return is_named and not tool.keys() & {"function", "input_schema"}
 
 
 def _functions(value: Any) -> list[dict[str, Any]]:
     """Return the calls of a `function_call` turn, which holds one or a list of them as JSON."""
-    try:
-        given = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        given = None
+    given = json_or_text(value) if isinstance(value, str) else value
     calls = given if isinstance(given, list) and given else [given]
     if not all(
         isinstance(call, dict) and "name" in call and call.keys() <= {"name", "arguments"}

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -76,29 +77,27 @@ class Door:
                 self._uploads.release(tenant, len(body))
 
 
+@dataclass(eq=False)
 class DoorMiddleware:
     """Puts an app behind a door. `refusal` makes the reply to a request that is not let in."""
 
-    def __init__(
-        self, app: ASGIApp, door: Door, refusal: Callable[[CorralError, Headers], Response]
-    ) -> None:
-        self._app = app
-        self._door = door
-        self._refusal = refusal
+    app: ASGIApp
+    door: Door
+    refusal: Callable[[CorralError, Headers], Response]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         async with contextlib.AsyncExitStack() as stack:
             try:
-                entry = await stack.enter_async_context(self._door.enter(scope, headers, receive))
+                entry = await stack.enter_async_context(self.door.enter(scope, headers, receive))
             except ClientDisconnect:
                 return
             except CorralError as error:
                 is_http = scope["type"] == "http"
-                refusal = self._refusal(error, headers) if is_http else WebSocketClose()
+                refusal = self.refusal(error, headers) if is_http else WebSocketClose()
                 await refusal(scope, receive, send)
                 return
-            await self._app(scope, entry.receive, send)
+            await self.app(scope, entry.receive, send)
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -184,7 +184,7 @@ def test_an_adapter_with_more_tokens_than_the_model_is_refused(llama, tmp_path):
     larger = models.make_offline(tmp_path / "larger", "llama", vocab_size=8008)
     with_whole_layers(tmp_path / "acme", larger, modules_to_save=["lm_head"])
     with pytest.raises(AdapterError, match=r"\(8008, 32\).*cannot add tokens"):
-        start(llama)._pipeline.runner._layers.measure(read_lora(tmp_path / "acme"))
+        start(llama)._pipeline.runner.layers.measure(read_lora(tmp_path / "acme"))
 
 
 def test_layers_that_training_left_alone_may_be_of_a_vision_part(tmp_path):
@@ -286,7 +286,7 @@ def test_the_longest_unused_adapter_makes_room(llama, alike, answers):
         assert steps.loaded(alike) == ["a0", "a1", "a3"]
         everyone = [greedy(adapter, 10 + n) for n, adapter in enumerate(alike * 2)]
         assert await steps.finish(*everyone) == [answers[adapter] for adapter in alike] * 2
-        ((stack,),) = engine._pipeline.runner._layers._stacks.values()
+        ((stack,),) = engine._pipeline.runner.layers._stacks.values()
         assert {len(factors.down) for factors in stack.factors.values()} == {3}
 
     asyncio.run(scenario())
@@ -397,7 +397,7 @@ def test_what_a_worker_cannot_load_ends_alone_with_the_reason(llama, alike, answ
 
 def test_the_engine_compares_its_own_layers_too(llama, tmp_path):
     """A quantized checkpoint's files do not show its layers' shapes."""
-    layers = start(llama)._pipeline.runner._layers
+    layers = start(llama)._pipeline.runner.layers
     bases = [
         models.make_offline(tmp_path / "wider", "llama", intermediate_size=96, **VOCABULARY),
         models.make_offline(tmp_path / "deeper", "llama", num_hidden_layers=3, **VOCABULARY),

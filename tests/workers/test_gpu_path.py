@@ -119,7 +119,7 @@ def test_a_hybrid_or_an_eager_engine_has_the_kernels_and_no_graphs(
     folder = make(tmp_path, architecture)
     engine = on_triton(folder, device, argument)
     assert not caplog.messages and isinstance(engine._pipeline.runner, PackedRunner)
-    assert isinstance(engine._pipeline.runner._backend, triton_backend.TritonBackend)
+    assert isinstance(engine._pipeline.runner.backend, triton_backend.TritonBackend)
     check_answers(engine, folder)
 
 

@@ -61,10 +61,12 @@ def test_a_method_that_has_only_such_kernels_is_refused(on_a_gpu):
 
 def test_any_other_way_to_a_kernel_ends_in_a_refusal(tiny):
     engine_for(tiny)
-    with pytest.raises(ImportError) as raised:
+    with (
+        pytest.raises(SetupError, match="needs kernels that are code from the hub") as raised,
+        models.checkpoint(tiny).explaining_failures("weights"),
+    ):
         theirs.get_kernel("kernels-community/rwkv", version=1)
-    refusal = models.checkpoint(tiny).explain_load_failure("weights", raised.value)
-    assert "needs kernels that are code from the hub" in str(refusal)
+    assert isinstance(raised.value.__cause__, ImportError)
 
 
 def test_the_kernels_of_every_part_of_a_config_are_cleared_for_vllm():

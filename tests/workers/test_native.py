@@ -90,7 +90,7 @@ def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplo
     folder = make(tmp_path, architecture)
     engine = start(folder, "max_num_batched_tokens=50", dtype="bfloat16")
     assert not caplog.messages
-    assert isinstance(engine._pipeline.runner._backend, kernels.NativeBackend)
+    assert isinstance(engine._pipeline.runner.backend, kernels.NativeBackend)
     check_error(engine, folder)
 
 
@@ -98,7 +98,7 @@ def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplo
 def test_sizes_that_the_kernels_do_not_take_run_in_the_stock_layers(changes, tmp_path):
     folder = make(tmp_path, "llama", **changes)
     engine = start(folder, dtype="bfloat16")
-    assert not isinstance(engine._pipeline.runner._backend, kernels.NativeBackend)
+    assert not isinstance(engine._pipeline.runner.backend, kernels.NativeBackend)
     check_error(engine, folder)
 
 

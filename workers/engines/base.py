@@ -1,6 +1,5 @@
 """The interface between a worker and its engine, and helpers that all engines use."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -9,6 +8,7 @@ import msgspec
 from corral.errors import SetupError
 from corral.protocol.profile import UNSTATED_CONTEXT, Profile
 from corral.protocol.wire import Load, Output, Submit
+from corral.settings import json_or_text
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,10 +86,7 @@ def parse_engine_args(pairs: list[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not (key and equals):
             raise SetupError(f"--engine-arg {pair} is not of the form KEY=VALUE.")
-        try:
-            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except ValueError:
-            value = text
+        value = json_or_text({"True": "true", "False": "false", "None": "null"}.get(text, text))
         arguments[key.lstrip("-").replace("-", "_")] = value
     return arguments
 

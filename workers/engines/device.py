@@ -49,9 +49,8 @@ def choose_device(asked: str) -> torch.device:
 def choose_dtype(asked: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
     """Return the dtype that was asked for, or for `auto`, one that is fast on the device."""
     if asked != "auto":
-        return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[
-            asked
-        ]
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
     if device.type == "cpu":
         # Most CPUs only emulate 16-bit arithmetic, many times slower.
         return torch.float32

@@ -7,15 +7,13 @@ from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
 from corral.model.weights import check_intact, find_weights
 from corral.protocol.profile import Profile
-from corral.settings import EngineSettings, WorkerSettings
+from corral.settings import WEIGHTLESS_ENGINES, EngineSettings, WorkerSettings
 from corral.workers.engines.selection import (
     check_installed,
     check_settings,
     create_engine,
     is_installed,
 )
-
-_WITHOUT_WEIGHTS = ("remote", "synthetic")
 
 
 class Preflight:
@@ -31,7 +29,7 @@ class Preflight:
         self.needs_torch = False
         """If not, the caller may block torch before it builds the profile."""
         try:
-            if settings.engine.engine not in _WITHOUT_WEIGHTS:
+            if settings.engine.engine not in WEIGHTLESS_ENGINES:
                 weights = find_weights(checkpoint)
                 check_intact(checkpoint, weights)
                 check_installed(settings.engine)
@@ -44,7 +42,7 @@ class Preflight:
         if self._early_refusal:
             return self._early_refusal
         try:
-            if self.needs_torch or self._settings.engine.engine in _WITHOUT_WEIGHTS:
+            if self.needs_torch or self._settings.engine.engine in WEIGHTLESS_ENGINES:
                 create_engine(self._checkpoint, profile, self._settings).check()
             else:
                 self._check_small_files(profile)

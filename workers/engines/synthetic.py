@@ -36,9 +36,8 @@ class SyntheticEngine:
             raise SetupError("The synthetic engine stands in for models that generate text.")
         tokenizer = load_tokenizer(profile.tokenizer)
         self._script = tokenizer.encode(TEXT)
-        self._interval = (
-            0.02 if settings.engine.token_interval is None else settings.engine.token_interval
-        )
+        interval = settings.engine.token_interval
+        self._interval = 0.02 if interval is None else interval
         self.context_length = choose_context(profile, settings.engine.max_context)
         self.vocab_size = len(tokenizer)
         self.cache_tokens = 0
@@ -103,17 +102,14 @@ class SyntheticEngine:
         output = Output(submit.id, [token] if submit.max_tokens else [])
         if arrived := self._arrivals.pop(submit.id, None):
             output.queue_seconds = time.monotonic() - arrived
-        if submit.grammar or submit.score_from is not None:
-            output = Output(
-                submit.id,
-                finish="invalid",
-                error="The synthetic engine neither constrains nor scores.",
-            )
-        elif submit.logprobs is not None:
+        if submit.logprobs is not None:
             output.logprobs = [Logprob(0.0, [(token, 0.0)][: submit.logprobs])]
-        if not output.finish and token in submit.stop_ids:
+        if submit.grammar or submit.score_from is not None:
+            problem = "The synthetic engine neither constrains nor scores."
+            output = Output(submit.id, finish="invalid", error=problem)
+        elif token in submit.stop_ids:
             output.finish = "stop"
-        elif not output.finish and position + 1 >= submit.max_tokens:
+        elif position + 1 >= submit.max_tokens:
             output.finish = "length"
         self._running[submit.id] = submit, position + 1
         if output.finish:

@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import math
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,8 +28,8 @@ from corral.cli.files import (
     check_format_is_known,
     read_file,
 )
-from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl, check_key, gateway_root
-from corral.cli.printing import show
+from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
+from corral.cli.printing import note, show
 from corral.errors import SetupError, quote
 from corral.records import Contents, Record, RecordError, column_names, read_contents
 
@@ -74,8 +73,7 @@ def batch(
 ) -> None:
     """Run each record of a file as a batch. Exits 1 if a record fails, and 2 on an error."""
     from corral.cli.batch.runner import BatchRunner
-    from corral.cli.calls import call
-    from corral.client.gateway import GatewayClient
+    from corral.cli.calls import call, client_for
 
     check_format_is_known([file], format)
     if temperature is not None and not math.isfinite(temperature):
@@ -87,9 +85,7 @@ def batch(
     read = partial(read_contents, file, content, format, encoding, sheet=sheet)
     contents = parse_contents(file, read, template)
 
-    client = GatewayClient(
-        gateway_root(url), check_key(api_key), use_proxy=True, silence_seconds=_SILENCE_SECONDS
-    )
+    client = client_for(url, api_key, _SILENCE_SECONDS)
     served = ServedModel.choose(call(client, "/status")["models"], model)
     builder = RequestBuilder(served, template, system, json_schema, max_tokens, temperature)
     try:
@@ -103,8 +99,8 @@ def batch(
     if cancel:
         _cancel(runner)
         return
-    for note in builder.notes(contents.records):
-        _say(f"{file}: {note}")
+    for remark in builder.notes(contents.records):
+        note(f"{file}: {remark}")
     answers = iter(_run(runner, file, records, again))
     results = [next(answers) if builder.has_prompt(each) else SKIPPED for each in contents.records]
 
@@ -140,7 +136,7 @@ def _run(runner: "BatchRunner", file: str, records: list[Record], again: bool) -
         place = file if error.index is None else _place(file, records, error.index)
         raise SetupError(f"{place}: {error}") from error
     except KeyboardInterrupt:
-        _say(
+        note(
             "Interrupted. The batch goes on at the gateway. Run the same command"
             f"{' without --again' if again else ''} to get its answers, or add --cancel to stop it."
             if runner.has_batch
@@ -157,7 +153,7 @@ def _write(
     names = free_names(columns, own)
     for name, (wanted, _) in zip(names, columns, strict=True):
         if name != wanted:
-            _say(f"The name {quote(wanted)} is taken, so the new column is {quote(name)}.")
+            note(f"The name {quote(wanted)} is taken, so the new column is {quote(name)}.")
     added = zip(*(values for _, values in columns), strict=True)
     rows = (
         {**record.fields, **dict(zip(names, values, strict=True))}
@@ -177,14 +173,14 @@ def _write(
 def _report_problems(file: str, records: list[Record], results: list[Result]) -> int:
     """Name the first records that failed, and return how many did."""
     if cut := sum(result.finish_reason == "length" and not result.error for result in results):
-        _say(f"{cut} of {len(results)} answers were cut at the token limit. See --max-tokens.")
+        note(f"{cut} of {len(results)} answers were cut at the token limit. See --max-tokens.")
     if ignored := dict.fromkeys(name for result in results for name in result.ignored):
-        _say(f"The gateway did not use: {', '.join(ignored)}")
+        note(f"The gateway did not use: {', '.join(ignored)}")
     failed = [index for index, result in enumerate(results) if result.error]
     for index in failed[:_FAILURES_NAMED]:
-        _say(f"{_place(file, records, index)}: {results[index].error}")
+        note(f"{_place(file, records, index)}: {results[index].error}")
     if failed:
-        _say(
+        note(
             f"{len(failed)} of {len(results)} records failed, and the output says why for each. "
             "Running this again retries only those."
         )
@@ -194,7 +190,3 @@ def _report_problems(file: str, records: list[Record], results: list[Result]) ->
 def _place(file: str, records: list[Record], index: int) -> str:
     # JSON may have all its records on one line.
     return f"{file}, line {records[index].line} (record {index + 1})"
-
-
-def _say(message: str) -> None:
-    show(message, file=sys.stderr)

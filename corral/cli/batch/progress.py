@@ -7,7 +7,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from corral.cli.printing import show
+from corral.cli.printing import note
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -39,10 +39,6 @@ class ProgressDisplay:
         if self._has_bar:
             self._bar.stop()
 
-    def say(self, message: str) -> None:
-        """Print a line that stays, above the bar."""
-        show(message, file=sys.stderr, flush=True)
-
     def update(self, succeeded: int, failed: int) -> None:
         """Show how many records are done."""
         done, failures = succeeded + failed, f"{failed} failed" if failed else ""
@@ -51,11 +47,11 @@ class ProgressDisplay:
         if self._has_bar:
             self._bar.update(self._task, completed=done, description=failures)
         elif line != self._last_line and (is_due or done == self._total):
-            self.say(line)
+            note(line)
             self._last_line, self._last_time = line, time.monotonic()
 
     def waiting_for(self, obstacle: str | None) -> None:
         """Say why nothing moves, unless that was the last reason given."""
         if obstacle and obstacle != self._obstacle:
-            self.say(f"Waiting: {obstacle}")
+            note(f"Waiting: {obstacle}")
         self._obstacle = obstacle

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from corral.records.columns import free_name
+from corral.records.columns import FreeNames
 from corral.records.exact_json import parse_decimal
 
 Column = tuple[str, list[Any]]
@@ -89,11 +89,9 @@ def answer_columns(results: list[Result], spread: dict[str, Any] | None) -> list
 
 def free_names(columns: list[Column], taken: Iterable[str]) -> list[str]:
     """Return a name for each column that neither the input nor another of them has."""
-    names: list[str] = []
+    free = FreeNames(taken)
     # Backwards, so that `error` is the record's error even if the schema has such a property.
-    for name, _ in reversed(columns):
-        names.insert(0, free_name(name, [*taken, *names]))
-    return names
+    return [free.take(name) for name, _ in reversed(columns)][::-1]
 
 
 def _column(name: str, results: list[Result]) -> Column:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from corral.cli.batch.progress import ProgressDisplay
 from corral.cli.batch.requests import ServedModel
 from corral.cli.batch.results import Result, read_result, without_line_number
+from corral.cli.printing import note
 from corral.client.errors import ConnectionBroken, Refused, UnexpectedReply, Unreachable
 from corral.client.gateway import GatewayClient
 from corral.errors import CorralError
@@ -93,13 +94,13 @@ class BatchRunner:
         unfinished = [batch for batch in earlier if batch["status"] in _UNFINISHED]
         running_ids = {batch["id"] for batch in earlier if batch["status"] in _RUNNING}
         for batch in unfinished:
-            self._progress.say(f"Going on with {batch['id']}, from an earlier run.")
+            note(f"Going on with {batch['id']}, from an earlier run.")
         ended = {batch["id"]: batch for batch in await self._wait(unfinished)}
         for batch in earlier:
             if self._unanswered():
                 await self._collect(ended.get(batch["id"], batch), sent=None)
         if kept := len(self._lines) - len(self._unanswered()):
-            self._progress.say(f"{kept} of {len(self._lines)} answers are from an earlier run.")
+            note(f"{kept} of {len(self._lines)} answers are from an earlier run.")
         return any(ended[batch_id]["status"] == "cancelled" for batch_id in running_ids)
 
     async def _submit(self, indexes: list[int]) -> None:
@@ -159,7 +160,7 @@ class BatchRunner:
             with contextlib.suppress(CorralError):
                 await self._client.call(f"/v1/files/{request['input_file_id']}", method="DELETE")
             raise
-        self._progress.say(f"Sent {len(indexes)} of {len(self._lines)} records as {batch['id']}.")
+        note(f"Sent {len(indexes)} of {len(self._lines)} records as {batch['id']}.")
         return batch
 
     async def _wait(self, batches: list[Batch]) -> list[Batch]:
@@ -203,7 +204,7 @@ class BatchRunner:
             except Refused as error:
                 if sent or error.http_status != HTTPStatus.NOT_FOUND:
                     raise
-                self._progress.say(f"A file of results of {batch['id']} is no longer stored.")
+                note(f"A file of results of {batch['id']} is no longer stored.")
                 continue
             for line in map(json.loads, content.splitlines()):
                 # A line that the gateway could not parse has failed, and has only its number.

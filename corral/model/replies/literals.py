@@ -6,7 +6,7 @@ from collections.abc import Callable
 import regex
 
 from corral.model.replies.damage import has_doubled_quote, is_doubtful_key, precedes_a_string
-from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write, read_whole
+from corral.model.replies.scanner import Malformed, Pattern, Reading, Scanner, Write
 from corral.model.replies.symbols import ANY_SYMBOL, STOPPED
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -77,13 +77,12 @@ class LiteralReader:
     def as_json(self, text: str) -> str | None:
         """Return a whole text as JSON, or None if it is not one value."""
         pieces: list[str] = []
-
-        def read_all(scanner: Scanner) -> Reading[None]:
-            yield from self.read(scanner, pieces.append)
-            yield from scanner.expect(_END)
-
-        try:
-            read_whole(text, read_all)
+        scanner = Scanner()
+        scanner.feed(text)
+        scanner.end(cut=False)
+        try:  # The text has ended, so a reader runs to its end without waiting.
+            next(self.read(scanner, pieces.append), None)
+            next(scanner.expect(_END), None)
         except Malformed:
             return None
         return "".join(pieces)

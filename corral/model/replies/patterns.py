@@ -5,12 +5,12 @@ not: only as much as the format has there belongs to the marker.
 """
 
 from collections.abc import Iterable
-from itertools import takewhile
 
 import regex
 
 from corral.model.replies.formats import ID, INDEX, KEY, NAME, REST, SLOT, TAG
 from corral.model.replies.symbols import ANY_SYMBOL, CUT, STOPPED, Symbols
+from corral.model.tokenizer import count_shared
 
 # Every repeat has a bound, so that the text which a pattern holds back has one too.
 LAYOUT = r"\s{0,64}+"
@@ -67,8 +67,8 @@ class Patterns:
 
     def shared(self, one: str, other: str) -> str:
         """Return a pattern for the markers that both literals begin with, if they are several."""
-        pairs = zip(self._units(one), self._units(other), strict=False)
-        units = [mine for mine, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        own = self._units(one)
+        units = own[: count_shared(own, self._units(other))]
         is_telling = len(units) > 2 or any(map(_is_marker, units))
         return LAYOUT.join(units) if is_telling else "(*FAIL)"
 

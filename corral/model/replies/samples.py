@@ -1,12 +1,12 @@
 """Has a chat template write sample turns, in which each value is a word to look for."""
 
-import itertools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from corral.model.replies.formats import TAG
+from corral.model.tokenizer import count_shared
 
 REASONING, TEXT = "Zq7reasoning", "Zq7text"
 FUNCTIONS = ("zq7function", "zq7other")
@@ -44,11 +44,10 @@ class Samples:
         self._stops = stops
         self.prompt = render(None, True)
 
-    def reply(self, turn: SampleTurn, *, thinking: bool = True) -> str:
+    def reply(self, turn: SampleTurn) -> str:
         """Return the turn from where the prompt ends to where generating stops."""
-        prompt = self.prompt if thinking else self.render(None, False)
-        text = self.render(turn, thinking)
-        shared = prompt if text.startswith(prompt) else shared_start(prompt, text)
+        text = self.render(turn, True)
+        shared = self.prompt if text.startswith(self.prompt) else shared_start(self.prompt, text)
         return self.until_stop(text.removeprefix(shared))
 
     def until_stop(self, text: str) -> str:
@@ -69,20 +68,17 @@ def units(text: str) -> list[str]:
 
 def shared_start(one: str, other: str) -> str:
     """Return what both texts start with, without splitting a tag or a word."""
-    return "".join(_shared(units(one), units(other)))
+    own = units(one)
+    return "".join(own[: count_shared(own, units(other))])
 
 
 def shared_end(one: str, other: str) -> str:
     """Return what both texts end with, without splitting a tag or a word."""
-    return "".join(reversed(_shared(units(one)[::-1], units(other)[::-1])))
+    own = units(one)
+    return "".join(own[len(own) - count_shared(own[::-1], units(other)[::-1]) :])
 
 
 def text_between(text: str, first: str, second: str) -> str | None:
     """Return the text between two words, or None unless they come in this order."""
     between, found, _ = text.partition(first)[2].partition(second)
     return between if found else None
-
-
-def _shared(one: list[str], other: list[str]) -> list[str]:
-    pairs = zip(one, other, strict=False)
-    return [mine for mine, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]

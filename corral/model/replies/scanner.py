@@ -161,16 +161,3 @@ class Scanner:
             self._at += len(kept)
             self._kept.clear()
             self._searches.clear()
-
-
-def read_whole(text: str, read: Callable[[Scanner], Reading[T]]) -> T:
-    """Return what a reader makes of a text that is already whole."""
-    scanner = Scanner()
-    scanner.feed(text)
-    scanner.end(cut=False)
-    try:
-        next(read(scanner))
-    except StopIteration as finished:
-        result: T = finished.value
-        return result
-    raise AssertionError("a reader waits for a text that has ended")

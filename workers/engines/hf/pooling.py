@@ -146,7 +146,7 @@ class PoolingEngine:
             overrides["quantization_config"] = quantization
         fetch_weights(checkpoint)
         log.info("Loading %s on %s", checkpoint.model, device)
-        try:
+        with checkpoint.explaining_failures("weights"):
             missing = self._missing_weights(checked)
             model: Any = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
@@ -158,8 +158,6 @@ class PoolingEngine:
                     **_NO_FOREIGN_CODE,
                 },
             ).eval()
-        except Exception as error:  # Each kind of module fails in its own way.
-            raise checkpoint.explain_load_failure("weights", error) from error
         if missing:  # transformers fills them with random numbers.
             raise SetupError(
                 f"{checkpoint.model} lacks {len(missing)} weights of a reranker, such as "

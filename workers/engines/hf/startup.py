@@ -16,7 +16,8 @@ from corral.workers.engines.device import keep_freed_memory, use_device
 from corral.workers.engines.hf.lora.layers import AdaptedLayers
 from corral.workers.engines.hf.models.loading import ModelLoader
 from corral.workers.engines.hf.models.paths import Path
-from corral.workers.engines.hf.models.selection import Prepared, check_options, prepare_model
+from corral.workers.engines.hf.models.selection import check_options, prepare_model
+from corral.workers.engines.hf.models.trial import Trial
 from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.hf.runner import memory, warmup
 from corral.workers.engines.hf.runner.memory import Room
@@ -62,8 +63,7 @@ def load(
     vision = _load_vision(checkpoint, model) if loader.with_vision else None
 
     with _explaining_failures(checkpoint, device):
-        prepared = prepare_model(model, checkpoint.model, options, context, quantize)
-        trial, path, layers = prepared
+        trial, path, layers = prepare_model(model, checkpoint.model, options, context, quantize)
         keep_freed_memory()
         if path:
             room = memory.packed_room(path, trial, options)
@@ -73,7 +73,7 @@ def load(
         tokens = memory.count_cache_tokens(options, device, room, context, asked_context)
         pool = BlockPool(-(-tokens // options.block_size), options.block_size)
         if path:
-            runner = _packed_runner(path, prepared, pool, room, options)
+            runner = _packed_runner(path, trial, layers, pool, room, options)
         else:
             runner = StockRunner(model, layers)
         spare_bytes = memory.count_spare_bytes(options, device, room, tokens)
@@ -108,13 +108,12 @@ def _load_vision(checkpoint: Checkpoint, model: Any) -> VisionEncoder | None:
 
 
 def _packed_runner(
-    path: Path, prepared: Prepared, pool: BlockPool, room: Room, options: HfOptions
+    path: Path, trial: Trial, layers: AdaptedLayers, pool: BlockPool, room: Room, options: HfOptions
 ) -> Runner:
     """Allocate the caches. On a GPU, also compile the kernels and capture the graphs."""
-    trial = prepared.trial
     cache = trial.cache.resized(pool.count, pool.block_size)
     states = trial.states.resized(room.slots.count if room.slots else 0)
-    runner = PackedRunner(path.decoder, path.backend, cache, states, trial.device, prepared.layers)
+    runner = PackedRunner(path.decoder, path.backend, cache, states, trial.device, layers)
     if not (path.has_triton and warmup.is_needed(trial.device)):
         return runner
     log.info("Compiling kernels for the GPU")

@@ -10,7 +10,7 @@ import aiohttp
 
 from corral.client.sse import EventReader
 from corral.errors import SetupError, first_line
-from corral.settings import REMOTE_KEY_VARIABLE
+from corral.settings import REMOTE_KEY_VARIABLE, json_or_text
 
 # vLLM closes a connection that has been idle for five seconds.
 _IDLE_SECONDS = 2
@@ -99,7 +99,7 @@ class Client:
             ) as response:
                 if response.status != 200:
                     text = await response.text(errors="replace")
-                    raise self._error(path, _json_or_text(text), response.status)
+                    raise self._error(path, json_or_text(text), response.status)
                 yield response
         except aiohttp.ClientSSLError as error:
             raise SetupError(f"No TLS connection to {self.url}: {first_line(error)}") from None
@@ -117,10 +117,3 @@ class Client:
         if self._key:
             message = message.replace(self._key, "(the key)")
         return ServerError(f"{path} answered {status}: {message[:300]}", status)
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -50,7 +50,20 @@ async def _identify(
     listings: list[Listing] = (await client.get("/v1/models"))["data"]
     chosen = _choose_model(listings, arguments.model, client.url)
     await client.get_text("/health")
-    server = await _server_of(client, chosen, listings, tokenizer, vocab_size, arguments)
+    name, owner = chosen["id"], chosen.get("owned_by")
+    server: RemoteServer
+    if owner == "vllm":
+        # An adapter has the context of its base.
+        base = next((each for each in listings if each["id"] == chosen.get("parent")), chosen)
+        server = VllmServer(client, name, int(base["max_model_len"]), vocab_size)
+    elif owner == "llamacpp":
+        props = await client.get(f"/props?{urlencode({'model': name})}")
+        size = (chosen.get("meta") or {}).get("n_vocab", vocab_size)
+        server = LlamaServer(
+            client, name, props, size, tokenizer, shares_context=arguments.shared_context
+        )
+    else:
+        raise _unusable(client, f"it says that its model is owned by {owner}")
     server.source = chosen.get("root") or chosen["id"]
     server.quantization = _quantization(chosen)
     return server
@@ -63,28 +76,6 @@ def _quantization(listing: Listing) -> str:
         return ""
     bits = 8 * meta["size"] / meta["n_params"]
     return f"{bits:.1f} bits a weight" if bits < 16 else ""
-
-
-async def _server_of(
-    client: Client,
-    chosen: Listing,
-    listings: list[Listing],
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    arguments: RemoteArguments,
-) -> RemoteServer:
-    name, owner = chosen["id"], chosen.get("owned_by")
-    if owner == "vllm":
-        # An adapter has the context of its base.
-        base = next((each for each in listings if each["id"] == chosen.get("parent")), chosen)
-        return VllmServer(client, name, int(base["max_model_len"]), vocab_size)
-    if owner == "llamacpp":
-        props = await client.get(f"/props?{urlencode({'model': name})}")
-        size = (chosen.get("meta") or {}).get("n_vocab", vocab_size)
-        return LlamaServer(
-            client, name, props, size, tokenizer, shares_context=arguments.shared_context
-        )
-    raise _unusable(client, f"it says that its model is owned by {owner}")
 
 
 def _choose_model(listings: list[Listing], wanted: str | None, url: str) -> Listing:

@@ -40,20 +40,18 @@ class RemoteEngine:
     name = "remote"
 
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
-        self._options = read_options(settings)
+        url, key, self._arguments = read_options(settings)
         self._profile = profile
         self._tokenizer = load_tokenizer(profile.tokenizer)
         self.context_length = choose_context(profile, settings.engine.max_context)
         # Where neither the model nor a flag states a context, the server's own holds.
         self._max_context = settings.engine.max_context or profile.context_length
-        self._stated_vocab_size: int = stated_text_config(checkpoint).get("vocab_size") or len(
-            self._tokenizer
-        )
+        config = stated_text_config(checkpoint)
+        self._stated_vocab_size: int = config.get("vocab_size") or len(self._tokenizer)
         self.vocab_size = self.cache_tokens = 0
         self.features: tuple[str, ...] = ()
         # One silent request ends alone, but later than a server on which all are silent.
-        silent_seconds = 2 * self._options.arguments.stall_seconds
-        self._client = Client(self._options.url, self._options.key, silent_seconds)
+        self._client = Client(url, key, silent_seconds=2 * self._arguments.stall_seconds)
         self.quantization = ""
         self._source = ""
         self._server: RemoteServer
@@ -77,9 +75,7 @@ class RemoteEngine:
 
     @property
     def is_full(self) -> bool:
-        return len(self._running) >= (
-            self._options.arguments.max_num_seqs or self._server.max_num_seqs
-        )
+        return len(self._running) >= (self._arguments.max_num_seqs or self._server.max_num_seqs)
 
     def check(self) -> None:
         """Do nothing: the flags have been checked, and the server may come up later."""
@@ -100,7 +96,7 @@ class RemoteEngine:
             await wait_at_most(_TICK_SECONDS, self._lost.wait())
             progress, before = self._client.progress, progress
             silent_ticks = silent_ticks + 1 if self._running and progress == before else 0
-            if silent_ticks * _TICK_SECONDS > (limit := self._options.arguments.stall_seconds):
+            if silent_ticks * _TICK_SECONDS > (limit := self._arguments.stall_seconds):
                 self._lose(f"it has work, and gave no token for {limit:g} seconds")
 
     async def aclose(self) -> None:
@@ -138,13 +134,12 @@ class RemoteEngine:
                 await self._connect()
             except waits_out as error:
                 if str(error) != logged:
-                    log.warning("Waiting for the server at %s: %s", self._options.url, error)
+                    log.warning("Waiting for the server at %s: %s", self._client.url, error)
                 logged = str(error)
                 is_mismatch = isinstance(error, SetupError)
                 await asyncio.sleep(_MISMATCH_SECONDS if is_mismatch else _TICK_SECONDS)
 
     async def _connect(self) -> None:
-        arguments = self._options.arguments
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 server = await connect(
@@ -152,7 +147,7 @@ class RemoteEngine:
                     self._tokenizer,
                     kind=self._profile.kind,
                     vocab_size=self._stated_vocab_size,
-                    arguments=arguments,
+                    arguments=self._arguments,
                 )
         except TimeoutError:
             raise ServerError(f"no answer within {_CONNECT_SECONDS} seconds") from None
@@ -163,7 +158,7 @@ class RemoteEngine:
             )
         if self._profile.kind == "generation" and server.vocab_size != self.vocab_size:
             self._grammars = await asyncio.to_thread(Grammars, self._profile, server.vocab_size)
-        lacks = server.lacks | (set() if arguments.server_seeds else {"seed"})
+        lacks = server.lacks | (set() if self._arguments.server_seeds else {"seed"})
         self.features = tuple(name for name in STANDARD_FEATURES if name not in lacks)
         self.context_length = min(server.context_length, self._max_context or server.context_length)
         self.vocab_size, self.cache_tokens = server.vocab_size, server.cache_tokens
@@ -173,12 +168,12 @@ class RemoteEngine:
         log.info(
             "Using the %s server at %s, with a context of %d tokens",
             server.kind,
-            self._options.url,
+            self._client.url,
             self.context_length,
         )
 
     async def _check_health(self) -> None:
-        seconds = self._options.arguments.health_seconds
+        seconds = self._arguments.health_seconds
         try:
             async with asyncio.timeout(seconds):
                 await self._client.get_text("/health")
@@ -190,7 +185,7 @@ class RemoteEngine:
     def _lose(self, reason: str) -> None:
         """Stop using the server, and hand every sequence back to its gateway."""
         if self._is_up:
-            log.warning("Lost the server at %s: %s", self._options.url, reason)
+            log.warning("Lost the server at %s: %s", self._client.url, reason)
             self._is_up = False
             self._lost.set()
             for submit_id in [*(submit.id for submit in self._waiting), *self._running]:

@@ -91,7 +91,7 @@ class LlamaServer(RemoteServer):
     async def stream(self, request: Completion) -> AsyncGenerator[Token, None]:
         request = replace(request, max_tokens=min(request.max_tokens, self._longest_piece))
         async with (
-            self._room_for(request) as waited,
+            self._context.holding(len(request.prompt) + request.max_tokens) as waited,
             contextlib.aclosing(self._stream(request)) as tokens,
         ):
             async for token in tokens:
@@ -99,7 +99,7 @@ class LlamaServer(RemoteServer):
                 yield token
 
     async def choose(self, request: Completion, allowed: Mask) -> Token:
-        async with self._room_for(replace(request, max_tokens=1)) as waited:
+        async with self._context.holding(len(request.prompt) + 1) as waited:
             return replace(await self._choose(request, allowed), queue_seconds=waited)
 
     async def embed(self, token_ids: list[int]) -> list[float]:
@@ -107,9 +107,6 @@ class LlamaServer(RemoteServer):
             "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
             "model's. Serve an embedding model with vLLM or with --engine hf."
         )
-
-    def _room_for(self, request: Completion) -> contextlib.AbstractAsyncContextManager[float]:
-        return self._context.holding(len(request.prompt) + request.max_tokens)
 
     async def _stream(self, request: Completion) -> AsyncGenerator[Token, None]:
         body = self._body(request) | {"stream": True, "timings_per_token": request.is_first}

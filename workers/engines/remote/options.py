@@ -1,7 +1,6 @@
 """The remote engine's settings: its URL, its key and its `--engine-arg`s."""
 
 import os
-from dataclasses import dataclass, field
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -31,17 +30,8 @@ class RemoteArguments(msgspec.Struct, frozen=True):
     """How long a healthy server may have work and give no token."""
 
 
-@dataclass(frozen=True)
-class RemoteOptions:
-    """Where the server is, and how to use it."""
-
-    url: str
-    key: str = field(repr=False)
-    arguments: RemoteArguments
-
-
-def read_options(settings: WorkerSettings) -> RemoteOptions:
-    """Return the engine's options. Refuse the flags that it would have to ignore."""
+def read_options(settings: WorkerSettings) -> tuple[str, str, RemoteArguments]:
+    """Return the URL, the key and the arguments. Refuse the flags that would be ignored."""
     given = flat_values(settings.engine) | flat_values(settings.adapters)
     if unused := [name for name, value in given.items() if value != [] and name not in _USED_FLAGS]:
         raise SetupError(
@@ -49,7 +39,7 @@ def read_options(settings: WorkerSettings) -> RemoteOptions:
             "its server loads and runs the model."
         )
     url = _root(settings.engine.remote_url or "")
-    return RemoteOptions(url, _key(), _arguments(settings.engine.engine_arg))
+    return url, _key(), _arguments(settings.engine.engine_arg)
 
 
 def _root(url: str) -> str:

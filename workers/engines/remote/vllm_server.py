@@ -86,7 +86,7 @@ class VllmServer(RemoteServer):
         ids = np.flatnonzero(allowed).tolist()
         if len(ids) <= _MAX_LISTED_IDS:
             return await self._one_token(request, allowed_token_ids=ids)
-        return await self._redraw(request, allowed) or await self._hold_rounds(request, ids)
+        return await self._redraw(request, allowed) or await self._tournament(request, ids)
 
     async def score(self, request: Completion, start: int) -> list[Token]:
         prompt = request.prompt
@@ -122,7 +122,7 @@ class VllmServer(RemoteServer):
             refused.append(token.id)
         return None
 
-    async def _hold_rounds(self, request: Completion, ids: list[int]) -> Token:
+    async def _tournament(self, request: Completion, ids: list[int]) -> Token:
         """Sample a token from each part of the ids that vLLM can take, and then one of those."""
         parts = [ids[at : at + _MAX_LISTED_IDS] for at in range(0, len(ids), _MAX_LISTED_IDS)]
         results = await asyncio.gather(

@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from corral.errors import SetupError, first_line
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stretched_positions
-from corral.model.encoder_checks import vllm_pooling
+from corral.model.encoder_checks import vllm_pooler_config
 from corral.model.weights import fetch_weights
 from corral.protocol.profile import Profile
 from corral.settings import AdapterSettings, WorkerSettings
@@ -68,11 +68,7 @@ def engine_arguments(
         chosen["hf_overrides"] = overrides  # vLLM takes the stated length as already stretched.
     if profile.kind == "embedding":
         # vLLM's own defaults are not those of sentence-transformers.
-        pooling = vllm_pooling(checkpoint)
-        chosen["pooler_config"] = {
-            "seq_pooling_type": pooling.pooling_type,
-            "use_activation": pooling.normalizes,
-        }
+        chosen["pooler_config"] = vllm_pooler_config(checkpoint)
     if profile.processor_files:
         # Or vLLM would keep memory for videos, and 4 GB for processed images in each process.
         chosen |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 1}
@@ -87,15 +83,11 @@ def engine_arguments(
             raise SetupError(f"--engine-arg {key} is set by Corral itself.")
         if key.partition(".")[0] not in defaults:
             similar = difflib.get_close_matches(key, defaults, n=1)
-            raise SetupError(
-                f"vLLM has no engine argument {key}."
-                + f" Did you mean {''.join(similar)}?" * bool(similar)
-            )
-    flags = [
-        flag
-        for key, value in (chosen | given).items()
-        for flag in _flags(key, value, defaults.get(key))
-    ]
+            hint = f" Did you mean {similar[0]}?" if similar else ""
+            raise SetupError(f"vLLM has no engine argument {key}.{hint}")
+    flags = []
+    for key, value in (chosen | given).items():
+        flags += _flags(key, value, defaults.get(key))
     return AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
 
 
@@ -168,11 +160,9 @@ def _flags(key: str, value: Any, default: Any) -> list[str]:
         return [] if value == default else [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list) and "." not in key:
         return [f"--{name}", *map(str, value)]
-    return (
-        []
-        if value is None
-        else [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
-    )
+    if value is None:
+        return []
+    return [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]

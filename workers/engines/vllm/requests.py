@@ -80,30 +80,20 @@ async def score(llm: Any, submit: Submit, extras: Extras) -> AsyncIterator[Outpu
     output, prompt = Output(submit.id, queue_seconds=None, finish="length"), submit.prompt_ids
     if submit.score_from is not None:
         split = submit.score_from if submit.score_from > 1 else max(len(prompt) - 1, 1)
-        whole = submit.score_from < split
-        endings = [[*prompt[split:], token_id] for token_id in submit.score_next] or [
-            prompt[split:]
-        ]
+        tail = prompt[split:]
+        endings = [[*tail, token_id] for token_id in submit.score_next] or [tail]
+        tasks = []
         async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(
-                    _force_tokens(
-                        llm,
-                        submit,
-                        extras,
-                        prompt[:split],
-                        ending,
-                        with_prompt=whole and index == 0,
-                    )
-                )
-                for index, ending in enumerate(filter(None, endings))
-            ]
-        for index, (logprobs, cached) in enumerate(task.result() for task in tasks):
-            output.prompt_logprobs = [
-                *output.prompt_logprobs,
-                *(logprobs[-1:] if index else logprobs),
-            ]
-            output.cached_tokens = output.cached_tokens if index else cached
+            for index, ending in enumerate(filter(None, endings)):
+                with_prompt = index == 0 and submit.score_from < split
+                head = prompt[:split]
+                forcing = _force_tokens(llm, submit, extras, head, ending, with_prompt=with_prompt)
+                tasks.append(group.create_task(forcing))
+        if tasks:
+            (logprobs, output.cached_tokens), *others = (task.result() for task in tasks)
+            for further, _ in others:
+                logprobs += further[-1:]
+            output.prompt_logprobs = logprobs
     yield output
 
 

@@ -30,12 +30,13 @@ def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[
     architecture = (config.architectures or [config.model_type])[0]
     if not (config.is_encoder_decoder or architecture.endswith(_OTHER_HEADS)):
         own_classes = getattr(config, "auto_map", None) or {}
-        if auto_classes := [
+        auto_classes = [
             auto_class
             for auto_class, model_types in _GENERATORS.items()
             if config.model_type in model_types
             or (auto_class in own_classes and settings.trust_remote_code)
-        ]:
+        ]
+        if auto_classes:
             return config, auto_classes
         if own_classes.keys() & _GENERATORS:
             raise checkpoint.untrusted_code_refusal()
@@ -86,11 +87,9 @@ def _read_config(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
                 f"{checkpoint.model} has the architecture {model_type}, which transformers "
                 f"{transformers.__version__} does not know. Upgrade Corral, or try --engine vllm."
             )
-    try:
+    with checkpoint.explaining_failures("config"):
         return transformers.AutoConfig.from_pretrained(
             checkpoint.folder,
             trust_remote_code=settings.trust_remote_code,
             **STOCK_IMPLEMENTATIONS,
         )
-    except Exception as error:  # Each config class has checks of its own.
-        raise checkpoint.explain_load_failure("config", error) from error

@@ -1,10 +1,8 @@
 """Loads a text generator with transformers."""
 
-import contextlib
 import copy
 import logging
 import sys
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -42,7 +40,7 @@ class ModelLoader:
         self._quantization = prepare_quantization(
             checkpoint, self._config, self.device, trust_remote_code=self._trust
         )
-        with self._explaining_failures():
+        with self._checkpoint.explaining_failures("weights"):
             self._check_room()
 
     def load(self) -> Any:
@@ -54,14 +52,14 @@ class ModelLoader:
         in_own_blocks = mock.patch.object(
             modeling_utils, "caching_allocator_warmup", lambda *_: None
         )
-        with self._explaining_failures(), in_own_blocks:
+        with self._checkpoint.explaining_failures("weights"), in_own_blocks:
             return self._from_pretrained(device_map={"": self.device})
 
     def check_tensors(self) -> None:
         """Refuse files whose tensors have the wrong names or shapes. Their values are not read."""
         # A quantizer computes with the values as it loads them.
         if not self._quantization:
-            with self._explaining_failures():
+            with self._checkpoint.explaining_failures("weights"):
                 self._from_pretrained(device_map="meta")
 
     def _from_pretrained(self, **options: Any) -> Any:
@@ -123,15 +121,6 @@ class ModelLoader:
                 f"and {self.device} has {gigabytes(free)} free. "
                 f"Try a smaller model,{halve} or another --device."
             )
-
-    @contextlib.contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except SetupError:
-            raise
-        except Exception as error:  # Models, weight files and devices each fail in their own ways.
-            raise self._checkpoint.explain_load_failure("weights", error) from error
 
 
 def _choose_device(settings: EngineSettings) -> torch.device:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,13 +21,6 @@ from corral.workers.engines.hf.options import HfOptions
 log = logging.getLogger(__name__)
 
 
-class Prepared(NamedTuple):
-    trial: Trial
-    path: Path | None
-    """None if the model cannot be packed, and runs on its own cache."""
-    layers: AdaptedLayers
-
-
 def check_options(options: HfOptions, device: torch.device, quantize: str | None) -> None:
     """Refuse kernels that were asked for and cannot run here, whatever the model."""
     if options.attention == "triton":
@@ -41,8 +34,8 @@ def check_options(options: HfOptions, device: torch.device, quantize: str | None
 
 def prepare_model(
     model: Any, name: str, options: HfOptions, context: int, quantize: str | None
-) -> Prepared:
-    """Put the model on the fastest path that proves exact."""
+) -> tuple[Trial, Path | None, AdaptedLayers]:
+    """Put the model on the fastest path that proves exact. With none, it runs on its own cache."""
     with watching_linears(model) as linears:
         trial = Trial(model, context, options.block_size)
         problem = trial.switch_model()
@@ -67,7 +60,7 @@ def prepare_model(
     _pack(projections, path.make_kernel if path else plain_kernel, quantize, head)
     if path and options.batch_invariant and (problem := problem_with_invariance(path, trial)):
         raise _no_invariance(problem)
-    return Prepared(trial, path, layers)
+    return trial, path, layers
 
 
 def _pack(

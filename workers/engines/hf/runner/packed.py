@@ -1,6 +1,7 @@
 """Computes a step's logits in one forward pass, over our own cache."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -26,24 +27,16 @@ class Runner(Protocol):
         """Keep only this many tokens of each of the last step's chunks that have a draft."""
 
 
+@dataclass(eq=False)
 class PackedRunner:
     """Runs all chunks of a step together, as one row of tokens."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        backend: Backend,
-        cache: KVCache,
-        states: StateCache,
-        device: torch.device,
-        layers: AdaptedLayers | None = None,
-    ) -> None:
-        self.decoder = decoder
-        self.cache = cache
-        self.states = states
-        self.device = device
-        self._backend = backend
-        self._layers = layers
+    decoder: Decoder
+    backend: Backend
+    cache: KVCache
+    states: StateCache
+    device: torch.device
+    layers: AdaptedLayers | None = None
 
     def run(self, plan: StepPlan, previous: Tensor | None = None) -> Tensor:
         return self.decoder(self.prepare(plan, previous))[: len(plan.logit_rows)]
@@ -65,7 +58,7 @@ class PackedRunner:
             # A model gives at least one row of logits.
             "logit_rows": pad(plan.logit_rows, max(len(plan.logit_rows), 1)),
             # From the backend's last array on, padded steps of one size differ in their sizes.
-            **self._backend.index(plan),
+            **self.backend.index(plan),
             "pending_rows": plan.pending_rows,
             "pending_choices": plan.pending_choices,
         }
@@ -74,9 +67,9 @@ class PackedRunner:
             chosen = previous.index_select(0, uploaded["pending_choices"])
             uploaded["token_ids"].index_copy_(0, uploaded["pending_rows"], chosen)
 
-        attend = self._backend.prepare(plan, uploaded)
+        attend = self.backend.prepare(plan, uploaded)
         self.batch = ForwardBatch(plan, uploaded, attend, self.cache, self.states)
-        if self._layers:
+        if self.layers:
             adapted = ((adapter, plan.rows(number)) for number, adapter in plan.adapters.items())
-            self.batch.lora = self._layers.select(adapted, plan.logit_rows)
+            self.batch.lora = self.layers.select(adapted, plan.logit_rows)
         return self.batch
