@@ -10,7 +10,7 @@ from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.models import selection
 from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions
 from corral.workers.engines.hf.models.projection import plain_kernel
-from corral.workers.engines.hf.native import kernels, library, path
+from corral.workers.engines.hf.native import kernels, path
 from tests.support import models
 from tests.support.attention import Attention, error, tolerance
 from tests.support.hf_engine import run, start, tokens
@@ -104,7 +104,7 @@ def test_sizes_that_the_kernels_do_not_take_run_in_the_stock_layers(changes, tmp
 
 def test_without_gcc_the_stock_layers_run_and_the_log_says_why(tmp_path, monkeypatch, caplog):
     folder = make(tmp_path, "llama")
-    library.library.cache_clear()
+    kernels.library.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
     check_error(start(folder, dtype="bfloat16"), folder)
     assert "without our kernels for bfloat16: gcc is not installed" in caplog.text

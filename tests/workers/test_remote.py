@@ -25,7 +25,7 @@ from corral.settings import (
     Limits,
     WorkerSettings,
 )
-from corral.workers.engines.remote.shared_context import SharedContext
+from corral.workers.engines.remote.llama_server import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 from corral.workers.engines.selection import check_installed, create_engine
 from corral.workers.link import LinkServer

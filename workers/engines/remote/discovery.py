@@ -1,9 +1,10 @@
 """Finds out which server is at a URL, and whether it can serve the model."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlencode
 
-from corral.errors import SetupError
+from corral.errors import SetupError, quote
 from corral.model.tokenizer import Tokenizer
 from corral.protocol.profile import Kind
 from corral.workers.engines.remote.client import Client, ServerError
@@ -11,10 +12,12 @@ from corral.workers.engines.remote.llama_server import LlamaServer
 from corral.workers.engines.remote.options import RemoteArguments
 from corral.workers.engines.remote.server import RemoteServer
 from corral.workers.engines.remote.vllm_server import VllmServer
-from corral.workers.engines.remote.vocabulary import find_difference
 
 Listing = dict[str, Any]
 """One model in the reply of `/v1/models`."""
+Detokenize = Callable[[list[int]], Awaitable[str]]
+
+_IDS_AT_ONCE = 8192
 
 
 async def connect(
@@ -26,7 +29,7 @@ async def connect(
     """
     try:
         server = await _identify(client, tokenizer, vocab_size, arguments)
-        if difference := await find_difference(tokenizer, vocab_size, server.detokenize):
+        if difference := await _find_difference(tokenizer, vocab_size, server.detokenize):
             raise SetupError(
                 f"The server at {client.url} has another tokenizer than the model: {difference}. "
                 "Name the model that the server runs."
@@ -99,3 +102,44 @@ def _unusable(client: Client, reason: str) -> SetupError:
         f"{client.url} is not the root of a vLLM or llama.cpp server that can run this model: "
         f"{reason}"
     )
+
+
+async def _find_difference(tokenizer: Tokenizer, size: int, detokenize: Detokenize) -> str | None:
+    """Describe the first of `size` tokens that the server spells otherwise, if there is one.
+
+    How the server would split a text does not matter, because it is never sent one.
+    """
+    # A part of a character has no text to compare.
+    ids = [token for token, text in enumerate(tokenizer.token_bytes[:size]) if _is_text(text)]
+    # Decoders treat the first token of a text specially, so a plain one goes before the others.
+    lead = tokenizer.encode("a")[-1:]
+
+    def ours(part: list[int]) -> str:
+        return b"".join(map(tokenizer.bytes_of, part)).decode()
+
+    async def agrees(part: list[int]) -> bool:
+        return _without_spaces(await detokenize(part)) == _without_spaces(ours(part))
+
+    async def describe(token: int) -> str:
+        theirs = await detokenize([token])
+        spelling = quote(theirs) if theirs else "missing"
+        return f"token {token} is {quote(ours([token]))} in the model, and {spelling} in the server"
+
+    if not await agrees(lead):
+        return await describe(lead[0])
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        part = ids[start : start + _IDS_AT_ONCE]
+        if not await agrees(lead + part):
+            while half := len(part) // 2:
+                part = part[half:] if await agrees(lead + part[:half]) else part[:half]
+            return await describe(part[0])
+    return None
+
+
+def _is_text(spelling: bytes) -> bool:
+    return bool(spelling) and spelling.decode(errors="ignore").encode() == spelling
+
+
+def _without_spaces(text: str) -> str:
+    """Decoders differ in how they tidy spaces."""
+    return "".join(text.replace("▁", " ").split())

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
@@ -16,7 +17,6 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Logprob
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.server import GREEDY, Completion, Mask, RemoteServer, Token
-from corral.workers.engines.remote.shared_context import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 
 _PATH = "/completion"
@@ -45,6 +45,34 @@ _NEUTRAL = {
     # A parser that reads nothing. The default one fails on text that starts inside a character.
     "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
 }
+
+
+class SharedContext:
+    """Admits requests in order while their tokens fit the one context that slots may share.
+
+    When that context is full, the server fails every request that it is running.
+    """
+
+    def __init__(self, tokens: int) -> None:
+        self._size = tokens
+        self._free = tokens
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def holding(self, tokens: int) -> AsyncIterator[float]:
+        """Hold room for this many tokens within the block. Yield how long the wait for it was."""
+        tokens, arrived = min(tokens, self._size), time.monotonic()
+        async with self._turn:
+            while self._free < tokens:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= tokens
+        try:
+            yield time.monotonic() - arrived
+        finally:
+            self._free += tokens
+            self._freed.set()
 
 
 class LlamaServer(RemoteServer):

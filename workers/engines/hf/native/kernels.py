@@ -1,7 +1,12 @@
-"""`kernels.c` as a fused decoder's products, its small kernels and its attention."""
+"""Builds `kernels.c`, and wraps it as a fused decoder's products, small kernels and attention."""
 
+import ctypes
 import functools
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +22,46 @@ from corral.workers.engines.hf.attention.interface import (
 )
 from corral.workers.engines.hf.models.fused import Kernels, head_counts, head_norms
 from corral.workers.engines.hf.models.projection import Kernel
-from corral.workers.engines.hf.native.library import COLUMNS, LANES, LARGEST_HEAD, library
 from corral.workers.engines.hf.runner.batch import ForwardBatch
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.vision.prompt import Ints
+
+# As in the C file.
+LANES = 16
+COLUMNS = 48
+LARGEST_HEAD = 256
+
+# With gcc, the kernels run on the OpenMP threads that torch has started.
+_FLAGS = ["-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing", "-fno-math-errno", "-w"]
+# How many pointers, integers and floats each function takes, in that order.
+_ARGUMENTS = {
+    "linear": (4, 3, 0),
+    "add_and_norm": (4, 2, 2),
+    "silu_gate": (2, 2, 0),
+    "rotate_and_store": (9, 4, 1),
+    "attend": (8, 6, 1),
+}
+
+
+@functools.cache
+def library() -> Any:
+    """Return the kernels, built for this processor. Raise `OSError` if that is not possible."""
+    if not shutil.which("gcc"):
+        raise OSError("gcc is not installed")
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("kernels.c"), Path(folder, "kernels.so")
+        command = ["gcc", *_FLAGS, "-shared", "-fPIC", str(source), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise OSError(f"gcc failed: {result.stderr}")
+        loaded = ctypes.CDLL(str(built))
+    for name, (pointers, integers, floats) in _ARGUMENTS.items():
+        function = getattr(loaded, name)
+        function.restype = None
+        function.argtypes = (
+            [ctypes.c_void_p] * pointers + [ctypes.c_long] * integers + [ctypes.c_float] * floats
+        )
+    return loaded
 
 
 def fits(model: Any) -> bool:
