@@ -211,7 +211,8 @@ class Limits:
 
     def check(self, limit: str, param: str, amount: int, unit: str = "") -> None:
         """Refuse an `amount` above the field named `limit`."""
-        if amount > (allowed := getattr(self, limit)):
+        allowed = getattr(self, limit)
+        if amount > allowed:
             size = f"has {amount} {unit}" if unit else f"is {amount}"
             raise InvalidRequest(
                 f"{param} {size}; the limit is {allowed} ({flag_name(limit)}).", param=param
@@ -338,7 +339,8 @@ def flat_values(settings: Any) -> dict[str, Any]:
     """Return the settings that differ from their defaults, with nested ones flattened."""
     values: dict[str, Any] = {}
     for each in fields(settings):
-        if is_dataclass(value := getattr(settings, each.name)):
+        value = getattr(settings, each.name)
+        if is_dataclass(value):
             values |= flat_values(value)
         elif value != each.default:
             values[each.name] = value

@@ -55,4 +55,4 @@ OTHERWISE = {
     "hf_token": "Set the variable HF_TOKEN instead.",
     "allowed_origins": "Corral calls it --cors-origin, or cors_origin in a file.",
 }
-"""Advice on the flags that have no like."""
+"""Advice on the flags that have no counterpart in Corral."""

@@ -18,7 +18,7 @@ _LIVE_FOR_EACH = 4
 
 
 class Admission:
-    """Stands before an engine. Live sequences go to it at once, and jobs' when it has room."""
+    """Gives an engine live sequences at once, and those of jobs when it has room."""
 
     def __init__(self, engine: Engine, settings: WorkerSettings) -> None:
         self.is_draining = False
@@ -203,7 +203,8 @@ class JobSequences:
 
         None starts while a live request is starting, whose first step its prompt would lengthen.
         """
-        now, allowed = time.monotonic(), math.inf
+        now = time.monotonic()
+        allowed = math.inf
         if live:
             self._live_until = now + _QUIET_SECONDS
         if not (self._held or self._running):

@@ -43,7 +43,8 @@ class Heartbeat:
             while True:
                 waker.clear()
                 try:
-                    await controller.heartbeat(sent := self._worker, self._profile)
+                    sent = self._worker
+                    await controller.heartbeat(sent, self._profile)
                     if sent.state == "ready":
                         self.admitted.set()
                     if away:

@@ -1,4 +1,4 @@
-"""A worker's life: register, load, serve, drain, leave."""
+"""Runs a worker: it registers, loads its model, serves, drains and deregisters."""
 
 import asyncio
 import contextlib

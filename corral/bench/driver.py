@@ -36,7 +36,8 @@ class Workload:
 
     def questions(self) -> Iterator[list[str]]:
         """Return an iterator over the chats, each as the list of its user messages."""
-        rng, turns = random.Random(self.seed), range(self.turns)
+        rng = random.Random(self.seed)
+        turns = range(self.turns)
         _english_words()  # Load the words now, so that the first chat's time does not include it.
         return ([prose(self.prompt_words, rng) for _ in turns] for _ in range(self.chats))
 
@@ -55,7 +56,8 @@ class Workload:
 
 def prose(words: int, rng: random.Random | None = None) -> str:
     """Return English text that starts with a random number, so that no prefix cache has it."""
-    rng, source = rng or random.Random(), _english_words()
+    rng = rng or random.Random()
+    source = _english_words()
     start = rng.randrange(len(source))
     rest = (source[at % len(source)] for at in range(start, start + words - 1))
     return " ".join([f"{rng.randrange(1000, 10_000)}.", *rest])
@@ -111,7 +113,8 @@ async def drive(client: GatewayClient, work: Workload, record: Callable[[Sample]
             await chat(questions, time.perf_counter())
 
     async with client, asyncio.TaskGroup() as group:
-        chats, start = work.questions(), time.perf_counter()
+        chats = work.questions()
+        start = time.perf_counter()
         if work.rate is None:
             for _ in range(min(work.clients, work.chats)):
                 group.create_task(chat_in_turn(chats))
@@ -143,7 +146,8 @@ async def _ask(client: GatewayClient, body: dict[str, Any], sample: Sample, due:
         if not finished:
             raise CorralError("The stream ended with no finish reason.")
         # An answer that is only a stop token has no output, so time it by its last event.
-        sample.arrivals = sample.arrivals or [now] * min(sample.tokens, 1)
+        if sample.tokens and not sample.arrivals:
+            sample.arrivals = [now]
     except CorralError as error:
         sample.error = first_line(_cause(error, client))[:200]
     except (ValueError, LookupError, TypeError, AttributeError):

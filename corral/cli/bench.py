@@ -101,7 +101,8 @@ def bench(
 
 def _parse_fields(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        if isinstance(fields := loads(text), dict):
+        fields = loads(text)
+        if isinstance(fields, dict):
             return fields
     raise SetupError(f"--fields {quote(text)} is not a JSON object such as '{{\"top_k\": 5}}'.")
 
@@ -113,7 +114,8 @@ def _print_table(report: dict[str, Any]) -> None:
         "{prompt_tokens:,} prompt tokens, {cached_tokens:,} of them cached".format(**report)
     )
     rows = {label: report[key] for key, label in _TIMES.items()}
-    if len(by_turn := report["first_token_ms_by_turn"]) > 1:
+    by_turn = report["first_token_ms_by_turn"]
+    if len(by_turn) > 1:
         rows |= {f"to first token, turn {turn}": row for turn, row in enumerate(by_turn, 1)}
     if header := report["first_token_ms"]:
         show(f"\n{'milliseconds':<30}" + "".join(f"{name:>10}" for name in header))

@@ -30,7 +30,8 @@ def choose(
     """Score whole options, and show how much of the model's probability they cover."""
     from corral.cli.calls import call, client_for, default_model
 
-    client, given = client_for(url, api_key), options
+    client = client_for(url, api_key)
+    given = options
     if chat:
         question = {"messages": [{"role": "user", "content": prompt}], "options": options}
     else:

@@ -106,7 +106,10 @@ def scale(
     from corral.deploy.serve_config import model_of
 
     apps = rollout.deployed()
-    models = {model: app for app in apps if (model := model_of(app))}
+    models = {}
+    for app in apps:
+        if model := model_of(app):
+            models[model] = app
     if name not in models:
         raise SetupError(f"No model {name} is deployed. Deployed: {', '.join(models) or 'none'}.")
     (deployment,) = models[name]["deployments"]
@@ -115,7 +118,7 @@ def scale(
     rollout.roll_out(
         apps, rollout.RolloutOptions(wait_for_nodes), _print_progress, keep_secrets=True
     )
-    print(f"{name} has {replicas} replica{'s' * (replicas > 1)}.")
+    print(f"{name} has {replicas} replica{'s' if replicas > 1 else ''}.")
 
 
 def down(address: Address = None) -> None:
@@ -142,7 +145,8 @@ def connect(address: str | None, *, may_start: bool = False) -> bool:
 
     if not importlib.util.find_spec("ray"):
         raise SetupError.missing_extra("Deploying", "ray")
-    address, started = _resolve(address), False
+    address = _resolve(address)
+    started = False
     if not address:
         if not may_start:
             raise SetupError(

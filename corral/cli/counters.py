@@ -45,8 +45,10 @@ class LocalCounter:
         from corral.gateway.generation.services import Services
 
         self.model = model
-        self.context_length, self.has_template = loaded.own_context_length, loaded.can_chat
-        self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
+        self.context_length = loaded.own_context_length
+        self.has_template = loaded.can_chat
+        self._loop = asyncio.Runner()
+        self._services = Services(GatewaySettings())
         self._services.fleet.offer(model, loaded)
 
     @classmethod

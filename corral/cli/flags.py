@@ -58,10 +58,10 @@ def _in_our_spelling(args: list[str]) -> Iterator[str]:
     for argument in args:
         if argument.startswith("-"):
             flag, values = argument, 0
-        elif (
-            (values := values + 1) > 1 and model_is_first and flag in vllm_flags.WITH_SEVERAL_VALUES
-        ):
-            yield flag
+        else:
+            values += 1
+            if values > 1 and model_is_first and flag in vllm_flags.WITH_SEVERAL_VALUES:
+                yield flag
         name, equals, value = argument.rpartition("=")
         is_dtype = name == "--dtype" or (flag, values) == ("--dtype", 1)
         yield name + equals + vllm_flags.DTYPES.get(value, value) if is_dtype else argument

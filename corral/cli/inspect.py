@@ -78,7 +78,8 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
     profile = ModelFiles.read(checkpoint, settings.profile).served_profile(settings)
     refusal = preflight.refusal(profile)
     model = Model(profile)
-    tokenizer, sample, tools, reply_format = model.tokenizer, None, None, None
+    tokenizer = model.tokenizer
+    sample = tools = reply_format = None
     if model.can_chat:
         turns = (
             Message("system", "Be brief."),
@@ -129,7 +130,8 @@ def _image_refusal(name: str, model: "Model") -> str | None:
     from corral.cli.counters import LocalCounter
     from corral.model.processor import sample_image
 
-    sample_image().save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    sample_image().save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     with closing(LocalCounter(name, model)) as counter:
         try:

@@ -142,7 +142,8 @@ def _check_flags(context: typer.Context) -> None:
     makes_key = not actions
     if makes_key and values["monitor"]:
         reason = "a monitor key only reads /metrics and /status"
-        refuse("monitor", ["admin"] * values["admin"] + typed(*_LIMIT_FLAGS), reason)
+        admin = ["admin"] if values["admin"] else []
+        refuse("monitor", admin + typed(*_LIMIT_FLAGS), reason)
         for flag in filter(values.get, _LIMIT_FLAGS):
             _note(f"{_spelling(context, flag)} is not used: {reason}.")
     if not makes_key or values["monitor"] or not values["model"]:

@@ -36,7 +36,8 @@ def decode_image(data: bytes) -> PIL.Image.Image:
             image = image.point(lambda value: value / 257).convert("L")
         if not image.has_transparency_data:
             return _in_srgb(image, profile)
-        image, page = image.convert("RGBA"), PIL.Image.new("RGB", image.size, "white")
+        image = image.convert("RGBA")
+        page = PIL.Image.new("RGB", image.size, "white")
         page.paste(_in_srgb(image, profile), mask=image)
         return page
 

@@ -88,8 +88,9 @@ def _check_sizes(lora: Lora, base: Checkpoint) -> None:
         raise other_base(f"its base has {_depth(lora.layers)} layers or more, the model {depth}")
     for module, layer in lora.layers.items():
         if _LAYER.match(short_name(module)) and module.endswith(_HIDDEN_INPUT + _HIDDEN_OUTPUT):
-            width = layer.shape[module.endswith(_HIDDEN_INPUT)]
-            if width != (actual := config.get("hidden_size", width)):
+            width = layer.shape[1 if module.endswith(_HIDDEN_INPUT) else 0]
+            actual = config.get("hidden_size", width)
+            if width != actual:
                 raise other_base(f"its base has the hidden size {width}, and the model {actual}")
 
 

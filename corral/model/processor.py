@@ -96,7 +96,8 @@ def _processor_class(folder: Path) -> Any:
     from transformers.models.auto import processing_auto
 
     for name in _FILES_THAT_NAME_THE_CLASS:
-        stated = json.loads(path.read_bytes()) if (path := folder / name).exists() else {}
+        path = folder / name
+        stated = json.loads(path.read_bytes()) if path.exists() else {}
         if named := stated.get("processor_class"):
             if found := processing_auto.processor_class_from_name(named):
                 return found

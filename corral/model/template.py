@@ -72,7 +72,8 @@ class Template:
         try:
             for piece in self._compiled.generate({"tools": None, "documents": None, **variables}):
                 pieces.append(piece)
-                budget.check(size := size + len(piece))
+                size += len(piece)
+                budget.check(size)
         except InvalidRequest:
             raise
         except Exception as error:  # A template can raise whatever Python can.

@@ -187,11 +187,10 @@ def _build(checkpoint: Checkpoint, encoding: _Encoding, **named_tokens: Any) -> 
             [*(text for text, _ in prefix), "$A"], special_tokens=prefix
         )
     stated = checkpoint.read_json("special_tokens_map.json") | config | named_tokens
-    names = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in TokenizersBackend.SPECIAL_TOKENS_ATTRIBUTES
-        if (token := stated.get(name))
-    }
+    names = {}
+    for name in TokenizersBackend.SPECIAL_TOKENS_ATTRIBUTES:
+        if token := stated.get(name):
+            names[name] = token["content"] if isinstance(token, dict) else token
     template_file = checkpoint.folder / "chat_template.jinja"
     template = template_file.read_text("utf-8") if template_file.exists() else None
     return TokenizersBackend(

@@ -199,7 +199,8 @@ def unescape(text: str) -> str:
 def _escaper(spellings: Iterable[str]) -> Callable[[str], str]:
     """Return a function that escapes these spellings, so that they encode as plain text."""
     # The normalizer can supply the first character of CodeLlama's `▁<PRE>`.
-    words = [word for each in spellings if len(word := each.removeprefix("▁")) > 1]
+    stripped = (each.removeprefix("▁") for each in spellings)
+    words = [word for word in stripped if len(word) > 1]
     if not words:
         return str
     starts = re.compile(

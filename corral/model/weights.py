@@ -80,7 +80,8 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 def check_intact(checkpoint: Checkpoint, weights: Weights) -> None:
     """Refuse a file that is here but is cut short or is no weights. Only headers are read."""
     for name in filter(checkpoint.has, weights.sizes):
-        path, problem = checkpoint.folder / name, f"Cannot load the weights of {checkpoint.model}"
+        path = checkpoint.folder / name
+        problem = f"Cannot load the weights of {checkpoint.model}"
         try:
             with path.open("rb") as file:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:

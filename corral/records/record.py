@@ -216,8 +216,9 @@ def _messages(fields: _Fields) -> list[Any]:
         f"messages.{key}" for message in messages for key in message if key not in _MESSAGE_KEYS
     )
     system = fields.take_text("system")
+    opening = [{"role": "system", "content": system}] if system else []
     try:
-        return [{"role": "system", "content": system}] * bool(system) + from_sharegpt(messages)
+        return opening + from_sharegpt(messages)
     except ValueError as error:
         raise RecordError.at(fields.line, str(error)) from error
 
@@ -233,7 +234,8 @@ def _questions_and_answers(fields: _Fields) -> dict[str, Any]:
         if not _is_list_of_objects(given):
             raise RecordError.at(fields.line, "questions_and_answers should be a list of pairs.")
         pairs = [_Fields(pair.items(), getattr(pair, "line", fields.line)) for pair in given]
-    turns, context = [("system", fields.take_text("system"))], fields.take_text("context")
+    turns = [("system", fields.take_text("system"))]
+    context = fields.take_text("context")
     for pair in pairs:
         if not pair.has_any("question", "input") or (pair is not fields and "answer" not in pair):
             raise RecordError.at(pair.line, "a pair needs both a question and an answer.")

@@ -44,9 +44,9 @@ class Child:
     ) -> "Child":
         # Leave out the variables that set the parent's own flags, such as its port.
         inherited = {
-            k: v
-            for k, v in os.environ.items()
-            if not k.startswith("CORRAL_") or k.endswith("_TOKEN")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("CORRAL_") or name.endswith("_TOKEN")
         }
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
@@ -68,7 +68,7 @@ class Child:
         code = self.process.returncode or 0
         if code >= 0:
             return f"exited with code {code}"
-        hint = ", which usually means too little memory" * (code == -signal.SIGKILL)
+        hint = ", which usually means too little memory" if code == -signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-code).name}{hint}"
 
     def told(self, topic: Topic) -> str | None:

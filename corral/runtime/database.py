@@ -155,7 +155,9 @@ class Database(Queries):
     async def run(self, kind: Kind, caller: Queries, query: Query[[], T]) -> T:
         """Run a query when its turn comes. It waits for as long as the database answers others."""
         await self._check_open()
-        transaction, lane, asked_at = _Transaction(kind), self._lanes[kind], time.monotonic()
+        transaction = _Transaction(kind)
+        lane = self._lanes[kind]
+        asked_at = time.monotonic()
         task = self._start(self._transact(transaction, caller, query))
         try:
             while not task.done():
@@ -170,9 +172,8 @@ class Database(Queries):
 
     async def aclose(self) -> None:
         if self._engine:
-            closing = [*self._transactions]
-            if closing:
-                await asyncio.wait(closing, timeout=2)
+            if self._transactions:
+                await asyncio.wait([*self._transactions], timeout=2)
             await asyncio.wait([self._start(self._engine.dispose())], timeout=2)
 
     async def _open(self) -> None:
@@ -198,7 +199,8 @@ class Database(Queries):
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run work in a task of its own, since cancelling a transaction could leave a lock held."""
-        self._transactions.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._transactions.add(task)
         task.add_done_callback(self._transactions.discard)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task

@@ -51,7 +51,8 @@ class Helper:
 
     async def ask(self, question: bytes, decode: Callable[[bytes], T]) -> T:
         """Send a line, and return the first line in reply that `decode` can read."""
-        process, complaints = self._process, b""
+        process = self._process
+        complaints = b""
         assert process.stdin and process.stdout
         if not process.stdin.is_closing():  # Else it has died, and reading will say how.
             process.stdin.write(question + b"\n")
@@ -78,7 +79,8 @@ class Helpers:
     """Lends out processes of one module, and starts another whenever none is idle."""
 
     def __init__(self, module: str, *arguments: str, patience: float) -> None:
-        self._command, self._patience = (module, *arguments), patience
+        self._command = (module, *arguments)
+        self._patience = patience
         self._idle: list[Helper] = []
 
     @contextlib.asynccontextmanager

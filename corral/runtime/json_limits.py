@@ -24,7 +24,7 @@ def _count_values(raw: bytes) -> tuple[int, int, int]:
     escape = b""
     for start in range(0, len(raw), _SLICE_BYTES):
         text = (escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" * text.endswith(b"\\")
+        escape = b"\\" if text.endswith(b"\\") else b""
         pieces = text.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
         marks = b"".join(pieces[in_string::2])
         in_string = (in_string + len(pieces) - 1) % 2

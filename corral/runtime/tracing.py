@@ -89,9 +89,8 @@ def _exporter_names() -> list[str]:
     """Return the names of the exporters that the variables ask for."""
 
     def otlp_setting(name: str) -> str | None:
-        return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(
-            f"OTEL_EXPORTER_OTLP_{name}"
-        )
+        for_traces = os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+        return for_traces or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
     if os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
         return []

@@ -4,7 +4,7 @@ import torch
 
 from corral.workers.engines.hf.attention.interface import AttentionLayer, KVCache
 from corral.workers.engines.hf.runner.batch import upload_arrays
-from corral.workers.engines.hf.runner.rehearsal import scored_sequences
+from corral.workers.engines.hf.runner.dummy_steps import scored_sequences
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 

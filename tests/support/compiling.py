@@ -20,7 +20,7 @@ from corral.workers.engines.hf.attention.interface import AttentionLayer, KVCach
 from corral.workers.engines.hf.attention.triton_backend import TritonBackend
 from corral.workers.engines.hf.models import gpu_kernels, matmul
 from corral.workers.engines.hf.runner.batch import upload_arrays
-from corral.workers.engines.hf.runner.rehearsal import scored_sequences
+from corral.workers.engines.hf.runner.dummy_steps import scored_sequences
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 from corral.workers.sampling import triton_sampler

@@ -16,9 +16,9 @@ from corral.workers.engines.hf.attention import triton_backend
 from corral.workers.engines.hf.models import experts, invariance
 from corral.workers.engines.hf.models.fused import FusedDecoder
 from corral.workers.engines.hf.runner import graphs, warmup
+from corral.workers.engines.hf.runner.dummy_steps import scored_sequences
 from corral.workers.engines.hf.runner.graphs import GraphRunner, graph_sizes
 from corral.workers.engines.hf.runner.packed import PackedRunner
-from corral.workers.engines.hf.runner.rehearsal import scored_sequences
 from corral.workers.engines.hf.runner.step import SampledStep
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk, Sequence

@@ -71,9 +71,11 @@ class AdapterCache:
             return
         if adapter not in self._tickets:
             self._tickets[adapter] = []
-            self._tasks.add(task := asyncio.create_task(self._serve_tickets(adapter)))
+            task = asyncio.create_task(self._serve_tickets(adapter))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        self._tickets[adapter].append(ticket := Ticket())
+        ticket = Ticket()
+        self._tickets[adapter].append(ticket)
         try:
             await ticket
         except asyncio.CancelledError:
@@ -175,7 +177,8 @@ class AdapterCache:
     def _in_the_way(self, digest: str, size: int) -> list[str]:
         """Return the adapters that must go, or come to rest, before this one can be held."""
         excess = sum(self.sizes.values()) + size - self._limits.bytes
-        count, found = len(self.sizes.keys() | {digest}), list[str]()
+        count = len(self.sizes.keys() | {digest})
+        found = list[str]()
         for other in sorted(self.sizes, key=self._holders.__contains__):  # Idle ones first.
             if excess > 0 or count - len(found) > self._limits.loaded:
                 found.append(other)

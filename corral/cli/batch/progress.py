@@ -18,7 +18,8 @@ class ProgressDisplay:
     def __init__(self, total: int) -> None:
         self._total = total
         self._obstacle: str | None = None
-        self._last_line, self._last_time = "", float("-inf")
+        self._last_line = ""
+        self._last_time = float("-inf")
         self._bar = bars.Progress(
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
@@ -41,14 +42,16 @@ class ProgressDisplay:
 
     def update(self, succeeded: int, failed: int) -> None:
         """Show how many records are done."""
-        done, failures = succeeded + failed, f"{failed} failed" if failed else ""
+        done = succeeded + failed
+        failures = f"{failed} failed" if failed else ""
         line = ", ".join(filter(None, [f"{done} of {self._total} records done", failures])) + "."
         is_due = time.monotonic() - self._last_time >= _SECONDS_BETWEEN_LINES
         if self._has_bar:
             self._bar.update(self._task, completed=done, description=failures)
         elif line != self._last_line and (is_due or done == self._total):
             note(line)
-            self._last_line, self._last_time = line, time.monotonic()
+            self._last_line = line
+            self._last_time = time.monotonic()
 
     def waiting_for(self, obstacle: str | None) -> None:
         """Say why nothing moves, unless that was the last reason given."""

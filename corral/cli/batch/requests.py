@@ -107,9 +107,8 @@ class RequestBuilder:
     def _line(self, index: int, record: Record) -> bytes:
         line = {"custom_id": str(index), "method": "POST", "url": self.model.endpoint}
         try:
-            return (
-                json.dumps(line | {"body": self._body(record)}, ensure_ascii=False).encode() + b"\n"
-            )
+            text = json.dumps(line | {"body": self._body(record)}, ensure_ascii=False)
+            return text.encode() + b"\n"
         except UnicodeEncodeError as error:
             half = ascii(error.object[error.start])
             raise RecordError.at(
@@ -145,7 +144,8 @@ class RequestBuilder:
             messages.pop()
         if not messages:
             raise RecordError.at(record.line, "the chat has an answer, but nothing to ask.")
-        return [{"role": "system", "content": self.system}] * bool(self.system) + messages
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return opening + messages
 
 
 def _is_answer(message: dict[str, Any]) -> bool:

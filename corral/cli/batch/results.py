@@ -45,7 +45,8 @@ def read_result(line: dict[str, Any], revision: str, *, as_json: bool) -> Result
     answer, calls = message.get("content"), message.get("tool_calls")
     if as_json and not calls:
         answer, error = _parse(answer or "", choice["finish_reason"])
-    reasoning, ignored = message.get("reasoning_content"), line["response"].get("ignored", ())
+    reasoning = message.get("reasoning_content")
+    ignored = line["response"].get("ignored", ())
     return Result(answer, choice["finish_reason"], error, reasoning, calls, tuple(ignored))
 
 
@@ -75,16 +76,11 @@ def answer_columns(results: list[Result], spread: dict[str, Any] | None) -> list
 
     With the schema in `spread`, each property of an answer that is an object has a column.
     """
-    return [
-        *([_column("answer", results)] if spread is None else _property_columns(results, spread)),
-        *(
-            _column(name, results)
-            for name in ("reasoning", "tool_calls")
-            if any(getattr(result, name) for result in results)
-        ),
-        _column("finish_reason", results),
-        _column("error", results),
-    ]
+    columns = [_column("answer", results)] if spread is None else _property_columns(results, spread)
+    for name in ("reasoning", "tool_calls"):
+        if any(getattr(result, name) for result in results):
+            columns.append(_column(name, results))
+    return [*columns, _column("finish_reason", results), _column("error", results)]
 
 
 def free_names(columns: list[Column], taken: Iterable[str]) -> list[str]:
@@ -107,4 +103,6 @@ def _property_columns(results: list[Result], schema: dict[str, Any]) -> list[Col
     columns = [(name, [properties.get(name) for properties in objects]) for name in names]
     if not columns:
         return [_column("answer", results)]
-    return columns + [("answer", others)] * any(other is not None for other in others)
+    if any(other is not None for other in others):
+        columns.append(("answer", others))
+    return columns

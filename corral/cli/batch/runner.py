@@ -87,7 +87,8 @@ class BatchRunner:
         """Take the results of earlier runs. Say whether a batch was cancelled during the wait."""
         earlier = await self._earlier_batches()
         if earlier:
-            self.has_batch, self._round = True, earlier[0]["metadata"].get(_ROUND_KEY, "")
+            self.has_batch = True
+            self._round = earlier[0]["metadata"].get(_ROUND_KEY, "")
         earlier = [
             batch for batch in earlier if batch["metadata"].get(_ROUND_KEY, "") == self._round
         ]

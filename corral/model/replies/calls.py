@@ -30,7 +30,9 @@ class Call:
         self, begin: Callable[[str], None], write: Callable[[str], None], *, streams: bool
     ) -> None:
         """With `streams`, it begins at its first value, and otherwise once it is whole."""
-        self._begin, self._write, self._streams = begin, write, streams
+        self._begin = begin
+        self._write = write
+        self._streams = streams
         self._held: list[str] = []
         self._closer = ""
         self.last_written = ""

@@ -1,4 +1,4 @@
-"""Tells when a call's text may be the work of a lost, doubled or misplaced marker.
+"""Detects a tool call whose text may be damaged by a lost, doubled or misplaced marker.
 
 A string may hold markers, as a file about this very format does. It is doubted only where one slip
 in another call would have given the same text. A doubted call is reported as broken.

@@ -76,13 +76,12 @@ def _read_back(syntax: Syntax, answer: str) -> SampleTurn | None:
     pieces = parser.feed(syntax.symbols.encode(answer)) + parser.end(cut=False)
     texts, calls = {"reasoning": "", "text": ""}, []
     for piece in pieces:
-        kind, text = piece.kind, piece.text
-        if kind == "call":
-            calls.append([text, ""])
-        elif kind == "arguments":
-            calls[-1][1] += text
+        if piece.kind == "call":
+            calls.append([piece.text, ""])
+        elif piece.kind == "arguments":
+            calls[-1][1] += piece.text
         else:
-            texts[kind] += text
+            texts[piece.kind] += piece.text
     if parser.has_broken_call:
         return None
     return SampleTurn(

@@ -105,7 +105,8 @@ class ParameterReader:
 
     def _untyped(self, scanner: Scanner, allowed: Allowed, write: Write) -> Reading[str]:
         """Read a value whose markers do not say its type. It streams once its type is sure."""
-        types, bracket = allowed.types, (yield from scanner.peek(_BRACKET))
+        types = allowed.types
+        bracket = yield from scanner.peek(_BRACKET)
         may_nest = bracket and ("array" if bracket["array"] else "object") in types
         if "string" not in types and may_nest:
             return (yield from self._other(scanner, write))

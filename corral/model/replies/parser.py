@@ -62,8 +62,8 @@ class Syntax:
         next_part = any_of([*openers, patterns.after_layout(reasoning.opener), *call_openers])
         closers = [
             f"{patterns.closer(closer)}(?={next_part})|{patterns.beginning(closer)}{LAYOUT}(?={END})"
-            for text in form.texts
-            if (closer := text.closer).strip()
+            for closer in (text.closer for text in form.texts)
+            if closer.strip()
         ]
         self.has_text_closer = bool(closers)
         self.value_end = Pattern(any_of(closers))

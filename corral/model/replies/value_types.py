@@ -33,9 +33,8 @@ def allowed_for(root: dict[str, Any] | None, key: str) -> Allowed:
         listed = [each.get("additionalProperties") for each in objects]
         # Of every pattern, because a client's pattern could take any time to match.
         for each in objects:
-            listed += (
-                each["patternProperties"].values() if _has(each, "patternProperties", dict) else ()
-            )
+            if _has(each, "patternProperties", dict):
+                listed += each["patternProperties"].values()
     schemas = list(_branches(listed, root))
     types = {name for schema in schemas for name in _named_types(schema)}
     if "number" in types:
@@ -76,7 +75,8 @@ def _branches(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
     """Yield the schemas, and all that they refer to or are combined from."""
     pending, seen = list(schemas), set()
     while pending:
-        if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
+        schema = pending.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
             pending.append(referred(root, schema.get("$ref")))

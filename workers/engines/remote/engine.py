@@ -96,7 +96,8 @@ class RemoteEngine:
             await wait_at_most(_TICK_SECONDS, self._lost.wait())
             progress, before = self._client.progress, progress
             silent_ticks = silent_ticks + 1 if self._running and progress == before else 0
-            if silent_ticks * _TICK_SECONDS > (limit := self._arguments.stall_seconds):
+            limit = self._arguments.stall_seconds
+            if silent_ticks * _TICK_SECONDS > limit:
                 self._lose(f"it has work, and gave no token for {limit:g} seconds")
 
     async def aclose(self) -> None:
@@ -163,7 +164,9 @@ class RemoteEngine:
         self.context_length = min(server.context_length, self._max_context or server.context_length)
         self.vocab_size, self.cache_tokens = server.vocab_size, server.cache_tokens
         self.quantization = server.quantization
-        self._server, self._source, self._is_up = server, server.source, True
+        self._server = server
+        self._source = server.source
+        self._is_up = True
         self._lost.clear()
         log.info(
             "Using the %s server at %s, with a context of %d tokens",

@@ -195,7 +195,8 @@ class LlamaServer(RemoteServer):
             wider = replace(request, sampling=GREEDY, logprobs=count, is_first=False)
             reply = await self._one_token(wider, self.mask_of([self._plain_id]))
             alternatives = _logprob(reply["completion_probabilities"][0], wider).alternatives
-            if token_id in (values := dict(alternatives)) or count >= self.vocab_size:
+            values = dict(alternatives)
+            if token_id in values or count >= self.vocab_size:
                 return Logprob(values[token_id], alternatives[: request.logprobs])
             count = min(count * 32, self.vocab_size)
 

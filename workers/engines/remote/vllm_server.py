@@ -71,7 +71,8 @@ class VllmServer(RemoteServer):
             # A stream tells this only at its end. It then finds the prompt in the cache.
             alone = Completion(request.prompt, cache_salt=request.cache_salt)
             cached = (await self._one_token(alone)).cached_tokens
-        body, finish = self._body(request) | {"stream": True}, None
+        body = self._body(request) | {"stream": True}
+        finish = None
         async with contextlib.aclosing(self._client.events(_PATH, body)) as events:
             async for event in events:
                 for choice in event["choices"]:

@@ -100,7 +100,8 @@ class VllmEngine:
         if self._profile.kind == "generation" and llm.vllm_config.lora_config:
             await self._start_adapters()
         if self._profile.processor_files and can_see(llm):
-            self._images, self.features = Images(llm), (*self.features, "images")
+            self._images = Images(llm)
+            self.features = (*self.features, "images")
         gc.freeze()  # Or each full collection would walk all of vLLM, and stall every stream.
 
     def close(self) -> None:

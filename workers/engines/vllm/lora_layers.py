@@ -22,16 +22,16 @@ class LoraLayers:
         found = {}
         for name in names:
             with contextlib.suppress(ValueError, KeyError):  # The model has no such layer.
-                found[name] = shapes[
-                    parse_fine_tuned_lora_name(f"{name}.lora_A.weight", renames)[0]
-                ]
+                module = parse_fine_tuned_lora_name(f"{name}.lora_A.weight", renames)[0]
+                found[name] = shapes[module]
         return found
 
 
 def _shapes(manager: Any) -> dict[str, list[int]]:
     shapes = {}
     for name, module in manager.modules.items():
-        if isinstance(linear := getattr(module, "base_layer", None), LinearBase):
+        linear = getattr(module, "base_layer", None)
+        if isinstance(linear, LinearBase):
             # vLLM joins layers such as Q, K and V, which an adapter names one by one.
             parts = manager.packed_modules.get(name, [name])
             outputs = getattr(linear, "output_sizes", []) if parts[1:] else [linear.output_size]

@@ -77,7 +77,8 @@ async def score(llm: Any, submit: Submit, extras: Extras) -> AsyncIterator[Outpu
     vLLM scores a prompt only without its prefix cache, and only if a token fits after it. So the
     prompt's end is not sent as prompt: vLLM is forced to generate it.
     """
-    output, prompt = Output(submit.id, queue_seconds=None, finish="length"), submit.prompt_ids
+    output = Output(submit.id, queue_seconds=None, finish="length")
+    prompt = submit.prompt_ids
     if submit.score_from is not None:
         split = submit.score_from if submit.score_from > 1 else max(len(prompt) - 1, 1)
         tail = prompt[split:]
@@ -162,7 +163,9 @@ async def _force_tokens(
     with_prompt: bool,
 ) -> tuple[list[Logprob], int]:
     """Force vLLM to generate `tokens`. Return their scores and the count of cached tokens."""
-    alternatives, logprobs, cached = submit.logprobs or 0, list[Logprob](), 0
+    alternatives = submit.logprobs or 0
+    logprobs = list[Logprob]()
+    cached = 0
     async for result in _request(
         llm,
         _prompt(submit, prompt, extras),

@@ -39,7 +39,8 @@ class AdaptedLayers:
         self._targets = targets
         self.whole = whole
         self._is_invariant = is_invariant
-        self._dtype, self.device = dtype, device
+        self._dtype = dtype
+        self.device = device
         self._stacks: dict[Hashable, list[Stack]] = defaultdict(list)
         """By the layers, ranks and dtype that their adapters have."""
         self._stack_of: dict[str, Stack] = {}
@@ -100,7 +101,8 @@ class AdaptedLayers:
         self._stack_of[lora.digest] = stack
 
     def remove(self, digest: str) -> None:
-        stack, self._batch = self._stack_of.pop(digest), None
+        stack = self._stack_of.pop(digest)
+        self._batch = None
         self.whole.remove(digest)
         slot, last = stack.digests.index(digest), len(stack.digests) - 1
         for factors in stack.factors.values():

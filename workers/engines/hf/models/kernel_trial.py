@@ -14,7 +14,7 @@ from corral.workers.engines.hf.attention.torch_backend import TorchBackend
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.trial import Trial
 from corral.workers.engines.hf.runner.batch import upload_arrays
-from corral.workers.engines.hf.runner.rehearsal import (
+from corral.workers.engines.hf.runner.dummy_steps import (
     logits_in_steps,
     random_prompts,
     scored_sequences,

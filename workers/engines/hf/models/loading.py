@@ -115,7 +115,8 @@ class ModelLoader:
                 drop_vision(outline)
             needed, form = outline.num_parameters() * self._dtype.itemsize, _name(self._dtype)
             halve = " --dtype bfloat16 (without --quantize)," if form == "float32" else ""
-        if needed > (free := free_bytes(self.device)):
+        free = free_bytes(self.device)
+        if needed > free:
             raise SetupError(
                 f"Too little memory: {self._checkpoint.model} needs {gigabytes(needed)} as {form}, "
                 f"and {self.device} has {gigabytes(free)} free. "

@@ -19,7 +19,8 @@ class PackedMixer(nn.Module):
 
     def __init__(self, stock: nn.Module, mix: Mix) -> None:
         super().__init__()
-        self.stock, self._mix = stock, mix
+        self.stock = stock
+        self._mix = mix
 
     def forward(self, hidden_states: Tensor, *, corral_batch: ForwardBatch, **_: Any) -> Tensor:
         return self._mix(self.stock, hidden_states[0], corral_batch.recurrent)[None]
@@ -27,14 +28,14 @@ class PackedMixer(nn.Module):
 
 def find_mixers(model: nn.Module) -> list[tuple[nn.Module, str, PackedMixer]]:
     """Return each recurrent layer that is known here as its parent, its name and its stand-in."""
-    return [
-        (parent, name, PackedMixer(child, mix))
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if (mix := _MIXERS.get(type(child).__name__))
-        and type(child).__module__.startswith("transformers.")
-        and getattr(child, "activation", "silu") == "silu"
-    ]
+    found = []
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            mix = _MIXERS.get(type(child).__name__)
+            is_stock = type(child).__module__.startswith("transformers.")
+            if mix and is_stock and getattr(child, "activation", "silu") == "silu":
+                found.append((parent, name, PackedMixer(child, mix)))
+    return found
 
 
 def _short_convolution(layer: Any, hidden: Tensor, batch: RecurrentBatch) -> Tensor:

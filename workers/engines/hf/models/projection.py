@@ -23,7 +23,8 @@ class Projection(nn.Module):
 
     def __init__(self, *linears: nn.Linear, order: Tensor | slice = slice(None)) -> None:
         super().__init__()
-        self.originals, self._order = linears, order
+        self.originals = linears
+        self._order = order
         self.forward: Kernel = self._unpacked
 
     def pack(self, make_kernel: MakeKernel) -> None:
@@ -72,12 +73,11 @@ def replace_linears(
 
     If the model is then no longer exact, put the layers back and return an empty list.
     """
-    places = [
-        (parent, name, Projection(child))
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if is_plain_linear(child) and child not in kept
-    ]
+    places = []
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if is_plain_linear(child) and child not in kept:
+                places.append((parent, name, Projection(child)))
     for parent, name, projection in places:
         setattr(parent, name, projection)
     if still_exact():

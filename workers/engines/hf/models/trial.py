@@ -16,12 +16,12 @@ from corral.workers.engines.hf.models.mixers import find_mixers
 from corral.workers.engines.hf.models.recurrence import StateCache
 from corral.workers.engines.hf.models.stock import IMPLEMENTATION, UnknownAttention, stock_decoder
 from corral.workers.engines.hf.runner.batch import Decoder
-from corral.workers.engines.hf.runner.packed import PackedRunner
-from corral.workers.engines.hf.runner.rehearsal import (
+from corral.workers.engines.hf.runner.dummy_steps import (
     logits_in_steps,
     random_prompts,
     scored_sequences,
 )
+from corral.workers.engines.hf.runner.packed import PackedRunner
 from corral.workers.engines.hf.scheduling.sequence import Sequence
 
 _LENGTHS = (12, 7)

@@ -76,7 +76,8 @@ class StockRunner:
     def _image_inputs(self, images: PromptImages, start: int, end: int) -> dict[str, Tensor]:
         """Return what tells the stock model the positions of these tokens, and their mask."""
         inputs = {}
-        if len(positions := images.positions(start, end)) > 1:
+        positions = images.positions(start, end)
+        if len(positions) > 1:
             inputs["position_ids"] = join_positions([positions])
         for image, place, own in images.within(start, end):
             for name, types in image.token_types.items():

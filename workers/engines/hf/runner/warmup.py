@@ -6,9 +6,9 @@ import torch
 
 from corral.errors import first_line
 from corral.workers.engines.hf.models.trial import Trial
+from corral.workers.engines.hf.runner.dummy_steps import random_prompts, scored_sequences
 from corral.workers.engines.hf.runner.graphs import GraphRunner
 from corral.workers.engines.hf.runner.packed import PackedRunner, Runner
-from corral.workers.engines.hf.runner.rehearsal import random_prompts, scored_sequences
 from corral.workers.engines.hf.scheduling.plan import StepPlan
 from corral.workers.engines.hf.scheduling.sequence import Chunk
 

@@ -39,7 +39,8 @@ class PromptImages:
     def within(self, start: int, end: int) -> Iterator[tuple[EncodedImage, slice, slice]]:
         """Yield each image in the range, with its place there and the part of it that is there."""
         for span, image in self._images:
-            if (first := max(start, span.start)) < (last := min(end, span.end)):
+            first, last = max(start, span.start), min(end, span.end)
+            if first < last:
                 own = slice(first - span.start, last - span.start)
                 yield image, slice(first - start, last - start), own
 

@@ -39,7 +39,8 @@ class ImageRows:
     def _with_images(self, _module: Any, arguments: Any, inputs: dict[str, Any]) -> Any:
         embeddings = self.insert(inputs["inputs_embeds"][0].clone())
         inputs = inputs | {"inputs_embeds": embeddings[None]}
-        if len(later := torch.cat([layers[1:] for _, layers in self._parts], dim=1)):
+        later = torch.cat([layers[1:] for _, layers in self._parts], dim=1)
+        if len(later):
             is_image = torch.zeros(1, len(embeddings), dtype=torch.bool, device=embeddings.device)
             for rows, _ in self._parts:
                 is_image[:, rows] = True
