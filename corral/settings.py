@@ -1,5 +1,6 @@
 """The settings of workers and gateways. Each field is a flag and an environment variable."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -210,7 +211,8 @@ class Limits:
 
     def check(self, limit: str, param: str, amount: int, unit: str = "") -> None:
         """Refuse an `amount` above the field named `limit`."""
-        if amount > (allowed := getattr(self, limit)):
+        allowed = getattr(self, limit)
+        if amount > allowed:
             size = f"has {amount} {unit}" if unit else f"is {amount}"
             raise InvalidRequest(
                 f"{param} {size}; the limit is {allowed} ({flag_name(limit)}).", param=param
@@ -319,6 +321,14 @@ def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def json_or_text(text: str) -> Any:
+    """Return the value that a text spells in JSON, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def flat_fields(kind: Any) -> Iterator[Field[Any]]:
     """Yield the fields of a settings class, with nested settings classes flattened."""
     for each in fields(kind):
@@ -329,7 +339,8 @@ def flat_values(settings: Any) -> dict[str, Any]:
     """Return the settings that differ from their defaults, with nested ones flattened."""
     values: dict[str, Any] = {}
     for each in fields(settings):
-        if is_dataclass(value := getattr(settings, each.name)):
+        value = getattr(settings, each.name)
+        if is_dataclass(value):
             values |= flat_values(value)
         elif value != each.default:
             values[each.name] = value

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from corral.cli.calls import call
 from corral.client.gateway import GatewayClient
@@ -11,18 +11,6 @@ from corral.settings import GatewaySettings, Limits, ProfileSettings
 
 if TYPE_CHECKING:
     from corral.gateway.prompt.model import Model
-
-
-class Counter(Protocol):
-    """Counts the tokens of inputs for one model."""
-
-    model: str
-    context_length: int
-    has_template: bool
-
-    def count(self, inputs: list[Any]) -> list[int]: ...
-
-    def close(self) -> None: ...
 
 
 class RemoteCounter:
@@ -57,8 +45,10 @@ class LocalCounter:
         from corral.gateway.generation.services import Services
 
         self.model = model
-        self.context_length, self.has_template = loaded.own_context_length, loaded.can_chat
-        self._loop, self._services = asyncio.Runner(), Services(GatewaySettings())
+        self.context_length = loaded.own_context_length
+        self.has_template = loaded.can_chat
+        self._loop = asyncio.Runner()
+        self._services = Services(GatewaySettings())
         self._services.fleet.offer(model, loaded)
 
     @classmethod
@@ -82,3 +72,6 @@ class LocalCounter:
     def close(self) -> None:
         self._loop.run(self._services.aclose())
         self._loop.close()
+
+
+Counter = RemoteCounter | LocalCounter

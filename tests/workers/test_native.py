@@ -10,7 +10,7 @@ from corral.protocol.wire import Sampling, Submit
 from corral.workers.engines.hf.models import selection
 from corral.workers.engines.hf.models.cpu_linear import has_bfloat16_instructions
 from corral.workers.engines.hf.models.projection import plain_kernel
-from corral.workers.engines.hf.native import kernels, library, path
+from corral.workers.engines.hf.native import kernels, path
 from tests.support import models
 from tests.support.attention import Attention, error, tolerance
 from tests.support.hf_engine import run, start, tokens
@@ -90,7 +90,7 @@ def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplo
     folder = make(tmp_path, architecture)
     engine = start(folder, "max_num_batched_tokens=50", dtype="bfloat16")
     assert not caplog.messages
-    assert isinstance(engine._pipeline.runner._backend, kernels.NativeBackend)
+    assert isinstance(engine._pipeline.runner.backend, kernels.NativeBackend)
     check_error(engine, folder)
 
 
@@ -98,13 +98,13 @@ def test_fused_layers_are_as_close_as_transformers(architecture, tmp_path, caplo
 def test_sizes_that_the_kernels_do_not_take_run_in_the_stock_layers(changes, tmp_path):
     folder = make(tmp_path, "llama", **changes)
     engine = start(folder, dtype="bfloat16")
-    assert not isinstance(engine._pipeline.runner._backend, kernels.NativeBackend)
+    assert not isinstance(engine._pipeline.runner.backend, kernels.NativeBackend)
     check_error(engine, folder)
 
 
 def test_without_gcc_the_stock_layers_run_and_the_log_says_why(tmp_path, monkeypatch, caplog):
     folder = make(tmp_path, "llama")
-    library.library.cache_clear()
+    kernels.library.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
     check_error(start(folder, dtype="bfloat16"), folder)
     assert "without our kernels for bfloat16: gcc is not installed" in caplog.text

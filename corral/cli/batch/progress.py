@@ -7,7 +7,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from corral.cli.printing import show
+from corral.cli.printing import note
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -18,7 +18,8 @@ class ProgressDisplay:
     def __init__(self, total: int) -> None:
         self._total = total
         self._obstacle: str | None = None
-        self._last_line, self._last_time = "", float("-inf")
+        self._last_line = ""
+        self._last_time = float("-inf")
         self._bar = bars.Progress(
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
@@ -39,23 +40,21 @@ class ProgressDisplay:
         if self._has_bar:
             self._bar.stop()
 
-    def say(self, message: str) -> None:
-        """Print a line that stays, above the bar."""
-        show(message, file=sys.stderr, flush=True)
-
     def update(self, succeeded: int, failed: int) -> None:
         """Show how many records are done."""
-        done, failures = succeeded + failed, f"{failed} failed" if failed else ""
+        done = succeeded + failed
+        failures = f"{failed} failed" if failed else ""
         line = ", ".join(filter(None, [f"{done} of {self._total} records done", failures])) + "."
         is_due = time.monotonic() - self._last_time >= _SECONDS_BETWEEN_LINES
         if self._has_bar:
             self._bar.update(self._task, completed=done, description=failures)
         elif line != self._last_line and (is_due or done == self._total):
-            self.say(line)
-            self._last_line, self._last_time = line, time.monotonic()
+            note(line)
+            self._last_line = line
+            self._last_time = time.monotonic()
 
     def waiting_for(self, obstacle: str | None) -> None:
         """Say why nothing moves, unless that was the last reason given."""
         if obstacle and obstacle != self._obstacle:
-            self.say(f"Waiting: {obstacle}")
+            note(f"Waiting: {obstacle}")
         self._obstacle = obstacle

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
@@ -16,7 +17,6 @@ from corral.model.tokenizer import Tokenizer
 from corral.protocol.wire import Logprob
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.server import GREEDY, Completion, Mask, RemoteServer, Token
-from corral.workers.engines.remote.shared_context import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 
 _PATH = "/completion"
@@ -45,6 +45,34 @@ _NEUTRAL = {
     # A parser that reads nothing. The default one fails on text that starts inside a character.
     "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
 }
+
+
+class SharedContext:
+    """Admits requests in order while their tokens fit the one context that slots may share.
+
+    When that context is full, the server fails every request that it is running.
+    """
+
+    def __init__(self, tokens: int) -> None:
+        self._size = tokens
+        self._free = tokens
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def holding(self, tokens: int) -> AsyncIterator[float]:
+        """Hold room for this many tokens within the block. Yield how long the wait for it was."""
+        tokens, arrived = min(tokens, self._size), time.monotonic()
+        async with self._turn:
+            while self._free < tokens:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= tokens
+        try:
+            yield time.monotonic() - arrived
+        finally:
+            self._free += tokens
+            self._freed.set()
 
 
 class LlamaServer(RemoteServer):
@@ -91,7 +119,7 @@ class LlamaServer(RemoteServer):
     async def stream(self, request: Completion) -> AsyncGenerator[Token, None]:
         request = replace(request, max_tokens=min(request.max_tokens, self._longest_piece))
         async with (
-            self._room_for(request) as waited,
+            self._context.holding(len(request.prompt) + request.max_tokens) as waited,
             contextlib.aclosing(self._stream(request)) as tokens,
         ):
             async for token in tokens:
@@ -99,7 +127,7 @@ class LlamaServer(RemoteServer):
                 yield token
 
     async def choose(self, request: Completion, allowed: Mask) -> Token:
-        async with self._room_for(replace(request, max_tokens=1)) as waited:
+        async with self._context.holding(len(request.prompt) + 1) as waited:
             return replace(await self._choose(request, allowed), queue_seconds=waited)
 
     async def embed(self, token_ids: list[int]) -> list[float]:
@@ -107,9 +135,6 @@ class LlamaServer(RemoteServer):
             "llama.cpp does not say how it pools an embedding, so its vectors may not be the "
             "model's. Serve an embedding model with vLLM or with --engine hf."
         )
-
-    def _room_for(self, request: Completion) -> contextlib.AbstractAsyncContextManager[float]:
-        return self._context.holding(len(request.prompt) + request.max_tokens)
 
     async def _stream(self, request: Completion) -> AsyncGenerator[Token, None]:
         body = self._body(request) | {"stream": True, "timings_per_token": request.is_first}
@@ -170,7 +195,8 @@ class LlamaServer(RemoteServer):
             wider = replace(request, sampling=GREEDY, logprobs=count, is_first=False)
             reply = await self._one_token(wider, self.mask_of([self._plain_id]))
             alternatives = _logprob(reply["completion_probabilities"][0], wider).alternatives
-            if token_id in (values := dict(alternatives)) or count >= self.vocab_size:
+            values = dict(alternatives)
+            if token_id in values or count >= self.vocab_size:
                 return Logprob(values[token_id], alternatives[: request.logprobs])
             count = min(count * 32, self.vocab_size)
 
