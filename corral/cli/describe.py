@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -32,13 +33,14 @@ def describe(
     block_torch_import(settings.profile)
     readings: dict[str, ModelFiles] = {}
     printed: set[str] = set()
-    for entry in _entries(settings, also or []):
+    for given in _entries(settings, also or []):
+        entry = replace(given, name=given.names_of(model))
         with redirect_stdout(sys.stderr):  # A model's own code may print.
             if repr(entry.profile) not in readings:
                 readings[repr(entry.profile)] = read_model(model, entry.profile)
             files = readings[repr(entry.profile)]
             adapters = files.adapters(entry)
-        profile, names = files.served_profile(entry), entry.names_of(model)
+        profile, names = files.served_profile(entry), entry.name
         context = choose_context(profile, entry.engine.max_context)
         first = ModelInfo(names[0], profile.revision, context, created=int(time.time()))
         is_new = profile.revision not in printed

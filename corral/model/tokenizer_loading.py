@@ -50,7 +50,7 @@ def read_tokenizer(
     if _is_tekken_with_wrong_pattern(checkpoint, tokenizer.backend_tokenizer):
         split = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), behavior="isolated")
         tokenizer.backend_tokenizer.pre_tokenizer[0] = split
-        sources = {"split pattern": _TEKKEN_PATTERN.encode()}
+        sources["split pattern"] = _TEKKEN_PATTERN.encode()
     return tokenizer, sources
 
 

@@ -25,10 +25,10 @@ from corral.settings import (
     Limits,
     WorkerSettings,
 )
+from corral.workers.admission import Admission
 from corral.workers.engines.remote.llama_server import SharedContext
 from corral.workers.engines.remote.withheld import WithheldTokens
 from corral.workers.engines.selection import check_installed, create_engine
-from corral.workers.link import LinkServer
 from harness.cluster import metric
 from harness.processes import free_port, run, wait_until
 from harness.random_models import trained_tokenizer
@@ -336,9 +336,7 @@ def test_a_refusal_reaches_the_client_without_the_servers_words(server, stack, c
     with pytest.raises(openai.BadRequestError, match="frequency_penalty with a constraint"):
         recital(stack, frequency_penalty=1, guided_regex="[a-z ]+")
     # The worker itself refuses too, if a gateway sends it all the same.
-    refusal = LinkServer("w", engine, WorkerSettings())._refusal(
-        Submit([9], 1, sampling=Sampling(seed=1))
-    )
+    refusal = Admission(engine, WorkerSettings()).refusal(Submit([9], 1, sampling=Sampling(seed=1)))
     assert (refusal.finish, refusal.error) == ("invalid", "This worker cannot sample with a seed.")
 
 
