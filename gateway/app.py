@@ -27,8 +27,7 @@ from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import reraise_http_exception, reraise_validation_error
 from corral.gateway.http.middleware import RequestMiddleware
 from corral.gateway.http.routing import call_endpoint
-from corral.gateway.jobs.batch_lines import Endpoint
-from corral.gateway.jobs.batches import run_batch
+from corral.gateway.jobs.batches import Endpoint, run_batch
 from corral.gateway.jobs.leases import Kind
 from corral.gateway.jobs.runner import Handler, JobRunner
 from corral.gateway.jobs.upkeep import keep_up, open_database

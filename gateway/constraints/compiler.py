@@ -17,25 +17,23 @@ from llguidance.gbnf_to_lark import any_to_lark
 from corral.errors import InvalidRequest, first_line, quote
 from corral.gateway.constraints import regex
 from corral.gateway.constraints.arguments.parameters import arguments_lark
-from corral.gateway.constraints.messages import (
-    Check,
-    Checked,
-    Compiled,
-    CompilerRefusal,
-    Question,
-    Verdict,
-)
 from corral.gateway.constraints.parts import (
     Arguments,
+    Check,
+    Checked,
     Choice,
+    Compiled,
+    CompilerRefusal,
     Criterion,
     Grammar,
     Part,
+    Question,
     Recipe,
     Regex,
     Schema,
     TextCheck,
     TextInput,
+    Verdict,
 )
 from corral.gateway.constraints.probing import accepts, find_fault, json_lark, means_unsatisfiable
 from corral.gateway.constraints.schema.places import Unenforceable, locate

@@ -12,8 +12,14 @@ import msgspec
 from cachetools import LRUCache
 
 from corral.errors import CompilerFailed, InvalidOutput, InvalidRequest
-from corral.gateway.constraints.messages import Check, Checked, Compiled, CompilerRefusal, Verdict
-from corral.gateway.constraints.parts import Recipe
+from corral.gateway.constraints.parts import (
+    Check,
+    Checked,
+    Compiled,
+    CompilerRefusal,
+    Recipe,
+    Verdict,
+)
 from corral.runtime.fair_semaphore import FairSemaphore
 from corral.runtime.helpers import Crashed, Helpers, TooCostly
 from corral.settings import Limits

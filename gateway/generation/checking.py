@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from corral.errors import InvalidOutput
-from corral.gateway.constraints.messages import Check
+from corral.gateway.constraints.parts import Check
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import ModelInput
 from corral.gateway.output.delta import Delta

@@ -99,6 +99,17 @@ class RequestContext:
             pool.check_kind(kind)
         return pool
 
+    async def pool_to_run(self, name: str | None, kind: Kind) -> Pool:
+        """Like `find_pool`, for a request that is to reach a worker.
+
+        A spent quota is refused here if the request is large. A small one is quicker to prepare
+        than the quota is to ask twice.
+        """
+        pool = self.find_pool(name, kind)
+        if not self.threads.is_small:
+            await self.bill.check(self.key)
+        return pool
+
     def trace(self, parent: Mapping[str, str]) -> None:
         """Begin the request's span if tracing is on. `report` ends it."""
         if self.services.tracer.is_on:

@@ -10,7 +10,6 @@ from corral.gateway.api.anthropic.output import MessageWriter
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
 from corral.gateway.constraints.parts import Part
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input, chat_tokens
 from corral.gateway.generation.request import GenerationRequest
@@ -39,7 +38,7 @@ class MessagesRequest(MessagesInput, GenerationFields):
             yield from self.output_format.parts("output_format")
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         limits.check("max_stop_strings", "stop_sequences", len(self.stop_sequences), "strings")
         conversation, toolbox = await context.threads.run_unless_small(self.conversation)

@@ -1,13 +1,14 @@
-"""Rates models from votes, with the Bradley-Terry model."""
+"""Rates models from votes with the Bradley-Terry model, and ranks them under today's names."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from corral.gateway.api.arena.battles import Winner
+from corral.gateway.api.arena.battles import Contestant, Winner
 
 # Elo's scale: the mean is 1000, and a lead of 400 means odds of ten to one.
 _MEAN, _POINTS = 1000, 400 / math.log(10)
@@ -28,6 +29,11 @@ class Rating(TypedDict):
     wins: int
     losses: int
     ties: int
+
+
+class Standing(Rating):
+    system_fingerprint: str | None
+    """Null for votes from before Corral kept it."""
 
 
 def rate(votes: Mapping[tuple[str, str, Winner], int]) -> list[Rating]:
@@ -79,3 +85,45 @@ def _fit(wins: Matrix) -> tuple[Matrix, Matrix]:
     # Votes say nothing about the mean, so its variance is left out.
     centring = np.eye(len(wins)) - 1 / len(wins)
     return strengths, np.sqrt(np.diag(centring @ covariance @ centring))
+
+
+def rank(
+    votes: Mapping[tuple[Contestant, Contestant, Winner], int],
+    served: Mapping[str, str],
+    is_shown: Callable[[str], bool],
+) -> list[Standing]:
+    """Rate the contestants, best first. `served` has the fingerprint of each of today's names."""
+    renamed = {each: _renamed(each, served) for a, b, _ in votes for each in (a, b)}
+    labels = _labels(set(renamed.values()), served)
+    by_label = Counter[tuple[str, str, Winner]]()
+    for (a, b, winner), count in votes.items():
+        if renamed[a] != renamed[b]:
+            by_label[labels[renamed[a]], labels[renamed[b]], winner] += count
+    contestants = {label: contestant for contestant, label in labels.items()}
+    standings = []
+    for rating in rate(by_label):
+        contestant = contestants[rating["model"]]
+        if is_shown(contestant.name):
+            standings.append(Standing(**rating, system_fingerprint=contestant.fingerprint))
+    return standings
+
+
+def _renamed(contestant: Contestant, served: Mapping[str, str]) -> Contestant:
+    """Return a contestant under the name that its revision has now, if it has lost its own."""
+    names = [name for name, fingerprint in served.items() if fingerprint == contestant.fingerprint]
+    if not names or contestant.name in names:
+        return contestant
+    return contestant._replace(name=min(names))
+
+
+def _labels(contestants: set[Contestant], served: Mapping[str, str]) -> dict[Contestant, str]:
+    """Return each one's name, with its revision added if the name also stands for another."""
+    uses = Counter(each.name for each in contestants)
+    labels = {}
+    for each in contestants:
+        if each.name in served and each.fingerprint:
+            has_name = served[each.name] == each.fingerprint
+        else:
+            has_name = uses[each.name] == 1
+        labels[each] = each.name if has_name else f"{each.name}@{each.fingerprint or 'earlier'}"
+    return labels

@@ -17,7 +17,7 @@ from corral.errors import (
 )
 from corral.gateway.api.arena import battles
 from corral.gateway.api.arena.battles import Battle, Side, Winner
-from corral.gateway.api.arena.leaderboard import Standing, rank
+from corral.gateway.api.arena.ratings import Standing, rank
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest

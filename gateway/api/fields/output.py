@@ -1,4 +1,4 @@
-"""Usage and log-probabilities, as OpenAI's APIs write them."""
+"""Usage, log-probabilities and pages of lists, as OpenAI's APIs write them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
@@ -71,3 +71,14 @@ def entries(tokens: Iterable[ScoredToken], tokenizer: Tokenizer) -> Iterator[dic
         for token in tokens
         if token.logprob and not token.is_stop
     )
+
+
+def list_body(data: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
+    first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }

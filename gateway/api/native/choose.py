@@ -14,7 +14,6 @@ from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
 from corral.gateway.api.fields.output import finite, usage_body
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_prompt
 from corral.gateway.generation.run import evaluate
@@ -69,7 +68,7 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
     `coverage` is the share of the model's probability that the options hold together. `choice` is
     the likeliest option, or null if `coverage` is below `min_coverage`.
     """
-    pool = await pool_to_run(context, body.model, "generation")
+    pool = await context.pool_to_run(body.model, "generation")
     context.limits.check("max_choose_options", "options", len(body.options), "items")
     question = await _tokenize(body, context, pool)
     pool.check_room(len(question.shared) + max(map(len, question.endings)), needed=1)

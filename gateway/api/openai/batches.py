@@ -9,8 +9,7 @@ from starlette.responses import Response
 
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.jobs import Runner, new_job
-from corral.gateway.api.fields.lists import list_body
-from corral.gateway.api.fields.output import response_usage_body
+from corral.gateway.api.fields.output import list_body, response_usage_body
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.replies import encode, json_reply
 from corral.gateway.http.routing import Context, new_router

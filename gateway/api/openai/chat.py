@@ -7,7 +7,6 @@ from starlette.responses import Response
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.output import Alternatives, alternatives, entries
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
@@ -73,7 +72,7 @@ class ChatRequest(CompletionFields, PromptOptions):
                 return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         return GenerationRequest(
             pool=pool,

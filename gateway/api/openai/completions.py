@@ -11,7 +11,6 @@ from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.output import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import completion_input
 from corral.gateway.generation.request import GenerationRequest
@@ -35,7 +34,7 @@ class CompletionRequest(CompletionFields):
     add_special_tokens: bool = True
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
         if self.suffix and self.echo:

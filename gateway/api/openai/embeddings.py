@@ -20,7 +20,6 @@ from corral.gateway.api.fields.inputs import (
     longest_input,
 )
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Int
 from corral.gateway.http.replies import sized_reply
@@ -71,7 +70,7 @@ class Embeddings(TypedDict):
 @router.post("/v1/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
-    pool = await pool_to_run(context, body.model, "embedding")
+    pool = await context.pool_to_run(body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
     encoder = pool.model.encoder
     purpose = body.purpose(pool.model, context) or Purpose()

@@ -10,7 +10,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response, StreamingResponse
 
 from corral.errors import BodyTooLarge, InvalidRequest, StoreUnavailable, quote
-from corral.gateway.api.fields.lists import list_body
+from corral.gateway.api.fields.output import list_body
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router

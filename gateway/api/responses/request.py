@@ -8,7 +8,6 @@ from corral.gateway.api.fields.generation import GenerationFields, budget
 from corral.gateway.api.fields.output import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.tools import ResponsesToolChoice
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
@@ -51,7 +50,7 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
     async def to_request(
         self, items: dict[str, InputItem], context: RequestContext
     ) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         limits.check("max_inputs", "metadata", len(self.metadata), "entries")
         return GenerationRequest(

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.api.fields.lists import list_body
+from corral.gateway.api.fields.output import list_body
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.input import ResponsesInput
 from corral.gateway.api.responses.output import ResponseWriter, new_response
