@@ -130,10 +130,8 @@ async def running_gateway(
             await open_database(services)
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
         jobs = []
-        upkeep = [
-            group.create_task(each)
-            for each in (services.history.record(), services.keyring.watch())
-        ]
+        upkeep = [group.create_task(services.history.record())]
+        upkeep.append(group.create_task(services.keyring.watch()))
         if services.database.exists:
             jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
             upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))

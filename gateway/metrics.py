@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from functools import partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -24,35 +25,23 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()
         own = self._exposed = CollectorRegistry()
-        self.requests = Counter(
-            "corral_requests",
-            "Requests; 499 is a client that left.",
-            ["route", "status"],
-            registry=own,
+        counter = partial(Counter, registry=own)
+        histogram = partial(Histogram, labelnames=["model"], buckets=_SECONDS, registry=own)
+        self.requests = counter(
+            "corral_requests", "Requests; 499 is a client that left.", ["route", "status"]
         )
-        self.errors = Counter(
-            "corral_errors", "Failed requests, streams included.", ["code"], registry=own
-        )
-        self.tokens = Counter(
+        self.errors = counter("corral_errors", "Failed requests, streams included.", ["code"])
+        self.tokens = counter(
             "corral_tokens",
             "Tokens: prompt, cached (of the prompt) or completion.",
             ["model", "kind"],
-            registry=own,
         )
-        self.resumes = Counter("corral_resumes", "Streams moved to another worker.", registry=own)
-        self.first_token = Histogram(
-            "corral_time_to_first_token_seconds",
-            "From a request's arrival.",
-            ["model"],
-            buckets=_SECONDS,
-            registry=own,
+        self.resumes = counter("corral_resumes", "Streams moved to another worker.")
+        self.first_token = histogram(
+            "corral_time_to_first_token_seconds", "From a request's arrival."
         )
-        self.between_tokens = Histogram(
-            "corral_time_between_tokens_seconds",
-            "Between a request's events.",
-            ["model"],
-            buckets=_SECONDS,
-            registry=own,
+        self.between_tokens = histogram(
+            "corral_time_between_tokens_seconds", "Between a request's events."
         )
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             self._exposed = CollectorRegistry()

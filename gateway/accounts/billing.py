@@ -11,7 +11,7 @@ from corral.gateway.accounts.counts import Count
 from corral.gateway.accounts.database_counts import DatabaseCounts
 from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.ledger import Balance, Ledger, amounts_of
-from corral.gateway.accounts.quotas import Account, Demand, Quotas, Reservation, Verdict
+from corral.gateway.accounts.quotas import Account, Demand, Reservation, Verdict
 from corral.gateway.accounts.redis_counts import RedisCounts
 from corral.gateway.accounts.usage import UsageEntry, UsageLog
 from corral.gateway.metrics import Metrics
@@ -43,8 +43,19 @@ class Accounts:
         self.usage = UsageLog(database)
         self._counts = DatabaseCounts(database, self.usage.source)
         self._ledger = Ledger(self._counts, RedisCounts(redis) if redis else None, database.exists)
-        self.quotas = Quotas(self._ledger, quota_wait)
+        self._quota_wait = quota_wait
+        self._by_owner: dict[str, Account] = {}
         self._saving = asyncio.Lock()
+
+    def of_key(self, key: Key | None) -> Account | None:
+        """Return a key's account, or None if it has no quota."""
+        if not (key and (key.tokens or key.requests)):
+            return None
+        if key.owner_id not in self._by_owner:
+            self._by_owner[key.owner_id] = Account(key, self._ledger, self._quota_wait)
+        account = self._by_owner[key.owner_id]
+        account.key = key  # The key file may have changed its quotas.
+        return account
 
     def store(self, connection: Connection, charges: Sequence[Charge]) -> None:
         """Count jobs' requests in the transaction that stores their results."""
@@ -71,6 +82,10 @@ class Accounts:
         async with self._saving:
             await self._counts.save()
             await self.usage.save()
+
+    async def aclose(self) -> None:
+        for account in self._by_owner.values():
+            await account.aclose()
 
     async def leave(self) -> None:
         """Tell other gateways that this one counts no more."""
@@ -105,7 +120,7 @@ class Bill:
 
     async def check(self, key: Key | None) -> None:
         """Raise `QuotaSpent` for a key that would be refused, before costly work is done for it."""
-        if not self.is_counted and (account := self._accounts.quotas.account(key)):
+        if not self.is_counted and (account := self._accounts.of_key(key)):
             self._accept(await account.check())
 
     async def open(self, key: Key | None, model: str, usage: Usage, demand: Demand) -> None:
@@ -115,7 +130,7 @@ class Bill:
         once, and pays for the later work alone.
         """
         self.waive()
-        if account := self._accounts.quotas.account(key):
+        if account := self._accounts.of_key(key):
             self._account = account
             self._reservation = Reservation(demand, usage, is_for_job=self._only_reserves)
             is_new = self._only_reserves or not self.is_counted

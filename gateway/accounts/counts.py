@@ -1,7 +1,6 @@
 """What the stores of quotas' counts have in common."""
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from corral.gateway.storage.tables import count_name
 
@@ -29,13 +28,3 @@ class Spent(NamedTuple):
 
     amount: int
     expires: float
-
-
-class SharedCounts(Protocol):
-    """Counts that all gateways see."""
-
-    async def add(self, amounts: Mapping[Count, int]) -> dict[Count, Spent]:
-        """Add amounts, which may be zero, and return the totals."""
-
-    async def share_reserved(self, owner: str, unit: Unit, amount: int) -> int:
-        """Tell other gateways how much this one reserves, and return how much they do."""

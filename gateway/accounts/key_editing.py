@@ -55,9 +55,7 @@ def add_key(path: Path, entry: dict[str, Any]) -> None:
         raise SetupError(f"{failure}: {key_of(fault.location)} {fault.problems[0]}.") from None
     try:
         content = _with_key(path.read_bytes() if path.exists() else b"version: 1", key)
-        if KeyFile.parse(content).keys != [*listed, key]:
-            raise ValueError("rewriting it would change its other keys")
-        _replace(path, content)
+        _replace_keys(path, content, [*listed, key])
     except (ValueError, YamlError, YAMLError, OSError) as error:
         raise SetupError(f"{failure}: {first_line(error).rstrip('.')}.") from error
 
@@ -70,9 +68,7 @@ def rotate_key(path: Path, name: str, sha256: str) -> Key:
     listed[index] = old.model_copy(update={"sha256": sha256, "owner": old.owner_id})
     try:
         content = source.with_hash(index, sha256, owner=None if old.owner else old.sha256)
-        if KeyFile.parse(content).keys != listed:
-            raise ValueError("rewriting it would change its other keys")
-        _replace(path, content)
+        _replace_keys(path, content, listed)
     except (ValueError, YamlError, OSError) as error:
         raise SetupError(
             f"Cannot rotate {name} in {path}: {first_line(error).rstrip('.')}."
@@ -187,6 +183,12 @@ def _with_key(content: bytes, key: Key) -> bytes:
         edited.write(opening[0])
     editor.dump(document, edited)
     return edited.getvalue()
+
+
+def _replace_keys(path: Path, content: bytes, expected: list[Key]) -> None:
+    if KeyFile.parse(content).keys != expected:
+        raise ValueError("rewriting it would change its other keys")
+    _replace(path, content)
 
 
 def _replace(path: Path, content: bytes) -> None:

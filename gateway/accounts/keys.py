@@ -15,6 +15,8 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d(:?\
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION_PART = re.compile(r"([0-9]+)([smhdw])")
 
+_parse_quotas = functools.lru_cache(maxsize=1024)(limits.parse_many)
+
 
 def _name(name: str) -> str:
     if not re.fullmatch(r"[\w.@-]{1,64}", name):
@@ -28,10 +30,9 @@ def _hash(sha256: str) -> str:
     return sha256
 
 
-@functools.lru_cache(maxsize=1024)
 def _quota(quota: str) -> str:
     try:
-        limits.parse_many(quota)
+        _parse_quotas(quota)
     except ValueError:
         raise ValueError("should be a quota such as 60/minute") from None
     return quota
@@ -98,6 +99,11 @@ class Key(BaseModel):
     @property
     def is_expired(self) -> bool:
         return self.expires is not None and self.expires <= datetime.now(UTC)
+
+    def quotas(self, unit: str) -> list[limits.RateLimitItem]:
+        """Return its quotas of `requests` or of `tokens`."""
+        text = getattr(self, unit)
+        return _parse_quotas(text) if text else []
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -1,7 +1,6 @@
 """Keeps the counts behind quotas: what each key has spent, and what gateways reserve for it."""
 
 import asyncio
-import functools
 import logging
 import math
 import time
@@ -9,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from limits import RateLimitItem, parse_many
+from limits import RateLimitItem
 
-from corral.gateway.accounts.counts import UNITS, Count, SharedCounts, Spent, Unit
+from corral.gateway.accounts.counts import UNITS, Count, Spent, Unit
 from corral.gateway.accounts.database_counts import DatabaseCounts
 from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.redis_counts import RedisCounts
@@ -19,6 +18,7 @@ from corral.gateway.accounts.redis_counts import RedisCounts
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+SharedCounts = DatabaseCounts | RedisCounts
 
 _PAUSE_SECONDS = 1.0
 
@@ -56,26 +56,22 @@ class Ledger:
         self._alone_until = 0.0
 
     async def standings(self, key: Key) -> list[Balance]:
-        quotas = [(unit, quota) for unit in UNITS for quota in _parse(getattr(key, unit))]
-        totals = await self._add(amounts_of(key, tokens=0, requests=0))
+        totals = await self.spend(amounts_of(key, tokens=0, requests=0))
         standings = []
-        for unit, quota in quotas:
-            spent = totals[Count(key.owner_id, unit, quota.get_expiry())]
-            remaining = max(quota.amount - spent.amount, 0)
-            standings.append(Balance(unit, quota, remaining, spent.expires))
+        for unit in UNITS:
+            for quota in key.quotas(unit):
+                spent = totals[Count(key.owner_id, unit, quota.get_expiry())]
+                remaining = max(quota.amount - spent.amount, 0)
+                standings.append(Balance(unit, quota, remaining, spent.expires))
         return standings
-
-    async def spend(self, amounts: dict[Count, int], *, is_stored: bool = False) -> None:
-        """Count amounts. With `is_stored`, the database has them already."""
-        await self._add(amounts, is_stored=is_stored)
 
     async def spend_request(self, key: Key) -> bool:
         """Count a request if all of the key's quotas have room for it. Return whether they had."""
         amounts = amounts_of(key, requests=1)
-        totals = await self._add(amounts)
-        for quota in _parse(key.requests):
+        totals = await self.spend(amounts)
+        for quota in key.quotas("requests"):
             if totals[Count(key.owner_id, "requests", quota.get_expiry())].amount > quota.amount:
-                await self._add(dict.fromkeys(amounts, -1))
+                await self.spend(dict.fromkeys(amounts, -1))
                 return False
         return True
 
@@ -86,9 +82,10 @@ class Ledger:
         others = await self._ask(lambda shared: shared.share_reserved(key.owner_id, unit, amount))
         return others or 0
 
-    async def _add(
+    async def spend(
         self, amounts: dict[Count, int], *, is_stored: bool = False
     ) -> dict[Count, Spent]:
+        """Count amounts, and return the totals. With `is_stored`, the database has them already."""
         if not amounts:
             return {}
         changes = {count: amount for count, amount in amounts.items() if amount}
@@ -131,10 +128,5 @@ def amounts_of(key: Key, **amounts: int) -> dict[Count, int]:
         Count(key.owner_id, unit, quota.get_expiry()): amounts[unit]
         for unit in UNITS
         if unit in amounts
-        for quota in _parse(getattr(key, unit))
+        for quota in key.quotas(unit)
     }
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse(quotas: str | None) -> list[RateLimitItem]:
-    return parse_many(quotas) if quotas else []

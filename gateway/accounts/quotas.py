@@ -182,28 +182,6 @@ class Account:
         return reserved
 
 
-class Quotas:
-    """The accounts of the keys that have a quota."""
-
-    def __init__(self, ledger: Ledger, wait_seconds: float) -> None:
-        self._ledger = ledger
-        self._wait_seconds = wait_seconds
-        self._accounts: dict[str, Account] = {}
-
-    def account(self, key: Key | None) -> Account | None:
-        if not (key and (key.tokens or key.requests)):
-            return None
-        if key.owner_id not in self._accounts:
-            self._accounts[key.owner_id] = Account(key, self._ledger, self._wait_seconds)
-        account = self._accounts[key.owner_id]
-        account.key = key  # The key file may have changed its quotas.
-        return account
-
-    async def aclose(self) -> None:
-        for account in self._accounts.values():
-            await account.aclose()
-
-
 def _spent(standings: list[Balance]) -> QuotaSpent | None:
     spent = [standing for standing in standings if not standing.remaining]
     if not spent:

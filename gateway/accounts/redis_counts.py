@@ -28,6 +28,7 @@ class RedisCounts:
         self._missed[count, expires] += amount
 
     async def add(self, amounts: Mapping[Count, int]) -> dict[Count, Spent]:
+        """Add amounts, which may be zero, and return the totals."""
         await self._upgrade()
         await self._catch_up()
         steps, now = self._redis.pipeline(), time.time()

@@ -71,14 +71,10 @@ class UsageLog:
         if changed:
             await self._database.write(_write, self.source, changed, adds=False)
             self._saved |= changed
-        today, open_entries = (
-            UsageEntry.today("", "", "").day,
-            {each for each, _ in self._running.values()},
-        )
-        for entry in [
-            each for each in self._ended if each.day < today and each not in open_entries
-        ]:
-            if self._ended[entry] == self._saved.get(entry):
+        today = UsageEntry.today("", "", "").day
+        running = {entry for entry, _ in self._running.values()}
+        for entry, counts in list(self._ended.items()):
+            if entry.day < today and entry not in running and counts == self._saved.get(entry):
                 del self._ended[entry], self._saved[entry]
 
 

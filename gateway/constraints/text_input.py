@@ -22,12 +22,10 @@ def text_input_lark(part: TextInput, own_lark: str) -> tuple[str, str]:
 
     `own_lark` is the text's constraint as it stands.
     """
-    for pattern, is_exact in (
-        _patterns(part.constraint) if _can_constrain_string(part.arguments) else ()
-    ):
-        lark = _arguments_lark(
-            part, {"type": "string", "pattern": f"^(?:{safe_in_json(pattern)})$"}
-        )
+    patterns = _patterns(part.constraint) if _can_constrain_string(part.arguments) else ()
+    for pattern, is_exact in patterns:
+        text = {"type": "string", "pattern": f"^(?:{safe_in_json(pattern)})$"}
+        lark = _arguments_lark(part, text)
         if not (find_fault(lark) or is_too_complex(lark)):
             # The regex has no lexer, and so takes some sentences that `own_lark` would miss.
             return lark, f"start: /{regex_to_lark(pattern, '')}/" if is_exact else own_lark

@@ -37,12 +37,7 @@ class Fleet:
         self._catalog = Catalog()
         self._offered: dict[str, ModelInfo] = {}
         self._controllers: dict[str, ControllerClient] = {}
-        self._revisions = Revisions(
-            lambda revision: [
-                self._controllers[address] for address in self._catalog.controllers_with(revision)
-            ],
-            on_loaded=self._reindex,
-        )
+        self._revisions = Revisions(self._controllers_with, on_loaded=self._reindex)
 
     def offer(self, name: str, model: Model) -> None:
         """Add a model for counting tokens, whether or not a worker ever serves it."""
@@ -172,6 +167,9 @@ class Fleet:
                 await asyncio.sleep(0)  # Let `watch` begin.
                 while not self._has_caught_up():
                     await asyncio.sleep(_POLL_SECONDS)
+
+    def _controllers_with(self, revision: str) -> list[ControllerClient]:
+        return [self._controllers[address] for address in self._catalog.controllers_with(revision)]
 
     def _has_caught_up(self) -> bool:
         catalog = self._catalog

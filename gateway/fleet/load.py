@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from prometheus_client.core import GaugeMetricFamily
@@ -12,7 +13,9 @@ from typing_extensions import TypedDict
 
 from corral.gateway.fleet.fleet import Fleet
 
-_SAMPLE_SECONDS, _SAMPLES_IN_A_STEP, _STEPS = 1, 5, 360
+_SAMPLE_SECONDS = 1
+_SAMPLES_IN_A_STEP = 5
+_STEPS = 360
 
 
 class FleetGauges(Collector):
@@ -22,17 +25,15 @@ class FleetGauges(Collector):
         self._fleet = fleet
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        workers = GaugeMetricFamily("corral_workers", "Ready workers.", labels=["model"])
-        running = GaugeMetricFamily(
-            "corral_running", "Sequences being generated.", labels=["model"]
-        )
-        waiting = GaugeMetricFamily(
-            "corral_waiting", "Sequences in workers' queues.", labels=["model"]
-        )
+        by_model = partial(GaugeMetricFamily, labels=["model"])
+        workers = by_model("corral_workers", "Ready workers.")
+        running = by_model("corral_running", "Sequences being generated.")
+        waiting = by_model("corral_waiting", "Sequences in workers' queues.")
         for pool in self._fleet.pools():
+            generating, queued = self._fleet.load(pool)
             workers.add_metric([pool.name], len(self._fleet.ready_links(pool)))
-            for gauge, sequences in zip((running, waiting), self._fleet.load(pool), strict=True):
-                gauge.add_metric([pool.name], sequences)
+            running.add_metric([pool.name], generating)
+            waiting.add_metric([pool.name], queued)
         yield from (workers, running, waiting)
         yield GaugeMetricFamily(
             "corral_cluster_file_errors",

@@ -19,9 +19,6 @@ class WaitingRequests:
         self._counts = Counter[str]()
         self._wakers: list[asyncio.Event] = []
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._counts
-
     def count(self, name: str) -> int:
         return self._counts[name]
 
@@ -35,7 +32,8 @@ class WaitingRequests:
 
     async def report_to(self, controller: ControllerClient) -> None:
         """Report the counts for as long as there are any, and once more after that."""
-        self._wakers.append(waker := asyncio.Event())
+        waker = asyncio.Event()
+        self._wakers.append(waker)
         while True:
             await (wait_at_most(HEARTBEAT_SECONDS, waker.wait()) if self._counts else waker.wait())
             waker.clear()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from corral.gateway.constraints.outline import ChatTurn, outline
-from corral.gateway.constraints.parts import Part, Recipe
+from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.images import with_images
@@ -72,8 +72,7 @@ async def chat_input(
         reasoning_budget=None if is_dictated else budget,
         earlier_calls=sum(len(message.calls) for message in conversation.messages),
     )
-    space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
-    prepared = await _prepare(context, pool, [prompt], form, space_first=space_first)
+    prepared = await model_input(context, pool, [prompt], form)
     # After reasoning, or with a marker for each, a model makes the choice well by itself.
     chooses_itself = is_dictated or turn.has_room_for_reasoning or syntax.form.texts[0].opener
     if not (constraint and use) or use.required or chooses_itself:
@@ -84,17 +83,27 @@ async def chat_input(
             wants_to_call = await _wants_to_call(context, pool, prompt, syntax)
         if wants_to_call:
             return prepared
-        no_calls = replace(form, tool_use=None)
-        return await _prepare(context, pool, [prompt], no_calls, space_first=space_first)
+        return await model_input(context, pool, [prompt], replace(form, tool_use=None))
 
     return replace(prepared, choose_call_or_answer=without_calls_unless_wanted)
 
 
-async def completion_input(
-    context: RequestContext, pool: Pool, prompts: list[Prompt], constraint: Part | None
+async def model_input(
+    context: RequestContext, pool: Pool, prompts: list[Prompt], form: AnswerFormat
 ) -> ModelInput:
-    """Return the input for continuing raw prompts."""
-    return await _prepare(context, pool, prompts, AnswerFormat(constraint), space_first=False)
+    """Return the input for these prompts, with a grammar if their answers' format needs one."""
+    # Before a grammar is written and compiled, which can take seconds.
+    for prompt in prompts:
+        pool.check_room(len(prompt.ids), needed=0)
+    space_first = pool.model.tokenizer.drops_leading_space and not prompts[0].continued
+    recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
+    if recipe is None:
+        return ModelInput(prompts, form, grammar=None)
+    await context.bill.check(context.key)
+    compiled = await context.services.compilers.compile(recipe, context.tenant)
+    context.ignore(compiled.ignored)
+    checked = {criterion.param: criterion for criterion in compiled.checked}
+    return ModelInput(prompts, form, compiled.grammar, checked)
 
 
 async def _encode(
@@ -103,21 +112,6 @@ async def _encode(
     """Counting and generating both call this, so a count equals the usage."""
     context.ignore(pool.model.unused(conversation))
     return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
-
-
-async def _prepare(
-    context: RequestContext,
-    pool: Pool,
-    prompts: list[Prompt],
-    form: AnswerFormat,
-    *,
-    space_first: bool,
-) -> ModelInput:
-    # Before a grammar is written and compiled, which can take seconds.
-    for prompt in prompts:
-        pool.check_room(len(prompt.ids), needed=0)
-    recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
-    return await model_input(context, prompts, form, recipe)
 
 
 async def _wants_to_call(
@@ -153,16 +147,3 @@ def _start(pool: Pool, syntax: Syntax, conversation: Conversation, prompt: Promp
     if conversation.ending == "closed":
         return "turn"
     return syntax.start_after(Decoder(pool.model.tokenizer).decode(prompt.ids[-_END_TOKENS:]))
-
-
-async def model_input(
-    context: RequestContext, prompts: list[Prompt], form: AnswerFormat, recipe: Recipe | None
-) -> ModelInput:
-    """Return the input whose answers are held to the recipe, if there is one."""
-    if recipe is None:
-        return ModelInput(prompts, form, grammar=None)
-    await context.bill.check(context.key)
-    compiled = await context.services.compilers.compile(recipe, context.tenant)
-    context.ignore(compiled.ignored)
-    checked = {criterion.param: criterion for criterion in compiled.checked}
-    return ModelInput(prompts, form, compiled.grammar, checked)

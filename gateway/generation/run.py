@@ -131,10 +131,8 @@ class Generation:
             self.output = _output_stream(self.request)
         submits, feed = self.request.submits(), self.output.feed
         if self._recorded is not None:
-            submits, feed = (
-                iter([replace(next(submits), resume_ids=self._resume_ids)]),
-                self._record,
-            )
+            submits = iter([replace(next(submits), resume_ids=self._resume_ids)])
+            feed = self._record
         context.finishes = self.output.finishes
         if context.timeline.span:
             context.timeline.span.set_attributes(self.request.span_attributes())

@@ -46,7 +46,7 @@ class Services:
         self.job_threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
-        await self.accounts.quotas.aclose()
+        await self.accounts.aclose()
         await self.database.aclose()
         await asyncio.to_thread(self.tracer.close)
         if self.redis:

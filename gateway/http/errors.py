@@ -15,6 +15,7 @@ from corral.gateway.http.bodies import explain
 from corral.gateway.http.replies import json_reply
 
 _ERROR_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ErrorDetail(BaseModel):
@@ -29,22 +30,16 @@ class ErrorBody(BaseModel):
 
 
 def openai_error(error: CorralError) -> dict[str, Any]:
-    kind = _ERROR_KINDS.get(
-        error.status, "invalid_request_error" if error.status < 500 else "server_error"
-    )
+    usual = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _ERROR_KINDS.get(error.status, usual)
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
 
 
 def anthropic_error(error: CorralError) -> dict[str, Any]:
-    kinds = {
-        **_ERROR_KINDS,
-        404: "not_found_error",
-        413: "request_too_large",
-        503: "overloaded_error",
-    }
-    kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    usual = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = _ANTHROPIC_KINDS.get(error.status) or _ERROR_KINDS.get(error.status, usual)
     # The body has no code, so clients know this error by Anthropic's words.
     opening = "prompt is too long: " if isinstance(error, ContextLengthExceeded) else ""
     return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
@@ -53,10 +48,9 @@ def anthropic_error(error: CorralError) -> dict[str, Any]:
 def error_reply(error: CorralError, path: str, headers: Headers) -> Response:
     """Return the error in the request's dialect. Both dialects have `/v1/models`."""
     lists_for_anthropic = path.startswith("/v1/models") and "anthropic-version" in headers
-    body = (
-        anthropic_error if path.startswith("/v1/messages") or lists_for_anthropic else openai_error
-    )
-    reply = json_reply(body(error), error.status)
+    is_anthropic = path.startswith("/v1/messages") or lists_for_anthropic
+    body = anthropic_error(error) if is_anthropic else openai_error(error)
+    reply = json_reply(body, error.status)
     if error.retry_after:
         reply.headers["retry-after"] = str(error.retry_after)
     if error.status == 401:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -70,14 +71,17 @@ class _JsonRequest(Request):
     async def validate(self, model: type[Body], context: RequestContext) -> None:
         # A body is JSON whatever its label says, and curl labels it a form.
         del MutableHeaders(scope=self.scope)["content-type"]
-        raw = await self.body()
-        self._validated, unknown = await context.threads.run_unless_small(
-            lambda: read_body(raw, model, context.limits)
-        )
-        context.ignore(unknown)
+        self._validated = await _read(context, await self.body(), model)
 
     async def json(self) -> Body:
         return self._validated
+
+
+async def _read(context: RequestContext, raw: bytes, kind: type[B]) -> B:
+    read = partial(read_body, raw, kind, context.limits)
+    body, unknown = await context.threads.run_unless_small(read)
+    context.ignore(unknown)
+    return body
 
 
 async def call_endpoint(
@@ -88,10 +92,7 @@ async def call_endpoint(
 ) -> bytes:
     """Return the JSON that a route would answer to this body."""
     context.size = len(raw)
-    body, unknown = await context.threads.run_unless_small(
-        lambda: read_body(raw, kind, context.limits)
-    )
-    context.ignore(unknown)
+    body = await _read(context, raw, kind)
     for name in ("stream", "background"):
         if name in kind.model_fields and getattr(body, name):
             raise InvalidRequest(f"{name} is true, which a batch's line cannot be.", param=name)

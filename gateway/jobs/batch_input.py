@@ -51,25 +51,20 @@ class _Line(NamedTuple):
 
     @property
     def custom_id_hash(self) -> bytes | None:
-        return (
-            None
-            if self.custom_id is None
-            else hashlib.sha256(self.custom_id.encode()).digest()[:16]
-        )
+        if self.custom_id is None:
+            return None
+        return hashlib.sha256(self.custom_id.encode()).digest()[:16]
 
 
 async def read_input(services: Services, job: Job, batch: Batch) -> None:
     """Store a row for each line, and begin the batch. It may have been tried before."""
-    database, settings, models = (
-        services.database.for_job(job.owner),
-        services.settings,
-        set[str | None](),
-    )
-    longest, most = settings.limits.max_body_bytes, settings.storage.max_batch_lines
+    database = services.database.for_job(job.owner)
+    longest = services.settings.limits.max_body_bytes
+    most = services.settings.storage.max_batch_lines
+    parts = read_file(database, batch.input_file_id, batch.input_bytes)
+    models: set[str | None] = set()
     try:
-        async for texts in _lines(
-            read_file(database, batch.input_file_id, batch.input_bytes), longest
-        ):
+        async for texts in _lines(parts, longest):
             batch.total += len(texts)
             if batch.total > most:
                 raise InvalidRequest(f"The file has more than {most} lines (--max-batch-lines).")
@@ -103,9 +98,8 @@ async def _lines(
     """
     number, rest = 0, b""
     async for part in parts:
-        if not (number or rest) and not (encoding := json.detect_encoding(part)).startswith(
-            "utf-8"
-        ):
+        encoding = "utf-8" if number or rest else json.detect_encoding(part)
+        if not encoding.startswith("utf-8"):
             raise InvalidRequest(
                 f"The file is in {encoding.upper()}, or is no text. Save it as UTF-8."
             )

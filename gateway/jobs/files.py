@@ -85,9 +85,9 @@ def list_files(
     connection: Connection, owner: str, purpose: str | None, page: ListPage
 ) -> tuple[list[Row[Any]], bool]:
     condition = owned_by(files, owner) & files.c.is_whole
-    return list_page(
-        connection, files, condition & (files.c.purpose == purpose) if purpose else condition, page
-    )
+    if purpose:
+        condition &= files.c.purpose == purpose
+    return list_page(connection, files, condition, page)
 
 
 def delete_file(connection: Connection, owner: str, file_id: str) -> None:

@@ -1,4 +1,4 @@
-"""What a gateway does for its database as time passes."""
+"""Opens a gateway's database, and saves to it and sweeps it at intervals."""
 
 import asyncio
 import contextlib
@@ -26,12 +26,12 @@ async def open_database(services: Services) -> None:
             await services.accounts.save()
 
 
-async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]]) -> None:
+async def keep_up(services: Services, save_responses: Callable[[], Awaitable[None]]) -> None:
     """Save what is held in memory and remove what has expired, until cancelled."""
 
     async def save() -> None:
-        for each in (services.accounts.save, *also_save):
-            await each()
+        await services.accounts.save()
+        await save_responses()
 
     async def save_and_leave() -> None:
         await save()
@@ -44,7 +44,7 @@ async def keep_up(services: Services, *also_save: Callable[[], Awaitable[None]])
     try:
         await asyncio.gather(_repeat(save, _SAVE_SECONDS), _repeat(check_and_sweep, _SWEEP_SECONDS))
     finally:
-        await services.accounts.quotas.aclose()
+        await services.accounts.aclose()
         with contextlib.suppress(StoreUnavailable):
             await wait_at_most(_START_SECONDS, save_and_leave())
 

@@ -56,21 +56,17 @@ class AnthropicMessage(Body):
             elif results and block.is_reminder:  # A turn of its own would be a new question.
                 results[-1][1].append(block.text)
             else:
-                contents += [] if content is None else [content]
+                if content is not None:
+                    contents.append(content)
                 rest.append(block)
         for call_id, parts in results:
             yield Message("tool", join_contents("\n\n", parts), call_id=call_id)
         if rest:
-            yield Message(
-                self.role,
-                join_contents("\n", contents),
-                tuple(
-                    ToolCall(b.id, b.name, arguments_text(b.input))
-                    for b in rest
-                    if b.type == "tool_use"
-                ),
-                reasoning="\n".join(b.reasoning for b in rest if b.type == "thinking") or None,
-            )
+            uses = [block for block in rest if block.type == "tool_use"]
+            calls = tuple(ToolCall(use.id, use.name, arguments_text(use.input)) for use in uses)
+            thoughts = "\n".join(block.reasoning for block in rest if block.type == "thinking")
+            text = join_contents("\n", contents)
+            yield Message(self.role, text, calls, reasoning=thoughts or None)
 
 
 class ThinkingOptions(Body):

@@ -88,7 +88,8 @@ class MessageWriter:
 
     def _events(self, change: Change) -> bytes:
         what, section, _ = change
-        index, is_omitted = section.index, self._omits_thinking and section.kind == "reasoning"
+        index = section.index
+        is_omitted = self._omits_thinking and section.kind == "reasoning"
         if what == "opened":
             return named_event(
                 "content_block_start", index=index, content_block=self._block(section)
@@ -98,12 +99,8 @@ class MessageWriter:
             return b"" if is_omitted else _delta(index, {"type": kind, field: section.pieces[-1]})
         stop = named_event("content_block_stop", index=index)
         if is_omitted:
-            return (
-                _delta(
-                    index, {"type": "signature_delta", "signature": encode_reasoning(section.text)}
-                )
-                + stop
-            )
+            signature = encode_reasoning(section.text)
+            return _delta(index, {"type": "signature_delta", "signature": signature}) + stop
         return stop
 
     def _block(self, section: Section) -> dict[str, Any]:
@@ -115,11 +112,8 @@ class MessageWriter:
         if section.kind == "text":
             return {"type": "text", "text": text}
         if self._omits_thinking:
-            return {
-                "type": "thinking",
-                "thinking": "",
-                "signature": text and encode_reasoning(text),
-            }
+            signature = encode_reasoning(text) if text else ""
+            return {"type": "thinking", "thinking": "", "signature": signature}
         return {"type": "thinking", "thinking": text, "signature": ""}
 
 

@@ -57,14 +57,11 @@ class Toolbox:
 
     def __init__(self, given: list[AnthropicTool], demanded: str | None) -> None:
         can_defer = _can_defer(given)
-        tools = [
-            (
-                tool.to_tool(f"tools[{index}]"),
-                can_defer and tool.defer_loading and tool.name != demanded,
-            )
-            for index, tool in enumerate(given)
-            if not tool.is_hosted_search
-        ]
+        tools = []
+        for index, tool in enumerate(given):
+            if not tool.is_hosted_search:
+                is_deferred = can_defer and tool.defer_loading and tool.name != demanded
+                tools.append((tool.to_tool(f"tools[{index}]"), is_deferred))
         self.listed = tuple(tool for tool, is_deferred in tools if not is_deferred)
         """Those that the start of the prompt offers."""
         self.unlisted = {tool.name: tool for tool, is_deferred in tools if is_deferred}

@@ -21,7 +21,7 @@ from corral.gateway.api.arena.ratings import Standing, rank
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import Generation, prepare_generation
+from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
@@ -56,8 +56,7 @@ async def create_battle(context: Context) -> BattleBody:
 @router.get("/arena/battles/{battle_id}")
 async def get_battle(battle_id: str, context: Context) -> BattleBody:
     """Return a battle. Once it has a vote, that includes its models."""
-    database = context.database
-    return _body(await database.read(battles.find_battle, context.owner, battle_id))
+    return _body(await context.database.read(battles.find_battle, context.owner, battle_id))
 
 
 @router.post("/arena/battles/{battle_id}/{side}/chat/completions")
@@ -79,7 +78,8 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
 
     generation = await prepare_generation(context, build)
     generation.on_start = partial(database.write, battles.note_answer, battle.id, side)
-    return await generation_reply(generation, BlindWriter(generation, label), stream=body.stream)
+    writer = BlindWriter(generation, streams_usage=False, model=label)
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 @router.post("/arena/battles/{battle_id}/vote")
@@ -123,9 +123,6 @@ def conceal(error: CorralError, label: str) -> CorralError:
 
 class BlindWriter(ChatWriter):
     """Writes a chat completion under a side's label. It leaves out usage, which is a telltale."""
-
-    def __init__(self, generation: Generation, label: str) -> None:
-        super().__init__(generation, streams_usage=False, model=label)
 
     async def whole(self) -> dict[str, Any]:
         body = await super().whole()

@@ -132,23 +132,17 @@ class ConstraintFields(Body):
         `own` holds the constraints from the dialect's own fields.
         """
         for name in self.model_extra or ():
-            if (
-                name.startswith(("guided_", "structured_", "structural_"))
-                and name != "guided_decoding_backend"
-            ):
+            is_constraint = name.startswith(("guided_", "structured_", "structural_"))
+            if is_constraint and name != "guided_decoding_backend":
                 raise InvalidRequest(
                     f"{name} is not a known constraint. See structured_outputs.", param=name
                 )
-        parts = [
-            *own,
-            *(self.response_format.parts() if self.response_format else ()),
-            *(
-                self.structured_outputs.parts("structured_outputs.")
-                if self.structured_outputs
-                else ()
-            ),
-            *self._guided_parts(),
-        ]
+        parts = list(own)
+        if self.response_format:
+            parts += self.response_format.parts()
+        if self.structured_outputs:
+            parts += self.structured_outputs.parts("structured_outputs.")
+        parts += self._guided_parts()
         if len(parts) > 1:
             raise InvalidRequest(
                 f"{parts[0].param} and {parts[1].param} are both set; keep one.",
@@ -176,10 +170,9 @@ def _object_part(param: str, schema: dict[str, Any]) -> Schema:
 
 
 def _as_object(schema: SchemaOrText, param: str) -> dict[str, Any]:
+    if not isinstance(schema, str):
+        return schema
     try:
-        parsed = (
-            msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
-        )
+        return msgspec.json.decode(schema, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{param} is not a JSON object: {error}.", param=param) from error
-    return parsed

@@ -98,36 +98,28 @@ class PromptOptions(Body):
         return sorted(self.model_fields_set & PromptOptions.model_fields.keys())
 
     def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
-        turns = to_messages(messages, "messages")
+        if not messages:
+            raise InvalidRequest(
+                "messages is empty; it needs at least one message.", param="messages"
+            )
+        turns = tuple(each.to_message(f"messages[{at}]") for at, each in enumerate(messages))
         kwargs = self.chat_template_kwargs
         effort, budget = self.reasoning_effort, self.thinking_token_budget
         thinking = Thinking.from_effort("reasoning_effort", effort, budget)
         tools = tuple(tool.function.to_tool() for tool in self.tools)
         if not self.continue_final_message:
-            return Conversation(
-                turns,
-                tools,
-                "closed" if self.add_generation_prompt is False else "new_turn",
-                kwargs,
-                thinking,
-            )
-        if self.add_generation_prompt or turns[-1].calls:
-            conflict = (
-                "add_generation_prompt"
-                if self.add_generation_prompt
-                else "tool_calls in that message"
-            )
-            raise InvalidRequest(
-                f"continue_final_message does not go with {conflict}.",
-                param="continue_final_message",
-            )
-        return Conversation(turns, tools, "continued", kwargs, thinking)
-
-
-def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, ...]:
-    if not messages:
-        raise InvalidRequest(f"{param} is empty; it needs at least one message.", param=param)
-    return tuple(message.to_message(f"{param}[{index}]") for index, message in enumerate(messages))
+            if self.add_generation_prompt is False:
+                return Conversation(turns, tools, "closed", kwargs, thinking)
+            return Conversation(turns, tools, "new_turn", kwargs, thinking)
+        if self.add_generation_prompt:
+            conflict = "add_generation_prompt"
+        elif turns[-1].calls:
+            conflict = "tool_calls in that message"
+        else:
+            return Conversation(turns, tools, "continued", kwargs, thinking)
+        raise InvalidRequest(
+            f"continue_final_message does not go with {conflict}.", param="continue_final_message"
+        )
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:

@@ -169,7 +169,7 @@ def _state(fleet: Fleet, pool: Pool) -> ModelState:
     states, known = {link.state for link in fleet.all_links(pool)}, fleet.known[pool.name]
     if "ready" in states:
         return "ready"
-    if states & {"loading", "connecting"} or pool.name in fleet.waiting:
+    if states & {"loading", "connecting"} or fleet.waiting.count(pool.name):
         return "loading"
     if known.error:
         return "failed"

@@ -12,13 +12,14 @@ from corral.gateway.api.fields.output import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import completion_input
+from corral.gateway.generation.inputs import model_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
 from corral.gateway.output.delta import Delta, ScoredToken
+from corral.gateway.output.options import AnswerFormat
 from corral.gateway.prompt.encoding import Prompt
 
 router = new_router("OpenAI")
@@ -43,6 +44,7 @@ class CompletionRequest(CompletionFields):
         # A constraint says by itself where the answer ends.
         if self.suffix and not (constraint or self.ignore_eos):
             stops = replace(stops, ids=stops.ids | pool.model.infill().stop_ids)
+        form = AnswerFormat(constraint)
         return GenerationRequest(
             pool=pool,
             stops=stops,
@@ -51,9 +53,7 @@ class CompletionRequest(CompletionFields):
             max_tokens=self.token_budget(echo=self.echo),
             logprobs=self.logprobs,
             echo=self.echo,
-            input=await completion_input(
-                context, pool, await self._prompts(context, pool), constraint
-            ),
+            input=await model_input(context, pool, await self._prompts(context, pool), form),
         )
 
     async def _prompts(self, context: RequestContext, pool: Pool) -> list[Prompt]:

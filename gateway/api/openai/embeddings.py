@@ -4,6 +4,7 @@ import base64
 import functools
 import math
 from array import array
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -75,7 +76,7 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     encoder = pool.model.encoder
     purpose = body.purpose(pool.model, context) or Purpose()
     submits = await context.threads.run(
-        lambda: _Reader(pool, body, purpose, context.limits).submits(inputs)
+        lambda: list(_submits(body, inputs, pool, purpose, context.limits))
     )
     tokens = sum(len(submit.prompt_ids) for submit in submits)
     read = functools.partial(body.vector_of, truncate_dim=encoder.settings.truncate_dim)
@@ -90,68 +91,60 @@ async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
 
 
-class _Reader:
-    """Turns one request's texts and token ids into submits."""
+def _submits(
+    body: EmbeddingRequest,
+    inputs: list[str | list[int]],
+    pool: Pool,
+    purpose: Purpose,
+    limits: Limits,
+) -> Iterator[Submit]:
+    """Yield a submit for each text or list of token ids."""
+    encoder = pool.model.encoder
+    frame = encoder.frame(purpose, limits)
+    prompt_length = encoder.prompt_length(purpose)
+    longest = longest_input(pool, purpose)
+    room = body.room(longest, len(frame))
 
-    def __init__(
-        self, pool: Pool, body: EmbeddingRequest, purpose: Purpose, limits: Limits
-    ) -> None:
-        self._pool = pool
-        self._encoder = pool.model.encoder
-        self._purpose = purpose
-        self._limits = limits
-        self._names_prompt = body.prompt_name is not None or body.input_type is not None
-        self._has_own_ids = body.own_token_ids
-        self._frame = self._encoder.frame(purpose, limits)
-        self._prompt_length = self._encoder.prompt_length(purpose)
-        self._longest = longest_input(pool, purpose)
-        room = body.room(self._longest, len(self._frame))
-        self._cut_to = None if room is None else room + len(self._frame)
-
-    def submits(self, inputs: list[str | list[int]]) -> list[Submit]:
-        return [self._submit(given, f"input[{index}]") for index, given in enumerate(inputs)]
-
-    def _submit(self, given: str | list[int], param: str) -> Submit:
-        if not given:
-            raise InvalidRequest(f"{param} is empty.", param=param)
-        has_prompt = True
-        if isinstance(given, str):
-            parts = self._encoder.parts([given], self._purpose, self._limits)
-        else:
-            self._check_are_own(given, param)
-            has_prompt = self._has_prompt(given, param)
-            parts = iter([given])
-        if self._cut_to:
-            ids = cut_ids(parts, self._cut_to, self._frame.after)
-        else:
-            ids = self._pool.gather(parts, param)
-        if len(ids) > self._longest:
-            raise ContextLengthExceeded(
-                f"{param} has {len(ids)} tokens; the maximum context length of {self._pool.name} "
-                f"is {self._longest} tokens. Split it, or have it cut with truncate_prompt_tokens.",
-                param=param,
-            )
-        prompt_length = self._prompt_length if has_prompt else 0
-        return Submit(ids, max_tokens=0, prompt_length=prompt_length, task=self._purpose.task)
-
-    def _check_are_own(self, ids: list[int], param: str) -> None:
-        if trait := self._encoder.foreign_trait(ids, self._frame, is_vouched_for=self._has_own_ids):
+    def check_ids(ids: list[int], param: str) -> bool:
+        """Refuse ids of another model, or without a prompt asked for. Return if they hold it."""
+        if trait := encoder.foreign_trait(ids, frame, is_vouched_for=body.own_token_ids):
             raise InvalidRequest(
                 f"{param} {trait}. Send text, or the ids that /tokenize gives. LangChain's "
                 "OpenAIEmbeddings sends tiktoken's unless it has check_embedding_ctx_length=False.",
                 param=param,
             )
-
-    def _has_prompt(self, ids: list[int], param: str) -> bool:
-        """Return whether ids hold the prompt. Refuse them if it was asked for, and they do not."""
-        has_prompt = self._encoder.holds_prompt(ids, self._purpose, self._frame)
-        if self._names_prompt and not has_prompt:
+        has_prompt = encoder.holds_prompt(ids, purpose, frame)
+        if not has_prompt and (body.prompt_name is not None or body.input_type is not None):
             raise InvalidRequest(
                 f"{param} is token ids, to which no prompt can be added. Send text, or the ids "
                 "that /tokenize gives with the same prompt_name and input_type.",
                 param=param,
             )
         return has_prompt
+
+    for index, given in enumerate(inputs):
+        param = f"input[{index}]"
+        if not given:
+            raise InvalidRequest(f"{param} is empty.", param=param)
+        if isinstance(given, str):
+            has_prompt = True
+            parts = encoder.parts([given], purpose, limits)
+        else:
+            has_prompt = check_ids(given, param)
+            parts = iter([given])
+        if room is None:
+            ids = pool.gather(parts, param)
+        else:
+            ids = cut_ids(parts, room + len(frame), frame.after)
+        if len(ids) > longest:
+            raise ContextLengthExceeded(
+                f"{param} has {len(ids)} tokens; the maximum context length of {pool.name} "
+                f"is {longest} tokens. Split it, or have it cut with truncate_prompt_tokens.",
+                param=param,
+            )
+        yield Submit(
+            ids, max_tokens=0, prompt_length=prompt_length if has_prompt else 0, task=purpose.task
+        )
 
 
 def _shortened(vector: "array[float]", dimensions: int) -> "array[float]":

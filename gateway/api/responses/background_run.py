@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import time
-from typing import Any
 
 from msgspec import Raw, Struct, json, msgpack
 from sqlalchemy import Connection
@@ -37,16 +36,17 @@ class _Closing(Struct):
     response: Raw
 
 
+@dataclasses.dataclass
 class BackgroundRun:
     """One attempt at a background response. All that it knows comes from the database."""
 
-    def __init__(
-        self, job: Job, events: EventLog, finisher: ResponseFinisher, attempts: Attempts
-    ) -> None:
-        self._job, self._events, self._finisher, self._attempts = job, events, finisher, attempts
+    job: Job
+    events: EventLog
+    finisher: ResponseFinisher
+    attempts: Attempts
 
     async def __call__(self, context: RequestContext) -> None:
-        database, job = context.database, self._job
+        database, job = context.database, self.job
         stored = await database.read(read_response, job)
         context.size = len(stored.request) + len(stored.input)
         body, items = await context.threads.run_unless_small(lambda: _read_request(stored))
@@ -62,13 +62,7 @@ class BackgroundRun:
         sent = generation.output.take()
         await generation.start()
 
-        writer = ResponseWriter(
-            generation,
-            stored.response,
-            body.tool_set.origins,
-            None,
-            encodes_reasoning=body.encodes_reasoning,
-        )
+        writer = ResponseWriter(generation, body, stored.response)
         writer.go_on_after(sent, stored.next_number)
         if generation.request.input.checked and not body.stream:
             await self._wait_for_check(context, generation, writer)
@@ -85,10 +79,9 @@ class BackgroundRun:
         if origin and origin.fingerprint not in (None, request.pool.fingerprint):
             raise Conflict(f"{request.pool.name} was replaced by another revision in mid-answer.")
         if choose := request.input.choose_call_or_answer:
-            request = dataclasses.replace(
-                request, input=await choose(origin.may_call if origin else None)
-            )
-        return dataclasses.replace(request, call_seed=self._job.id)
+            may_call = origin.may_call if origin else None
+            request = dataclasses.replace(request, input=await choose(may_call))
+        return dataclasses.replace(request, call_seed=self.job.id)
 
     async def _wait_for_check(
         self, context: RequestContext, generation: Generation, writer: ResponseWriter
@@ -97,7 +90,7 @@ class BackgroundRun:
 
         Its usage is stored as it grows, because a cancellation charges what is stored.
         """
-        job, due = self._job, 0.0
+        job, due = self.job, 0.0
 
         def is_early() -> bool:
             return time.monotonic() < due
@@ -121,9 +114,10 @@ class BackgroundRun:
         is_new: bool,
     ) -> None:
         """Store the events as they come, each with the outputs that it was made from."""
-        database, job = context.database, self._job
+        database, job = context.database, self.job
         while True:
-            number, opened = writer.next_number, encode(writer.response()) if is_new else b""
+            number = writer.next_number
+            opened = encode(writer.response()) if is_new else b""
             deltas = generation.output.take()
             events = writer.keep_alive() if is_new and deltas else b""
             for delta in deltas:
@@ -137,10 +131,10 @@ class BackgroundRun:
                 chunk = EventChunk(job.id, number, events, msgpack.encode(progress))
                 if is_new:
                     await database.write(mark_in_progress, job, opened, chunk)
-                    self._events.note_stored()
+                    self.events.note_stored()
                 else:
-                    await self._events.append(job, chunk)
-                self._attempts.note_progress()
+                    await self.events.append(job, chunk)
+                self.attempts.note_progress()
                 is_new = False
             await generation.wait()
         last = EventChunk(job.id, number, events + await writer.closing())
@@ -149,16 +143,15 @@ class BackgroundRun:
 
         def finish(connection: Connection) -> list[Charge]:
             hold(connection, job)
-            return self._finisher.finish(connection, job, response, last, generation.usage)
+            return self.finisher.finish(connection, job, response, last, generation.usage)
 
-        await self._finisher.commit(database, finish)
+        await self.finisher.commit(database, finish)
 
 
 def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[str, InputItem]]:
-    items: list[dict[str, Any]] = json.decode(stored.input)
-    return ResponsesRequest.model_validate(json.decode(stored.request)), {
-        f"input[{index}]": InputItem.from_stored(item) for index, item in enumerate(items)
-    }
+    body = ResponsesRequest.model_validate(json.decode(stored.request))
+    items = enumerate(json.decode(stored.input))
+    return body, {f"input[{index}]": InputItem.from_stored(item) for index, item in items}
 
 
 def _origin_of(request: GenerationRequest) -> AnswerOrigin:

@@ -34,7 +34,7 @@ class Progress(Struct):
 
 @dataclass
 class UnfinishedResponse:
-    """An unfinished response."""
+    """A response's row, and the events that it has so far."""
 
     response: dict[str, Any]
     request: bytes

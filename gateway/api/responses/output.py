@@ -17,7 +17,7 @@ from corral.gateway.api.responses.items import (
     MessageItem,
     ReasoningItem,
 )
-from corral.gateway.api.responses.tools import ToolOrigin
+from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.generation.run import Generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import named_event
@@ -53,9 +53,10 @@ def failure_events(
     """Return the response as failed, and the two events for that. Clients look for either one."""
     message, code = str(error), _FAILURE_CODES.get(error.status, "server_error")
     failed = response | {"status": "failed", "error": {"code": code, "message": message}}
-    return failed, named_event(
+    event = named_event(
         "error", code=error.code, message=message, param=error.param, sequence_number=number
-    ) + status_event("failed", failed, number + 1)
+    )
+    return failed, event + status_event("failed", failed, number + 1)
 
 
 class ResponseWriter:
@@ -64,14 +65,12 @@ class ResponseWriter:
     def __init__(
         self,
         generation: Generation,
+        body: ResponsesRequest,
         head: dict[str, Any],
-        origins: dict[str, ToolOrigin],
-        keep: Keep | None,
-        *,
-        encodes_reasoning: bool,
+        keep: Keep | None = None,
     ) -> None:
-        self._origins = origins
-        self._encodes_reasoning = encodes_reasoning
+        self._origins = body.tool_set.origins
+        self._encodes_reasoning = body.encodes_reasoning
         self._generation = generation
         self._keep = keep
         self._tokenizer = generation.request.pool.model.tokenizer

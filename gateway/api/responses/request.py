@@ -79,14 +79,12 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
         same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
         same |= {"parallel_tool_calls", "top_logprobs", "truncation"}
-        return (
-            self.model_dump(include=same)
-            | self.model_dump(include={"tool_choice"}, exclude_none=True)
-            | {
-                "model": request.pool.name,
-                "temperature": request.sampling.temperature,
-                "top_p": request.sampling.top_p,
-                "text": {"format": {"name": "response"} | form if "schema" in form else form},
-                "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
-            }
-        )
+        return {
+            **self.model_dump(include=same),
+            **self.model_dump(include={"tool_choice"}, exclude_none=True),
+            "model": request.pool.name,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "text": {"format": {"name": "response"} | form if "schema" in form else form},
+            "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
+        }

@@ -87,13 +87,8 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
     # A batch's responses would push all others out of the key's room.
     is_stored = not context.is_job if body.store is None else body.store
     generation = await prepare_generation(context, functools.partial(body.to_request, items))
-    writer = ResponseWriter(
-        generation,
-        new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored),
-        body.tool_set.origins,
-        keep if is_stored else None,
-        encodes_reasoning=body.encodes_reasoning,
-    )
+    head = new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored)
+    writer = ResponseWriter(generation, body, head, keep if is_stored else None)
     return await generation_reply(generation, writer, stream=body.stream)
 
 

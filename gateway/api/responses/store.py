@@ -112,12 +112,11 @@ class ResponseStore:
     ) -> StoredResponse:
         database = self._database.for_request(owner)
         encoded: bytes | str | None = self._local[owner].get(response_id)
-        if encoded is None and is_background(response_id) and self._database.exists:
-            encoded = await database.read(
-                sql_records.get_background, owner, response_id, needs_input
-            )
-        elif encoded is None:
-            if self._redis:
+        if encoded is None:
+            if is_background(response_id) and self._database.exists:
+                read = sql_records.get_background
+                encoded = await database.read(read, owner, response_id, needs_input)
+            elif self._redis:
                 encoded = await self._redis.get(owner, response_id)
             elif self._database.exists:
                 encoded = await database.read(sql_records.get, owner, response_id)

@@ -45,12 +45,8 @@ class _ParameterRules:
             text = lead + syntax.key + opener
             if key is not None:
                 return lark.literal(text, {KEY: key})
-            return either(
-                [
-                    lark.with_any_key(text),
-                    *(lark.literal(text, {KEY: odd}) for odd in self._odd_keys),
-                ]
-            )
+            odd = [lark.literal(text, {KEY: each}) for each in self._odd_keys]
+            return either([lark.with_any_key(text), *odd])
 
         choices = [f"{head(opener)} {value}" for opener, value in self._values_of(node)]
         return f"{lark.literal(layout)} {either(choices)}"

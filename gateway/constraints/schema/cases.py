@@ -23,11 +23,10 @@ def merge_cases(schema: Keywords) -> Keywords:
         else:
             others.append(member)
     for name, rules in cases.items():
-        others += (
-            [_choice(name, rules, may_lack=name not in schema.get("required", ()))]
-            if len(rules) > 1
-            else rules
-        )
+        if len(rules) > 1:
+            others.append(_choice(name, rules, may_lack=name not in schema.get("required", ())))
+        else:
+            others += rules
     return schema | {"allOf": others}
 
 
