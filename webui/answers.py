@@ -61,19 +61,23 @@ class Answer:
             visitor.tenant, texts["content"]
         )
         unchanged = (new == old for new, old in zip(blocks, self._sent_blocks, strict=False))
-        keep, self._sent_blocks = sum(itertools.takewhile(bool, unchanged)), blocks
+        keep = sum(itertools.takewhile(bool, unchanged))
+        self._sent_blocks = blocks
         return frame | {"keep": keep, "blocks": blocks[keep:]}
 
     async def _receive(self) -> dict[str, str]:
         """Read the stream to its end, and return the answer's `figures` and any `error`."""
-        start, first, figures, ending = time.perf_counter(), 0.0, list[str](), list[str]()
+        start, first = time.perf_counter(), 0.0
+        figures: list[str] = []
+        ending: list[str] = []
         stream = self._visitor.gateway.stream(self._path, self._request, api_key=self._visitor.key)
         try:
             async with contextlib.aclosing(stream) as events:
                 async for event in events:
                     first = first or time.perf_counter()
                     for choice in event["choices"]:
-                        ending += ["cut at the token limit"] * (choice["finish_reason"] == "length")
+                        if choice["finish_reason"] == "length":
+                            ending.append("cut at the token limit")
                         for name in self._texts:
                             self._texts[name] += choice["delta"].get(name) or ""
                     if usage := event.get("usage"):

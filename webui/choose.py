@@ -73,7 +73,7 @@ async def _score(visitor: Visitor, form: Form) -> AsyncIterator[str]:
 def _draw(request: dict[str, Any], reply: dict[str, Any]) -> str:
     """Return the chart. Each option stands after the end of the prompt, just as it was scored."""
     prompt = request.get("prompt", "")
-    stem = "…" * (len(prompt) > _SHOWN_OF_PROMPT) + prompt[-_SHOWN_OF_PROMPT:]
+    stem = f"…{prompt[-_SHOWN_OF_PROMPT:]}" if len(prompt) > _SHOWN_OF_PROMPT else prompt
     said = trimmed_end(stem)
     stem = said + stem[len(said) :].replace(" ", "␣").replace("\n", "↵")
     bars = "".join(
@@ -86,6 +86,7 @@ def _draw(request: dict[str, Any], reply: dict[str, Any]) -> str:
         f"Coverage: these options hold {reply['coverage'] * 100:.3g}% of the probability of "
         f"{request['model']}."
     )
-    doubt = " It would rather say something else." * (reply["coverage"] < _LOW_COVERAGE)
-    legend = " The marked text was scored, and ␣ is a space."
-    return f'<div class="chart">{bars}</div>{markup.remark(verdict + doubt + legend)}'
+    if reply["coverage"] < _LOW_COVERAGE:
+        verdict += " It would rather say something else."
+    verdict += " The marked text was scored, and ␣ is a space."
+    return f'<div class="chart">{bars}</div>{markup.remark(verdict)}'

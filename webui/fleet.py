@@ -56,15 +56,8 @@ def _draw_fleet(status: dict[str, Any]) -> str:
     models = [
         (m["id"], _state(m), m["kind"], m["context_length"], m["workers"]) for m in status["models"]
     ]
-    workers = [
-        (
-            *(worker[name] for name in ("id", "model", "engine", "state", "running", "waiting")),
-            f"{worker['cached_tokens'] / worker['prompt_tokens']:.0%}"
-            if worker["prompt_tokens"]
-            else "–",
-        )
-        for worker in status["workers"]
-    ]
+    columns = ("id", "model", "engine", "state", "running", "waiting")
+    workers = [(*(each[name] for name in columns), _hits(each)) for each in status["workers"]]
     faults = [each["error"] for each in (*status["models"], *status["workers"]) if each["error"]]
     return (
         markup.table(["Model", "State", "Kind", "Context", "Ready workers"], models)
@@ -74,6 +67,11 @@ def _draw_fleet(status: dict[str, Any]) -> str:
             ["Worker", "Model", "Engine", "State", "Running", "Waiting", "Cache hits"], workers
         )
     )
+
+
+def _hits(worker: dict[str, Any]) -> str:
+    cached, total = worker["cached_tokens"], worker["prompt_tokens"]
+    return f"{cached / total:.0%}" if total else "–"
 
 
 def _state(model: dict[str, Any]) -> markup.Html:

@@ -94,7 +94,8 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         return False
     if not silent:
         token = state.push("formula", "div", 0)
-        token.content, token.markup, token.meta["is_display"] = tex, source, True
+        token.content, token.markup = tex, source
+        token.meta["is_display"] = True
         state.line = last + 1
     return True
 

@@ -122,7 +122,8 @@ async def battle_answer(question: BattleQuestion, visitor: Asker) -> Response:
 @_router.post("/vote")
 async def vote(vote: Vote, visitor: Asker) -> Any:
     """Vote, and return the battle. If another tab has voted meanwhile, that vote stands."""
-    battle = await visitor.get(path := _battle_path(vote.battle))
+    path = _battle_path(vote.battle)
+    battle = await visitor.get(path)
     if battle["winner"]:
         return battle
     return await visitor.post(f"{path}/vote", {"winner": vote.winner})

@@ -89,10 +89,7 @@ def _cells(row: str, width: int) -> list[str]:
 def _split(row: str, *, keeps_spans: bool) -> list[str]:
     cells: list[list[str]] = [[]]
     at = 0
-    while True:
-        sign = _SIGN.search(row, at)
-        if not sign:
-            break
+    while sign := _SIGN.search(row, at):
         cells[-1].append(row[at : sign.start()])
         at = sign.end()
         code = _CODE.match(row, sign.start()) if keeps_spans else None

@@ -68,19 +68,23 @@ def _input(visitor: Visitor, text: str, kind: str) -> dict[str, Any]:
     return parsed if "messages" in parsed else {"messages": [parsed]}
 
 
+def _token(token: int, piece: str, *, is_stop: bool) -> str:
+    classes = "piece stop" if is_stop else "piece"
+    text = markup.text(piece.replace("\n", "↵")) or "⋯"
+    html = f'<span class="{classes}"><span>{text}</span><small>{token}</small></span>'
+    return f"{html}<br>" if piece.endswith("\n") else html
+
+
 def _draw(reply: dict[str, Any], model: dict[str, Any]) -> str:
     stop_ids = model["stop_ids"]
-    tokens = "".join(
-        f'<span class="piece{" stop" * (token in stop_ids)}">'
-        f"<span>{markup.text(piece.replace(chr(10), '↵')) or '⋯'}</span><small>{token}</small>"
-        f"</span>{'<br>' * piece.endswith(chr(10))}"
-        for token, piece in zip(reply["tokens"][:_SHOWN_TOKENS], reply["pieces"], strict=False)
-    )
+    shown = zip(reply["tokens"][:_SHOWN_TOKENS], reply["pieces"], strict=False)
+    tokens = "".join(_token(token, piece, is_stop=token in stop_ids) for token, piece in shown)
     facts = (
         f"{reply['count']:,} of {reply['max_model_len']:,} tokens of {model['id']} · stop ids: "
         f"{', '.join(map(str, stop_ids))}"
     )
-    facts += f" · the first {_SHOWN_TOKENS:,} are shown" * (reply["count"] > _SHOWN_TOKENS)
+    if reply["count"] > _SHOWN_TOKENS:
+        facts += f" · the first {_SHOWN_TOKENS:,} are shown"
     prompt = markup.text("".join(reply["pieces"]))
     return (
         f"{markup.remark(facts)}<div>{tokens}</div><details><summary>Rendered prompt</summary>"

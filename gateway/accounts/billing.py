@@ -135,7 +135,8 @@ class Bill:
             self._reservation = Reservation(demand, usage, is_for_job=self._only_reserves)
             is_new = self._only_reserves or not self.is_counted
             self._accept(await account.admit(self._reservation, is_new_request=is_new))
-        self.model, self.usage, self.is_counted = model, usage, True
+        self.model, self.usage = model, usage
+        self.is_counted = True
         if not self._only_reserves:
             owner, name = (key.owner_id, key.name) if key else (ANYONE, "")
             self._accounts.usage.begin(self, UsageEntry.today(owner, name, model), usage)

@@ -50,7 +50,8 @@ class DatabaseCounts:
 
     def spend(self, count: Count, amount: int, *, is_stored: bool = False) -> None:
         """Count an amount in memory. With `is_stored`, `store_for_jobs` has written it already."""
-        counts, expires = self._of_jobs if is_stored else self._own, self.total(count).expires
+        counts = self._of_jobs if is_stored else self._own
+        expires = self.total(count).expires
         earlier = counts.get(count.name)
         if earlier and earlier.expires > time.time():
             amount += earlier.amount

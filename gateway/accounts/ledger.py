@@ -112,7 +112,8 @@ class Ledger:
                 answer = await question(shared)
         except Exception as error:  # Whatever is wrong with the store, requests go on.
             if not self._alone_until:
-                store, cause = "Redis" if self._redis else "The database", type(error).__name__
+                store = "Redis" if self._redis else "The database"
+                cause = type(error).__name__
                 log.warning(
                     "%s does not answer (%s); quotas count this gateway alone", store, cause
                 )

@@ -153,7 +153,8 @@ class Account:
         return None
 
     def _update_soon(self) -> asyncio.Task[dict[Unit, int]]:
-        self._updates.add(task := asyncio.create_task(self._update()))
+        task = asyncio.create_task(self._update())
+        self._updates.add(task)
         task.add_done_callback(self._updates.discard)
         return task
 

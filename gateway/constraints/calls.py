@@ -31,9 +31,8 @@ class ToolUse:
 
     @property
     def needs_grammar(self) -> bool:
-        return (
-            self.required or not self.parallel or any(tool.strict for tool in self.tools.values())
-        )
+        tools = self.tools.values()
+        return self.required or not self.parallel or any(tool.strict for tool in tools)
 
 
 class CallRules:
@@ -67,7 +66,8 @@ class CallRules:
         for form in self._forms:
             if form.follows_text:
                 opener = form.opener.lstrip()
-                trigger = tag[0] if (tag := TAG.match(opener)) else opener.rstrip()
+                tag = TAG.match(opener)
+                trigger = tag[0] if tag else opener.rstrip()
                 rest = self._lark.literal(opener.removeprefix(trigger))
                 choices.append(f"{self._lark.through(trigger)} {rest} {self._calls(form)}")
         return choices

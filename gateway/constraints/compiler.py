@@ -139,10 +139,8 @@ def _enforceable(schema: dict[str, Any]) -> Rewritten:
 
     def fails_alike(subschema: dict[str, Any]) -> bool:
         with contextlib.suppress(Unenforceable):  # It may refer to something around it.
-            fault = rewrite(subschema).fault
-            return fault == rewritten.fault or all(
-                map(means_unsatisfiable, (fault, rewritten.fault))
-            )
+            faults = rewrite(subschema).fault, rewritten.fault
+            return faults[0] == faults[1] or all(map(means_unsatisfiable, faults))
         return False
 
     raise Unenforceable(locate(schema, fails_alike), _plain_words(rewritten.fault))

@@ -31,9 +31,8 @@ class Lark:
         self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
-    def define(self, name: str, body: str) -> str:
+    def define(self, name: str, body: str) -> None:
         self._rules[name] = body or '""'
-        return name
 
     def rule(self, kind: str, body: str, *, lazy: bool = False) -> str:
         """Return the name of a rule with this body. A kind in capitals makes it a terminal."""

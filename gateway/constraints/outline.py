@@ -54,7 +54,8 @@ def outline(
     else:
         rules = _TurnRules(lark, turn, answer, use)
         start = rules.whole(space)
-        parts |= rules.calls.parts if rules.calls else {}
+        if rules.calls:
+            parts |= rules.calls.parts
     options = [_NO_FORCING] if isinstance(answer, Grammar) else []
     return Recipe(lark.text(start, *options), parts)
 
@@ -122,9 +123,8 @@ class _TurnRules:
             if text.opener and REST not in text.opener
         ]
         endings = [free, *calls.after_text()]
-        for closer in dict.fromkeys(
-            text.closer.strip() for text in form.texts if text.closer.strip()
-        ):
+        closers = [text.closer.strip() for text in form.texts]
+        for closer in dict.fromkeys(filter(None, closers)):
             further = [calls.direct(after_layout=False), *(f"{each} prose" for each in openers)]
             endings.append(f"{lark.through(closer)} {either(further)}?")
         lark.define("prose", " | ".join(endings))

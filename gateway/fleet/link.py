@@ -125,7 +125,9 @@ class Link:
                     await asyncio.sleep(0)  # `recv` does not yield while messages wait.
         finally:
             writer.cancel()
-            self.connected, self.load, self._outbox = False, Load(), asyncio.Queue()
+            self.connected = False
+            self.load = Load()
+            self._outbox = asyncio.Queue()
             orphans, self._receivers = self._receivers, {}
             for submit_id, receiver in orphans.items():
                 receiver(Output(submit_id, finish="lost"))

@@ -65,7 +65,7 @@ class DispatchedSequence:
 
 
 class Timeline:
-    """Follows a request's sequences. Each stay of one at a worker is a span."""
+    """Times a request, and records one span for each worker that a sequence runs on."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -77,24 +77,24 @@ class Timeline:
         """When its prompt was built, and it began to wait for its quota and a worker."""
         self.queue_seconds: float | None = None
         self.first_output_at: float | None = None
-        self._stays: dict[DispatchedSequence, Span] = {}
+        self._spans: dict[DispatchedSequence, Span] = {}
 
     def note_ready(self) -> None:
         self.ready_at, self.first_output_at = time.monotonic(), None
 
     def note_sent(self, sequence: DispatchedSequence, link: Link) -> dict[str, str]:
-        """Begin a stay, and return the trace context for the worker."""
+        """Begin a sequence's span, and return the trace context for the worker."""
         sequence.sent_at = time.monotonic()
         if not self.span or sequence.index >= _MAX_TRACED_SEQUENCES:
             return {}
         span = self._tracer.start("sequence", SpanKind.CLIENT, trace_context(self.span))
         span.set_attribute("corral.worker.id", link.worker.id)
         span.set_attribute("corral.sequence.resumed_tokens", len(sequence.generated))
-        self._stays[sequence] = span
+        self._spans[sequence] = span
         return trace_context(span)
 
     def note_begun(self, sequence: DispatchedSequence, link: Link, output: Output) -> None:
-        """Note the first output of a stay."""
+        """Note a sequence's first output from a worker."""
         self.note_worker(link)
         if self.first_output_at is None and sequence.sent_at:
             self.first_output_at = time.monotonic()
@@ -107,7 +107,7 @@ class Timeline:
         self.workers[link.worker.id] = None
 
     def note_left(self, sequence: DispatchedSequence, finish: str) -> None:
-        """End a stay."""
-        if span := self._stays.pop(sequence, None):
+        """End a sequence's span."""
+        if span := self._spans.pop(sequence, None):
             span.set_attribute("corral.sequence.finish", finish)
             end_span(span, "worker_lost" if finish == "lost" else None)

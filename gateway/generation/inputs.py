@@ -1,9 +1,12 @@
 """Prepares the model's input from a conversation or from raw prompts: token ids and a grammar."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from corral.errors import InvalidRequest
 from corral.gateway.constraints.outline import ChatTurn, outline
 from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
@@ -17,15 +20,17 @@ from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.builder import reasoning_budget
 from corral.gateway.prompt.conversation import Conversation
-from corral.gateway.prompt.encoding import Prompt, encode_chat, locate_images
+from corral.gateway.prompt.encoding import Prompt, locate_images
 from corral.gateway.prompt.model import Parts
 from corral.model.replies.parser import Start, Syntax
 from corral.protocol.wire import Sampling, Submit
+from corral.settings import Limits
 
 T = TypeVar("T")
 
 # Enough of a prompt's end to hold any marker, even one that is spelt in many tokens.
 _END_TOKENS = 48
+_EVENT_LOOP_SECONDS = 0.002
 
 
 async def chat_tokens(
@@ -109,9 +114,28 @@ async def model_input(
 async def _encode(
     context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
 ) -> T:
-    """Counting and generating both call this, so a count equals the usage."""
-    context.ignore(pool.model.unused(conversation))
-    return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
+    """Render and tokenize a prompt, on the event loop if that is quick and else in a thread.
+
+    Counting and generating both call this, so a count equals the usage.
+    """
+    model, limits, threads = pool.model, context.limits, context.threads
+    context.ignore(model.unused(conversation))
+    text = None
+    if threads.is_small:
+        with contextlib.suppress(InvalidRequest):  # The template may only need more time.
+            text = model.chat_text(conversation, _for_the_event_loop(limits))
+    if text is None:
+        return await threads.run(lambda: gather(model.chat_parts(conversation, limits)))
+    parts = model.rendered_parts(conversation, text)
+    if model.tokenizer.is_quick_with(text):
+        return gather(parts)
+    return await threads.run(lambda: gather(parts))
+
+
+@functools.cache
+def _for_the_event_loop(limits: Limits) -> Limits:
+    seconds = min(limits.max_template_seconds, _EVENT_LOOP_SECONDS)
+    return replace(limits, max_template_seconds=seconds)
 
 
 async def _wants_to_call(

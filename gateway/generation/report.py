@@ -78,7 +78,7 @@ def _cause(error: CorralError) -> str:
 def _without_values(text: str) -> str:
     unquoted = _QUOTED_TEXT.sub(lambda quoted: "…" if quoted["end"] else '"', text)
     before, *after = _VALUE.split(unquoted, maxsplit=1)
-    return before[:300] + "…" * len(after)
+    return f"{before[:300]}…" if after else before[:300]
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Runs requests on the fleet. All work reaches a worker through this module."""
+"""Runs requests on the fleet, and checks their answers. All work reaches a worker from here."""
 
 import dataclasses
 import time
@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from corral.errors import InvalidOutput, ModelReplaced
 from corral.gateway.accounts.quotas import Demand
+from corral.gateway.constraints.parts import Check
 from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.checking import find_invalid_value
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.interruption import Interruption
 from corral.gateway.output.delta import Delta
+from corral.gateway.output.options import AnswerFormat
 from corral.gateway.output.stream import OutputStream, UncheckedAnswer, Usage
 from corral.protocol.wire import Output, Submit
 from corral.runtime.threads import Threads
@@ -62,7 +63,8 @@ class Generation:
         self._recorded = []
         for output in earlier:
             self._resume_ids += output.token_ids
-            if isinstance(verdict := self.output.feed(0, output), Interruption):
+            verdict = self.output.feed(0, output)
+            if isinstance(verdict, Interruption):
                 del self._resume_ids[-verdict.unread :]
 
     def take_recorded(self) -> list[Output]:
@@ -90,7 +92,7 @@ class Generation:
             tokens = self.request.echoed_tokens + self.usage.completion_tokens
             return self._context.threads.for_size(tokens * (_TOKEN_BYTES + logprob_bytes))
         # An answer's last event may repeat all that came before.
-        tokens = len(delta.tokens) + self.usage.completion_tokens * bool(delta.finish)
+        tokens = len(delta.tokens) + (self.usage.completion_tokens if delta.finish else 0)
         return self._context.threads.for_size(len(delta.text) + tokens * logprob_bytes)
 
     async def wait(self, flush: Flush | None = None) -> None:
@@ -98,7 +100,7 @@ class Generation:
         delivered = await self._dispatcher.deliver(flush)
         assert delivered, "every sequence has ended, but an answer has not"
         for draft in self.output.unchecked():
-            if error := await find_invalid_value(self._context, self.request.input, draft.values):
+            if error := await self._find_invalid_value(draft.values):
                 self._retry(draft, error)
             else:
                 self.output.accept(draft.values.index)
@@ -144,6 +146,19 @@ class Generation:
         assert self._recorded is not None
         self._recorded.append(replace(output, id=0))
         return self.output.feed(index, output)
+
+    async def _find_invalid_value(self, answer: Delta) -> InvalidOutput | None:
+        """Return the error for the first value in a whole answer that breaks its schema, if any."""
+        form, checked = self.request.input.format, self.request.input.checked
+        if form.tool_use and form.tool_use.required and not answer.calls:
+            return InvalidOutput("The model's output holds no call.", param="tool_choice")
+        compilers, tenant = self._context.services.compilers, self._context.tenant
+        for param, text in values_of(answer, form):
+            if param not in checked:
+                continue
+            if flaw := await compilers.check(Check(checked[param], text), tenant):
+                return InvalidOutput(f"The model's output breaks {param}: {flaw}.", param=param)
+        return None
 
     def _can_seed(self) -> bool:
         links = self._context.services.fleet.ready_links(self.request.pool)
@@ -255,3 +270,12 @@ def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
         adapter=pool.adapter,
         is_batch=context.is_job,
     )
+
+
+def values_of(answer: Delta, form: AnswerFormat) -> Iterator[tuple[str, str]]:
+    """Yield the place of each value's schema in the request, and the value as JSON."""
+    if form.tool_use and answer.calls:
+        params = {tool.name: param for param, tool in form.tool_use.tools.items()}
+        yield from ((params[call.name], call.arguments) for call in answer.calls)
+    elif form.constraint:
+        yield form.constraint.param, answer.text

@@ -96,6 +96,9 @@ def _list_pieces(items: Iterator[Any]) -> Iterator[bytes]:
     """Yield the items as a JSON list, in batches that grow until each fills a part."""
     opening, size = b"[", 4
     while batch := list(itertools.islice(items, size)):
-        yield (piece := opening + encode(batch)[1:-1])
-        opening, size = b",", size * 2 if len(piece) < PART_BYTES // 2 else size
+        piece = opening + encode(batch)[1:-1]
+        yield piece
+        opening = b","
+        if len(piece) < PART_BYTES // 2:
+            size *= 2
     yield b"[]" if opening == b"[" else b"]"

@@ -28,6 +28,15 @@ Context = Annotated[RequestContext, Depends(_context)]
 """The type of an endpoint's parameter that receives the request's context."""
 
 
+def from_app_state(name: str) -> Any:
+    """Return the dependency for a parameter that receives this member of `app.state`."""
+
+    async def member(request: Request) -> Any:
+        return getattr(request.app.state, name)
+
+    return Depends(member)
+
+
 def new_router(tag: str) -> APIRouter:
     """Return a router whose endpoints take a subclass of `Body` as their JSON body."""
     failure = {"model": ErrorBody}

@@ -61,7 +61,8 @@ class ImageLoader:
         await self._helpers.aclose()
 
     async def _download(self, url: str, room: int) -> bytes:
-        if len(data := await self._fetcher.fetch(url, room)) > room:
+        data = await self._fetcher.fetch(url, room)
+        if len(data) > room:
             raise InvalidRequest(
                 f"with it, the request has more than {self._limits.max_body_bytes} bytes "
                 "(--max-body-bytes)"

@@ -1,4 +1,4 @@
-"""Runs a job's request, again and again while only its circumstances are in the way."""
+"""Runs a job's request, and retries it after transient errors."""
 
 import asyncio
 import random
@@ -63,11 +63,11 @@ class Attempts:
             except Exception as cause:
                 error = context.fail(cause)
                 self._crashes += isinstance(error, _CRASHES)
-                if not self._is_retryable(error):
+                is_final = not self._is_retryable(error)
+                if is_final or not self.waiting_for:
                     report(context, self._route, error.status)
+                if is_final:
                     raise error from None
-                if not self.waiting_for:
-                    report(context, self._route, error.status)
                 self.waiting_for = str(error)
             else:
                 report(context, self._route, 200)

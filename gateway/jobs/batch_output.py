@@ -35,7 +35,9 @@ async def write_output(services: Services, job: Job, batch: Batch) -> None:
 async def _write_and_end(
     services: Services, job: Job, batch: Batch, writers: dict[str, FileWriter]
 ) -> None:
-    database, status, last = services.database.for_job(job.owner), _final_status(batch), 0
+    database = services.database.for_job(job.owner)
+    status = _final_status(batch)
+    last = 0
     while batch.total and (rows := await database.read(read_results, job.id, last, _LINES_AT_ONCE)):
         last = rows[-1].number
         for row in rows:

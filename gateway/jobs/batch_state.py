@@ -106,7 +106,8 @@ def save_batch(connection: Connection, batch: Batch, **columns: Any) -> None:
 
 def cancel_batch(connection: Connection, owner: str, batch_id: str) -> Batch:
     """Stop a batch's lines. Its job then only writes the results that it has."""
-    if (batch := find_batch(connection, owner, batch_id)).status in ("cancelling", "cancelled"):
+    batch = find_batch(connection, owner, batch_id)
+    if batch.status in ("cancelling", "cancelled"):
         return batch
     is_unfinished = seize(connection, batch_id)
     batch = find_batch(connection, owner, batch_id)  # Only now can it no longer change.

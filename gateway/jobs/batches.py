@@ -62,7 +62,10 @@ class _LineRunner:
     """Keeps a bounded number of a batch's lines running, and stores their results."""
 
     def __init__(self, services: Services, job: Job, batch: Batch, endpoint: Endpoint) -> None:
-        self._services, self._job, self._batch, self._endpoint = services, job, batch, endpoint
+        self._services = services
+        self._job = job
+        self._batch = batch
+        self._endpoint = endpoint
         self._database = services.database.for_job(job.owner)
         self._running: dict[asyncio.Task[_Outcome], Attempts] = {}
         self._upcoming = deque[Row[Any]]()
@@ -146,13 +149,11 @@ class _LineRunner:
         hold(connection, job)
         if outcomes:
             is_its = (batch_lines.c.id == job.id) & (batch_lines.c.number == bindparam("line"))
-            connection.execute(
-                update(batch_lines).where(is_its).values(body=None),
-                [
-                    {"line": o.number, "result": o.result, "has_failed": o.has_failed}
-                    for o in outcomes
-                ],
-            )
+            rows = [
+                {"line": each.number, "result": each.result, "has_failed": each.has_failed}
+                for each in outcomes
+            ]
+            connection.execute(update(batch_lines).where(is_its).values(body=None), rows)
         charges = [each.charge for each in outcomes if each.charge]
         self._services.accounts.store(connection, charges)
         for charge in charges:

@@ -74,7 +74,8 @@ class EventLog:
 
     async def append(self, job: Job, chunk: EventChunk) -> None:
         """Return once the chunk is stored. Raise `LeaseLost` if the job is no longer ours."""
-        self._unwritten.append((job, chunk, stored := asyncio.Future[None]()))
+        stored = asyncio.Future[None]()
+        self._unwritten.append((job, chunk, stored))
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write())
         await stored

@@ -119,7 +119,8 @@ class PromptBuilder:
 
         What a template takes often depends on the order of the turns, which no probe can cover.
         """
-        outcome, variant, applied = self._attempt(conversation, budget), conversation, []
+        outcome = self._attempt(conversation, budget)
+        variant, applied = conversation, []
         for repair in repairs.fallbacks(self.replies.calls_in_text):
             if isinstance(outcome, TemplateRefusal) and (repaired := repair(variant)) != variant:
                 outcome, variant = self._attempt(repaired, budget), repaired
@@ -133,7 +134,8 @@ class PromptBuilder:
         for candidate in applied[:-1]:
             fewer = [repair for repair in applied if repair is not candidate]
             variant = functools.reduce(lambda so_far, repair: repair(so_far), fewer, conversation)
-            if isinstance(text := self._attempt(variant, budget), str):
+            text = self._attempt(variant, budget)
+            if isinstance(text, str):
                 outcome, applied = text, fewer
         return outcome
 

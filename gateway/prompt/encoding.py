@@ -1,22 +1,13 @@
-"""Renders and tokenizes a prompt, on the event loop if that is quick and else in a thread."""
+"""A tokenized prompt: its ids, their count, and where its images are among them."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from corral.errors import InvalidRequest
-from corral.gateway.prompt.conversation import Conversation, LoadedImage
-from corral.gateway.prompt.model import Model, Parts
+from corral.gateway.prompt.conversation import LoadedImage
+from corral.gateway.prompt.model import Parts
 from corral.model.tokenizer import Tokenizer, find_ids
 from corral.protocol.wire import Image
-from corral.runtime.threads import Threads
-from corral.settings import Limits
-
-T = TypeVar("T")
-
-_EVENT_LOOP_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -31,35 +22,9 @@ class Prompt:
     images: tuple[Image, ...] = ()
 
 
-async def encode_chat(
-    model: Model,
-    conversation: Conversation,
-    limits: Limits,
-    threads: Threads,
-    gather: Callable[[Parts], T],
-) -> T:
-    """Return what `gather` makes of the token ids of a conversation's prompt."""
-    text = None
-    if threads.is_small:
-        with contextlib.suppress(InvalidRequest):  # The template may only need more time.
-            text = model.chat_text(conversation, _for_the_event_loop(limits))
-    if text is None:
-        return await threads.run(lambda: gather(model.chat_parts(conversation, limits)))
-    parts = model.rendered_parts(conversation, text)
-    if model.tokenizer.is_quick_with(text):
-        return gather(parts)
-    return await threads.run(lambda: gather(parts))
-
-
 def count(parts: Parts) -> int:
     """Return the number of ids, without holding them all."""
     return sum(map(len, parts))
-
-
-@functools.cache
-def _for_the_event_loop(limits: Limits) -> Limits:
-    seconds = min(limits.max_template_seconds, _EVENT_LOOP_SECONDS)
-    return replace(limits, max_template_seconds=seconds)
 
 
 def locate_images(
@@ -70,7 +35,8 @@ def locate_images(
     A span goes from the first marker of an expansion to the last. Any text outside those may have
     merged with its neighbours.
     """
-    located, end, markers = [], 0, set(tokenizer.marker_ids.values())
+    markers = set(tokenizer.marker_ids.values())
+    located, end = [], 0
     for image in images:
         own = tokenizer.encode(image.expansion)
         places = [at for at, token_id in enumerate(own) if token_id in markers]

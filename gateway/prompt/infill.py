@@ -37,23 +37,18 @@ class Infill:
         """Return the format whose markers the tokenizer has, if any."""
         for layout in _LAYOUTS:
             found = [part if part in (PREFIX, SUFFIX) else tokenizer.id_of(part) for part in layout]
-            if len(parts := [part for part in found if part is not None]) == len(layout):
+            parts = tuple(part for part in found if part is not None)
+            if len(parts) == len(layout):
                 stops = [*parts, *map(tokenizer.id_of, _ENDS)]
-                return cls(
-                    tokenizer, tuple(parts), frozenset(i for i in stops if isinstance(i, int))
-                )
+                return cls(tokenizer, parts, frozenset(i for i in stops if isinstance(i, int)))
         return None
 
     def parts(self, prefix: str | list[int], suffix: str, *, with_bos: bool) -> Iterator[list[int]]:
         """Return the prompt's ids. Any marker in the two texts stays text."""
         tokenizer, escape = self.tokenizer, self.tokenizer.escape_markers
-        texts = {
-            PREFIX: [prefix]
-            if isinstance(prefix, list)
-            else tokenizer.encode_in_parts(escape(prefix)),
-            SUFFIX: tokenizer.encode_continuation_in_parts(escape(suffix)),
-        }
+        before = [prefix] if isinstance(prefix, list) else tokenizer.encode_in_parts(escape(prefix))
+        texts = {PREFIX: before, SUFFIX: tokenizer.encode_continuation_in_parts(escape(suffix))}
         return itertools.chain(
-            [tokenizer.bos_ids] * with_bos,
+            [tokenizer.bos_ids] if with_bos else [],
             *([[part]] if isinstance(part, int) else texts[part] for part in self.layout),
         )

@@ -179,9 +179,9 @@ def _attempt(renderer: Renderer, conversation: Conversation) -> str:
     try:
         return renderer.render(conversation, Budget(_LIMITS))
     except TemplateRefusal:
+        if conversation.tools:
+            return ""
         # A checkpoint's template for tools may fail without any.
-        return (
-            "" if conversation.tools else _attempt(renderer, replace(conversation, tools=(_TOOL,)))
-        )
+        return _attempt(renderer, replace(conversation, tools=(_TOOL,)))
     except InvalidRequest:
         return ""

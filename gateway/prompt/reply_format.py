@@ -88,7 +88,7 @@ def _arguments_text(parameters: Parameters | None) -> str:
     """Return the example's arguments as a format writes them."""
     if parameters is None:
         return json.dumps(_EXAMPLE[1])
-    ((key, value),), string = _EXAMPLE[1].items(), parameters.string
-    markers = string or parameters.others[0]
-    spelt = value if string else json.dumps(value)
+    ((key, value),) = _EXAMPLE[1].items()
+    markers = parameters.string or parameters.others[0]
+    spelt = value if parameters.string else json.dumps(value)
     return parameters.key.replace(KEY, key) + markers.opener + spelt + markers.closer

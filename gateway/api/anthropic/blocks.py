@@ -63,7 +63,8 @@ class Source(Body):
     content: str | list[ContentPart] | None = None
 
     def image(self, block_param: str) -> ImagePart:
-        param, field = f"{block_param}.source", "data" if self.type == "base64" else "url"
+        param = f"{block_param}.source"
+        field = "data" if self.type == "base64" else "url"
         if self.type not in ("base64", "url"):
             raise InvalidRequest(
                 f'{param}.type is {quote(self.type)}; an image\'s is "base64" or "url".',
@@ -207,7 +208,8 @@ class Block(Body):
         return join_contents("\n", contents)
 
     def _text(self, toolbox: Toolbox, param: str) -> str:
-        if isinstance(content := self._content(toolbox, param), str):
+        content = self._content(toolbox, param)
+        if isinstance(content, str):
             return content
         place = next(part.param for part in content if isinstance(part, ImagePart))
         raise InvalidRequest(f"{place} is an image, which no {self.type} takes.", param=place)

@@ -66,7 +66,10 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
         raise InvalidRequest("logprobs would give a battle's model away.", param="logprobs")
     database, label = context.database, f"Model {side.upper()}"
     battle = await database.read(battles.find_battle, context.owner, battle_id)
-    context.ignore(["model"] * bool(body.model) + ["stream_options"] * body.streams_usage)
+    if body.model:
+        context.ignore(["model"])
+    if body.streams_usage:
+        context.ignore(["stream_options"])
     context.conceal = partial(conceal, label=label)
     contestant = battle.models[side]
 

@@ -38,11 +38,9 @@ class ContentPart(_WithDetail):
 
     def to_text(self, param: str) -> str:
         if self.type not in _TEXT_TYPES:
-            rule = (
-                "an image goes directly in a user's message or a tool's result"
-                if self.type in (*IMAGE_TYPES, "image")
-                else "only text and images are supported"
-            )
+            rule = "only text and images are supported"
+            if self.type in (*IMAGE_TYPES, "image"):
+                rule = "an image goes directly in a user's message or a tool's result"
             raise InvalidRequest(
                 f"{param}.type is {quote(self.type)}; {rule}.", param=f"{param}.type"
             )
@@ -56,9 +54,9 @@ class ContentPart(_WithDetail):
                 f'{param}.type is "image"; here an image is an "image_url" or an "input_image".',
                 param=f"{param}.type",
             )
-        return (
-            image_part(self.image_url, param) if self.type in IMAGE_TYPES else self.to_text(param)
-        )
+        if self.type in IMAGE_TYPES:
+            return image_part(self.image_url, param)
+        return self.to_text(param)
 
 
 def image_part(given: str | ImageUrl | None, param: str) -> ImagePart:

@@ -3,19 +3,12 @@
 import time
 from typing import Annotated
 
-from fastapi import Depends, Request
-
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.routing import from_app_state
 from corral.gateway.jobs.leases import Job, Kind
 from corral.gateway.jobs.runner import JobRunner
 
-
-async def _runner(request: Request) -> JobRunner:
-    runner: JobRunner = request.app.state.jobs
-    return runner
-
-
-Runner = Annotated[JobRunner, Depends(_runner)]
+Runner = Annotated[JobRunner, from_app_state("jobs")]
 
 
 def new_job(context: RequestContext, job_id: str, kind: Kind, models: list[str]) -> Job:

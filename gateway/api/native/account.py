@@ -60,7 +60,8 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
     It is kept by the day in UTC. `since` and `until` are both included, and the reply names the
     days that they were taken as.
     """
-    first, last, groups = _day(since, "since"), _day(until, "until"), _groups(by or "key,model")
+    first, last = _day(since, "since"), _day(until, "until")
+    groups = _groups(by or "key,model")
     if first and last and first > last:
         raise InvalidRequest(f"since is {first}, which is after until, {last}.", param="since")
     services, key = context.services, context.key

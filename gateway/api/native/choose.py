@@ -78,10 +78,9 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
     total = _log_sum(logprobs)
     disjoint = scores if question.stop_ids else _without_extensions(scores)
     coverage = min(sum(math.exp(scores[ending]) for ending in disjoint), 1.0)
+    likeliest = body.options[logprobs.index(max(logprobs))]
     return Chosen(
-        choice=body.options[logprobs.index(max(logprobs))]
-        if coverage >= body.min_coverage
-        else None,
+        choice=likeliest if coverage >= body.min_coverage else None,
         coverage=coverage,
         options=[
             ScoredOption(text=text, logprob=logprob, probability=math.exp(logprob - total))
@@ -173,7 +172,8 @@ def _without_extensions(endings: Iterable[tuple[int, ...]]) -> Iterator[tuple[in
     kept = None
     for ending in sorted(endings):
         if kept is None or ending[: len(kept)] != kept:
-            yield (kept := ending)
+            kept = ending
+            yield ending
 
 
 def _log_sum(logprobs: Iterable[float]) -> float:

@@ -38,10 +38,11 @@ class TokenlenRequest(PromptOptions, PurposeFields):
         given = self.inputs[index]
         if isinstance(given, str):
             return given
-        options, messages = self, given if isinstance(given, list) else given.messages
         if isinstance(given, Chat):
             own = {name: getattr(given, name) for name in given.prompt_options_set()}
-            options = self.model_copy(update=own)
+            options, messages = self.model_copy(update=own), given.messages
+        else:
+            options, messages = self, given
         limits.check("max_inputs", "messages", len(messages), "items")
         return options.conversation(messages)
 
@@ -92,7 +93,8 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
         """Count for a while. Stop at a conversation with images, and return it."""
         deadline = time.monotonic() + _TURN_SECONDS
         while len(counts) < len(body.inputs) and time.monotonic() < deadline:
-            if isinstance(given := body.read_input(len(counts), context.limits), str):
+            given = body.read_input(len(counts), context.limits)
+            if isinstance(given, str):
                 counts.append(count(pool.model.input_parts(given, purpose, context.limits)))
             elif given.image_parts():
                 return given
@@ -134,8 +136,5 @@ async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckRe
 
 def _fit(tokens: int, context_length: int, reserve: int) -> Fit:
     # -1 is the rest of the context, of which there must be some.
-    return Fit(
-        count=tokens,
-        remaining=context_length - tokens,
-        fits=tokens + abs(reserve) <= context_length,
-    )
+    fits = tokens + abs(reserve) <= context_length
+    return Fit(count=tokens, remaining=context_length - tokens, fits=fits)

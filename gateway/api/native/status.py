@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from corral.errors import Unavailable
 from corral.gateway.accounts.permissions import check_operator
 from corral.gateway.fleet.fleet import Fleet
+from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.load import Point
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
@@ -89,24 +90,10 @@ async def status(context: Context) -> Status:
     """List the models that the key may use, and their workers."""
     fleet = context.services.fleet
     models = [_model(fleet, name) for name in sorted(fleet.names) if context.models.allows(name)]
-    workers = [
-        WorkerStatus(
-            id=link.worker.id,
-            model=names[0],
-            names=names,
-            engine=link.worker.engine,
-            state=link.state,
-            generation=link.worker.generation,
-            running=link.load.running,
-            waiting=link.load.waiting,
-            preemptions=link.load.preemptions,
-            prompt_tokens=link.prompt_tokens,
-            cached_tokens=link.cached_tokens,
-            error=link.fault,
-        )
-        for link in fleet.links.values()
-        if (names := list(filter(context.models.allows, link.worker.names)))
-    ]
+    workers = []
+    for link in fleet.links.values():
+        if names := list(filter(context.models.allows, link.worker.names)):
+            workers.append(_worker(link, names))
     file_errors = fleet.file_errors
     if file_errors and context.key and not context.key.is_operator:
         file_errors = ["The cluster file has an error. An operator's key shows it."]
@@ -126,6 +113,23 @@ async def metrics(context: Context) -> Response:
     if not (context.key and context.key.monitor):
         check_operator(context.key, "Without a --monitor key, /metrics")
     return Response(context.services.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+
+def _worker(link: Link, names: list[str]) -> WorkerStatus:
+    return WorkerStatus(
+        id=link.worker.id,
+        model=names[0],
+        names=names,
+        engine=link.worker.engine,
+        state=link.state,
+        generation=link.worker.generation,
+        running=link.load.running,
+        waiting=link.load.waiting,
+        preemptions=link.load.preemptions,
+        prompt_tokens=link.prompt_tokens,
+        cached_tokens=link.cached_tokens,
+        error=link.fault,
+    )
 
 
 def _model(fleet: Fleet, name: str) -> ModelStatus:

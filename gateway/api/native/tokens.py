@@ -62,7 +62,8 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     purpose = body.purpose(pool.model, context)
     if body.messages is not None:
-        context.ignore(["suffix"] * bool(body.suffix))
+        if body.suffix:
+            context.ignore(["suffix"])
         conversation = await context.threads.run_unless_small(
             functools.partial(body.conversation, body.messages)
         )
@@ -77,13 +78,12 @@ async def tokenize(body: TokenizeRequest, context: Context) -> Response:
             return pool.model.completion_parts(text, body.suffix, with_bos=with_bos)
 
         ids = await context.threads.run(lambda: _packed(encode()))
+    spellings = map(functools.cache(tokenizer.piece), ids) if body.return_token_strs else None
     reply = {
         "count": len(ids),
         "max_model_len": pool.context_length,
         "tokens": iter(ids),
-        "token_strs": map(functools.cache(tokenizer.piece), ids)
-        if body.return_token_strs
-        else None,
+        "token_strs": spellings,
     }
     if body.with_pieces:
         reply["pieces"] = map(Decoder(tokenizer).feed, ids)

@@ -10,9 +10,9 @@ from starlette.responses import Response, StreamingResponse
 from corral.errors import CorralError, InvalidRequest, Unavailable
 from corral.gateway.accounts.billing import Charge
 from corral.gateway.api.fields.jobs import new_job
-from corral.gateway.api.responses.background_end import ResponseFinisher
 from corral.gateway.api.responses.background_run import BackgroundRun
 from corral.gateway.api.responses.background_state import (
+    ResponseFinisher,
     UnfinishedResponse,
     add_response,
     stored_size,
@@ -39,10 +39,12 @@ _PREPARED_AT_ONCE = 16
 
 
 class BackgroundResponses:
-    """Starts, runs, streams and cancels them."""
+    """Starts, runs, streams and cancels background responses."""
 
     def __init__(self, services: Services, store: ResponseStore, runner: JobRunner) -> None:
-        self._services, self._store, self._runner = services, store, runner
+        self._services = services
+        self._store = store
+        self._runner = runner
         self._preparing = FairSemaphore(_PREPARED_AT_ONCE, per_tenant=_PREPARED_AT_ONCE // 4)
         self.events = EventLog(services.database)
         self._finisher = ResponseFinisher(services, self.events, store.seconds)
@@ -122,14 +124,14 @@ class BackgroundResponses:
     def stream(self, context: RequestContext, response_id: str, after: int) -> Response:
         """Return the stream of a response's events after a sequence number."""
         keep_alive = self._services.settings.keep_alive_seconds
+        # A comment, because every gateway must give the same events the same numbers.
+        filler = b": keep-alive\n\n" if keep_alive else b""
+        seconds = keep_alive or _RECHECK_SECONDS
 
         async def events() -> AsyncIterator[bytes]:
             try:
-                async for some in self.events.follow(
-                    context.database, response_id, after, keep_alive or _RECHECK_SECONDS
-                ):
-                    # A comment, because every gateway must give the same events the same numbers.
-                    yield some or b": keep-alive\n\n" * bool(keep_alive)
+                async for some in self.events.follow(context.database, response_id, after, seconds):
+                    yield some or filler
             except CorralError as error:
                 # The stream's own error, not the response's, so it has no number.
                 yield named_event("error", **openai_error(context.fail(error)))

@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 
 from corral.errors import Conflict
 from corral.gateway.accounts.billing import Charge
-from corral.gateway.api.responses.background_end import ResponseFinisher
 from corral.gateway.api.responses.background_state import (
     AnswerOrigin,
     Progress,
+    ResponseFinisher,
     UnfinishedResponse,
     mark_in_progress,
     read_response,

@@ -3,7 +3,7 @@
 import functools
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Query, Request
+from fastapi import Query
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -23,7 +23,7 @@ from corral.gateway.api.responses.store import (
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.replies import json_reply
-from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.routing import Context, from_app_state, new_router
 from corral.gateway.http.sse import generation_reply
 from corral.gateway.prompt.encoding import count
 from corral.gateway.storage.owned import ListPage
@@ -31,18 +31,8 @@ from corral.gateway.storage.owned import ListPage
 router = new_router("OpenAI")
 
 
-async def _store(request: Request) -> ResponseStore:
-    store: ResponseStore = request.app.state.responses
-    return store
-
-
-async def _background(request: Request) -> BackgroundResponses:
-    background: BackgroundResponses = request.app.state.background
-    return background
-
-
-Store = Annotated[ResponseStore, Depends(_store)]
-Background = Annotated[BackgroundResponses, Depends(_background)]
+Store = Annotated[ResponseStore, from_app_state("responses")]
+Background = Annotated[BackgroundResponses, from_app_state("background")]
 
 
 class InputTokens(TypedDict):
@@ -114,7 +104,8 @@ async def get_response(
     """Return a stored response, or stream a background one. Only the key that made it can."""
     response = await store.get_response(context.owner, response_id)
     if not stream:
-        context.ignore(["starting_after"] * (starting_after is not None))
+        if starting_after is not None:
+            context.ignore(["starting_after"])
         return json_reply(response)
     if not is_background(response_id):
         raise InvalidRequest(

@@ -83,7 +83,8 @@ class ResponseStore:
         if self._database.exists and not self._redis:
             self._unsaved[owner, response_id] = None
             if self._database.is_up and not self._is_stuck:
-                self._saves.add(saving := asyncio.create_task(self.save()))
+                saving = asyncio.create_task(self.save())
+                self._saves.add(saving)
                 saving.add_done_callback(self._saves.discard)
                 self._is_stuck = not (await asyncio.wait([saving], timeout=_WRITE_SECONDS))[0]
         return True
@@ -150,7 +151,8 @@ class ResponseStore:
 
     async def delete(self, owner: str, response_id: str) -> None:
         """Delete a response that did not run in the background."""
-        was_here, was_shared = self._local[owner].pop(response_id, None) is not None, False
+        was_here = self._local[owner].pop(response_id, None) is not None
+        was_shared = False
         try:
             if self._redis:
                 was_shared = await self._redis.delete(owner, response_id)

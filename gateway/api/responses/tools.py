@@ -195,7 +195,8 @@ class ToolSet:
         if not tool.tools:
             raise InvalidRequest(f"{param}.tools needs at least one tool.", param=f"{param}.tools")
         for index, member in enumerate(tool.tools):
-            member.check(place := f"{param}.tools[{index}]", ["function", "custom"])
+            place = f"{param}.tools[{index}]"
+            member.check(place, ["function", "custom"])
             function = self._function(tool.name, member, place)
             if index == 0 and tool.description:  # Once, because it can be long.
                 about = f"About all {function_name(tool.name, '*')} functions: {tool.description}"
@@ -222,9 +223,9 @@ class ToolSet:
         name = function_name(named.namespace, named.name)
         if name in self.origins or name not in self._by_own_name:
             return name
-        if len(found := self._by_own_name[name]) > 1:
+        if len(self._by_own_name[name]) > 1:
             raise InvalidRequest(
                 f"{param} names {quote(name)}, which several namespaces have. Add its namespace.",
                 param=f"{param}.name",
             )
-        return found[0]
+        return self._by_own_name[name][0]

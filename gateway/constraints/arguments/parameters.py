@@ -17,7 +17,9 @@ from corral.model.replies.formats import KEY
 def arguments_lark(part: Arguments, schema: dict[str, Any]) -> str:
     """Return the grammar of a tool's arguments, given their schema as rewritten for llguidance."""
     lark = Lark(part.marker_ids)
-    rules, syntax, choices = _ParameterRules(lark, part, schema), part.syntax, []
+    rules = _ParameterRules(lark, part, schema)
+    syntax = part.syntax
+    choices = []
     for branch in branches(schema, schema):
         if some := members(lark, branch, schema, rules.parameter, sort=syntax.sorts_keys):
             choices.append(f"{some} {lark.literal(syntax.after)}")
@@ -53,7 +55,8 @@ class _ParameterRules:
 
     def _values_of(self, node: Node) -> Iterator[tuple[str, str]]:
         """Yield each opener that the value may have, and the items for it and its closer."""
-        lark, syntax, options = self._lark, self._syntax, branches(node, self._root)
+        lark, syntax = self._lark, self._syntax
+        options = branches(node, self._root)
         strings = [branch for branch in options if "string" in branch["type"]]
         if strings and syntax.string:
             choices = [self._raw_string(branch, syntax.string.closer) for branch in strings]
@@ -82,12 +85,12 @@ class _ParameterRules:
 
     def _raw_string(self, branch: Branch, closer: str) -> str:
         """Return the items for a string, which may hold its closer where the parser can tell."""
-        lark, syntax, core = self._lark, self._syntax, closer.strip()
-        before_key, ends = syntax.key.partition(KEY)[0], self._call_ends
+        lark, syntax, ends = self._lark, self._syntax, self._call_ends
+        core = closer.strip()
+        before_key = syntax.key.partition(KEY)[0]
         if len(core) == 1:
-            next_key = (
-                escape(syntax.between + before_key) + ANY_KEY + escape(syntax.others[0].opener)
-            )
+            before, after = syntax.between + before_key, syntax.others[0].opener
+            next_key = escape(before) + ANY_KEY + escape(after)
             follows = [next_key, *(escape(lark.before_token(end)[0][:3]) for end in ends)]
             return raw_string(lark, branch, closer, follows)
         # A model that would end its call too early is then led to the next parameter.

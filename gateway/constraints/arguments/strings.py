@@ -91,8 +91,9 @@ def _lengths(branch: Branch) -> str:
 
 
 def _conditions(branch: Branch) -> Iterator[str]:
-    regexes = [whole for pattern in branch.get("patterns", ()) if (whole := _whole_match(pattern))]
-    regexes += [_FORMATS[branch["format"]]] if branch.get("format") in _FORMATS else []
+    regexes = list(filter(None, map(_whole_match, branch.get("patterns", ()))))
+    if branch.get("format") in _FORMATS:
+        regexes.append(_FORMATS[branch["format"]])
     return (f"/{regex_to_lark(regex, '')}/" for regex in regexes)
 
 
@@ -107,9 +108,8 @@ def _unanchored(tokens: list[str], anchor: str) -> list[str]:
     # Read from the anchor's end, so that one loop serves both.
     step = 1 if anchor == "^" else -1
     result: list[str] = []
-    for first, *rest in (
-        alternative or [""] for alternative in _alternatives(tokens[::step], step)
-    ):
+    for given in _alternatives(tokens[::step], step):
+        first, *rest = given or [""]
         depths = itertools.accumulate(_depth_change(token) * step for token in rest)
         end = next((at for at, depth in enumerate(depths) if depth < 0), len(rest))
         is_repeated = step == 1 and rest[end + 1 : end + 2] in (["*"], ["+"], ["?"], ["{"])

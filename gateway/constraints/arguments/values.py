@@ -96,7 +96,9 @@ class ValueRules:
             some = members(
                 self._lark, branch, self._root, self._member, sort=self._syntax.sorts_keys
             )
-            yield f'"{{" {some and (some if branch.get("required") else f"({some})?")} "}}"'
+            if some and not branch.get("required"):
+                some = f"({some})?"
+            yield f'"{{" {some} "}}"'
 
     def _string(self, branch: Branch) -> str:
         if not self._syntax.has_own_quote:

@@ -110,7 +110,9 @@ def _escape(text: str, *, in_set: bool) -> str:
     if letter not in "pP" or not name:
         return text if letter.isalnum() else rf"\u{{{ord(letter):x}}}"
     if (members := _POSIX.get(name.lower())) and (letter == "p" or not in_set):
-        return members if in_set else f"[{'^' * (letter == 'P')}{members}]"
+        if in_set:
+            return members
+        return f"[^{members}]" if letter == "P" else f"[{members}]"
     try:
         regress.Regex(rf"\p{{{name}}}", "u")
     except regress.RegressError:

@@ -50,7 +50,8 @@ def _avoid(items: list[Item]) -> str | None:
         return None
     if items[:1] == [START]:
         items = items[1:]
-    anywhere, at_end = bool(items) and items[0] in _SKIPS, items[-1:] == [END]
+    anywhere = bool(items) and items[0] in _SKIPS
+    at_end = items[-1:] == [END]
     items = items[anywhere : len(items) - at_end]
     if items and items[-1] in _SKIPS:
         items, at_end = items[:-1], False

@@ -42,11 +42,10 @@ def one_of(schema: Keywords, document: SchemaDocument, overlaps: Overlaps) -> li
         return [{"allOf": [branch], UNENFORCED: True} for branch in branches]
     exclusive: list[Node] = []
     for index, branch in enumerate(branches):
-        avoided = [
-            {NEGATED: (other, kinds)}
-            for other in branches[:index] + branches[index + 1 :]
-            if (kinds := overlaps.shared_kinds(branch, other) & possible)
-        ]
+        avoided = []
+        for other in branches[:index] + branches[index + 1 :]:
+            if kinds := overlaps.shared_kinds(branch, other) & possible:
+                avoided.append({NEGATED: (other, kinds)})
         too_many = len(avoided) > _MAX_AVOIDED_BRANCHES
         exclusive.append({"allOf": [branch, *([] if too_many else avoided)], UNENFORCED: too_many})
     return exclusive

@@ -18,6 +18,7 @@ from corral.gateway.constraints.schema.vocabulary import (
     kinds_of_type,
     kinds_of_value,
     listed_values,
+    pick,
 )
 
 # References can make a schema endless, and a negation that reaches deeper is too wide to use.
@@ -44,12 +45,9 @@ def negate(node: Node, document: SchemaDocument, kinds: Kinds = ALL_KINDS, depth
     ways = [_of_kinds(ALL_KINDS - kinds)]
     for type_name, keywords in KEYWORDS_OF_TYPE.items():
         if kinds & kinds_of_type(type_name):
-            ways += (
-                {"type": type_name, **way}
-                for keyword in keywords
-                if keyword in schema
-                for way in _ways_to_break(keyword, schema[keyword], document, depth + 1)
-            )
+            for keyword, value in pick(schema, keywords).items():
+                broken = _ways_to_break(keyword, value, document, depth + 1)
+                ways += ({"type": type_name, **way} for way in broken)
     if values is not None:
         ways += _other_values(values, kinds)
     if "const" in schema and "enum" in schema:

@@ -40,10 +40,9 @@ def adapt_counts(schema: Keywords) -> Keywords:
     """Return the keywords for `minProperties` and `maxProperties`."""
     required, listed = set(schema.get("required", ())), schema.get("properties", {})
     optional = [name for name in listed if name not in required and listed[name] is not False]
-    only_listed = not schema.get("patternProperties") and not isinstance(
-        schema.get("additionalProperties"), dict
-    )
-    is_closed = only_listed and schema.get("additionalProperties") is False
+    additional = schema.get("additionalProperties")
+    only_listed = not schema.get("patternProperties") and not isinstance(additional, dict)
+    is_closed = only_listed and additional is False
     counts = pick(schema, ["minProperties", "maxProperties"])
     if counts.get("minProperties", math.inf) <= len(required):
         del counts["minProperties"]

@@ -110,9 +110,8 @@ def _leaf(token: re.Match[str]) -> Item:
 
 
 def _char(members: str, *, negated: bool) -> Char:
-    javascript, python = (
-        _set(members, shorthands, negated=negated) for shorthands in (_JAVASCRIPT, _PYTHON)
-    )
+    javascript = _set(members, _JAVASCRIPT, negated=negated)
+    python = _set(members, _PYTHON, negated=negated)
     if javascript == python:
         return Char(python, python)
     return Char(f"[{javascript}&&{python}]", f"[{javascript}{python}]")
@@ -125,10 +124,11 @@ def _set(members: str, shorthands: dict[str, str], *, negated: bool) -> str:
             return _literal(first) + (f"-{_literal(last)}" if last else "")
         if (letter := shorthand[1]) in "pP":
             return str(shorthand)
-        return f"[{'^' * letter.isupper()}{shorthands[letter.lower()]}]"
+        chars = shorthands[letter.lower()]
+        return f"[^{chars}]" if letter.isupper() else f"[{chars}]"
 
     spelt = _MEMBER.sub(spell, members) if members else f"[^{ANY}]"
-    return f"[{'^' * negated}{spelt}]"
+    return f"[^{spelt}]" if negated else f"[{spelt}]"
 
 
 def _literal(text: str) -> str:

@@ -71,7 +71,8 @@ class References:
 
     def _index(self, schema: Keywords, pointer: str, base: str) -> None:
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
-        if isinstance(own_id := schema.get(self._id_keyword), str):
+        own_id = schema.get(self._id_keyword)
+        if isinstance(own_id, str):
             base, fragment = _join(base, own_id)
             self._pointers.setdefault(base, pointer)
             anchors.append(fragment)

@@ -144,7 +144,8 @@ class _Rewriter:
         return result
 
     def _refer(self, reference: str) -> Node:
-        if isinstance(target := self._document.target(reference), bool):
+        target = self._document.target(reference)
+        if isinstance(target, bool):
             return target
         self._referred.append(reference)
         return {"$ref": reference}

@@ -6,7 +6,7 @@ import pytest
 
 from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.constraints.schema.validation import find_violation
-from corral.gateway.generation.checking import values_of
+from corral.gateway.generation.run import values_of
 from corral.gateway.output.delta import Delta
 from corral.gateway.output.options import AnswerFormat
 from corral.gateway.prompt.conversation import Tool, ToolCall
