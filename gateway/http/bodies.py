@@ -36,6 +36,11 @@ Int = Annotated[int, BeforeValidator(_whole)]
 Refused = Mapping[str, tuple[Any, ...]]
 
 
+def invalid_field(param: str, problem: str) -> InvalidRequest:
+    """Return the error for one field. Its message begins with the field's name."""
+    return InvalidRequest(f"{param} {problem}", param=param)
+
+
 def _stop_at_first_fault(schema: Any) -> None:
     """Make every list and dict in a pydantic schema stop validating at its first wrong item.
 
@@ -74,11 +79,8 @@ class Body(BaseModel):
         """Yield the names of unknown fields at any depth. Raise for one that is `refused`."""
         for name, value in (self.model_extra or {}).items():
             if name in self.refused and value not in self.refused[name]:
-                raise InvalidRequest(
-                    f"{prefix}{name} is not supported, and would change the answer; "
-                    f"it was {quote(value)}.",
-                    param=prefix + name,
-                )
+                problem = f"is not supported, and would change the answer; it was {quote(value)}."
+                raise invalid_field(prefix + name, problem)
             yield prefix + name
         given = self.model_fields_set
         for name, value in self.__dict__.items():
@@ -139,10 +141,9 @@ def explain(data: Any, errors: list[ErrorDetails]) -> InvalidRequest:
     fault = main_fault(data, errors, mapping="an object")
     param = field_name(fault.location)
     if fault.kind == "missing":
-        return InvalidRequest(f"{param} is required.", param=param)
-    return InvalidRequest(
-        f"{param} should {' or '.join(fault.problems)}; it was {quote(fault.value)}.", param=param
-    )
+        return invalid_field(param, "is required.")
+    demand = " or ".join(fault.problems)
+    return invalid_field(param, f"should {demand}; it was {quote(fault.value)}.")
 
 
 def refuse_half_pairs(raw: bytes) -> None:
@@ -155,11 +156,10 @@ def refuse_half_pairs(raw: bytes) -> None:
     for text in _strings(data, location):
         if half := _SURROGATE.search(text):
             param = field_name(location).encode(errors="backslashreplace").decode()
-            raise InvalidRequest(
-                f"{param} has \\u{ord(half[0]):04x}, which is half of a "
-                "UTF-16 surrogate pair. It is left when a string is cut in the middle of a "
-                "character, such as an emoji.",
-                param=param,
+            raise invalid_field(
+                param,
+                f"has \\u{ord(half[0]):04x}, which is half of a UTF-16 surrogate pair. It is left "
+                "when a string is cut in the middle of a character, such as an emoji.",
             )
 
 

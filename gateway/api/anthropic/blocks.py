@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from corral.errors import InvalidRequest, quote
+from corral.errors import quote
 from corral.gateway.api.anthropic.tools import AnthropicTool, Toolbox
 from corral.gateway.api.fields.content import (
     IMAGE_TYPES,
@@ -15,7 +15,7 @@ from corral.gateway.api.fields.content import (
     read_text,
 )
 from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.prompt.conversation import Content, ImagePart, join_contents
 
 _ANY_ROLE = ("user", "assistant", "system", "tool")
@@ -66,25 +66,24 @@ class Source(Body):
         param = f"{block_param}.source"
         field = "data" if self.type == "base64" else "url"
         if self.type not in ("base64", "url"):
-            raise InvalidRequest(
-                f'{param}.type is {quote(self.type)}; an image\'s is "base64" or "url".',
-                param=f"{param}.type",
+            raise invalid_field(
+                f"{param}.type", f'is {quote(self.type)}; an image\'s is "base64" or "url".'
             )
         if not (given := getattr(self, field)):
-            raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+            raise invalid_field(f"{param}.{field}", "is required.")
         is_url = field == "url" or given.startswith("data:")
         return ImagePart(given if is_url else f"data:;base64,{given}", block_param)
 
     def text(self, param: str) -> str:
         if self.type not in ("text", "content"):
-            raise InvalidRequest(
-                f"{param}.type is {quote(self.type)}, but a document must be text: its source is "
+            raise invalid_field(
+                f"{param}.type",
+                f"is {quote(self.type)}, but a document must be text: its source is "
                 'of the type "text" or "content".',
-                param=f"{param}.type",
             )
         field = "data" if self.type == "text" else "content"
         if (content := getattr(self, field)) is None:
-            raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+            raise invalid_field(f"{param}.{field}", "is required.")
         return read_text(content, f"{param}.{field}")
 
 
@@ -99,7 +98,7 @@ class ToolChange(Body):
         if adds and self.definition:
             return toolbox.define(self.definition, f"{param}.definition")
         if self.name is None:
-            raise InvalidRequest(f"{param}.name is required.", param=f"{param}.name")
+            raise invalid_field(f"{param}.name", "is required.")
         return toolbox.load(self.name) if adds else toolbox.remove(self.name)
 
 
@@ -158,20 +157,18 @@ class Block(Body):
     def check(self, role: str, param: str) -> None:
         """Refuse a block that lacks a required field, or that a message of `role` cannot hold."""
         if self.type not in _TYPES:
-            raise InvalidRequest(
-                f"{param}.type is {quote(self.type)}; only text, images, text documents, thinking "
+            raise invalid_field(
+                f"{param}.type",
+                f"is {quote(self.type)}; only text, images, text documents, thinking "
                 "and tool use are supported.",
-                param=f"{param}.type",
             )
         required, roles = _TYPES[self.type]
         for field in required:
             if field not in self.model_fields_set:
-                raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+                raise invalid_field(f"{param}.{field}", "is required.")
         if role not in roles:
             holder = "tool result" if role == "tool" else f"{role} message"
-            raise InvalidRequest(
-                f"{param} is a {self.type} block, which no {holder} takes.", param=param
-            )
+            raise invalid_field(param, f"is a {self.type} block, which no {holder} takes.")
 
     def to_content(self, toolbox: Toolbox, param: str) -> Content | None:
         """Return what a checked block shows, or None for thinking and for a call."""
@@ -184,7 +181,7 @@ class Block(Body):
                 return join_contents("", [flag, self._content(toolbox, param)])
             case "image":
                 if not isinstance(self.source, Source):
-                    raise InvalidRequest(f"{param}.source is an object.", param=f"{param}.source")
+                    raise invalid_field(f"{param}.source", "is an object.")
                 return (self.source.image(param),)
             case "image_url" | "input_image":
                 return (image_part(self.image_url, param),)
@@ -212,7 +209,7 @@ class Block(Body):
         if isinstance(content, str):
             return content
         place = next(part.param for part in content if isinstance(part, ImagePart))
-        raise InvalidRequest(f"{place} is an image, which no {self.type} takes.", param=place)
+        raise invalid_field(place, f"is an image, which no {self.type} takes.")
 
     def _document(self, toolbox: Toolbox, param: str) -> str:
         about = {"title": self.title, "context": self.context}
@@ -221,9 +218,8 @@ class Block(Body):
         elif self.type == "search_result" and isinstance(self.source, str):
             about["source"], text = self.source, self._text(toolbox, param)
         else:
-            raise InvalidRequest(
-                f"{param}.source is an object in a document, and a string in a search result.",
-                param=f"{param}.source",
+            raise invalid_field(
+                f"{param}.source", "is an object in a document, and a string in a search result."
             )
         lines = [f"<{name}>{value}</{name}>" for name, value in about.items() if value]
         return "\n".join(["<document>", *lines, text, "</document>"])

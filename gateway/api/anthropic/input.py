@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.anthropic.blocks import Block, checked
 from corral.gateway.api.anthropic.tools import (
     AnthropicTool,
@@ -21,7 +20,7 @@ from corral.gateway.api.fields.conversation import (
     ThinkingBudget,
     arguments_text,
 )
-from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.http.bodies import Body, Refused, invalid_field
 from corral.gateway.prompt.conversation import (
     Content,
     Conversation,
@@ -42,7 +41,7 @@ class AnthropicMessage(Body):
         """Yield a message for each tool result, and then one for all other blocks."""
         if self.content is None:
             if self.role != "system":  # That may bring only settings.
-                raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+                raise invalid_field(f"{param}.content", "is required.")
             return
         if isinstance(self.content, str) or not self.content:
             yield Message(self.role, self.content if isinstance(self.content, str) else "")
@@ -128,7 +127,7 @@ class MessagesInput(Body):
         for index, message in enumerate(self.messages):
             messages += message.to_messages(toolbox, f"messages[{index}]")
         if not messages:
-            raise InvalidRequest("messages holds nothing that a model can read.", param="messages")
+            raise invalid_field("messages", "holds nothing that a model can read.")
         # In this API, an assistant message at the end is the start of the answer.
         begun = messages[-1].role == "assistant" and not messages[-1].calls
         conversation = Conversation(

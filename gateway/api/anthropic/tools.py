@@ -8,7 +8,7 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.generation.tools import ToolChoice, check_distinct_names
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.prompt.conversation import Tool
 
 
@@ -28,10 +28,10 @@ class AnthropicTool(Body):
 
     def to_tool(self, param: str) -> Tool:
         if self.type != "custom":
-            raise InvalidRequest(
-                f'{param}.type is {quote(self.type)}, but only "custom" is supported: Corral has '
+            raise invalid_field(
+                f"{param}.type",
+                f'is {quote(self.type)}, but only "custom" is supported: Corral has '
                 "none of Anthropic's own tools.",
-                param=f"{param}.type",
             )
         return Tool(self.name, self.description, self.input_schema, self.strict, param)
 

@@ -22,7 +22,7 @@ from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
 
@@ -63,7 +63,7 @@ async def get_battle(battle_id: str, context: Context) -> BattleBody:
 async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context) -> Response:
     """Have one side of a battle answer. This is a chat completion without `model` and usage."""
     if body.logprobs:
-        raise InvalidRequest("logprobs would give a battle's model away.", param="logprobs")
+        raise invalid_field("logprobs", "would give a battle's model away.")
     database, label = context.database, f"Model {side.upper()}"
     battle = await database.read(battles.find_battle, context.owner, battle_id)
     if body.model:

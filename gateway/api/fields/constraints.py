@@ -8,7 +8,7 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.constraints.parts import Choice, Grammar, Part, Regex, Schema
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.settings import Limits
 
 Options = Annotated[list[str], Field(min_length=1)]
@@ -24,9 +24,7 @@ class ClosedBody(Body):
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         for name in self.model_extra or ():
             known = ", ".join(field.alias or key for key, field in type(self).model_fields.items())
-            raise InvalidRequest(
-                f"{prefix}{name} is not a known field. Known: {known}.", param=prefix + name
-            )
+            raise invalid_field(prefix + name, f"is not a known field. Known: {known}.")
         return super().unknown_fields(prefix)
 
 
@@ -38,7 +36,7 @@ class NamedSchema(ClosedBody):
 
     def schema_part(self, param: str) -> Schema:
         if self.definition is None:
-            raise InvalidRequest(f"{param}.schema is required.", param=f"{param}.schema")
+            raise invalid_field(f"{param}.schema", "is required.")
         return Schema(f"{param}.schema", self.definition)
 
 
@@ -51,10 +49,10 @@ class ResponseFormat(ClosedBody):
 
     def parts(self) -> Iterator[Part]:
         if self.definition is not None and self.type != "json_object":
-            raise InvalidRequest(
-                f'response_format.schema needs the type "json_object"; it was {quote(self.type)}. '
+            raise invalid_field(
+                "response_format.schema",
+                f'needs the type "json_object"; it was {quote(self.type)}. '
                 'With "json_schema", the schema goes in response_format.json_schema.schema.',
-                param="response_format.schema",
             )
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise InvalidRequest(
@@ -103,9 +101,7 @@ class StructuredOutputs(ClosedBody):
         if self.choice:
             yield Choice(f"{prefix}choice", self.choice, self.case_sensitive)
         elif not self.case_sensitive:
-            raise InvalidRequest(
-                f"{prefix}case_sensitive goes only with choice.", param=f"{prefix}case_sensitive"
-            )
+            raise invalid_field(f"{prefix}case_sensitive", "goes only with choice.")
         if self.regex is not None:
             yield Regex(f"{prefix}regex", self.regex)
         if self.json_schema is not None:
@@ -134,9 +130,7 @@ class ConstraintFields(Body):
         for name in self.model_extra or ():
             is_constraint = name.startswith(("guided_", "structured_", "structural_"))
             if is_constraint and name != "guided_decoding_backend":
-                raise InvalidRequest(
-                    f"{name} is not a known constraint. See structured_outputs.", param=name
-                )
+                raise invalid_field(name, "is not a known constraint. See structured_outputs.")
         parts = list(own)
         if self.response_format:
             parts += self.response_format.parts()
@@ -175,4 +169,4 @@ def _as_object(schema: SchemaOrText, param: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(schema, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{param} is not a JSON object: {error}.", param=param) from error
+        raise invalid_field(param, f"is not a JSON object: {error}.") from error

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest, quote
-from corral.gateway.http.bodies import Body
+from corral.errors import quote
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.prompt.conversation import Content, ImagePart, join_contents
 
 IMAGE_TYPES = ("image_url", "input_image")
@@ -41,18 +41,15 @@ class ContentPart(_WithDetail):
             rule = "only text and images are supported"
             if self.type in (*IMAGE_TYPES, "image"):
                 rule = "an image goes directly in a user's message or a tool's result"
-            raise InvalidRequest(
-                f"{param}.type is {quote(self.type)}; {rule}.", param=f"{param}.type"
-            )
+            raise invalid_field(f"{param}.type", f"is {quote(self.type)}; {rule}.")
         if (text := self.refusal if self.type == "refusal" else self.text) is None:
-            raise InvalidRequest(f"{param} has no text.", param=param)
+            raise invalid_field(param, "has no text.")
         return text
 
     def to_part(self, param: str) -> str | ImagePart:
         if self.type == "image":
-            raise InvalidRequest(
-                f'{param}.type is "image"; here an image is an "image_url" or an "input_image".',
-                param=f"{param}.type",
+            raise invalid_field(
+                f"{param}.type", 'is "image"; here an image is an "image_url" or an "input_image".'
             )
         if self.type in IMAGE_TYPES:
             return image_part(self.image_url, param)
@@ -62,10 +59,7 @@ class ContentPart(_WithDetail):
 def image_part(given: str | ImageUrl | None, param: str) -> ImagePart:
     """Return the image of a part's `image_url`."""
     if not (url := given.url if isinstance(given, ImageUrl) else given):
-        raise InvalidRequest(
-            f"{param}.image_url needs the image's URL, such as a data URL.",
-            param=f"{param}.image_url",
-        )
+        raise invalid_field(f"{param}.image_url", "needs the image's URL, such as a data URL.")
     return ImagePart(url, param)
 
 

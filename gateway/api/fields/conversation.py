@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.content import ContentPart, read_content
-from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.http.bodies import Body, Int, Refused, invalid_field
 from corral.gateway.prompt.conversation import (
     Conversation,
     Message,
@@ -51,9 +50,9 @@ class ChatMessage(Body):
 
     def to_message(self, param: str) -> Message:
         if self.role != "assistant" and self.content is None:
-            raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+            raise invalid_field(f"{param}.content", "is required.")
         if self.role != "assistant" and self.tool_calls:
-            raise InvalidRequest(f"{param} has tool_calls, but the role {self.role}.", param=param)
+            raise invalid_field(param, f"has tool_calls, but the role {self.role}.")
         said = read_content(self.content or "", self.role, f"{param}.content")
         calls = (
             ToolCall(call.id, call.function.name, arguments_text(call.function.arguments))
@@ -99,9 +98,7 @@ class PromptOptions(Body):
 
     def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
         if not messages:
-            raise InvalidRequest(
-                "messages is empty; it needs at least one message.", param="messages"
-            )
+            raise invalid_field("messages", "is empty; it needs at least one message.")
         turns = tuple(each.to_message(f"messages[{at}]") for at, each in enumerate(messages))
         kwargs = self.chat_template_kwargs
         effort, budget = self.reasoning_effort, self.thinking_token_budget
@@ -117,9 +114,7 @@ class PromptOptions(Body):
             conflict = "tool_calls in that message"
         else:
             return Conversation(turns, tools, "continued", kwargs, thinking)
-        raise InvalidRequest(
-            f"continue_final_message does not go with {conflict}.", param="continue_final_message"
-        )
+        raise invalid_field("continue_final_message", f"does not go with {conflict}.")
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:

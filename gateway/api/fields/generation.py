@@ -4,9 +4,9 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest, quote
+from corral.errors import quote
 from corral.gateway.api.fields.constraints import ConstraintFields
-from corral.gateway.http.bodies import Int
+from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.output.options import Stops
 from corral.gateway.prompt.model import Model
 from corral.protocol.wire import Sampling
@@ -109,9 +109,8 @@ class GenerationFields(ConstraintFields):
 def budget(max_tokens: int | None, param: str, *, echo: bool = False) -> int | None:
     """Return a request's `max_tokens` from the value of the field that is named `param`."""
     if max_tokens == 0 and not echo:
-        raise InvalidRequest(
-            f"{param} is 0, which is only for echo; use at least 1, or -1 for no limit.",
-            param=param,
+        raise invalid_field(
+            param, "is 0, which is only for echo; use at least 1, or -1 for no limit."
         )
     return None if max_tokens == -1 else max_tokens
 
@@ -124,6 +123,6 @@ def _token_id(key: str) -> int:
     try:
         return int(key)
     except ValueError:
-        raise InvalidRequest(
-            f"logit_bias has the key {quote(key)}; its keys are token ids.", param="logit_bias"
+        raise invalid_field(
+            "logit_bias", f"has the key {quote(key)}; its keys are token ids."
         ) from None

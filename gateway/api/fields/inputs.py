@@ -5,10 +5,9 @@ from typing import Annotated, ClassVar, Literal, cast
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.http.bodies import Body, Int, Refused, invalid_field
 from corral.gateway.prompt.model import Model, Parts
 from corral.model.encoder import Purpose
 from corral.settings import Limits
@@ -37,7 +36,7 @@ _TASKS = {
 def each_input(inputs: Inputs, param: str, limits: Limits) -> list[str | list[int]]:
     """Return the inputs as a list in which each item is one text or one list of token ids."""
     if inputs == []:
-        raise InvalidRequest(f"{param} is an empty list; it needs text or token ids.", param=param)
+        raise invalid_field(param, "is an empty list; it needs text or token ids.")
     if isinstance(inputs, str):
         return [inputs]
     if isinstance(inputs[0], int):
@@ -83,10 +82,10 @@ class Truncation(Body):
             return None
         most = longest if asked == -1 else min(asked, longest)
         if most <= special_tokens:
-            raise InvalidRequest(
-                f"truncate_prompt_tokens is {asked}, which leaves no text; it must be -1 or more "
+            raise invalid_field(
+                "truncate_prompt_tokens",
+                f"is {asked}, which leaves no text; it must be -1 or more "
                 f"than {special_tokens}, the special tokens of each input.",
-                param="truncate_prompt_tokens",
             )
         return most - special_tokens
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
-from corral.gateway.http.bodies import Int
+from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.output.delta import ScoredToken
 from corral.gateway.output.stream import Usage
 from corral.model.tokenizer import Tokenizer
@@ -44,9 +43,7 @@ def alternatives(top_logprobs: int, limits: Limits, *, asked: bool, how: str) ->
     """
     limits.check("max_top_logprobs", "top_logprobs", top_logprobs)
     if top_logprobs and not asked:
-        raise InvalidRequest(
-            f"top_logprobs is {top_logprobs}, which needs {how}.", param="top_logprobs"
-        )
+        raise invalid_field("top_logprobs", f"is {top_logprobs}, which needs {how}.")
     return top_logprobs if asked else None
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import InvalidRequest, StoreUnavailable, quote
+from corral.errors import StoreUnavailable, quote
 from corral.gateway.accounts.usage import read_usage
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
 
@@ -63,7 +64,7 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
     first, last = _day(since, "since"), _day(until, "until")
     groups = _groups(by or "key,model")
     if first and last and first > last:
-        raise InvalidRequest(f"since is {first}, which is after until, {last}.", param="since")
+        raise invalid_field("since", f"is {first}, which is after until, {last}.")
     services, key = context.services, context.key
     if services.database.exists:
         with contextlib.suppress(StoreUnavailable):  # A full database can still be read.
@@ -76,9 +77,8 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
 def _groups(by: str) -> list[str]:
     groups = list(dict.fromkeys(name.strip().lower() for name in by.split(",")))
     if not set(groups) <= set(_GROUPS):
-        raise InvalidRequest(
-            f"by should list some of key, model and day, with commas; it was {quote(by)}.",
-            param="by",
+        raise invalid_field(
+            "by", f"should list some of key, model and day, with commas; it was {quote(by)}."
         )
     return groups
 
@@ -94,8 +94,8 @@ def _day(when: str, param: str) -> date | None:
         moment = datetime.fromisoformat(text)
         return (moment.astimezone(UTC) if moment.tzinfo else moment).date()
     except (ValueError, OverflowError):
-        raise InvalidRequest(
-            f"{param} should be a date such as 2026-01-31, today, yesterday, or a time ago such "
+        raise invalid_field(
+            param,
+            f"should be a date such as 2026-01-31, today, yesterday, or a time ago such "
             f"as 7d; it was {quote(when)}.",
-            param=param,
         ) from None

@@ -17,6 +17,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_prompt
 from corral.gateway.generation.run import evaluate
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
 from corral.protocol.wire import Image, Submit
@@ -129,9 +130,7 @@ def _after_prompt(pool: Pool, prompt: str, options: list[str]) -> _Question:
     head, tails = tokenizer.encode_endings(stem, stem_ids, ["", *endings])
     common = len(commonprefix(tails))  # noqa: RUF071 (these are not paths)
     if not (shared := head + tails[0][:common]):
-        raise InvalidRequest(
-            "prompt needs at least one whole token before the options.", param="prompt"
-        )
+        raise invalid_field("prompt", "needs at least one whole token before the options.")
     return _Question(shared, [tuple(tail[common:]) for tail in tails[1:]])
 
 

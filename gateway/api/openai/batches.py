@@ -7,10 +7,9 @@ from fastapi import Query
 from pydantic import Field
 from starlette.responses import Response
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.jobs import Runner, new_job
 from corral.gateway.api.fields.output import list_body, response_usage_body
-from corral.gateway.http.bodies import Body, Int
+from corral.gateway.http.bodies import Body, Int, invalid_field
 from corral.gateway.http.replies import encode, json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.jobs import batch_state
@@ -38,9 +37,7 @@ class BatchRequest(Body):
         seconds = self.output_expires_after.seconds if self.output_expires_after else longest
         if seconds > longest:
             param = "output_expires_after.seconds"
-            raise InvalidRequest(
-                f"{param} is {seconds}; the limit is {longest} (--file-seconds).", param=param
-            )
+            raise invalid_field(param, f"is {seconds}; the limit is {longest} (--file-seconds).")
         return seconds
 
 
@@ -49,9 +46,7 @@ async def create_batch(body: BatchRequest, context: Context, runner: Runner) -> 
     """Run each line of a file as a request, on the capacity that live requests leave."""
     storage = context.services.settings.storage
     if (size := len(encode(body.metadata))) > _MAX_METADATA_BYTES:
-        raise InvalidRequest(
-            f"metadata has {size} bytes; the limit is {_MAX_METADATA_BYTES}.", param="metadata"
-        )
+        raise invalid_field("metadata", f"has {size} bytes; the limit is {_MAX_METADATA_BYTES}.")
     job = new_job(context, new_id("batch_"), "batch", models=[])
     batch = Batch(
         id=job.id,

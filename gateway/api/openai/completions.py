@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import Field
 from starlette.responses import Response
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.output import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
@@ -15,6 +14,7 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import model_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
@@ -39,7 +39,7 @@ class CompletionRequest(CompletionFields):
         limits = context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
         if self.suffix and self.echo:
-            raise InvalidRequest("echo does not go with suffix.", param="echo")
+            raise invalid_field("echo", "does not go with suffix.")
         stops, constraint = self.stops(pool.model, limits, in_chat=False), self.constraint(limits)
         # A constraint says by itself where the answer ends.
         if self.suffix and not (constraint or self.ignore_eos):

@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from corral.errors import ContextLengthExceeded, InvalidRequest
+from corral.errors import ContextLengthExceeded
 from corral.gateway.api.fields.inputs import (
     Inputs,
     PurposeFields,
@@ -22,7 +22,7 @@ from corral.gateway.api.fields.inputs import (
 )
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.run import evaluate
-from corral.gateway.http.bodies import Int
+from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
@@ -108,24 +108,24 @@ def _submits(
     def check_ids(ids: list[int], param: str) -> bool:
         """Refuse ids of another model, or without a prompt asked for. Return if they hold it."""
         if trait := encoder.foreign_trait(ids, frame, is_vouched_for=body.own_token_ids):
-            raise InvalidRequest(
-                f"{param} {trait}. Send text, or the ids that /tokenize gives. LangChain's "
+            raise invalid_field(
+                param,
+                f"{trait}. Send text, or the ids that /tokenize gives. LangChain's "
                 "OpenAIEmbeddings sends tiktoken's unless it has check_embedding_ctx_length=False.",
-                param=param,
             )
         has_prompt = encoder.holds_prompt(ids, purpose, frame)
         if not has_prompt and (body.prompt_name is not None or body.input_type is not None):
-            raise InvalidRequest(
-                f"{param} is token ids, to which no prompt can be added. Send text, or the ids "
+            raise invalid_field(
+                param,
+                "is token ids, to which no prompt can be added. Send text, or the ids "
                 "that /tokenize gives with the same prompt_name and input_type.",
-                param=param,
             )
         return has_prompt
 
     for index, given in enumerate(inputs):
         param = f"input[{index}]"
         if not given:
-            raise InvalidRequest(f"{param} is empty.", param=param)
+            raise invalid_field(param, "is empty.")
         if isinstance(given, str):
             has_prompt = True
             parts = encoder.parts([given], purpose, limits)
@@ -152,9 +152,7 @@ def _shortened(vector: "array[float]", dimensions: int) -> "array[float]":
     if dimensions == len(vector):
         return vector
     if dimensions > len(vector):
-        raise InvalidRequest(
-            f"dimensions is {dimensions}; the model has {len(vector)}.", param="dimensions"
-        )
+        raise invalid_field("dimensions", f"is {dimensions}; the model has {len(vector)}.")
     short = vector[:dimensions]
     norm = math.hypot(*short) if math.isclose(math.hypot(*vector), 1, abs_tol=1e-2) else 1
     return array("f", [value / (norm or 1) for value in short])

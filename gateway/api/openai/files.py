@@ -12,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from corral.errors import BodyTooLarge, InvalidRequest, StoreUnavailable, quote
 from corral.gateway.api.fields.output import list_body
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.jobs import files
@@ -118,28 +119,25 @@ def _upload(form: FormData, context: RequestContext) -> UploadFile:
     context.ignore(name for name in form if name not in ("file", "purpose", _SECONDS, _ANCHOR))
     upload, limit = form.get("file"), context.services.settings.storage.max_file_bytes
     if not isinstance(upload, UploadFile):
-        raise InvalidRequest("file is required, as a whole part with a file name.", param="file")
+        raise invalid_field("file", "is required, as a whole part with a file name.")
     if (purpose := form.get("purpose")) != "batch":
-        raise InvalidRequest(f"purpose should be batch; it was {quote(purpose)}.", param="purpose")
+        raise invalid_field("purpose", f"should be batch; it was {quote(purpose)}.")
     if (upload.size or 0) > limit:
         raise BodyTooLarge(
             f"file has {upload.size} bytes; the limit is {limit} (--max-file-bytes).", param="file"
         )
     if len(upload.filename or "") > _MAX_NAME:
-        raise InvalidRequest(f"file has a name of more than {_MAX_NAME} characters.", param="file")
+        raise invalid_field("file", f"has a name of more than {_MAX_NAME} characters.")
     return upload
 
 
 def _lifetime(form: FormData, longest: int) -> int:
     if (anchor := form.get(_ANCHOR, "created_at")) != "created_at":
-        raise InvalidRequest(
-            f"{_ANCHOR} should be created_at; it was {quote(anchor)}.", param=_ANCHOR
-        )
+        raise invalid_field(_ANCHOR, f"should be created_at; it was {quote(anchor)}.")
     seconds = str(form.get(_SECONDS, longest))
     if not (seconds.isdecimal() and 1 <= int(seconds) <= longest):
-        raise InvalidRequest(
-            f"{_SECONDS} should be from 1 to {longest} (--file-seconds); it was {quote(seconds)}.",
-            param=_SECONDS,
+        raise invalid_field(
+            _SECONDS, f"should be from 1 to {longest} (--file-seconds); it was {quote(seconds)}."
         )
     return int(seconds)
 

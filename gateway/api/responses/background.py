@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 from starlette.responses import Response, StreamingResponse
 
-from corral.errors import CorralError, InvalidRequest, Unavailable
+from corral.errors import CorralError, Unavailable
 from corral.gateway.accounts.billing import Charge
 from corral.gateway.api.fields.jobs import new_job
 from corral.gateway.api.responses.background_run import BackgroundRun
@@ -23,6 +23,7 @@ from corral.gateway.api.responses.store import ResponseStore, new_response_id
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.run import prepare_generation
 from corral.gateway.generation.services import Services
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.errors import openai_error
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import STREAM_HEADERS, named_event
@@ -54,7 +55,7 @@ class BackgroundResponses:
         model = context.find_pool(body.model, "generation").name
         if body.store is False or not self._store.room:
             reason = "store is false" if self._store.room else "this gateway stores no responses"
-            raise InvalidRequest(f"background is true, but {reason}.", param="background")
+            raise invalid_field("background", f"is true, but {reason}.")
         await context.bill.check(context.key)
         storage = self._services.settings.storage
         job = new_job(context, new_response_id(in_background=True), "response", [model])

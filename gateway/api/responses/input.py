@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, TypeVar
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.content import ContentPart, read_content, read_text
 from corral.gateway.api.fields.conversation import (
     CHAT_ENDINGS,
@@ -23,7 +22,7 @@ from corral.gateway.api.responses.tools import (
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.truncation import messages_to_drop
-from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.http.bodies import Body, Refused, invalid_field
 from corral.gateway.http.replies import encode
 from corral.gateway.prompt.conversation import Conversation, Message, Thinking, ToolCall
 
@@ -85,7 +84,7 @@ class InputItem(Body):
     def to_message(self, param: str) -> Message:
         def need(value: T | None, field: str) -> T:
             if value is None:
-                raise InvalidRequest(f"{param}.{field} is required.", param=f"{param}.{field}")
+                raise invalid_field(f"{param}.{field}", "is required.")
             return value
 
         match self.type:
@@ -150,9 +149,8 @@ class ResponsesInput(Body):
         if self.previous_response_id is not None:
             record = await store.get(owner, self.previous_response_id, "previous_response_id")
             if record.response.get("status") in ("queued", "in_progress"):
-                raise InvalidRequest(
-                    "previous_response_id names a response that has not ended yet.",
-                    param="previous_response_id",
+                raise invalid_field(
+                    "previous_response_id", "names a response that has not ended yet."
                 )
             for index, stored in enumerate(record.input + record.response["output"]):
                 earlier[f"previous_response_id[{index}]"] = stored
@@ -197,9 +195,7 @@ class ResponsesInput(Body):
         messages = [Message("system", self.instructions)] if self.instructions else []
         messages += _turns(items)
         if not messages:
-            raise InvalidRequest(
-                "input is empty; it needs text or at least one item.", param="input"
-            )
+            raise invalid_field("input", "is empty; it needs text or at least one item.")
         effort, bound = self.reasoning.effort, self.thinking_token_budget
         return Conversation(
             tuple(messages),

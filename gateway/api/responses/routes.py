@@ -22,6 +22,7 @@ from corral.gateway.api.responses.store import (
 )
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, from_app_state, new_router
 from corral.gateway.http.sse import generation_reply
@@ -65,7 +66,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
     """Generate a response for the request that waits for it."""
     context.find_pool(body.model, "generation")
     if body.store and not store.room:
-        raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
+        raise invalid_field("store", "is true, but this gateway stores no responses.")
     items = await body.items(context, store)
 
     async def keep(response: dict[str, Any]) -> bool:
@@ -108,9 +109,8 @@ async def get_response(
             context.ignore(["starting_after"])
         return json_reply(response)
     if not is_background(response_id):
-        raise InvalidRequest(
-            "stream is true, but a response is only sent whole unless it ran in the background.",
-            param="stream",
+        raise invalid_field(
+            "stream", "is true, but a response is only sent whole unless it ran in the background."
         )
     return background.stream(context, response_id, -1 if starting_after is None else starting_after)
 
@@ -163,9 +163,7 @@ def list_items(record: StoredResponse, page: ListPage) -> dict[str, Any]:
     ids = list(items if page.order == "asc" else reversed(items))
     if page.after:
         if page.after not in items:
-            raise InvalidRequest(
-                f"after is {quote(page.after)}, which is none of the items.", param="after"
-            )
+            raise invalid_field("after", f"is {quote(page.after)}, which is none of the items.")
         ids = ids[ids.index(page.after) + 1 :]
     data = [_in_full(items[each]) | {"id": each} for each in ids[: page.limit]]
     return list_body(data, has_more=len(ids) > page.limit)

@@ -11,7 +11,7 @@ from pydantic import Field
 from corral.errors import InvalidRequest, quote
 from corral.gateway.api.fields.constraints import ClosedBody
 from corral.gateway.generation.tools import ToolChoice
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.prompt.conversation import TextGrammar, Tool
 
 INPUT_KEY = "input"
@@ -80,15 +80,11 @@ class ResponsesTool(Body):
 
     def check(self, param: str, types: list[str]) -> None:
         if self.type not in types:
-            raise InvalidRequest(
-                f"{param}.type is {quote(self.type)}; it should be one of {quote(types)}.",
-                param=f"{param}.type",
+            raise invalid_field(
+                f"{param}.type", f"is {quote(self.type)}; it should be one of {quote(types)}."
             )
         if not self.name:
-            raise InvalidRequest(
-                f"{param}.name is required. In this API it stands beside type.",
-                param=f"{param}.name",
-            )
+            raise invalid_field(f"{param}.name", "is required. In this API it stands beside type.")
 
     def to_tool(self, param: str) -> Tool:
         """Return a function as it is, and a custom tool as a function of one string."""
@@ -163,9 +159,8 @@ class ToolSet:
         """Return `tool_choice` in terms of the functions."""
         match given:
             case NamedTool(type="allowed_tools"):
-                raise InvalidRequest(
-                    'tool_choice needs a list of tools, and the mode "auto" or "required".',
-                    param="tool_choice",
+                raise invalid_field(
+                    "tool_choice", 'needs a list of tools, and the mode "auto" or "required".'
                 )
             case NamedTool():
                 return ToolChoice("required", (self._name(given, "tool_choice"),), parallel=False)
@@ -187,13 +182,13 @@ class ToolSet:
             yield self._function(None, tool, param)
             return
         if len(tool.name) > _MAX_NAMESPACE_CHARS:
-            raise InvalidRequest(
-                f"{param}.name has {len(tool.name)} characters; "
+            raise invalid_field(
+                f"{param}.name",
+                f"has {len(tool.name)} characters; "
                 f"the limit for a namespace is {_MAX_NAMESPACE_CHARS}.",
-                param=f"{param}.name",
             )
         if not tool.tools:
-            raise InvalidRequest(f"{param}.tools needs at least one tool.", param=f"{param}.tools")
+            raise invalid_field(f"{param}.tools", "needs at least one tool.")
         for index, member in enumerate(tool.tools):
             place = f"{param}.tools[{index}]"
             member.check(place, ["function", "custom"])
@@ -219,7 +214,7 @@ class ToolSet:
                 param=f"{param}.type",
             )
         if named.name is None:
-            raise InvalidRequest(f"{param}.name is required.", param=f"{param}.name")
+            raise invalid_field(f"{param}.name", "is required.")
         name = function_name(named.namespace, named.name)
         if name in self.origins or name not in self._by_own_name:
             return name
