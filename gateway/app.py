@@ -27,8 +27,7 @@ from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import reraise_http_exception, reraise_validation_error
 from corral.gateway.http.middleware import RequestMiddleware
 from corral.gateway.http.routing import call_endpoint
-from corral.gateway.jobs.batch_lines import Endpoint
-from corral.gateway.jobs.batches import run_batch
+from corral.gateway.jobs.batches import Endpoint, run_batch
 from corral.gateway.jobs.leases import Kind
 from corral.gateway.jobs.runner import Handler, JobRunner
 from corral.gateway.jobs.upkeep import keep_up, open_database
@@ -131,10 +130,8 @@ async def running_gateway(
             await open_database(services)
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
         jobs = []
-        upkeep = [
-            group.create_task(each)
-            for each in (services.history.record(), services.keyring.watch())
-        ]
+        upkeep = [group.create_task(services.history.record())]
+        upkeep.append(group.create_task(services.keyring.watch()))
         if services.database.exists:
             jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
             upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))

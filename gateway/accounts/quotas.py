@@ -153,7 +153,8 @@ class Account:
         return None
 
     def _update_soon(self) -> asyncio.Task[dict[Unit, int]]:
-        self._updates.add(task := asyncio.create_task(self._update()))
+        task = asyncio.create_task(self._update())
+        self._updates.add(task)
         task.add_done_callback(self._updates.discard)
         return task
 
@@ -180,28 +181,6 @@ class Account:
             loop = asyncio.get_running_loop()
             self._next_charge = loop.call_later(_CHARGE_SECONDS, self._update_soon)
         return reserved
-
-
-class Quotas:
-    """The accounts of the keys that have a quota."""
-
-    def __init__(self, ledger: Ledger, wait_seconds: float) -> None:
-        self._ledger = ledger
-        self._wait_seconds = wait_seconds
-        self._accounts: dict[str, Account] = {}
-
-    def account(self, key: Key | None) -> Account | None:
-        if not (key and (key.tokens or key.requests)):
-            return None
-        if key.owner_id not in self._accounts:
-            self._accounts[key.owner_id] = Account(key, self._ledger, self._wait_seconds)
-        account = self._accounts[key.owner_id]
-        account.key = key  # The key file may have changed its quotas.
-        return account
-
-    async def aclose(self) -> None:
-        for account in self._accounts.values():
-            await account.aclose()
 
 
 def _spent(standings: list[Balance]) -> QuotaSpent | None:

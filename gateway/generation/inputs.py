@@ -1,11 +1,14 @@
 """Prepares the model's input from a conversation or from raw prompts: token ids and a grammar."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from corral.errors import InvalidRequest
 from corral.gateway.constraints.outline import ChatTurn, outline
-from corral.gateway.constraints.parts import Part, Recipe
+from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.images import with_images
@@ -17,15 +20,17 @@ from corral.gateway.output.stream import Usage
 from corral.gateway.output.text import Decoder
 from corral.gateway.prompt.builder import reasoning_budget
 from corral.gateway.prompt.conversation import Conversation
-from corral.gateway.prompt.encoding import Prompt, encode_chat, locate_images
+from corral.gateway.prompt.encoding import Prompt, locate_images
 from corral.gateway.prompt.model import Parts
 from corral.model.replies.parser import Start, Syntax
 from corral.protocol.wire import Sampling, Submit
+from corral.settings import Limits
 
 T = TypeVar("T")
 
 # Enough of a prompt's end to hold any marker, even one that is spelt in many tokens.
 _END_TOKENS = 48
+_EVENT_LOOP_SECONDS = 0.002
 
 
 async def chat_tokens(
@@ -72,8 +77,7 @@ async def chat_input(
         reasoning_budget=None if is_dictated else budget,
         earlier_calls=sum(len(message.calls) for message in conversation.messages),
     )
-    space_first = pool.model.tokenizer.drops_leading_space and not prompt.continued
-    prepared = await _prepare(context, pool, [prompt], form, space_first=space_first)
+    prepared = await model_input(context, pool, [prompt], form)
     # After reasoning, or with a marker for each, a model makes the choice well by itself.
     chooses_itself = is_dictated or turn.has_room_for_reasoning or syntax.form.texts[0].opener
     if not (constraint and use) or use.required or chooses_itself:
@@ -84,40 +88,54 @@ async def chat_input(
             wants_to_call = await _wants_to_call(context, pool, prompt, syntax)
         if wants_to_call:
             return prepared
-        no_calls = replace(form, tool_use=None)
-        return await _prepare(context, pool, [prompt], no_calls, space_first=space_first)
+        return await model_input(context, pool, [prompt], replace(form, tool_use=None))
 
     return replace(prepared, choose_call_or_answer=without_calls_unless_wanted)
 
 
-async def completion_input(
-    context: RequestContext, pool: Pool, prompts: list[Prompt], constraint: Part | None
+async def model_input(
+    context: RequestContext, pool: Pool, prompts: list[Prompt], form: AnswerFormat
 ) -> ModelInput:
-    """Return the input for continuing raw prompts."""
-    return await _prepare(context, pool, prompts, AnswerFormat(constraint), space_first=False)
+    """Return the input for these prompts, with a grammar if their answers' format needs one."""
+    # Before a grammar is written and compiled, which can take seconds.
+    for prompt in prompts:
+        pool.check_room(len(prompt.ids), needed=0)
+    space_first = pool.model.tokenizer.drops_leading_space and not prompts[0].continued
+    recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
+    if recipe is None:
+        return ModelInput(prompts, form, grammar=None)
+    await context.bill.check(context.key)
+    compiled = await context.services.compilers.compile(recipe, context.tenant)
+    context.ignore(compiled.ignored)
+    checked = {criterion.param: criterion for criterion in compiled.checked}
+    return ModelInput(prompts, form, compiled.grammar, checked)
 
 
 async def _encode(
     context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
 ) -> T:
-    """Counting and generating both call this, so a count equals the usage."""
-    context.ignore(pool.model.unused(conversation))
-    return await encode_chat(pool.model, conversation, context.limits, context.threads, gather)
+    """Render and tokenize a prompt, on the event loop if that is quick and else in a thread.
+
+    Counting and generating both call this, so a count equals the usage.
+    """
+    model, limits, threads = pool.model, context.limits, context.threads
+    context.ignore(model.unused(conversation))
+    text = None
+    if threads.is_small:
+        with contextlib.suppress(InvalidRequest):  # The template may only need more time.
+            text = model.chat_text(conversation, _for_the_event_loop(limits))
+    if text is None:
+        return await threads.run(lambda: gather(model.chat_parts(conversation, limits)))
+    parts = model.rendered_parts(conversation, text)
+    if model.tokenizer.is_quick_with(text):
+        return gather(parts)
+    return await threads.run(lambda: gather(parts))
 
 
-async def _prepare(
-    context: RequestContext,
-    pool: Pool,
-    prompts: list[Prompt],
-    form: AnswerFormat,
-    *,
-    space_first: bool,
-) -> ModelInput:
-    # Before a grammar is written and compiled, which can take seconds.
-    for prompt in prompts:
-        pool.check_room(len(prompt.ids), needed=0)
-    recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
-    return await model_input(context, prompts, form, recipe)
+@functools.cache
+def _for_the_event_loop(limits: Limits) -> Limits:
+    seconds = min(limits.max_template_seconds, _EVENT_LOOP_SECONDS)
+    return replace(limits, max_template_seconds=seconds)
 
 
 async def _wants_to_call(
@@ -153,16 +171,3 @@ def _start(pool: Pool, syntax: Syntax, conversation: Conversation, prompt: Promp
     if conversation.ending == "closed":
         return "turn"
     return syntax.start_after(Decoder(pool.model.tokenizer).decode(prompt.ids[-_END_TOKENS:]))
-
-
-async def model_input(
-    context: RequestContext, prompts: list[Prompt], form: AnswerFormat, recipe: Recipe | None
-) -> ModelInput:
-    """Return the input whose answers are held to the recipe, if there is one."""
-    if recipe is None:
-        return ModelInput(prompts, form, grammar=None)
-    await context.bill.check(context.key)
-    compiled = await context.services.compilers.compile(recipe, context.tenant)
-    context.ignore(compiled.ignored)
-    checked = {criterion.param: criterion for criterion in compiled.checked}
-    return ModelInput(prompts, form, compiled.grammar, checked)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -25,6 +26,15 @@ async def _context(request: Request) -> RequestContext:
 
 Context = Annotated[RequestContext, Depends(_context)]
 """The type of an endpoint's parameter that receives the request's context."""
+
+
+def from_app_state(name: str) -> Any:
+    """Return the dependency for a parameter that receives this member of `app.state`."""
+
+    async def member(request: Request) -> Any:
+        return getattr(request.app.state, name)
+
+    return Depends(member)
 
 
 def new_router(tag: str) -> APIRouter:
@@ -70,14 +80,17 @@ class _JsonRequest(Request):
     async def validate(self, model: type[Body], context: RequestContext) -> None:
         # A body is JSON whatever its label says, and curl labels it a form.
         del MutableHeaders(scope=self.scope)["content-type"]
-        raw = await self.body()
-        self._validated, unknown = await context.threads.run_unless_small(
-            lambda: read_body(raw, model, context.limits)
-        )
-        context.ignore(unknown)
+        self._validated = await _read(context, await self.body(), model)
 
     async def json(self) -> Body:
         return self._validated
+
+
+async def _read(context: RequestContext, raw: bytes, kind: type[B]) -> B:
+    read = partial(read_body, raw, kind, context.limits)
+    body, unknown = await context.threads.run_unless_small(read)
+    context.ignore(unknown)
+    return body
 
 
 async def call_endpoint(
@@ -88,10 +101,7 @@ async def call_endpoint(
 ) -> bytes:
     """Return the JSON that a route would answer to this body."""
     context.size = len(raw)
-    body, unknown = await context.threads.run_unless_small(
-        lambda: read_body(raw, kind, context.limits)
-    )
-    context.ignore(unknown)
+    body = await _read(context, raw, kind)
     for name in ("stream", "background"):
         if name in kind.model_fields and getattr(body, name):
             raise InvalidRequest(f"{name} is true, which a batch's line cannot be.", param=name)

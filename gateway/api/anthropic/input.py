@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.anthropic.blocks import Block, checked
 from corral.gateway.api.anthropic.tools import (
     AnthropicTool,
@@ -21,7 +20,7 @@ from corral.gateway.api.fields.conversation import (
     ThinkingBudget,
     arguments_text,
 )
-from corral.gateway.http.bodies import Body, Refused
+from corral.gateway.http.bodies import Body, Refused, invalid_field
 from corral.gateway.prompt.conversation import (
     Content,
     Conversation,
@@ -42,7 +41,7 @@ class AnthropicMessage(Body):
         """Yield a message for each tool result, and then one for all other blocks."""
         if self.content is None:
             if self.role != "system":  # That may bring only settings.
-                raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+                raise invalid_field(f"{param}.content", "is required.")
             return
         if isinstance(self.content, str) or not self.content:
             yield Message(self.role, self.content if isinstance(self.content, str) else "")
@@ -56,21 +55,17 @@ class AnthropicMessage(Body):
             elif results and block.is_reminder:  # A turn of its own would be a new question.
                 results[-1][1].append(block.text)
             else:
-                contents += [] if content is None else [content]
+                if content is not None:
+                    contents.append(content)
                 rest.append(block)
         for call_id, parts in results:
             yield Message("tool", join_contents("\n\n", parts), call_id=call_id)
         if rest:
-            yield Message(
-                self.role,
-                join_contents("\n", contents),
-                tuple(
-                    ToolCall(b.id, b.name, arguments_text(b.input))
-                    for b in rest
-                    if b.type == "tool_use"
-                ),
-                reasoning="\n".join(b.reasoning for b in rest if b.type == "thinking") or None,
-            )
+            uses = [block for block in rest if block.type == "tool_use"]
+            calls = tuple(ToolCall(use.id, use.name, arguments_text(use.input)) for use in uses)
+            thoughts = "\n".join(block.reasoning for block in rest if block.type == "thinking")
+            text = join_contents("\n", contents)
+            yield Message(self.role, text, calls, reasoning=thoughts or None)
 
 
 class ThinkingOptions(Body):
@@ -132,7 +127,7 @@ class MessagesInput(Body):
         for index, message in enumerate(self.messages):
             messages += message.to_messages(toolbox, f"messages[{index}]")
         if not messages:
-            raise InvalidRequest("messages holds nothing that a model can read.", param="messages")
+            raise invalid_field("messages", "holds nothing that a model can read.")
         # In this API, an assistant message at the end is the start of the answer.
         begun = messages[-1].role == "assistant" and not messages[-1].calls
         conversation = Conversation(

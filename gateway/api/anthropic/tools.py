@@ -8,7 +8,7 @@ from pydantic import Field
 
 from corral.errors import InvalidRequest, quote
 from corral.gateway.generation.tools import ToolChoice, check_distinct_names
-from corral.gateway.http.bodies import Body
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.prompt.conversation import Tool
 
 
@@ -28,10 +28,10 @@ class AnthropicTool(Body):
 
     def to_tool(self, param: str) -> Tool:
         if self.type != "custom":
-            raise InvalidRequest(
-                f'{param}.type is {quote(self.type)}, but only "custom" is supported: Corral has '
+            raise invalid_field(
+                f"{param}.type",
+                f'is {quote(self.type)}, but only "custom" is supported: Corral has '
                 "none of Anthropic's own tools.",
-                param=f"{param}.type",
             )
         return Tool(self.name, self.description, self.input_schema, self.strict, param)
 
@@ -57,14 +57,11 @@ class Toolbox:
 
     def __init__(self, given: list[AnthropicTool], demanded: str | None) -> None:
         can_defer = _can_defer(given)
-        tools = [
-            (
-                tool.to_tool(f"tools[{index}]"),
-                can_defer and tool.defer_loading and tool.name != demanded,
-            )
-            for index, tool in enumerate(given)
-            if not tool.is_hosted_search
-        ]
+        tools = []
+        for index, tool in enumerate(given):
+            if not tool.is_hosted_search:
+                is_deferred = can_defer and tool.defer_loading and tool.name != demanded
+                tools.append((tool.to_tool(f"tools[{index}]"), is_deferred))
         self.listed = tuple(tool for tool, is_deferred in tools if not is_deferred)
         """Those that the start of the prompt offers."""
         self.unlisted = {tool.name: tool for tool, is_deferred in tools if is_deferred}

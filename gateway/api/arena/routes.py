@@ -17,12 +17,12 @@ from corral.errors import (
 )
 from corral.gateway.api.arena import battles
 from corral.gateway.api.arena.battles import Battle, Side, Winner
-from corral.gateway.api.arena.leaderboard import Standing, rank
+from corral.gateway.api.arena.ratings import Standing, rank
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import Generation, prepare_generation
-from corral.gateway.http.bodies import Body
+from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
 
@@ -56,18 +56,20 @@ async def create_battle(context: Context) -> BattleBody:
 @router.get("/arena/battles/{battle_id}")
 async def get_battle(battle_id: str, context: Context) -> BattleBody:
     """Return a battle. Once it has a vote, that includes its models."""
-    database = context.database
-    return _body(await database.read(battles.find_battle, context.owner, battle_id))
+    return _body(await context.database.read(battles.find_battle, context.owner, battle_id))
 
 
 @router.post("/arena/battles/{battle_id}/{side}/chat/completions")
 async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context) -> Response:
     """Have one side of a battle answer. This is a chat completion without `model` and usage."""
     if body.logprobs:
-        raise InvalidRequest("logprobs would give a battle's model away.", param="logprobs")
+        raise invalid_field("logprobs", "would give a battle's model away.")
     database, label = context.database, f"Model {side.upper()}"
     battle = await database.read(battles.find_battle, context.owner, battle_id)
-    context.ignore(["model"] * bool(body.model) + ["stream_options"] * body.streams_usage)
+    if body.model:
+        context.ignore(["model"])
+    if body.streams_usage:
+        context.ignore(["stream_options"])
     context.conceal = partial(conceal, label=label)
     contestant = battle.models[side]
 
@@ -79,7 +81,8 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
 
     generation = await prepare_generation(context, build)
     generation.on_start = partial(database.write, battles.note_answer, battle.id, side)
-    return await generation_reply(generation, BlindWriter(generation, label), stream=body.stream)
+    writer = BlindWriter(generation, streams_usage=False, model=label)
+    return await generation_reply(generation, writer, stream=body.stream)
 
 
 @router.post("/arena/battles/{battle_id}/vote")
@@ -123,9 +126,6 @@ def conceal(error: CorralError, label: str) -> CorralError:
 
 class BlindWriter(ChatWriter):
     """Writes a chat completion under a side's label. It leaves out usage, which is a telltale."""
-
-    def __init__(self, generation: Generation, label: str) -> None:
-        super().__init__(generation, streams_usage=False, model=label)
 
     async def whole(self) -> dict[str, Any]:
         body = await super().whole()

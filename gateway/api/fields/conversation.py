@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.content import ContentPart, read_content
-from corral.gateway.http.bodies import Body, Int, Refused
+from corral.gateway.http.bodies import Body, Int, Refused, invalid_field
 from corral.gateway.prompt.conversation import (
     Conversation,
     Message,
@@ -51,9 +50,9 @@ class ChatMessage(Body):
 
     def to_message(self, param: str) -> Message:
         if self.role != "assistant" and self.content is None:
-            raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+            raise invalid_field(f"{param}.content", "is required.")
         if self.role != "assistant" and self.tool_calls:
-            raise InvalidRequest(f"{param} has tool_calls, but the role {self.role}.", param=param)
+            raise invalid_field(param, f"has tool_calls, but the role {self.role}.")
         said = read_content(self.content or "", self.role, f"{param}.content")
         calls = (
             ToolCall(call.id, call.function.name, arguments_text(call.function.arguments))
@@ -98,36 +97,24 @@ class PromptOptions(Body):
         return sorted(self.model_fields_set & PromptOptions.model_fields.keys())
 
     def conversation(self, messages: Sequence[ChatMessage]) -> Conversation:
-        turns = to_messages(messages, "messages")
+        if not messages:
+            raise invalid_field("messages", "is empty; it needs at least one message.")
+        turns = tuple(each.to_message(f"messages[{at}]") for at, each in enumerate(messages))
         kwargs = self.chat_template_kwargs
         effort, budget = self.reasoning_effort, self.thinking_token_budget
         thinking = Thinking.from_effort("reasoning_effort", effort, budget)
         tools = tuple(tool.function.to_tool() for tool in self.tools)
         if not self.continue_final_message:
-            return Conversation(
-                turns,
-                tools,
-                "closed" if self.add_generation_prompt is False else "new_turn",
-                kwargs,
-                thinking,
-            )
-        if self.add_generation_prompt or turns[-1].calls:
-            conflict = (
-                "add_generation_prompt"
-                if self.add_generation_prompt
-                else "tool_calls in that message"
-            )
-            raise InvalidRequest(
-                f"continue_final_message does not go with {conflict}.",
-                param="continue_final_message",
-            )
-        return Conversation(turns, tools, "continued", kwargs, thinking)
-
-
-def to_messages(messages: Sequence[ChatMessage], param: str) -> tuple[Message, ...]:
-    if not messages:
-        raise InvalidRequest(f"{param} is empty; it needs at least one message.", param=param)
-    return tuple(message.to_message(f"{param}[{index}]") for index, message in enumerate(messages))
+            if self.add_generation_prompt is False:
+                return Conversation(turns, tools, "closed", kwargs, thinking)
+            return Conversation(turns, tools, "new_turn", kwargs, thinking)
+        if self.add_generation_prompt:
+            conflict = "add_generation_prompt"
+        elif turns[-1].calls:
+            conflict = "tool_calls in that message"
+        else:
+            return Conversation(turns, tools, "continued", kwargs, thinking)
+        raise invalid_field("continue_final_message", f"does not go with {conflict}.")
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:

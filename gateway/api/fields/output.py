@@ -1,12 +1,11 @@
-"""Usage and log-probabilities, as OpenAI's APIs write them."""
+"""Usage, log-probabilities and pages of lists, as OpenAI's APIs write them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from corral.errors import InvalidRequest
-from corral.gateway.http.bodies import Int
+from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.output.delta import ScoredToken
 from corral.gateway.output.stream import Usage
 from corral.model.tokenizer import Tokenizer
@@ -44,9 +43,7 @@ def alternatives(top_logprobs: int, limits: Limits, *, asked: bool, how: str) ->
     """
     limits.check("max_top_logprobs", "top_logprobs", top_logprobs)
     if top_logprobs and not asked:
-        raise InvalidRequest(
-            f"top_logprobs is {top_logprobs}, which needs {how}.", param="top_logprobs"
-        )
+        raise invalid_field("top_logprobs", f"is {top_logprobs}, which needs {how}.")
     return top_logprobs if asked else None
 
 
@@ -71,3 +68,14 @@ def entries(tokens: Iterable[ScoredToken], tokenizer: Tokenizer) -> Iterator[dic
         for token in tokens
         if token.logprob and not token.is_stop
     )
+
+
+def list_body(data: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
+    first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }

@@ -14,10 +14,10 @@ from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
 from corral.gateway.api.fields.output import finite, usage_body
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_prompt
 from corral.gateway.generation.run import evaluate
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
 from corral.protocol.wire import Image, Submit
@@ -69,7 +69,7 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
     `coverage` is the share of the model's probability that the options hold together. `choice` is
     the likeliest option, or null if `coverage` is below `min_coverage`.
     """
-    pool = await pool_to_run(context, body.model, "generation")
+    pool = await context.pool_to_run(body.model, "generation")
     context.limits.check("max_choose_options", "options", len(body.options), "items")
     question = await _tokenize(body, context, pool)
     pool.check_room(len(question.shared) + max(map(len, question.endings)), needed=1)
@@ -79,10 +79,9 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
     total = _log_sum(logprobs)
     disjoint = scores if question.stop_ids else _without_extensions(scores)
     coverage = min(sum(math.exp(scores[ending]) for ending in disjoint), 1.0)
+    likeliest = body.options[logprobs.index(max(logprobs))]
     return Chosen(
-        choice=body.options[logprobs.index(max(logprobs))]
-        if coverage >= body.min_coverage
-        else None,
+        choice=likeliest if coverage >= body.min_coverage else None,
         coverage=coverage,
         options=[
             ScoredOption(text=text, logprob=logprob, probability=math.exp(logprob - total))
@@ -131,9 +130,7 @@ def _after_prompt(pool: Pool, prompt: str, options: list[str]) -> _Question:
     head, tails = tokenizer.encode_endings(stem, stem_ids, ["", *endings])
     common = len(commonprefix(tails))  # noqa: RUF071 (these are not paths)
     if not (shared := head + tails[0][:common]):
-        raise InvalidRequest(
-            "prompt needs at least one whole token before the options.", param="prompt"
-        )
+        raise invalid_field("prompt", "needs at least one whole token before the options.")
     return _Question(shared, [tuple(tail[common:]) for tail in tails[1:]])
 
 
@@ -174,7 +171,8 @@ def _without_extensions(endings: Iterable[tuple[int, ...]]) -> Iterator[tuple[in
     kept = None
     for ending in sorted(endings):
         if kept is None or ending[: len(kept)] != kept:
-            yield (kept := ending)
+            kept = ending
+            yield ending
 
 
 def _log_sum(logprobs: Iterable[float]) -> float:

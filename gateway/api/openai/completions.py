@@ -6,20 +6,20 @@ from typing import Any
 from pydantic import Field
 from starlette.responses import Response
 
-from corral.errors import InvalidRequest
 from corral.gateway.api.fields.inputs import Inputs, each_input
 from corral.gateway.api.fields.output import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.fleet.pool import Pool
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import completion_input
+from corral.gateway.generation.inputs import model_input
 from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
 from corral.gateway.output.delta import Delta, ScoredToken
+from corral.gateway.output.options import AnswerFormat
 from corral.gateway.prompt.encoding import Prompt
 
 router = new_router("OpenAI")
@@ -35,15 +35,16 @@ class CompletionRequest(CompletionFields):
     add_special_tokens: bool = True
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
         if self.suffix and self.echo:
-            raise InvalidRequest("echo does not go with suffix.", param="echo")
+            raise invalid_field("echo", "does not go with suffix.")
         stops, constraint = self.stops(pool.model, limits, in_chat=False), self.constraint(limits)
         # A constraint says by itself where the answer ends.
         if self.suffix and not (constraint or self.ignore_eos):
             stops = replace(stops, ids=stops.ids | pool.model.infill().stop_ids)
+        form = AnswerFormat(constraint)
         return GenerationRequest(
             pool=pool,
             stops=stops,
@@ -52,9 +53,7 @@ class CompletionRequest(CompletionFields):
             max_tokens=self.token_budget(echo=self.echo),
             logprobs=self.logprobs,
             echo=self.echo,
-            input=await completion_input(
-                context, pool, await self._prompts(context, pool), constraint
-            ),
+            input=await model_input(context, pool, await self._prompts(context, pool), form),
         )
 
     async def _prompts(self, context: RequestContext, pool: Pool) -> list[Prompt]:

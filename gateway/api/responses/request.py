@@ -8,7 +8,6 @@ from corral.gateway.api.fields.generation import GenerationFields, budget
 from corral.gateway.api.fields.output import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.tools import ResponsesToolChoice
-from corral.gateway.generation.admission import pool_to_run
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_input
 from corral.gateway.generation.request import GenerationRequest
@@ -51,7 +50,7 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
     async def to_request(
         self, items: dict[str, InputItem], context: RequestContext
     ) -> GenerationRequest:
-        pool = await pool_to_run(context, self.model, "generation")
+        pool = await context.pool_to_run(self.model, "generation")
         limits = context.limits
         limits.check("max_inputs", "metadata", len(self.metadata), "entries")
         return GenerationRequest(
@@ -80,14 +79,12 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
         same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
         same |= {"parallel_tool_calls", "top_logprobs", "truncation"}
-        return (
-            self.model_dump(include=same)
-            | self.model_dump(include={"tool_choice"}, exclude_none=True)
-            | {
-                "model": request.pool.name,
-                "temperature": request.sampling.temperature,
-                "top_p": request.sampling.top_p,
-                "text": {"format": {"name": "response"} | form if "schema" in form else form},
-                "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
-            }
-        )
+        return {
+            **self.model_dump(include=same),
+            **self.model_dump(include={"tool_choice"}, exclude_none=True),
+            "model": request.pool.name,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "text": {"format": {"name": "response"} | form if "schema" in form else form},
+            "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
+        }

@@ -3,12 +3,12 @@
 import functools
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Query, Request
+from fastapi import Query
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest, quote
-from corral.gateway.api.fields.lists import list_body
+from corral.gateway.api.fields.output import list_body
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.input import ResponsesInput
 from corral.gateway.api.responses.output import ResponseWriter, new_response
@@ -22,8 +22,9 @@ from corral.gateway.api.responses.store import (
 )
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.generation.run import prepare_generation
+from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
-from corral.gateway.http.routing import Context, new_router
+from corral.gateway.http.routing import Context, from_app_state, new_router
 from corral.gateway.http.sse import generation_reply
 from corral.gateway.prompt.encoding import count
 from corral.gateway.storage.owned import ListPage
@@ -31,18 +32,8 @@ from corral.gateway.storage.owned import ListPage
 router = new_router("OpenAI")
 
 
-async def _store(request: Request) -> ResponseStore:
-    store: ResponseStore = request.app.state.responses
-    return store
-
-
-async def _background(request: Request) -> BackgroundResponses:
-    background: BackgroundResponses = request.app.state.background
-    return background
-
-
-Store = Annotated[ResponseStore, Depends(_store)]
-Background = Annotated[BackgroundResponses, Depends(_background)]
+Store = Annotated[ResponseStore, from_app_state("responses")]
+Background = Annotated[BackgroundResponses, from_app_state("background")]
 
 
 class InputTokens(TypedDict):
@@ -75,7 +66,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
     """Generate a response for the request that waits for it."""
     context.find_pool(body.model, "generation")
     if body.store and not store.room:
-        raise InvalidRequest("store is true, but this gateway stores no responses.", param="store")
+        raise invalid_field("store", "is true, but this gateway stores no responses.")
     items = await body.items(context, store)
 
     async def keep(response: dict[str, Any]) -> bool:
@@ -87,13 +78,8 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
     # A batch's responses would push all others out of the key's room.
     is_stored = not context.is_job if body.store is None else body.store
     generation = await prepare_generation(context, functools.partial(body.to_request, items))
-    writer = ResponseWriter(
-        generation,
-        new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored),
-        body.tool_set.origins,
-        keep if is_stored else None,
-        encodes_reasoning=body.encodes_reasoning,
-    )
+    head = new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored)
+    writer = ResponseWriter(generation, body, head, keep if is_stored else None)
     return await generation_reply(generation, writer, stream=body.stream)
 
 
@@ -119,12 +105,12 @@ async def get_response(
     """Return a stored response, or stream a background one. Only the key that made it can."""
     response = await store.get_response(context.owner, response_id)
     if not stream:
-        context.ignore(["starting_after"] * (starting_after is not None))
+        if starting_after is not None:
+            context.ignore(["starting_after"])
         return json_reply(response)
     if not is_background(response_id):
-        raise InvalidRequest(
-            "stream is true, but a response is only sent whole unless it ran in the background.",
-            param="stream",
+        raise invalid_field(
+            "stream", "is true, but a response is only sent whole unless it ran in the background."
         )
     return background.stream(context, response_id, -1 if starting_after is None else starting_after)
 
@@ -177,9 +163,7 @@ def list_items(record: StoredResponse, page: ListPage) -> dict[str, Any]:
     ids = list(items if page.order == "asc" else reversed(items))
     if page.after:
         if page.after not in items:
-            raise InvalidRequest(
-                f"after is {quote(page.after)}, which is none of the items.", param="after"
-            )
+            raise invalid_field("after", f"is {quote(page.after)}, which is none of the items.")
         ids = ids[ids.index(page.after) + 1 :]
     data = [_in_full(items[each]) | {"id": each} for each in ids[: page.limit]]
     return list_body(data, has_more=len(ids) > page.limit)
