@@ -39,7 +39,6 @@ class Unservable(SetupError):
 
     def __init__(self, section: ModelSection, cause: SetupError) -> None:
         super().__init__(f"{section.name[0]} cannot be served: {cause}")
-        self.section = section
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,21 @@ class Planner:
         max_memory: int | None,
         running: Mapping[str, ModelPlan],
         optional: Collection[ModelSection] = (),
+        *,
+        is_saved: bool = True,
     ) -> tuple[list[ModelPlan], list[Unservable]]:
-        """Return the plans, and the `optional` models that cannot be served. Raise for others."""
+        """Return the plans, and the `optional` models that cannot be served. Raise for others.
+
+        A running model whose files have changed is read again only if the file `is_saved`.
+        """
         results = await gather_or_cancel(
-            self._read(section, running.get(section.name[0]), section in optional)
+            self._read(section, running.get(section.name[0]), section in optional, is_saved)
             for section in sections
         )
         left_out = [each for each in results if isinstance(each, Unservable)]
         models = [each for each in results if not isinstance(each, Unservable)]
         if not models:
-            raise left_out[0]
+            raise SetupError("\n".join(map(str, left_out)))
         specs = [spec for _, spec, _ in models]
         may_change = self.is_file or bool(max_memory)
         launches = await asyncio.to_thread(plan_launches, specs, may_change=may_change)
@@ -78,11 +82,13 @@ class Planner:
         return plans, left_out
 
     async def _read(
-        self, section: ModelSection, running: ModelPlan | None, is_optional: bool
+        self, section: ModelSection, running: ModelPlan | None, is_optional: bool, is_saved: bool
     ) -> tuple[ModelSection, WorkerSpec, Declaration | None] | Unservable:
         try:
             spec = _spec(section, self.defaults)
-            declaration = await _declaration(section, spec, running) if self.is_file else None
+            declaration = running.declaration if running else None
+            if self.is_file and (is_saved or not declaration):
+                declaration = await _declaration(section, spec, declaration)
         except SetupError as error:
             if is_optional:
                 return Unservable(section, error)
@@ -122,12 +128,11 @@ def _remote_env(settings: WorkerSettings, secret: str | None) -> dict[str, str]:
 
 
 async def _declaration(
-    section: ModelSection, spec: WorkerSpec, running: ModelPlan | None
+    section: ModelSection, spec: WorkerSpec, earlier: Declaration | None
 ) -> Declaration:
     adapters = replace(spec.settings.adapters, lora=section.lora_pairs)
     flags = as_flags(flat_values(replace(spec.settings, adapters=adapters)))
     arguments = [*flags, "--", spec.model]
-    earlier = running.declaration if running else None
     if earlier and not earlier.is_outdated(arguments):
         return earlier
     return await Declaration.read(arguments, {})
@@ -138,8 +143,9 @@ def _check_memory(plans: list[ModelPlan], limit: int | None) -> None:
     for replicas in must_fit(plans, lambda plan: plan.scaling.min):
         needed = sum(plan.launches[index].memory_bytes for plan, index in replicas)
         if limit and needed > limit:
-            name = replicas[-1][0].name
+            on_demand = [plan.name for plan, _ in replicas if not plan.scaling.min]
+            models = " and ".join(["The models that always run", *on_demand])
             raise SetupError(
-                f"With the models that always run, {name} needs about {needed / 1e9:.1f} GB; "
+                f"{models} need about {needed / 1e9:.1f} GB; "
                 f"the limit is {limit / 1e9:.1f} GB (--max-memory)."
             )

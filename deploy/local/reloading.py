@@ -36,17 +36,17 @@ class Reloader:
         self.options = ServeOptions.combine(flags, first)
         self._planner = planner
         self._flags = flags
-        self._first = first
-        self._left_out: list[ModelSection] = []
-        """The models that could not be served at the start, and have not been changed since."""
+        self._cluster = first
+        """The version of the file that is in force."""
+        self._left_out: list[Unservable] = []
+        self._refusal = ""
+        """Why the last save was refused, if it was."""
         self._retry_at = math.inf
 
     async def start(self, supervisor: Supervisor) -> None:
-        """Start the models that can be served. Raise only if none can."""
-        models, limit = self._first.models, self.memory_limit(self._first)
-        plans, left_out = await self._planner.plan(models, limit, {}, optional=models)
-        self._note_left_out(supervisor, left_out)
-        await supervisor.start(plans, limit)
+        """Start the first models. Of a file's, go on without those that fail, unless all do."""
+        optional = self._cluster.models if self._planner.is_file else []
+        await self._apply(supervisor, self._cluster, optional, is_saved=True)
 
     async def watch(self, supervisor: Supervisor, path: Path, applied: Stamp) -> None:
         """Apply the file after each save since the stamp `applied`, until cancelled."""
@@ -63,9 +63,11 @@ class Reloader:
         async with contextlib.aclosing(changes), asyncio.TaskGroup() as group:
             async for _ in changes:
                 saved = stamp_of(path)
-                if saved != applied or time.monotonic() > self._retry_at:
-                    applied, self._retry_at = saved, math.inf
+                if saved != applied:
+                    applied = saved
                     latest = group.create_task(self._reload(supervisor, path, latest))
+                elif time.monotonic() > self._retry_at and (not latest or latest.done()):
+                    latest = group.create_task(self._retry(supervisor))
 
     def memory_limit(self, cluster: ClusterFile) -> int | None:
         return self._flags.get("max_memory") or cluster.max_memory
@@ -79,32 +81,64 @@ class Reloader:
         await asyncio.sleep(_QUIET_SECONDS)
         log.info("Applying %s", path)
         try:
-            await self._apply(supervisor, read_cluster_file(path))
+            await self._apply_save(supervisor, read_cluster_file(path))
         except Exception as error:  # Whatever is wrong with a file must not end the fleet.
-            is_unexpected = not isinstance(error, SetupError)
-            log.error("%s The fleet stays as it was.", error, exc_info=is_unexpected)
-            supervisor.report_errors([f"The last save of the cluster file was refused: {error}"])
+            _log_failure(error)
+            self._refusal = f"The last save of the cluster file was refused: {error}"
         else:
             log.info("Applied %s", path)
+            self._refusal = ""
+        self._report(supervisor)
 
-    async def _apply(self, supervisor: Supervisor, cluster: ClusterFile) -> None:
+    async def _retry(self, supervisor: Supervisor) -> None:
+        """Read the models that were left out again, and no others."""
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        try:
+            await self._apply(supervisor, self._cluster, self._broken(supervisor), is_saved=False)
+        except Exception as error:
+            _log_failure(error)
+
+    async def _apply_save(self, supervisor: Supervisor, cluster: ClusterFile) -> None:
         warn_of_unused_keys(cluster)
         unapplied = self.options.differences(ServeOptions.combine(self._flags, cluster))
         kept = {name for model in cluster.models for name in model.all_names}
         if not all(kept.issuperset(plan.names) for plan in supervisor.plans.values()):
             await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
-        limit = self.memory_limit(cluster)
-        plans, left_out = await self._planner.plan(
-            cluster.models, limit, supervisor.plans, optional=self._left_out
-        )
-        await supervisor.apply(plans, limit)
-        self._note_left_out(supervisor, left_out)
+        await self._apply(supervisor, cluster, self._broken(supervisor), is_saved=True)
         if unapplied:
             log.warning("Restart to apply the change of %s", ", ".join(unapplied))
 
-    def _note_left_out(self, supervisor: Supervisor, errors: list[Unservable]) -> None:
-        self._left_out = [error.section for error in errors]
-        supervisor.report_errors([str(error) for error in errors])
-        for error in errors:
-            log.error("%s The other models go on.", error)
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
+    async def _apply(
+        self,
+        supervisor: Supervisor,
+        cluster: ClusterFile,
+        optional: list[ModelSection],
+        *,
+        is_saved: bool,
+    ) -> None:
+        limit = self.memory_limit(cluster)
+        plans, left_out = await self._planner.plan(
+            cluster.models, limit, supervisor.plans, optional, is_saved=is_saved
+        )
+        for error in left_out:
+            log.error("%s", error)
+        may_fail = [model.name[0] for model in cluster.models if model in optional]
+        await supervisor.apply(plans, limit, may_fail)
+        self._cluster = cluster
+        self._left_out = left_out
+        self._retry_at = time.monotonic() + _RETRY_SECONDS if left_out else math.inf
+        self._report(supervisor)
+
+    def _broken(self, supervisor: Supervisor) -> list[ModelSection]:
+        """Return the entries in force that have never worked. Unchanged, they refuse no save."""
+        served = supervisor.served_names
+        return [model for model in self._cluster.models if model.name[0] not in served]
+
+    def _report(self, supervisor: Supervisor) -> None:
+        errors = [self._refusal, *map(str, self._left_out)]
+        supervisor.file_errors = [error for error in errors if error]
+
+
+def _log_failure(error: Exception) -> None:
+    is_unexpected = not isinstance(error, SetupError)
+    log.error("%s The fleet stays as it was.", error, exc_info=is_unexpected)

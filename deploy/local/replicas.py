@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from corral.deploy.declarations import Declaration, Declarer
 from corral.deploy.local.launch import Launch
 from corral.deploy.local.machine import Machine
-from corral.deploy.local.process import WorkerProcess
+from corral.deploy.local.process import LoadFailed, WorkerProcess
 from corral.deploy.scaling import Autoscaler
 from corral.deploy.sections import Autoscaling
 
@@ -44,8 +44,8 @@ class ReplicaSet:
         self.generation = generation
         self.is_replacing = False
         """Its predecessor had to stop first, so requests wait for its first worker."""
-        self.has_never_loaded = False
-        """One of its first workers failed, and none has been ready since."""
+        self.first_failure: LoadFailed | None = None
+        """Why one of its first workers failed, until any worker is ready."""
         self._flags = flags
         self._machine = machine
         self._workers: dict[int, WorkerProcess] = {}
@@ -75,7 +75,7 @@ class ReplicaSet:
         while True:
             for worker in workers:
                 if worker.failure:
-                    self.has_never_loaded = True
+                    self.first_failure = worker.failure
                     raise worker.failure
             if all(worker.state != "loading" for worker in workers):
                 return
@@ -85,7 +85,7 @@ class ReplicaSet:
         """Note the workers that have ended, and start or stop some to suit the load."""
         now, scaling = time.monotonic(), self.plan.scaling
         if self.is_serving:
-            self.has_never_loaded = False
+            self.first_failure = None
         for index, worker in list(self._workers.items()):
             worker.is_optional = index >= scaling.min
             self.is_replacing &= worker.state == "loading"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 
 from corral.deploy.declarations import Declarer
 from corral.deploy.local.machine import Machine
@@ -36,6 +37,8 @@ class Supervisor:
         self._flags = flags
         self._next_generation = generation
         self._sets: dict[str, ReplicaSet] = {}
+        self.file_errors: list[str] = []
+        """What is wrong with the cluster file, for the gateways to show."""
 
     @property
     def plans(self) -> dict[str, ModelPlan]:
@@ -43,43 +46,28 @@ class Supervisor:
 
     @property
     def served_names(self) -> list[str]:
-        """The names of all models but those whose first workers failed to load."""
-        working = [each for each in self._sets.values() if not each.has_never_loaded]
+        """The names of all models but those that have failed, and never loaded."""
+        working = [each for each in self._sets.values() if not each.first_failure]
         return [name for each in working for name in each.plan.names]
-
-    def report_errors(self, errors: list[str]) -> None:
-        """Have the gateways show why the cluster file is not, or not wholly, in force."""
-        self._declarer.file_errors = errors
 
     async def run(self) -> None:
         """Restart, load and unload workers, until cancelled."""
         while True:
             for each in self._sets.values():
                 each.adjust(self._declarer)
+            self._declarer.file_errors = self.file_errors + [
+                f"{name} has never loaded: {each.first_failure}"
+                for name, each in self._sets.items()
+                if each.first_failure
+            ]
             await asyncio.sleep(_TICK_SECONDS)
 
-    async def start(self, plans: list[ModelPlan], max_memory: int | None) -> None:
-        """Start the first models. One that fails is tried again later, unless all do."""
-        self._machine.max_memory = max_memory
-        starting = self._start([(plan, plan.scaling.min) for plan in plans])
-        failures: list[ModelFailed] = []
-
-        async def load(replicas: ReplicaSet) -> None:
-            try:
-                await _loaded(replicas, {})
-            except ModelFailed as failure:
-                failures.append(failure)
-
-        await gather_or_cancel(map(load, starting.values()))
-        if len(failures) == len(plans):
-            raise failures[0]
-        self._sets = starting
-        self._declare()
-        await self._hand_over(has_predecessors=False)
-
-    async def apply(self, plans: list[ModelPlan], max_memory: int | None) -> None:
+    async def apply(
+        self, plans: list[ModelPlan], max_memory: int | None, optional: Collection[str] = ()
+    ) -> None:
         """Change the fleet to these models. If one fails, or this is cancelled, go back.
 
+        A model that is named in `optional` may fail, unless all do. It is tried again later.
         New workers start beside the old ones. Where memory does not hold both, the old ones stop
         first, and requests wait.
         """
@@ -98,7 +86,17 @@ class Supervisor:
             if must_swap:
                 await self._stop_first(outgoing, plans)
             incoming = self._start(changed)
-            await gather_or_cancel(_loaded(each, outgoing) for each in incoming.values())
+            await gather_or_cancel(
+                _load(each, outgoing, is_optional=name in optional)
+                for name, each in incoming.items()
+            )
+            failures = [
+                ModelFailed(name, each.first_failure)
+                for name, each in incoming.items()
+                if each.first_failure
+            ]
+            if len(failures) == len(plans):
+                raise failures[0]
         except BaseException:
             self._machine.max_memory = earlier_max
             for each in incoming.values():
@@ -114,7 +112,7 @@ class Supervisor:
             self._sets[plan.name].plan = plan
         self._declare(instead_of=replaced)
         try:
-            await self._hand_over(has_predecessors=True)
+            await self._hand_over(has_predecessors=bool(before))
         finally:
             for each in outgoing.values():
                 each.retire()
@@ -171,8 +169,10 @@ def _predecessors(plan: ModelPlan, outgoing: dict[str, ReplicaSet]) -> list[Repl
     return [each for each in outgoing.values() if set(each.plan.names) & set(plan.names)]
 
 
-async def _loaded(replicas: ReplicaSet, outgoing: dict[str, ReplicaSet]) -> None:
-    """Wait until a model's first workers are ready, or raise why one is not.
+async def _load(
+    replicas: ReplicaSet, outgoing: dict[str, ReplicaSet], *, is_optional: bool
+) -> None:
+    """Wait until a model's first workers are ready. Unless it is optional, raise why one is not.
 
     A remote server may be down for hours, so a file's other models do not wait long for one.
     """
@@ -186,4 +186,5 @@ async def _loaded(replicas: ReplicaSet, outgoing: dict[str, ReplicaSet]) -> None
             raise ModelFailed(plan.name, LoadFailed.silent_server()) from None
         log.warning("Going on without %s, which joins when its server answers", plan.name)
     except LoadFailed as failure:
-        raise ModelFailed(plan.name, failure) from None
+        if not is_optional:
+            raise ModelFailed(plan.name, failure) from None

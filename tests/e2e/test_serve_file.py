@@ -115,8 +115,9 @@ def test_at_the_start_a_broken_model_does_not_stop_the_others(tmp_path):
     with served_file(tmp_path, unreadable, unloadable, SYNTHETIC) as api:
         assert "/v1 with m\n" in api.process.output
         assert api.say(max_tokens=5)[0] == recited(5)
-        (error,) = wait_until(api.file_errors)
-        assert error.startswith("late cannot be served")
+        errors = wait_until(lambda: api.file_errors()[1:] and api.file_errors())
+        assert errors[0].startswith("bad has never loaded: --quantize is for")
+        assert errors[1].startswith("late cannot be served")
         wait_until(lambda: "bad failed to load: --quantize" in api.http.get("/status").text)
 
         # Neither holds up a change of the others.
@@ -124,6 +125,26 @@ def test_at_the_start_a_broken_model_does_not_stop_the_others(tmp_path):
         (tmp_path / "late").symlink_to(damaged_model(tmp_path))
         api.save(unreadable, SYNTHETIC)
         wait_until(lambda: api.names() == ["late", "m"] and not api.file_errors())
+
+
+@pytest.mark.full
+def test_models_that_were_left_out_are_read_again_and_no_others(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    good = SYNTHETIC | {"chat_template": "chat.jinja"}
+    late = SYNTHETIC | {"model": "./late", "name": "late"}
+    with served_file(tmp_path, good, late, late | {"name": "bad", "quantize": "int8"}) as api:
+        workers = api.worker_ids()
+        template.write_text("Changed: {{ messages[0].content }}")
+        (tmp_path / "late").symlink_to(damaged_model(tmp_path))
+        wait_until(lambda: api.names() == ["late", "m"] and len(api.file_errors()) == 1, 200)
+        assert api.file_errors()[0].startswith("bad has never loaded")
+        assert api.worker_ids() == workers
+
+
+def test_models_on_the_command_line_start_together_or_not_at_all():
+    flags = "--engine=synthetic", "--port=0", "--no-ui"
+    with Process("serve", models.SMOL, "./typo", *flags, program=Forked) as process:
+        assert process.popen.wait(120) == 2 and "typo is not a folder" in process.output
 
 
 @pytest.mark.parametrize(
