@@ -81,7 +81,9 @@ def _cluster_of(
 ) -> "ClusterFile":
     """Return the cluster file that the models on the command line stand for."""
     from corral.deploy.sections import ClusterFile, ModelSection
+    from corral.workers.engines.selection import check_installed
 
+    check_installed(worker.engine)
     single = [name for name in _OF_ONE_MODEL if flags.get(name)]
     if single and len(models) > 1:
         raise SetupError(

@@ -16,7 +16,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from corral.controller.app import create_app as create_controller
-from corral.controller.store import MemoryStore
+from corral.controller.backends import MemoryBackend
+from corral.controller.store import Store
 from corral.protocol.wire import LINK_PATH
 from harness.api import Api
 from harness.cluster import Cluster, metric, ready, recited
@@ -50,7 +51,7 @@ def test_tls_and_the_token_guard_every_cluster_route_and_logs_hold_no_secret(tmp
         assert api.url.startswith("https://") and api.say("marzipan", max_tokens=5)[0] == recited(5)
         refused = api.post(CHAT, messages=HI, temperature="marzipan")
 
-        for method, path in routes_of(create_controller(MemoryStore())):
+        for method, path in routes_of(create_controller(Store(MemoryBackend()))):
             assert httpx.request(method, cluster.urls[0] + path).status_code == 401
         snapshot = httpx.get(
             f"{cluster.urls[0]}/v2/snapshot", headers={"authorization": "Bearer token-marzipan"}

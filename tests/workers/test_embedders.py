@@ -104,7 +104,7 @@ def vectors(api, given, **fields):
     return np.array([item["embedding"] for item in api.ok(PATH, input=given, **fields)["data"]])
 
 
-def assert_equals_the_library(api, folder):
+def assert_equals_the_library(api, folder, own_token_ids=False):
     own = SentenceTransformer(str(folder), device="cpu")
     calls = [
         ({}, own.encode),
@@ -119,7 +119,7 @@ def assert_equals_the_library(api, folder):
         counts = api.ok("/tokenlen", inputs=TEXTS, **fields)["results"]
         assert sum(each["count"] for each in counts) == reply["usage"]["prompt_tokens"]
         ids = [api.ok("/tokenize", prompt=text, **fields)["tokens"] for text in TEXTS]
-        assert vectors(api, ids, **fields) == expected
+        assert vectors(api, ids, own_token_ids=own_token_ids, **fields) == expected
         cut = vectors(api, [LONG * 2], truncate_prompt_tokens=-1, **fields)
         assert cut == pytest.approx(encode([LONG * 2]), abs=1e-4)
 
@@ -127,7 +127,8 @@ def assert_equals_the_library(api, folder):
 @pytest.mark.parametrize("case", SAVED)
 def test_vectors_counts_and_cuts_are_the_librarys(case, stack, tmp_path):
     folder = SAVED[case](tmp_path)
-    assert_equals_the_library(serve(stack, folder), folder)
+    # Without special tokens, ids are refused unless the caller says whose they are.
+    assert_equals_the_library(serve(stack, folder), folder, case == "no special tokens")
 
 
 @pytest.mark.parametrize(
