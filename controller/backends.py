@@ -84,5 +84,5 @@ class MemoryBackend:
             case "HVALS" | "SMEMBERS", key:
                 return list(self._hashes[key].values())
             case _:
-                raise NotImplementedError(command[0])
+                raise ValueError(f"The store uses no such command: {command[0]!r}")
         return None
