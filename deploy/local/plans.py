@@ -34,13 +34,6 @@ _OF_LOADING = {
 } - {"max_context"}
 
 
-class Unservable(SetupError):
-    """A model's files or settings are wrong."""
-
-    def __init__(self, section: ModelSection, cause: SetupError) -> None:
-        super().__init__(f"{section.name[0]} cannot be served: {cause}")
-
-
 @dataclass(frozen=True)
 class Planner:
     """Plans models with the flags of the command."""
@@ -58,8 +51,8 @@ class Planner:
         optional: Collection[ModelSection] = (),
         *,
         is_saved: bool = True,
-    ) -> tuple[list[ModelPlan], list[Unservable]]:
-        """Return the plans, and the `optional` models that cannot be served. Raise for others.
+    ) -> tuple[list[ModelPlan], list[SetupError]]:
+        """Return the plans, and why any `optional` models cannot be served. Raise for others.
 
         A running model whose files have changed is read again only if the file `is_saved`.
         """
@@ -67,8 +60,8 @@ class Planner:
             self._read(section, running.get(section.name[0]), section in optional, is_saved)
             for section in sections
         )
-        left_out = [each for each in results if isinstance(each, Unservable)]
-        models = [each for each in results if not isinstance(each, Unservable)]
+        left_out = [each for each in results if isinstance(each, SetupError)]
+        models = [each for each in results if not isinstance(each, SetupError)]
         if not models:
             raise SetupError("\n".join(map(str, left_out)))
         specs = [spec for _, spec, _ in models]
@@ -83,16 +76,17 @@ class Planner:
 
     async def _read(
         self, section: ModelSection, running: ModelPlan | None, is_optional: bool, is_saved: bool
-    ) -> tuple[ModelSection, WorkerSpec, Declaration | None] | Unservable:
+    ) -> tuple[ModelSection, WorkerSpec, Declaration | None] | SetupError:
         try:
             spec = _spec(section, self.defaults)
             declaration = running.declaration if running else None
             if self.is_file and (is_saved or not declaration):
                 declaration = await _declaration(section, spec, declaration)
         except SetupError as error:
+            refusal = SetupError(f"{section.name[0]} cannot be served: {error}")
             if is_optional:
-                return Unservable(section, error)
-            raise Unservable(section, error) from None
+                return refusal
+            raise refusal from None
         return section, spec, declaration
 
 

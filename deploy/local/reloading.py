@@ -13,7 +13,7 @@ from watchfiles import awatch
 
 from corral.deploy.cluster_file import read_cluster_file
 from corral.deploy.local.options import ServeOptions, warn_of_unused_keys
-from corral.deploy.local.plans import Planner, Unservable
+from corral.deploy.local.plans import Planner
 from corral.deploy.local.supervisor import Supervisor
 from corral.deploy.sections import ClusterFile, ModelSection
 from corral.errors import SetupError
@@ -38,7 +38,7 @@ class Reloader:
         self._flags = flags
         self._cluster = first
         """The version of the file that is in force."""
-        self._left_out: list[Unservable] = []
+        self._left_out: list[SetupError] = []
         self._refusal = ""
         """Why the last save was refused, if it was."""
         self._retry_at = math.inf

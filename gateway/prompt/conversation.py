@@ -39,7 +39,9 @@ def parts_of(content: Content) -> tuple[str | ImagePart, ...]:
 
 def join_contents(separator: str, contents: Iterable[Content | ImagePart]) -> Content:
     """Join contents. The separator goes only between texts: a template sets images apart itself."""
-    parts = (part for each in contents for part in (each if isinstance(each, tuple) else (each,)))
+    parts: list[str | ImagePart] = []
+    for content in contents:
+        parts += content if isinstance(content, tuple) else [content]
     joined: list[str | ImagePart] = []
     for are_texts, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
         run = list(group)
