@@ -18,7 +18,7 @@ from starlette.websockets import WebSocketClose
 from corral.client.errors import Refused
 from corral.client.gateway import GatewayClient
 from corral.errors import CorralError, Forbidden, Unauthorized
-from corral.runtime.door import Caller, Door, DoorMiddleware
+from corral.runtime.door import Door, DoorMiddleware, Sender
 from corral.runtime.sites import SitePolicy
 from corral.runtime.uploads import BodyLimits
 from corral.runtime.waiting import wait_at_most
@@ -94,10 +94,10 @@ class _Visitors:
         self._page_checked_at = -float("inf")
         self._checking_page = asyncio.Lock()
 
-    async def identify(self, scope: Scope, headers: Headers) -> Caller:
+    async def identify(self, scope: Scope, headers: Headers) -> Sender:
         if _is_page_file(scope, self._root):
             await self._check_for_page()
-            return self._caller("", _NO_BODY)
+            return self._sender("", _NO_BODY)
         visitor = Visitor(self._gateway, _key_in(headers), self._parsers)
         me = await self._ask(visitor)
         given = me["request_limits"]
@@ -109,15 +109,15 @@ class _Visitors:
         limits = BodyLimits(
             max_bytes, max_buffered_bytes=given["max_buffered_bytes"], timeout=given["body_timeout"]
         )
-        return self._caller(visitor.tenant, limits)
+        return self._sender(visitor.tenant, limits)
 
-    def _caller(self, tenant: str, limits: BodyLimits) -> Caller:
+    def _sender(self, tenant: str, limits: BodyLimits) -> Sender:
         if self._is_keyless and not self._may_be_keyless:
             raise Forbidden(
                 "This UI listens beyond loopback, and its gateway has no keys. "
                 "Give the gateway keys, or start the UI with --no-auth."
             )
-        return Caller(tenant, not self._is_keyless, limits)
+        return Sender(tenant, not self._is_keyless, limits)
 
     async def _check_for_page(self) -> None:
         """Find out whether the gateway has keys. The page loads even if it is away."""

@@ -22,7 +22,7 @@ from corral.runtime.uploads import BodyLimits, Uploads
 _LIMITS = BodyLimits(2**28, "a fixed one", max_buffered_bytes=2**32)
 
 
-class Caller(NamedTuple):
+class Sender(NamedTuple):
     """Who has sent a request, and how large it may be."""
 
     tenant: str
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     """None for a file or a WebSocket, which the route itself receives."""
 
 
-Identify = Callable[[Scope, Headers], Awaitable[Caller]]
+Identify = Callable[[Scope, Headers], Awaitable[Sender]]
 """Returns a request's caller, or raises the error that refuses it."""
 
 
@@ -113,11 +113,11 @@ def cluster_guard(app: ASGIApp) -> ASGIApp:
     """Admit holders of the cluster token or, where there is none, programs on this machine."""
     expected = cluster_headers().get("authorization", "").encode()
 
-    async def identify(scope: Scope, headers: Headers) -> Caller:
+    async def identify(scope: Scope, headers: Headers) -> Sender:
         given = headers.get("authorization", "").encode("latin-1")
         if expected and not hmac.compare_digest(given, expected):
             raise Unauthorized(f"{TOKEN_VARIABLE} is missing or wrong.")
-        return Caller("", bool(expected), _LIMITS)
+        return Sender("", bool(expected), _LIMITS)
 
     sites = SitePolicy(
         host_remedy=f"Set {TOKEN_VARIABLE} to the same secret for all roles.",

@@ -1,4 +1,4 @@
-"""Keeps web pages from using a server that asks for no secret.
+"""Keeps web pages from using a server that asks for no secret, or a person's session.
 
 A browser lets any page send requests to loopback. The page's `Origin` gives it away, unless its
 own name has been made to resolve to this machine, and then the `Host` does.
@@ -7,7 +7,7 @@ own name has been made to resolve to this machine, and then the `Host` does.
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.datastructures import Headers
 
@@ -47,7 +47,10 @@ class SitePolicy:
                 f"This server asks for no key, so it does not answer as the Host {quote(host)}. "
                 f"{self._host_remedy}"
             )
-        if self._is_foreign(headers, host):
+        if "origin" in headers and self._origins & {headers["origin"].lower(), _ANY}:
+            return
+        # A proxy may have replaced the Host, and the page then has the proxy's name.
+        if _is_foreign(headers, {host, *self._proxies}):
             origin = quote(headers["origin"]) if "origin" in headers else "of another site"
             raise OriginForbidden(
                 f"This server asks for no key, so it refuses the Origin {origin}. "
@@ -65,18 +68,32 @@ class SitePolicy:
         except ValueError:
             return False
 
-    def _is_foreign(self, headers: Headers, host: str) -> bool:
-        origin = headers.get("origin", "").lower()
-        site = headers.get("sec-fetch-site")
-        if not origin:
-            # An image or a script is fetched without an origin. A link may be followed.
-            is_link = headers.get("sec-fetch-dest") == "document"
-            return site in ("cross-site", "same-site") and not is_link
-        if site == "same-origin" or origin in self._origins or _ANY in self._origins:
-            return False
-        # A proxy may have replaced the Host, and the page then has the proxy's name.
-        authority = origin.partition("://")[2]
-        return not authority or (authority != host and authority not in self._proxies)
+
+def check_own_site(headers: Headers) -> None:
+    """Refuse another site's page, for a request that a cookie or a proxy vouches for.
+
+    The browser adds those to any page's requests, so no --cors-origin is an exception.
+    """
+    # No other page can add this header without the browser asking first.
+    own = {headers.get(name, "").lower() for name in ("host", "x-forwarded-host")}
+    if _is_foreign(headers, own):
+        raise OriginForbidden(
+            "Another site's page may not act for someone who is signed in. If this is Corral's "
+            "own page, have the proxy pass on the Host header, with its port."
+        )
+
+
+def _is_foreign(headers: Headers, own_authorities: Collection[str]) -> bool:
+    origin = headers.get("origin", "").lower()
+    site = headers.get("sec-fetch-site")
+    if not origin:
+        # An image or a script is fetched without an origin. A link may be followed.
+        is_link = headers.get("sec-fetch-dest") == "document"
+        return site in ("cross-site", "same-site") and not is_link
+    if site == "same-origin":
+        return False
+    authority = origin.partition("://")[2]
+    return not authority or authority not in own_authorities
 
 
 def _name_in(authority: str) -> str:

@@ -18,7 +18,7 @@ from corral.gateway.generation.report import report
 from corral.gateway.generation.services import Services
 from corral.gateway.http.authentication import authenticate, authorize
 from corral.gateway.http.errors import error_reply
-from corral.runtime.door import Caller, Door
+from corral.runtime.door import Door, Sender
 from corral.runtime.sites import SitePolicy
 from corral.runtime.uploads import BodyLimits
 
@@ -89,7 +89,7 @@ class RequestMiddleware:
             del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
 
-    async def _identify(self, scope: Scope, headers: Headers) -> Caller:
+    async def _identify(self, scope: Scope, headers: Headers) -> Sender:
         context, keyring = context_of(scope), self._services.keyring
         context.key = await authenticate(keyring, scope["path"], headers)
         if context.key:  # Only now, so that the log of a refusal names the key.
@@ -98,7 +98,7 @@ class RequestMiddleware:
         limits = self._file_limits if is_file else self._body_limits
         if keyring.is_locked and not context.key:  # The routes that need no key take no body.
             limits = replace(limits, max_bytes=0, flag="this route takes none")
-        return Caller(context.tenant, keyring.is_locked, limits)
+        return Sender(context.tenant, keyring.is_locked, limits)
 
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
         """Count and log the request. Nothing that a client wrote goes into a label."""
