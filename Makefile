@@ -89,7 +89,7 @@ $(VENV)/dev.stamp: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/node.stamp: Makefile | $(BIN)/uv
-	if command -v npm >/dev/null; then $(NPM_INSTALL) typescript@5 openai@6 && touch $@; fi
+	if command -v npm >/dev/null; then $(NPM_INSTALL) typescript@5 openai@6 oidc-provider@9 && touch $@; fi
 
 $(VENV)/agents.stamp: $(VENV)/node.stamp
 	if command -v npm >/dev/null; then \
@@ -122,7 +122,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql /usr/sbin/pgbouncer:pgbouncer prometheus $(MORE_PROGRAMS); do \
+	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql /usr/sbin/pgbouncer:pgbouncer /usr/sbin/nginx:nginx-light prometheus $(MORE_PROGRAMS); do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

@@ -97,7 +97,8 @@ def take_snapshot(
     forgotten = sorted(name for name in forgotten if name not in declared)
     waiting = dict(sum((Counter(report.waiting) for report in reports), Counter()))
     file_errors = sorted({error for report in reports for error in report.file_errors})
-    snapshot = Snapshot("", models, workers, forgotten, waiting, file_errors)
+    policy = max(reports, key=lambda report: report.policy_time).policy if reports else ""
+    snapshot = Snapshot("", models, workers, forgotten, waiting, file_errors, policy)
     return replace(snapshot, version=hashlib.sha256(json.encode(snapshot)).hexdigest()[:16])
 
 

@@ -60,10 +60,17 @@ class StorageFull(InvalidRequest):
 
 
 class Unauthorized(CorralError):
-    """The API key is missing or not valid."""
+    """The API key or the session is missing or not valid."""
 
     status = 401
     code = "invalid_api_key"
+
+
+class SignInFailed(CorralError):
+    """A person has come back from their provider, and cannot be given a session."""
+
+    status = 403
+    code = "sign_in_failed"
 
 
 class Forbidden(CorralError):
@@ -77,6 +84,12 @@ class RouteForbidden(Forbidden):
     """The API key's role does not include this route."""
 
     code = "route_not_allowed"
+
+
+class NotInTeam(Forbidden):
+    """A person is in none of the cluster file's teams, or a key's team is not there."""
+
+    code = "not_in_team"
 
 
 class HostForbidden(Forbidden):

@@ -11,6 +11,13 @@ CLIENT_KEY_VARIABLE = "CORRAL_API_KEY"
 """Clients send its value, and a gateway that is given no other key asks for it."""
 
 
+def check_reference(value: str) -> str:
+    """Refuse a secret in a file that is written out, and not given as `env:NAME`."""
+    if not SECRET.fullmatch(value):
+        raise ValueError("is a secret, so name the variable that holds it, as env:NAME")
+    return value
+
+
 def secret_value(value: str) -> str:
     """Return the variable's value for an `env:NAME`, and any other value as it is."""
     reference = SECRET.fullmatch(value)

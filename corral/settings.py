@@ -24,7 +24,7 @@ FREE_BYTES = 2**16
 NO_KEYS_REMEDY = (
     "Give the gateway --keys FILE or --api-key KEY. If everyone who can reach it may use it and "
     "read what it stores, pass --no-auth. In a cluster file, these are keys, api_key and no_auth "
-    "under gateway."
+    "under gateway, and people can sign in if it has sign_in and teams."
 )
 
 Settings = TypeVar("Settings")
@@ -271,6 +271,10 @@ class GatewaySettings:
         list[str], Flag("A key that clients must send, or env:NAME. May repeat.")
     ] = field(default_factory=list, repr=False)
     keys: Annotated[str | None, Flag("A file of keys with their models and quotas.")] = None
+    sign_in: Annotated[
+        bool, Flag("Serve the teams of the controller's cluster file, and no stranger.")
+    ] = False
+    max_keys: Annotated[int, Flag("Keys that one person may make.", minimum=0)] = 100
     redis: RedisUrl = None
     routing: Annotated[Routing, Flag("prefix prefers the worker that has the prompt cached.")] = (
         "prefix"

@@ -1,6 +1,7 @@
 """Reads the file that describes a fleet, and checks all of it before anything is started."""
 
 import difflib
+import logging
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,11 +17,14 @@ from corral.deploy.sections import (
 )
 from corral.errors import CorralError, SetupError
 from corral.model.named_templates import FORMATS
+from corral.policy import Oidc, Price, Quotas, SignIn, Team
 from corral.records.decoding import decode
 from corral.strict_yaml import YamlDocument, key_of
-from corral.validation import Fault
+from corral.validation import Fault, Location
 
-_SECRET_KEYS = ("api_key", "remote_key", "redis", "database")
+log = logging.getLogger(__name__)
+
+_SECRET_KEYS = ("api_key", "remote_key", "redis", "database", "client_secret")
 
 
 def read_cluster_file(path: Path) -> ClusterFile:
@@ -33,7 +37,16 @@ def read_cluster_file(path: Path) -> ClusterFile:
     except CorralError as error:
         raise SetupError(f"{path}, {error}") from None
     _resolve_paths(cluster, path.parent)
+    _warn_of_unknown_models(cluster)
     return cluster
+
+
+def _warn_of_unknown_models(cluster: ClusterFile) -> None:
+    """It is no error, because a worker that is started by hand may bring such a model."""
+    names = {name for model in cluster.models for name in model.all_names}
+    for team_name, team in cluster.teams.items():
+        for name in sorted(set(team.models or ()) - names):
+            log.warning("The team %s has the model %s, which is not in the file", team_name, name)
 
 
 def _is_secret(fault: Fault) -> bool:
@@ -49,11 +62,16 @@ def _is_secret(fault: Fault) -> bool:
 def _advice(fault: Fault) -> str:
     key = key_of(fault.location)
     if fault.kind == "unknown":
-        section = _SECTIONS.get(key_of(fault.location[:-1]), ClusterFile)
-        return _instead_of(key, list(section.model_fields))
+        return _instead_of(key, list(_section_at(fault.location[:-1]).model_fields))
     if (key, fault.value) == ("replicas", "0"):
         return "To load on demand, write {min: 0, max: 1}."
     return ""
+
+
+def _section_at(location: Location) -> type[BaseModel]:
+    if len(location) == 2 and location[0] == "teams":  # The key is the team's own name.
+        return Team
+    return _SECTIONS.get(key_of(location), ClusterFile)
 
 
 def _instead_of(key: str, known: list[str]) -> str:
@@ -77,6 +95,10 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "gateway": GatewaySection,
     "controller": ControllerSection,
     "ui": UiSection,
+    "price": Price,
+    "sign_in": SignIn,
+    "oidc": Oidc,
+    "each": Quotas,
 }
 
 

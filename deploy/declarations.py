@@ -19,6 +19,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from corral.errors import CorralError, NameInUse, SetupError
+from corral.policy import Policy
 from corral.protocol.controller_client import ControllerClient
 from corral.protocol.membership import HEARTBEAT_SECONDS, ModelInfo, Report, Snapshot, WorkerInfo
 from corral.protocol.profile import Profile
@@ -111,11 +112,17 @@ class Declarer:
         self.declarations: list[Declaration] = []
         self.file_errors: list[str] = []
         """Why the cluster file is not, or not wholly, in force."""
+        self._policy, self._policy_time = "", 0.0
         self._controller = controller
         self._id = f"d-{secrets.token_hex(4)}"
         self._snapshot = Snapshot("", [], [])
         self._to_forget: set[str] = set()
         self._checked_workers: set[str] = set()
+
+    def publish(self, policy: Policy) -> None:
+        """Have gateways apply this policy."""
+        self._policy = policy.model_dump_json(exclude_defaults=True)
+        self._policy_time = time.time()
 
     def forget(self, names: Iterable[str]) -> None:
         """Have the controller forget these names, as soon as their workers have gone."""
@@ -155,20 +162,28 @@ class Declarer:
 
     async def _report(self) -> None:
         while True:
-            entries = self._entries()
+            report = self._current_report()
             profiles = [each.description.profile for each in self.declarations]
             with contextlib.suppress(CorralError):
-                report = Report(self._id, declared=entries, file_errors=self.file_errors)
                 await self._controller.report(report, profiles)
                 for name in sorted(self._to_forget):
                     with contextlib.suppress(NameInUse):
                         await self._controller.forget(name)
                         self._to_forget.discard(name)
-            await wait_at_most(HEARTBEAT_SECONDS, self._changed_from(entries))
+            await wait_at_most(HEARTBEAT_SECONDS, self._changed_from(report))
 
-    async def _changed_from(self, entries: list[ModelInfo]) -> None:
-        while self._entries() == entries:
+    async def _changed_from(self, report: Report) -> None:
+        while self._current_report() == report:
             await asyncio.sleep(0.1)
+
+    def _current_report(self) -> Report:
+        return Report(
+            self._id,
+            declared=self._entries(),
+            file_errors=self.file_errors,
+            policy=self._policy,
+            policy_time=self._policy_time,
+        )
 
     def _entries(self) -> list[ModelInfo]:
         """Return an entry for each name, although two models of a file may share one."""

@@ -13,6 +13,7 @@ from typing import Any
 from corral.deploy import kv_store
 from corral.deploy.declarations import Declaration, Declarer
 from corral.errors import SetupError
+from corral.policy import Policy
 from corral.protocol.controller_client import ControllerClient
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ class ClusterModels:
         self._reading = asyncio.Lock()
 
     async def configure(self, config: dict[str, Any]) -> None:
-        """Read the config's models. If any cannot be read, nothing is changed or removed."""
+        """Publish the config's policy, and read its models. If one fails, none of them changes."""
+        # A Ray that an earlier release deployed has no policy.
+        self._declarer.publish(Policy.model_validate_json(config.get("policy", "{}")))
         async with self._reading:
             self._config, self.errors = config, []
             results = await asyncio.gather(*map(self._read, config["declared"]))

@@ -8,17 +8,27 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     create_model,
     model_validator,
 )
 
 from corral.errors import quote
-from corral.secret_values import SECRET
+from corral.policy import (
+    Policy,
+    Price,
+    Secret,
+    Section,
+    SignIn,
+    Team,
+    TeamName,
+    Text,
+    Texts,
+    listed,
+)
+from corral.secret_values import SECRET, check_reference
 from corral.settings import (
     NO_DATABASE,
     WEIGHTLESS_ENGINES,
@@ -36,17 +46,10 @@ USABLE_GPU_MEMORY = 0.9
 """The part of a shared GPU that is divided. The rest is for CUDA's own use in each process."""
 
 
-def _secret(value: str) -> str:
-    """Refuse a secret that is written out, and not given as `env:NAME`."""
-    if not SECRET.fullmatch(value):
-        raise ValueError("is a secret, so name the variable that holds it, as env:NAME")
-    return value
-
-
 def _redis_url(value: str) -> str:
     """Accept a Redis URL that has no password. Anything else must be given as `env:NAME`."""
     return (
-        _secret(value)
+        check_reference(value)
         if "@" in value
         or "password=" in value
         or not urlsplit(value).scheme.startswith(("redis", "unix"))
@@ -63,13 +66,13 @@ def _database_url(value: str) -> str:
     if not re.match(r"postgres(ql)?(\+\w+)?://", value):
         raise ValueError("is not postgresql://HOST/NAME, sqlite:///FILE, none or env:NAME")
     return (
-        value if _WITHOUT_PASSWORD.fullmatch(value) and "password=" not in value else _secret(value)
+        value
+        if _WITHOUT_PASSWORD.fullmatch(value) and "password=" not in value
+        else check_reference(value)
     )
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
-
+class _Section(Section):
     def flags(self) -> dict[str, Any]:
         """Return the values that were set and are flags of the role's command."""
         own = type(self).__annotations__
@@ -98,7 +101,7 @@ def _with_flags(*settings: type, without: tuple[str, ...]) -> Any:
         if any(get_origin(each) is Literal for each in (kind, *get_args(kind))):
             kind = Annotated[kind, BeforeValidator(_lowercase)]
         elif get_origin(kind) is list:
-            kind = Annotated[kind, BeforeValidator(_listed)]
+            kind = Annotated[kind, BeforeValidator(listed)]
         elif field.name.endswith("_bytes"):
             kind = Size
         fields[field.name] = kind, Field(None, ge=None if field.name == "stop_id" else flag.minimum)
@@ -109,14 +112,8 @@ def _lowercase(choice: Any) -> Any:
     return choice.strip().lower() if isinstance(choice, str) else choice
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Text = Annotated[str, Field(min_length=1)]
-Secret = Annotated[str, AfterValidator(_secret)]
 DatabaseUrl = Annotated[str, AfterValidator(_database_url)]
 
 
@@ -148,7 +145,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
     """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
 
     model: Text
-    name: Annotated[list[Text], BeforeValidator(_listed)] = []
+    name: Texts = []
     lora: dict[Text, Text] = {}
     remote_key: Secret | None = None
     engine_args: dict[str, Any] = {}
@@ -156,6 +153,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
     cpus: Annotated[float, Field(ge=0)] = 1
     gpus: Annotated[float, Field(ge=0)] = 0
     accelerator_type: str | None = None
+    price: Price | None = None
 
     @property
     def scaling(self) -> Autoscaling:
@@ -237,7 +235,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
 
 
 _GatewayFlags = _with_flags(
-    GatewaySettings, ServerSettings, without=("redis", "database", "api_key")
+    GatewaySettings, ServerSettings, without=("redis", "database", "api_key", "sign_in")
 )
 
 
@@ -301,6 +299,21 @@ class ClusterFile(_Section):
     max_memory: Memory | None = None
     """Only `corral serve` uses it."""
     models: Annotated[list[ModelSection], Field(min_length=1), AfterValidator(_check_names)]
+    sign_in: SignIn = SignIn()
+    teams: dict[TeamName, Team] = {}
+
+    @property
+    def policy(self) -> Policy:
+        prices: dict[str, Price] = {}
+        for model in self.models:
+            if model.price:
+                prices |= dict.fromkeys(model.all_names, model.price)
+        return Policy(sign_in=self.sign_in, teams=self.teams, prices=prices)
+
+    def gateway_flags(self) -> dict[str, Any]:
+        """Return the gateway's flags. With teams, it lets nobody in until it knows them."""
+        flags: dict[str, Any] = self.gateway.flags()
+        return flags | ({"sign_in": True} if self.teams else {})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -315,4 +328,22 @@ class ClusterFile(_Section):
                 "needs redis or a database for its several gateways with keys, or each would "
                 "allow a whole quota"
             )
+        self._check_people()
         return self
+
+    def _check_people(self) -> None:
+        if "sign_in" in self.model_fields_set and not self.teams:
+            raise ValueError("has sign_in but no teams, so everyone would be refused")
+        has_database = self.database != NO_DATABASE and (
+            self.database or self.gateway.replicas == 1
+        )
+        if not has_database and any(team.members for team in self.teams.values()):
+            raise ValueError(
+                "needs a database for its people's sessions, keys and chats, which all of its "
+                "gateways share"
+            )
+        if any(model.price for model in self.models):
+            return
+        for name, team in self.teams.items():
+            if team.budget or team.each.budget:
+                raise ValueError(f"has a budget for the team {name}, but no model has a price")

@@ -26,6 +26,7 @@ def applications(cluster: ClusterFile) -> list[App]:
     # Several gateways store only what they share: a client would find the rest only by chance.
     database = cluster.database or (NO_DATABASE if gateway.replicas > 1 else None)
     gateway_env |= {"CORRAL_DATABASE": database} if database else {}
+    gateway_env |= {each.removeprefix("env:"): each for each in cluster.policy.secrets}
     shares_nothing = gateway.replicas > 1 and not cluster.redis and database == NO_DATABASE
     unshared = {"store_bytes": 0} if shares_nothing else {}
     apps = [
@@ -39,7 +40,7 @@ def applications(cluster: ClusterFile) -> list[App]:
             {
                 "role": "gateway",
                 "port": gateway.port,
-                "flags": list(as_flags(gateway.flags() | unshared)),
+                "flags": list(as_flags(cluster.gateway_flags() | unshared)),
                 "env": gateway_env,
             },
             _placement(gateway.replicas),
@@ -71,12 +72,13 @@ def replicas_of(app: App) -> int:
 
 
 def _declarations(cluster: ClusterFile) -> dict[str, Any]:
-    """Return what the controller's replica is told of the models. It changes without a restart.
+    """Return what the controller's replica is told of the file. It changes without a restart.
 
     Only models with adapters or on demand are declared, since that needs their files on its node.
     """
     return {
         "names": [name for model in cluster.models for name in model.all_names],
+        "policy": cluster.policy.model_dump_json(exclude_defaults=True),
         "declared": [
             {
                 "app": PREFIX + _app_name(model),

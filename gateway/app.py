@@ -16,8 +16,9 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
-from corral.gateway.api.native import account, choose, counting, rerank, status, tokens
+from corral.gateway.api.native import account, choose, counting, docs, rerank, status, tokens
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
+from corral.gateway.api.people import keys, sign_in
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.request import ResponsesRequest
@@ -54,13 +55,16 @@ _APIS = (
     batches,
     account,
     arena,
+    sign_in,
+    keys,
+    docs,
 )
 
 
 def create_app(services: Services) -> FastAPI:
     """Return the gateway's routes behind its middleware."""
     settings = services.settings
-    app = FastAPI(title="Corral", version=__version__, redoc_url=None)
+    app = FastAPI(title="Corral", version=__version__, docs_url=None, redoc_url=None)
     app.state.responses = ResponseStore(
         services.redis, services.database, settings.store_bytes, settings.store_seconds
     )
@@ -131,8 +135,9 @@ async def running_gateway(
         await services.fleet.catch_up(_CATCH_UP_SECONDS)
         jobs = []
         upkeep = [group.create_task(services.history.record())]
-        upkeep.append(group.create_task(services.keyring.watch()))
+        upkeep.append(group.create_task(services.directory.keyring.watch()))
         if services.database.exists:
+            upkeep.append(group.create_task(services.directory.people.watch()))
             jobs.append(group.create_task(app.state.jobs.run(_job_handlers(app, services))))
             upkeep.append(group.create_task(keep_up(services, app.state.responses.save)))
         async with serving(wrap(app) if wrap else app, listener, int(settings.drain_seconds) + 3):

@@ -16,8 +16,12 @@ from corral.settings import flag_name
 if TYPE_CHECKING:
     from corral.gateway.accounts.keys import Key
 
-_LIMIT_FLAGS = ("model", "requests", "tokens")
-_NEW_KEY_FLAGS = (*_LIMIT_FLAGS, "expires", "admin", "monitor")
+_LIMIT_FLAGS = ("model", "requests", "tokens", "budget", "team")
+_NEW_KEY_FLAGS = (*_LIMIT_FLAGS, "expires", "admin", "monitor", "proxy")
+_ROLES_WITHOUT_LIMITS = {
+    "monitor": "a monitor key only reads /metrics and /status",
+    "proxy": "a proxy key has the rights of the person whom it names",
+}
 _OTHER_ACTIONS = {
     "list": "it only shows keys",
     "revoke": "it only removes a key",
@@ -41,6 +45,12 @@ def key(
     ] = None,
     requests: Annotated[str | None, typer.Option(help="A quota, such as 60/minute.")] = None,
     tokens: Annotated[str | None, typer.Option(help="A quota, such as 1000000/day.")] = None,
+    budget: Annotated[
+        str | None, typer.Option(help="A quota in the unit of the prices, such as 20/month.")
+    ] = None,
+    team: Annotated[
+        str | None, typer.Option(help="The team whose models it has, and whose quotas it shares.")
+    ] = None,
     expires: Annotated[
         str | None,
         typer.Option(help="A duration such as 30d or 12h, a date, or an ISO time. Default: never."),
@@ -53,6 +63,12 @@ def key(
     ] = False,
     monitor: Annotated[
         bool, typer.Option("--monitor", help="It reads /metrics and /status, and nothing else.")
+    ] = False,
+    proxy: Annotated[
+        bool,
+        typer.Option(
+            "--proxy", help="It is a sign-in proxy's, and names a person in each request."
+        ),
     ] = False,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Give the key NAME a new secret. It keeps all else.")
@@ -100,18 +116,21 @@ def key(
         "sha256": digest(secret),
         "admin": admin,
         "monitor": monitor,
+        "proxy": proxy,
         "expires": None if expires is None else _future_time(expires),
     }
-    if not monitor:
+    has_limits = not (monitor or proxy)
+    if has_limits:
         entry |= {"models": model, "requests": requests, "tokens": tokens}
+        entry |= {"budget": budget, "team": team}
     with editing(keys):
         add_key(keys, entry)
     print(secret, flush=True)
     _note(f"Added {name} to {keys}. The key is shown only this once.")
-    for flag in ("admin", "monitor", "expires"):
-        if context.params[flag] and not _is_typed(context, flag):
+    for flag in ("admin", "monitor", "proxy", "team", "expires"):
+        if entry.get(flag) and not _is_typed(context, flag):
             _note(f"It has {flag_name(flag)}, because {_spelling(context, flag)} is set.")
-    if model and not monitor:
+    if model and has_limits:
         if not _is_typed(context, "model"):
             _note(f"It may use only {', '.join(model)}, because CORRAL_MODEL is set.")
         for warning in asyncio.run(check_models(model, url, api_key, secret)):
@@ -140,13 +159,14 @@ def _check_flags(context: typer.Context) -> None:
         others = [each for each in actions if each != flag]
         refuse(flag, others + typed(*_NEW_KEY_FLAGS), _OTHER_ACTIONS[flag])
     makes_key = not actions
-    if makes_key and values["monitor"]:
-        reason = "a monitor key only reads /metrics and /status"
-        admin = ["admin"] if values["admin"] else []
-        refuse("monitor", admin + typed(*_LIMIT_FLAGS), reason)
+    roles = [role for role in _ROLES_WITHOUT_LIMITS if makes_key and values[role]]
+    for role in roles:
+        reason = _ROLES_WITHOUT_LIMITS[role]
+        others = [each for each in ("admin", *roles) if each != role and values[each]]
+        refuse(role, others + typed(*_LIMIT_FLAGS), reason)
         for flag in filter(values.get, _LIMIT_FLAGS):
             _note(f"{_spelling(context, flag)} is not used: {reason}.")
-    if not makes_key or values["monitor"] or not values["model"]:
+    if not makes_key or roles or not values["model"]:
         for flag in typed("url", "api_key"):
             _note(f"{flag_name(flag)} is not used: it is for checking the names of --model.")
 
@@ -183,26 +203,32 @@ def _future_time(expires: str) -> datetime:
 
 def _print_keys(keys: "list[Key]") -> None:
     """Print a table with one line for each key, however narrow the terminal is."""
-    rows = [("name", "role", "models", "requests", "tokens", "expires"), *map(_row, keys)]
+    names = ["name", "role", "models", "requests", "tokens", "expires"]
+    names += [name for name in ("budget", "team") if any(getattr(key, name) for key in keys)]
+    rows = [names, *([_cells(key)[name] for name in names] for key in keys)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _row(key: "Key") -> tuple[str, ...]:
+def _cells(key: "Key") -> dict[str, str]:
     from corral.gateway.accounts.keys import format_time
 
-    role = "monitor" if key.monitor else "admin" if key.admin else "user"
-    models = "all" if key.models is None else ", ".join(key.models) or "none"
+    roles = [role for role in ("monitor", "proxy", "admin") if getattr(key, role)]
+    models = "team's" if key.team else "all"
+    if key.models is not None:
+        models = ", ".join(key.models) or "none"
     expires = format_time(key.expires) if key.expires else "never"
-    return (
-        key.name,
-        role,
-        "-" if key.monitor else models,
-        key.requests or "-",
-        key.tokens or "-",
-        f"{expires} (expired)" if key.is_expired else expires,
-    )
+    return {
+        "name": key.name,
+        "role": roles[0] if roles else "user",
+        "models": "-" if key.monitor or key.proxy else models,
+        "requests": key.requests or "-",
+        "tokens": key.tokens or "-",
+        "expires": f"{expires} (expired)" if key.is_expired else expires,
+        "budget": key.budget or "-",
+        "team": key.team or "-",
+    }
 
 
 def _note(text: str) -> None:

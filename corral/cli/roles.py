@@ -64,7 +64,7 @@ def gateway(
 ) -> None:
     """Offer the APIs for the models that a controller knows."""
     from corral.cli.processes import run_copies
-    from corral.gateway.accounts.keyring import has_keys
+    from corral.gateway.accounts.keyring import may_listen_anywhere
     from corral.gateway.prompt.model import Model
     from corral.model.profile_builder import block_torch_import, read_profile
     from corral.runtime.server import Stop, listen
@@ -72,15 +72,15 @@ def gateway(
     if profile != ProfileSettings() and not tokenizer:
         raise SetupError("The profile's flags go to the worker, or here beside --tokenizer.")
     if processes > 1 and not settings.redis and not settings.storage.has_database:
-        if settings.keys:
+        if settings.keys or settings.sign_in:
             raise SetupError(
-                "With --processes, --keys needs --redis or a database, or each process would "
-                "allow a whole quota."
+                "With --processes, --keys or --sign-in needs --redis or a database, or each "
+                "process would allow a whole quota."
             )
         log.info("Responses are not stored: the processes share neither Redis nor a database")
         settings = replace(settings, store_bytes=0)
     controllers = [] if tokenizer and not controller else controller_urls(controller)
-    listener = listen(port, server, is_guarded=has_keys(settings) or settings.access.no_auth)
+    listener = listen(port, server, is_guarded=may_listen_anywhere(settings))
     block_torch_import(profile)
     offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
 

@@ -113,12 +113,12 @@ def _serve_file(path: Path, flags: dict[str, Any]) -> None:
 def _serve(
     cluster: "ClusterFile", flags: dict[str, Any], path: Path | None = None, stamp: "Stamp" = None
 ) -> None:
-    from corral.deploy.local.options import warn_of_unused_keys
+    from corral.deploy.local.options import check_secrets, warn_of_unused_keys
     from corral.deploy.local.plans import Planner
     from corral.deploy.local.reloading import Reloader
     from corral.deploy.local.roles import LocalFleet
     from corral.deploy.local.supervisor import ModelFailed, Supervisor
-    from corral.gateway.accounts.keyring import Keyring
+    from corral.gateway.accounts.keyring import has_keys
 
     defaults = {f.name: flags[f.name] for f in flat_fields(WorkerSettings) if f.name in flags}
     if path:
@@ -127,8 +127,15 @@ def _serve(
     reloader = Reloader(planner, flags, cluster)
     set_up_logging(as_json=reloader.options.server.log_format == "json")
     warn_of_unused_keys(cluster)
+    check_secrets(cluster)
+    settings = reloader.options.gateway
+    if settings.sign_in and not (cluster.teams and (cluster.sign_in.oidc or has_keys(settings))):
+        raise SetupError(
+            "Nobody could sign in. A cluster file needs teams, and either sign_in.oidc or a key "
+            "file with a key made by `corral key --proxy`."
+        )
     if flags.get("check"):
-        Keyring(reloader.options.gateway)
+        has_keys(settings)  # This reads the key file.
         plans, _ = uvloop.run(planner.plan(cluster.models, reloader.memory_limit(cluster), {}))
         names = [name for plan in plans for name in plan.names]
         show(f"{path} is valid. It serves: {', '.join(names)}")

@@ -1,5 +1,6 @@
 """`corral usage`: who has used how much."""
 
+from decimal import Decimal
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -9,7 +10,7 @@ from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
 from corral.cli.printing import show, show_data, show_json, text_cell
 from corral.errors import SetupError
 
-_COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+_COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
 
 
 def usage(
@@ -17,13 +18,15 @@ def usage(
         str, typer.Option(help="The first day, in UTC: a date, today, yesterday, or such as 7d.")
     ] = "",
     until: Annotated[str, typer.Option(help="The last day.")] = "",
-    by: Annotated[str, typer.Option(help="Some of key, model and day, with commas.")] = "key,model",
+    by: Annotated[
+        str, typer.Option(help="Some of key, person, team, model and day, with commas.")
+    ] = "",
     url: GatewayUrl = DEFAULT_URL,
     api_key: ApiKey = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV instead of a table.")] = False,
 ) -> None:
-    """Show your key's requests and tokens, or with an admin key everyone's."""
+    """Show your requests, tokens and their cost, or to an admin everyone's."""
     from corral.cli.calls import call, client_for
 
     if json and csv:
@@ -44,8 +47,19 @@ def usage(
 def _csv(names: list[str], rows: list[dict[str, Any]]) -> str:
     lines = [names]
     for row in rows:
-        lines.append(["" if row[name] is None else str(row[name]) for name in names])
+        lines.append(["" if row[name] is None else _plain(row[name]) for name in names])
     return "".join(",".join(map(text_cell, line)) + "\n" for line in lines)
+
+
+def _plain(value: str | float) -> str:
+    """Return a cell's text. A small cost has no exponent, which not every spreadsheet reads."""
+    return format(Decimal(str(value)), "f") if isinstance(value, float) else str(value)
+
+
+def _cell(name: str, value: Any) -> str:
+    if name == "cost":
+        return f"{value:,.4f}"
+    return f"{value:,}" if name in _COUNTS else value or "-"
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
@@ -54,8 +68,7 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
     total = dict.fromkeys(names, " ") | {names[0]: "total"}
     totals = {name: sum(row[name] for row in rows) for name in _COUNTS}
     cells = [[name.replace("_", " ") for name in names]] + [
-        [f"{row[name]:,}" if name in _COUNTS else row[name] or "-" for name in names]
-        for row in (*rows, total | totals)
+        [_cell(name, row[name]) for name in names] for row in (*rows, total | totals)
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

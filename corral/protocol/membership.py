@@ -84,6 +84,10 @@ class Report(Struct, frozen=True):
     """How many of a gateway's requests wait for each name to be loaded."""
     file_errors: list[str] = []
     """Why the cluster file is not, or not wholly, in force."""
+    policy: str = ""
+    """The cluster file's `Policy` as JSON."""
+    policy_time: float = 0
+    """When that was applied. The report of a process that was replaced lasts a little longer."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -98,6 +102,8 @@ class Snapshot(Struct, frozen=True):
     waiting: dict[str, int] = {}
     """How many requests wait for each name to be loaded, over all gateways."""
     file_errors: list[str] = []
+    policy: str = ""
+    """The newest that a report has. Without one, gateways keep the last."""
 
     @property
     def revisions(self) -> set[str]:

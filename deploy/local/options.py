@@ -42,7 +42,7 @@ class ServeOptions:
 
 
 def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = cluster.gateway.flags() | {
+    values: dict[str, Any] = cluster.gateway_flags() | {
         "port": cluster.gateway.port,
         "controller_host": cluster.controller.host,
         "controller_port": cluster.controller.port,
@@ -55,6 +55,12 @@ def _values(cluster: ClusterFile, flags: Mapping[str, Any]) -> dict[str, Any]:
     if cluster.database and "database" not in flags:
         values["database"] = secret_value(cluster.database)
     return values
+
+
+def check_secrets(cluster: ClusterFile) -> None:
+    """Raise `SetupError` if a variable that the file's policy names is not set."""
+    for reference in cluster.policy.secrets:
+        secret_value(reference)
 
 
 def warn_of_unused_keys(cluster: ClusterFile) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from watchfiles import awatch
 
 from corral.deploy.cluster_file import read_cluster_file
-from corral.deploy.local.options import ServeOptions, warn_of_unused_keys
+from corral.deploy.local.options import ServeOptions, check_secrets, warn_of_unused_keys
 from corral.deploy.local.plans import Planner
 from corral.deploy.local.supervisor import Supervisor
 from corral.deploy.sections import ClusterFile, ModelSection
@@ -45,6 +45,7 @@ class Reloader:
 
     async def start(self, supervisor: Supervisor) -> None:
         """Start the first models. Of a file's, go on without those that fail, unless all do."""
+        supervisor.declarer.publish(self._cluster.policy)
         optional = self._cluster.models if self._planner.is_file else []
         await self._apply(supervisor, self._cluster, optional, is_saved=True)
 
@@ -100,11 +101,16 @@ class Reloader:
 
     async def _apply_save(self, supervisor: Supervisor, cluster: ClusterFile) -> None:
         warn_of_unused_keys(cluster)
+        check_secrets(cluster)
         unapplied = self.options.differences(ServeOptions.combine(self._flags, cluster))
         kept = {name for model in cluster.models for name in model.all_names}
-        if not all(kept.issuperset(plan.names) for plan in supervisor.plans.values()):
+        keeps_models = all(kept.issuperset(plan.names) for plan in supervisor.plans.values())
+        if not (keeps_models and cluster.teams.keys() >= self._cluster.teams.keys()):
             await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
+        # Removing a person must not wait for a model that takes minutes to load, or fails to.
+        supervisor.declarer.publish(cluster.policy.beside_models_of(self._cluster.policy))
         await self._apply(supervisor, cluster, self._broken(supervisor), is_saved=True)
+        supervisor.declarer.publish(cluster.policy)
         if unapplied:
             log.warning("Restart to apply the change of %s", ", ".join(unapplied))
 

@@ -14,7 +14,7 @@ from corral.deploy.local.options import ServeOptions
 from corral.deploy.local.supervisor import Supervisor
 from corral.deploy.sections import UiSection
 from corral.errors import SetupError
-from corral.gateway.accounts.keyring import has_keys
+from corral.gateway.accounts.keyring import may_listen_anywhere
 from corral.gateway.app import running_gateway
 from corral.gateway.fleet.fleet import Fleet
 from corral.protocol.cluster_token import own_token
@@ -39,7 +39,7 @@ class LocalFleet:
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
         self._fleet: Fleet | None = None
-        is_guarded = has_keys(options.gateway) or options.gateway.access.no_auth
+        is_guarded = may_listen_anywhere(options.gateway)
         self._public = listen(options.port, options.server, is_guarded=is_guarded)
         self._private = listen_for_cluster(
             options.controller_port, ServerSettings(host=options.controller_host), "--controller-"

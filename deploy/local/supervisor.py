@@ -33,7 +33,7 @@ class Supervisor:
         self, machine: Machine, declarer: Declarer, flags: list[str], generation: int = 0
     ) -> None:
         self._machine = machine
-        self._declarer = declarer
+        self.declarer = declarer
         self._flags = flags
         self._next_generation = generation
         self._sets: dict[str, ReplicaSet] = {}
@@ -54,8 +54,8 @@ class Supervisor:
         """Restart, load and unload workers, until cancelled."""
         while True:
             for each in self._sets.values():
-                each.adjust(self._declarer)
-            self._declarer.file_errors = self.file_errors + [
+                each.adjust(self.declarer)
+            self.declarer.file_errors = self.file_errors + [
                 f"{name} has never loaded: {each.first_failure}"
                 for name, each in self._sets.items()
                 if each.first_failure
@@ -79,7 +79,7 @@ class Supervisor:
         changed = [(p, p.scaling.clamp(counts.get(p.name, 0))) for p in plans if p.name not in kept]
         launches = [launch for plan, count in changed for launch in plan.launches[:count]]
         must_swap = any(map(len, outgoing.values())) and not self._machine.holds(launches)
-        self._declarer.keep(name for plan in plans for name in plan.names)
+        self.declarer.keep(name for plan in plans for name in plan.names)
 
         incoming: dict[str, ReplicaSet] = {}
         try:
@@ -132,7 +132,7 @@ class Supervisor:
         for plan in plans:
             if plan.declaration and plan.name not in self._sets and _predecessors(plan, outgoing):
                 plan.declaration.on_demand = True
-                self._declarer.declarations.append(plan.declaration)
+                self.declarer.declarations.append(plan.declaration)
         try:
             await self._hand_over(has_predecessors=True)
         finally:
@@ -151,16 +151,16 @@ class Supervisor:
         for each in self._sets.values():
             each.update_declaration()
         plans = self.plans.values()
-        self._declarer.declarations = [plan.declaration for plan in plans if plan.declaration]
+        self.declarer.declarations = [plan.declaration for plan in plans if plan.declaration]
         names = {name for plan in plans for name in plan.names}
-        self._declarer.forget({name for plan in instead_of or () for name in plan.names} - names)
+        self.declarer.forget({name for plan in instead_of or () for name in plan.names} - names)
 
     async def _hand_over(self, *, has_predecessors: bool) -> None:
         await wait_at_most(10, self._published())
         await asyncio.sleep(_HANDOVER_SECONDS if has_predecessors else 0)
 
     async def _published(self) -> None:
-        while not self._declarer.is_published():
+        while not self.declarer.is_published():
             await asyncio.sleep(_TICK_SECONDS)
 
 

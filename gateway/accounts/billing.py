@@ -1,36 +1,33 @@
-"""Counts a request's tokens against its key's quotas, in its usage and in the metrics."""
+"""Counts a request's tokens against its quotas, in its usage and in the metrics."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from corral.errors import QuotaSpent, StoreUnavailable
+from corral.gateway.accounts.callers import Allowance
 from corral.gateway.accounts.counts import Count
 from corral.gateway.accounts.database_counts import DatabaseCounts
-from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.ledger import Balance, Ledger, amounts_of
-from corral.gateway.accounts.quotas import Account, Demand, Reservation, Verdict
+from corral.gateway.accounts.payers import Charge, Payer
+from corral.gateway.accounts.quotas import Account, Amounts, Demand, Reservation, Verdict
+from corral.gateway.accounts.receipts import add_receipt, settle_receipts
 from corral.gateway.accounts.redis_counts import RedisCounts
-from corral.gateway.accounts.usage import UsageEntry, UsageLog
+from corral.gateway.accounts.usage import UsageLog
 from corral.gateway.metrics import Metrics
 from corral.gateway.output.stream import Usage
+from corral.quotas import Unit
 from corral.runtime.database import Database
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
-ANYONE = "anyone"
-"""The owner of what is stored at a gateway without keys."""
-
-
-class Charge(NamedTuple):
-    """What a job's request has used."""
-
-    key: Key | None
-    entry: UsageEntry
-    usage: Usage
+# A crash loses the counts of about this long.
+_SAVE_PAUSE_SECONDS = 0.1
 
 
 class Accounts:
@@ -39,34 +36,37 @@ class Accounts:
     def __init__(
         self, database: Database, redis: "Redis | None", metrics: Metrics, quota_wait: float
     ) -> None:
+        self._database = database
         self._metrics = metrics
         self.usage = UsageLog(database)
         self._counts = DatabaseCounts(database, self.usage.source)
-        self._ledger = Ledger(self._counts, RedisCounts(redis) if redis else None, database.exists)
+        self._redis = RedisCounts(redis) if redis else None
+        self._ledger = Ledger(self._counts, self._redis, database.exists)
         self._quota_wait = quota_wait
-        self._by_owner: dict[str, Account] = {}
+        self._by_id: dict[str, Account] = {}
         self._saving = asyncio.Lock()
 
-    def of_key(self, key: Key | None) -> Account | None:
-        """Return a key's account, or None if it has no quota."""
-        if not (key and (key.tokens or key.requests)):
-            return None
-        if key.owner_id not in self._by_owner:
-            self._by_owner[key.owner_id] = Account(key, self._ledger, self._quota_wait)
-        account = self._by_owner[key.owner_id]
-        account.key = key  # The key file may have changed its quotas.
+    def of(self, allowance: Allowance) -> Account:
+        if allowance.id not in self._by_id:
+            self._by_id[allowance.id] = Account(allowance, self._ledger, self._quota_wait)
+        account = self._by_id[allowance.id]
+        account.allowance = allowance  # A file may have changed its quotas.
         return account
 
     def store(self, connection: Connection, charges: Sequence[Charge]) -> None:
         """Count jobs' requests in the transaction that stores their results."""
-        self.usage.add(connection, [(each.entry, each.usage) for each in charges])
-        self._counts.store_for_jobs(connection, _amounts(charges))
+        self.usage.add(connection, charges)
+        if amounts := _amounts(charges):
+            self._counts.store_for_jobs(connection, amounts)
+            if self._redis:
+                add_receipt(connection, charges[0].id, amounts)
 
     async def note_stored(self, charges: Sequence[Charge]) -> None:
         """Count them in memory and in Redis too, once that transaction is committed."""
         for each in charges:
-            self.count_in_metrics(each.entry.model, each.usage)
-        await self._ledger.spend(_amounts(charges), is_stored=True)
+            self.count_in_metrics(each.payer.model, each.usage)
+        if amounts := _amounts(charges):
+            await self._ledger.note_stored(charges[0].id, amounts)
 
     def count_in_metrics(self, model: str, usage: Usage) -> None:
         amounts = {
@@ -83,8 +83,24 @@ class Accounts:
             await self._counts.save()
             await self.usage.save()
 
+    async def settle_receipts(self) -> None:
+        """Tell Redis of the jobs' charges that it has missed."""
+        if self._redis:
+            from redis import RedisError
+
+            with contextlib.suppress(RedisError):  # The ledger logs that it is away.
+                await settle_receipts(self._database, self._redis)
+
+    async def save_as_spent(self) -> None:
+        """Save the counts as soon as they change, until cancelled. Redis has them at once."""
+        while not self._redis:
+            await self._counts.has_spent.wait()
+            with contextlib.suppress(StoreUnavailable):
+                await self._counts.save_spent()
+            await asyncio.sleep(_SAVE_PAUSE_SECONDS)
+
     async def aclose(self) -> None:
-        for account in self._by_owner.values():
+        for account in self._by_id.values():
             await account.aclose()
 
     async def leave(self) -> None:
@@ -94,9 +110,10 @@ class Accounts:
 
 def _amounts(charges: Sequence[Charge]) -> dict[Count, int]:
     amounts = Counter[Count]()
-    for key, _, usage in charges:
-        if key:
-            amounts.update(amounts_of(key, requests=1, tokens=usage.total_tokens))
+    for charge in charges:
+        used = charge.payer.amounts(charge.usage)
+        for allowance in charge.payer.grant.allowances:
+            amounts += amounts_of(allowance, {**used, "requests": 1})
     return amounts
 
 
@@ -110,61 +127,99 @@ class Bill:
     def __init__(self, accounts: Accounts, *, only_reserves: bool) -> None:
         self._accounts = accounts
         self._only_reserves = only_reserves
-        self._account: Account | None = None
-        self._reservation: Reservation | None = None
-        self._standings: list[Balance] = []
-        self.is_counted = False
-        """Whether the request has been counted against its key's quota of requests."""
-        self.model = ""
-        self.usage: Usage | None = None
+        self._reservations: list[tuple[Account, Reservation]] = []
+        self._balances: list[Balance] = []
+        self._is_counted = False
+        """Whether the request has been counted against the quotas of requests."""
+        self.charge: Charge | None = None
+        """Its usage grows until the bill is settled."""
 
-    async def check(self, key: Key | None) -> None:
-        """Raise `QuotaSpent` for a key that would be refused, before costly work is done for it."""
-        if not self.is_counted and (account := self._accounts.of_key(key)):
-            self._accept(await account.check())
+    @property
+    def usage(self) -> Usage | None:
+        return self.charge.usage if self.charge else None
 
-    async def open(self, key: Key | None, model: str, usage: Usage, demand: Demand) -> None:
-        """Admit the request under its key's quotas, or raise `QuotaSpent`.
+    async def check(self, payer: Payer) -> None:
+        """Raise `QuotaSpent` for a request that would be refused, before costly work is done."""
+        if not self._is_counted:
+            self._balances = []
+            for account in map(self._accounts.of, payer.grant.allowances):
+                self._accept(await account.check(has_price=_has_price(payer)))
 
-        `usage` may grow until the bill is settled. A request that sends work twice is counted
-        once, and pays for the later work alone.
+    async def open(self, payer: Payer, usage: Usage, demand: Demand) -> None:
+        """Admit the request under all of its quotas, or raise `QuotaSpent`.
+
+        A request that sends work twice is counted once, and pays for the later work alone.
         """
         self.waive()
-        if account := self._accounts.of_key(key):
-            self._account = account
-            self._reservation = Reservation(demand, usage, is_for_job=self._only_reserves)
-            is_new = self._only_reserves or not self.is_counted
-            self._accept(await account.admit(self._reservation, is_new_request=is_new))
-        self.model, self.usage = model, usage
-        self.is_counted = True
+        if payer.grant.allowances:
+            await self._reserve(payer, usage, demand)
+        self.charge = Charge(payer, usage)
+        self._is_counted = True
         if not self._only_reserves:
-            owner, name = (key.owner_id, key.name) if key else (ANYONE, "")
-            self._accounts.usage.begin(self, UsageEntry.today(owner, name, model), usage)
+            self._accounts.usage.begin(self.charge)
 
     def tightest_quotas(self) -> list[Balance]:
         """Return, for requests and for tokens, the quota of which least is left now."""
         used = self.usage.total_tokens if self.usage else 0
-        standings = [each.less(used, "tokens") for each in self._standings]
-        standings.sort(key=lambda each: (each.remaining, -each.renews_at), reverse=True)
-        return list({standing.unit: standing for standing in standings}.values())
+        balances = [each.less(used, "tokens") for each in self._balances if each.unit != "budget"]
+        balances.sort(key=lambda each: (each.remaining, -each.renews_at), reverse=True)
+        return list({balance.unit: balance for balance in balances}.values())
 
     def waive(self) -> None:
         """Charge no tokens for the work that was sent."""
-        self.usage = None
-        self._release()
+        if self.charge:
+            self._accounts.usage.end(self.charge, is_charged=False)
+        self.charge = None
+        self._release({})
 
     def settle(self) -> None:
         """Charge the tokens that were used."""
-        self._release()
-        if self.usage and not self._only_reserves:
-            self._accounts.count_in_metrics(self.model, self.usage)
+        charge = self.charge
+        self._release(charge.payer.amounts(charge.usage) if charge else {})
+        if charge and not self._only_reserves:
+            self._accounts.usage.end(charge, is_charged=True)
+            self._accounts.count_in_metrics(charge.payer.model, charge.usage)
+
+    async def _reserve(self, payer: Payer, usage: Usage, demand: Demand) -> None:
+        def used() -> Amounts:
+            # Until its first token is made, the request may yet be refused.
+            return payer.amounts(usage) if usage.completion_tokens else {}
+
+        demands = _demands(payer, usage, demand)
+        is_new = self._only_reserves or not self._is_counted
+        self._balances, admitted = [], []
+        try:
+            for account in map(self._accounts.of, payer.grant.allowances):
+                reservation = Reservation(demands, used, is_for_job=self._only_reserves)
+                self._reservations.append((account, reservation))
+                self._accept(await account.admit(reservation, is_new_request=is_new))
+                admitted.append(account)
+        except QuotaSpent:
+            if is_new and not self._only_reserves:
+                for account in admitted:
+                    await account.refund_request()
+            raise
 
     def _accept(self, verdict: Verdict) -> None:
-        self._standings = verdict.standings
         if verdict.refusal:
+            self._balances = verdict.balances
             raise verdict.refusal
+        self._balances += verdict.balances
 
-    def _release(self) -> None:
-        self._accounts.usage.end(self, is_charged=self.usage is not None)
-        if self._account and self._reservation:
-            self._account.release(self._reservation, self.usage.total_tokens if self.usage else 0)
+    def _release(self, used: Amounts) -> None:
+        for account, reservation in self._reservations:
+            account.release(reservation, used)
+        self._reservations.clear()
+
+
+def _has_price(payer: Payer) -> bool:
+    """Return whether budgets apply. A model that costs nothing answers when they are spent."""
+    return bool(payer.price and (payer.price.input or payer.price.output or payer.price.cached))
+
+
+def _demands(payer: Payer, usage: Usage, tokens: Demand) -> dict[Unit, Demand]:
+    """Return the most that a request can use of each unit, before it has made a token."""
+    if not (_has_price(payer) and tokens.total):
+        return {"tokens": tokens}
+    most = payer.cost(Usage(usage.prompt_tokens, tokens.total - usage.prompt_tokens))
+    return {"tokens": tokens, "budget": Demand(most, most * tokens.one_answer // tokens.total)}

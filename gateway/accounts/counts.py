@@ -1,18 +1,16 @@
 """What the stores of quotas' counts have in common."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from corral.gateway.storage.tables import count_name
-
-Unit = Literal["tokens", "requests"]
-UNITS: tuple[Unit, ...] = ("tokens", "requests")
+from corral.quotas import Unit
 
 RESERVATION_SECONDS = 15
 """After this, a gateway that died and its reservations stop counting."""
 
 
 class Count(NamedTuple):
-    """What an owner spends of a unit, in windows that begin with their first use."""
+    """What an allowance spends of a unit, in windows that begin with their first use."""
 
     owner: str
     unit: Unit

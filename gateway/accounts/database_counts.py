@@ -1,7 +1,7 @@
 """Keeps quotas' counts in memory and in the database, where other gateways see them.
 
 Each gateway process is a source, and writes only its own rows. One that is alone decides from
-memory and saves every second. One that has company saves and reads for each decision.
+memory, and saves each change soon after. One that has company saves and reads for each decision.
 """
 
 import asyncio
@@ -13,8 +13,9 @@ from contextlib import suppress
 from sqlalchemy import Connection, case, func, select
 
 from corral.errors import StoreUnavailable
-from corral.gateway.accounts.counts import RESERVATION_SECONDS, Count, Spent, Unit
+from corral.gateway.accounts.counts import RESERVATION_SECONDS, Count, Spent
 from corral.gateway.storage.tables import insert, quota_counts
+from corral.quotas import Unit
 from corral.runtime.database import Database
 
 # A gateway that enforces quotas keeps a row of this name.
@@ -39,6 +40,8 @@ class DatabaseCounts:
         self._joining: asyncio.Task[None] | None = None
         self._last_exchange = -math.inf
         self.has_company = False
+        self.has_spent = asyncio.Event()
+        """Is set when there is a new amount to save."""
 
     def total(self, count: Count) -> Spent:
         """Return a count as far as this gateway knows it."""
@@ -58,6 +61,7 @@ class DatabaseCounts:
         counts[count.name] = Spent(amount, expires)
         if not is_stored:
             self._unsaved.add(count.name)
+            self.has_spent.set()
 
     def store_for_jobs(self, connection: Connection, amounts: Mapping[Count, int]) -> None:
         """Count amounts in the transaction that stores jobs' results."""
@@ -102,6 +106,10 @@ class DatabaseCounts:
         if self.has_company and _PRESENCE not in self._others:
             await self._exchange(None)
         self.has_company = _PRESENCE in self._others
+
+    async def save_spent(self) -> None:
+        self.has_spent.clear()
+        await self._exchange([])
 
     async def leave(self) -> None:
         """Save for the last time, so that other gateways need not wait for this one."""

@@ -31,7 +31,7 @@ class Keyring:
         self._shared = _shared_keys(settings)
         self._path = Path(settings.keys).expanduser() if settings.keys else None
         self.is_locked = bool(self._shared or self._path)
-        if self.is_locked and os.environ.get(MONITOR_VARIABLE):
+        if (self.is_locked or settings.sign_in) and os.environ.get(MONITOR_VARIABLE):
             sha256 = digest(os.environ[MONITOR_VARIABLE])
             self._shared.append(Key(name="supervisor", sha256=sha256, monitor=True))
         self._stamp = stamp_of(self._path) if self._path else None
@@ -110,6 +110,11 @@ class Keyring:
 def has_keys(settings: GatewaySettings) -> bool:
     """Return whether a gateway will ask for keys, or raise what is wrong with them."""
     return Keyring(settings).is_locked
+
+
+def may_listen_anywhere(settings: GatewaySettings) -> bool:
+    """Return whether a gateway refuses strangers, or has been told to serve them."""
+    return has_keys(settings) or settings.sign_in or settings.access.no_auth
 
 
 def _shared_keys(settings: GatewaySettings) -> list[Key]:

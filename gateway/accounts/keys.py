@@ -1,13 +1,16 @@
 """An API key with its permissions and quotas. Corral keeps its hash, never the key."""
 
-import functools
 import hashlib
 import re
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Self
 
-import limits
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from corral.policy import TeamName
+from corral.quotas import BudgetText, QuotaText
+
+NAME = re.compile(r"[\w.@-]{1,64}")
 
 # Python takes more, such as 18:0005:00, which is a time whose zone has lost its sign.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)?)?")
@@ -15,11 +18,9 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d(:?\
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION_PART = re.compile(r"([0-9]+)([smhdw])")
 
-_parse_quotas = functools.lru_cache(maxsize=1024)(limits.parse_many)
-
 
 def _name(name: str) -> str:
-    if not re.fullmatch(r"[\w.@-]{1,64}", name):
+    if not NAME.fullmatch(name):
         raise ValueError("is not valid: a name has 1 to 64 letters, digits or characters of _.@-")
     return name
 
@@ -28,14 +29,6 @@ def _hash(sha256: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
         raise ValueError("should be a key's hash, as 64 characters of 0-9 and a-f")
     return sha256
-
-
-def _quota(quota: str) -> str:
-    try:
-        _parse_quotas(quota)
-    except ValueError:
-        raise ValueError("should be a quota such as 60/minute") from None
-    return quota
 
 
 def _time(value: object) -> datetime:
@@ -49,7 +42,6 @@ def _time(value: object) -> datetime:
 
 
 Hash = Annotated[str, AfterValidator(_hash)]
-Quota = Annotated[str, AfterValidator(_quota)]
 
 
 class Key(BaseModel):
@@ -63,21 +55,31 @@ class Key(BaseModel):
     """The hash of its first secret, once that has been replaced."""
     models: list[str] | None = None
     """The models that it may use. None allows all."""
-    requests: Quota | None = None
+    requests: QuotaText | None = None
     """Such as `60/minute` or `60/minute; 5000/day`."""
-    tokens: Quota | None = None
+    tokens: QuotaText | None = None
+    budget: BudgetText | None = None
+    team: TeamName | None = None
+    """The team whose models it has, and towards whose shared quotas it counts."""
     admin: bool = False
     """It is an operator's, and sees everyone's usage."""
     monitor: bool = False
     """It reads /metrics and /status, and nothing else."""
+    proxy: bool = False
+    """It has no rights of its own, and names a person in each request."""
     expires: Annotated[datetime, BeforeValidator(_time)] | None = None
     """The time from which it is refused."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.monitor and (self.admin or self.models is not None or self.requests or self.tokens):
+        has_limits = self.models is not None or self.requests or self.tokens or self.budget
+        has_rights = self.admin or self.team or has_limits
+        if self.monitor and self.proxy:
+            raise ValueError("has a conflict: a key is either a monitor's or a proxy's")
+        if has_rights and (self.monitor or self.proxy):
             raise ValueError(
-                "has a conflict: a monitor key takes none of admin, models, requests and tokens"
+                f"has a conflict: a {'monitor' if self.monitor else 'proxy'} key takes none of "
+                "admin, models, requests, tokens, budget and team"
             )
         return self
 
@@ -92,21 +94,8 @@ class Key(BaseModel):
         return self.admin
 
     @property
-    def cache_salt(self) -> str:
-        """What keeps its owner's prompts apart from others' in prefix caches."""
-        return digest(f"cache {self.owner_id}")[:32]
-
-    @property
     def is_expired(self) -> bool:
         return self.expires is not None and self.expires <= datetime.now(UTC)
-
-    def quotas(self, unit: str) -> list[limits.RateLimitItem]:
-        """Return its quotas of `requests` or of `tokens`."""
-        text = getattr(self, unit)
-        return _parse_quotas(text) if text else []
-
-    def allows(self, model: str) -> bool:
-        return self.models is None or model in self.models
 
 
 class SoleSharedKey(Key):

@@ -1,19 +1,18 @@
-"""Keeps the counts behind quotas: what each key has spent, and what gateways reserve for it."""
+"""Keeps the counts behind quotas: what has been spent, and what gateways reserve."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from limits import RateLimitItem
-
-from corral.gateway.accounts.counts import UNITS, Count, Spent, Unit
+from corral.gateway.accounts.callers import Allowance
+from corral.gateway.accounts.counts import Count, Spent
 from corral.gateway.accounts.database_counts import DatabaseCounts
-from corral.gateway.accounts.keys import Key
 from corral.gateway.accounts.redis_counts import RedisCounts
+from corral.quotas import Quota, Unit
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +24,23 @@ _PAUSE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Balance:
-    """What is left of one of a key's quotas."""
+    """What is left of one quota."""
 
-    unit: Unit
-    quota: RateLimitItem
+    allowance: Allowance
+    quota: Quota
     remaining: int
     renews_at: float
+
+    @property
+    def unit(self) -> Unit:
+        return self.quota.unit
 
     @property
     def renews_in(self) -> int:
         return max(math.ceil(self.renews_at - time.time()), 1)
 
     def less(self, amount: int, unit: Unit) -> "Balance":
-        """Return the standing after an amount is taken. Another unit leaves it as it is."""
+        """Return the balance after an amount is taken. Another unit leaves it as it is."""
         if unit != self.unit:
             return self
         return replace(self, remaining=max(self.remaining - amount, 0))
@@ -55,42 +58,48 @@ class Ledger:
         self._shares_database = has_database and not redis
         self._alone_until = 0.0
 
-    async def standings(self, key: Key) -> list[Balance]:
-        totals = await self.spend(amounts_of(key, tokens=0, requests=0))
-        standings = []
-        for unit in UNITS:
-            for quota in key.quotas(unit):
-                spent = totals[Count(key.owner_id, unit, quota.get_expiry())]
-                remaining = max(quota.amount - spent.amount, 0)
-                standings.append(Balance(unit, quota, remaining, spent.expires))
-        return standings
+    async def balances(self, allowance: Allowance) -> list[Balance]:
+        totals = await self.spend({_count(allowance, quota): 0 for quota in allowance.quotas})
+        balances = []
+        for quota in allowance.quotas:
+            spent = totals[_count(allowance, quota)]
+            remaining = max(quota.amount - spent.amount, 0)
+            balances.append(Balance(allowance, quota, remaining, spent.expires))
+        return balances
 
-    async def spend_request(self, key: Key) -> bool:
-        """Count a request if all of the key's quotas have room for it. Return whether they had."""
-        amounts = amounts_of(key, requests=1)
-        totals = await self.spend(amounts)
-        for quota in key.quotas("requests"):
-            if totals[Count(key.owner_id, "requests", quota.get_expiry())].amount > quota.amount:
-                await self.spend(dict.fromkeys(amounts, -1))
+    async def spend_request(self, allowance: Allowance) -> bool:
+        """Count a request if all of the quotas have room for it. Return whether they had."""
+        totals = await self.spend(amounts_of(allowance, {"requests": 1}))
+        for quota in allowance.quotas:
+            if quota.unit == "requests" and totals[_count(allowance, quota)].amount > quota.amount:
+                await self.refund_request(allowance)
                 return False
         return True
 
-    async def share_reserved(self, key: Key, unit: Unit, amount: int) -> int:
+    async def refund_request(self, allowance: Allowance) -> None:
+        await self.spend(amounts_of(allowance, {"requests": -1}))
+
+    async def share_reserved(self, allowance: Allowance, unit: Unit, amount: int) -> int:
         """Tell other gateways how much this one reserves, and return how much they do."""
         if self._shares_database:
-            self._own.note_reserved(key.owner_id, unit, amount)
-        others = await self._ask(lambda shared: shared.share_reserved(key.owner_id, unit, amount))
+            self._own.note_reserved(allowance.id, unit, amount)
+        others = await self._ask(lambda shared: shared.share_reserved(allowance.id, unit, amount))
         return others or 0
 
-    async def spend(
-        self, amounts: dict[Count, int], *, is_stored: bool = False
-    ) -> dict[Count, Spent]:
-        """Count amounts, and return the totals. With `is_stored`, the database has them already."""
+    async def note_stored(self, receipt: str, amounts: dict[Count, int]) -> None:
+        """Count amounts that a job has stored in the database, under `receipt`."""
+        for count, amount in amounts.items():
+            self._own.spend(count, amount, is_stored=True)
+        if redis := self._redis:  # If it is away, it is told from the stored receipt.
+            await self._ask(lambda _: redis.add_once(receipt, amounts))
+
+    async def spend(self, amounts: dict[Count, int]) -> dict[Count, Spent]:
+        """Count amounts, and return the totals."""
         if not amounts:
             return {}
         changes = {count: amount for count, amount in amounts.items() if amount}
         for count, amount in changes.items():
-            self._own.spend(count, amount, is_stored=is_stored)
+            self._own.spend(count, amount)
         if totals := await self._ask(lambda shared: shared.add(amounts)):
             return totals
         totals = {count: self._own.total(count) for count in amounts}
@@ -123,11 +132,11 @@ class Ledger:
         return answer
 
 
-def amounts_of(key: Key, **amounts: int) -> dict[Count, int]:
-    """Return the amount of each named unit, for each count that the key's quotas need."""
-    return {
-        Count(key.owner_id, unit, quota.get_expiry()): amounts[unit]
-        for unit in UNITS
-        if unit in amounts
-        for quota in key.quotas(unit)
-    }
+def amounts_of(allowance: Allowance, amounts: Mapping[Unit, int]) -> dict[Count, int]:
+    """Return the amount of each given unit, for each count that the quotas need."""
+    quotas = [quota for quota in allowance.quotas if quota.unit in amounts]
+    return {_count(allowance, quota): amounts[quota.unit] for quota in quotas}
+
+
+def _count(allowance: Allowance, quota: Quota) -> Count:
+    return Count(allowance.id, quota.unit, quota.seconds)

@@ -1,4 +1,4 @@
-"""Decides which models a key may see and use, and whether it is an operator's."""
+"""Decides which models a caller may see and use, and whether they are an operator."""
 
 from dataclasses import dataclass
 
@@ -10,20 +10,20 @@ from corral.errors import (
     Unavailable,
     quote,
 )
-from corral.gateway.accounts.keys import Key
+from corral.gateway.accounts.callers import Caller
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.pool import Pool
 
 
 @dataclass(frozen=True)
 class AllowedModels:
-    """The fleet's models as one key sees them. Without a key, that is all of them."""
+    """The fleet's models as one caller sees them."""
 
     fleet: Fleet
-    key: Key | None
+    caller: Caller
 
     def allows(self, name: str) -> bool:
-        return self.key is None or self.key.allows(name)
+        return self.caller.grant_for(name) is not None
 
     def all(self) -> list[Pool]:
         return [pool for pool in self.fleet.pools() if self.allows(pool.name)]
@@ -39,7 +39,7 @@ class AllowedModels:
                 f"The model {quote(name)} is not served. {_served(self.names())}", param="model"
             )
         if not self.allows(name):
-            raise Forbidden(f"This key may not use the model {name}.", param="model")
+            raise Forbidden(f"{self.caller.subject} may not use the model {name}.", param="model")
         return name
 
     def _only_name(self) -> str:
@@ -55,11 +55,12 @@ class AllowedModels:
         return sorted(filter(self.allows, self.fleet.names))
 
 
-def check_operator(key: Key | None, action: str) -> None:
-    """Refuse an ordinary key. At a gateway without keys, everyone is an operator."""
-    if key and not key.is_operator:
+def check_operator(caller: Caller, action: str) -> None:
+    """Refuse an ordinary caller. At a gateway without keys, everyone is an operator."""
+    if not caller.is_operator:
         raise RouteForbidden(
-            f"{action} is for operators: a key made with --admin, or the gateway's only --api-key."
+            f"{action} is for operators: a key made with --admin, the gateway's only --api-key, "
+            "or a member of a team with admin: true."
         )
 
 

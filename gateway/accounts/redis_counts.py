@@ -3,15 +3,29 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from corral.gateway.accounts.counts import RESERVATION_SECONDS, Count, Spent, Unit
+from corral.gateway.accounts.counts import RESERVATION_SECONDS, Count, Spent
 from corral.gateway.storage.tables import upgraded_name
+from corral.quotas import Unit
 from corral.runtime.redis import KEY_PREFIX
 
 _SPENT = f"{KEY_PREFIX}:spent:"
+_RECEIPT = f"{KEY_PREFIX}:receipt:"
 _FIRST_VERSION = f"{KEY_PREFIX}:quota:"
+_RECEIPT_SECONDS = 86400
+# A gateway may have read a receipt just before another deleted it.
+_LAST_RECEIPT_SECONDS = 60
+# The first key is the receipt, and each further one has its amount and its window's seconds.
+_ADD_ONCE = """
+if redis.call("SET", KEYS[1], 1, "NX", "EX", ARGV[1]) then
+    for index = 2, #KEYS do
+        redis.call("SET", KEYS[index], 0, "NX", "EX", ARGV[2 * index - 1])
+        redis.call("INCRBY", KEYS[index], ARGV[2 * index - 2])
+    end
+end
+"""
 
 
 class RedisCounts:
@@ -43,6 +57,19 @@ class RedisCounts:
             seconds = milliseconds / 1000 if total else count.seconds
             totals[count] = Spent(int(total or 0), now + seconds)
         return totals
+
+    async def add_once(self, receipt: str, amounts: Mapping[Count, int]) -> None:
+        """Add amounts, unless any gateway has added those of this receipt."""
+        keys = [_RECEIPT + receipt, *(_SPENT + count.name for count in amounts)]
+        values = [value for count, amount in amounts.items() for value in (amount, count.seconds)]
+        await self._redis.eval(_ADD_ONCE, len(keys), *keys, _RECEIPT_SECONDS, *values)
+
+    async def forget(self, receipts: Iterable[str]) -> None:
+        """Let Redis drop receipts that the database no longer has."""
+        steps = self._redis.pipeline()
+        for receipt in receipts:
+            steps.expire(_RECEIPT + receipt, _LAST_RECEIPT_SECONDS)
+        await steps.execute()
 
     async def share_reserved(self, owner: str, unit: Unit, amount: int) -> int:
         name, now = f"{KEY_PREFIX}:reserved:{owner}/{unit}", time.time()

@@ -4,8 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 
+from pydantic import ValidationError
+
 from corral.errors import CorralError, first_line
 from corral.gateway.prompt.model import Model
+from corral.policy import Policy
 from corral.protocol.controller_client import ControllerClient, UnreadableProfile
 from corral.protocol.membership import ModelInfo, Snapshot
 
@@ -27,6 +30,9 @@ class Catalog:
         self.unreachable: set[str] = set()
         self.snapshots: dict[str, Snapshot] = {}
         """Each controller's latest."""
+        self.policy: Policy | None = None
+        """None until a controller has told of a cluster file."""
+        self._policy_text = ""
 
     def update(self, controller: str, snapshot: Snapshot) -> None:
         self.unreachable.discard(controller)
@@ -38,6 +44,8 @@ class Catalog:
         provisional = [model for model in listed if model.provisional]
         established = [model for model in listed if not model.provisional]
         self.models = {model.name: model for model in (*provisional, *kept, *established)}
+        if snapshot.policy and snapshot.policy != self._policy_text:
+            self._read_policy(snapshot.policy)
 
     @property
     def file_errors(self) -> list[str]:
@@ -53,6 +61,13 @@ class Catalog:
             for controller in sorted(self.snapshots, key=self.unreachable.__contains__)
             if revision in self.snapshots[controller].revisions
         ]
+
+    def _read_policy(self, text: str) -> None:
+        self._policy_text = text
+        try:
+            self.policy = Policy.model_validate_json(text)
+        except ValidationError:
+            log.error("The cluster file is for a newer Corral. Upgrade this gateway to apply it.")
 
     def _current(self) -> list[Snapshot]:
         """Return the snapshots, without an unreachable controller's while another one answers."""

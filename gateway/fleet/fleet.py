@@ -14,6 +14,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.routing import Router
 from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model
+from corral.policy import Policy
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import ModelInfo, Snapshot
 from corral.settings import Routing
@@ -55,6 +56,11 @@ class Fleet:
     @property
     def names(self) -> Collection[str]:
         return self.known.keys()
+
+    @property
+    def policy(self) -> Policy | None:
+        """The cluster file's latest, or None if no controller has told of one."""
+        return self._catalog.policy
 
     @property
     def file_errors(self) -> list[str]:

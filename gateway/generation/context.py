@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 from opentelemetry.trace import SpanKind
 
-from corral.errors import CorralError, Overloaded, Unavailable
-from corral.gateway.accounts.billing import ANYONE, Bill
-from corral.gateway.accounts.keys import Key
+from corral.errors import CorralError, Overloaded, RouteForbidden, Unavailable
+from corral.gateway.accounts.billing import Bill
+from corral.gateway.accounts.callers import STRANGER, Caller
+from corral.gateway.accounts.credentials import Credential
+from corral.gateway.accounts.payers import Payer
 from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.fleet.dispatch import Dispatcher
 from corral.gateway.fleet.pool import Pool
@@ -37,7 +39,9 @@ class RequestContext:
         self.is_job = bool(job_id)
         """It runs with no client attached, on what live requests leave."""
         self.arrived = time.monotonic()
-        self.key: Key | None = None
+        self.caller: Caller = STRANGER
+        self.credential: Credential | None = None
+        """The session or the person's own key that has proved the caller, if one has."""
         self.model = ""
         """The name that it asks for, whether or not that is served."""
         self.fingerprint = ""
@@ -58,12 +62,12 @@ class RequestContext:
 
     @property
     def models(self) -> AllowedModels:
-        return AllowedModels(self.services.fleet, self.key)
+        return AllowedModels(self.services.fleet, self.caller)
 
     @property
     def tenant(self) -> str:
-        """The name under which it takes turns. A key's jobs queue apart from its requests."""
-        name = self.key.name if self.key else ""
+        """The name under which it takes turns. A caller's jobs queue apart from requests."""
+        name = self.caller.tenant
         return f"{name} jobs" if self.is_job else name
 
     @property
@@ -77,8 +81,13 @@ class RequestContext:
 
     @property
     def owner(self) -> str:
-        """The name under which things are stored for this key."""
-        return self.key.owner_id if self.key else ANYONE
+        """The name under which things are stored for this caller."""
+        return self.caller.id
+
+    @property
+    def payer(self) -> Payer:
+        """Who pays for the model that has been found."""
+        return self.services.directory.payer(self.caller, self.model)
 
     @property
     def worker_id(self) -> str:
@@ -107,8 +116,21 @@ class RequestContext:
         """
         pool = self.find_pool(name, kind)
         if not self.threads.is_small:
-            await self.bill.check(self.key)
+            await self.check_quotas()
         return pool
+
+    async def check_quotas(self) -> None:
+        """Raise `QuotaSpent` now if the request would be refused, to spare costly work."""
+        await self.bill.check(self.payer)
+
+    def person(self) -> str:
+        """Return the caller's address, or refuse a caller who is no person."""
+        if not self.caller.person:
+            raise RouteForbidden(
+                "This route is for people: someone who is signed in, is named by a proxy key, or "
+                "uses a key that they have made."
+            )
+        return self.caller.person
 
     def trace(self, parent: Mapping[str, str]) -> None:
         """Begin the request's span if tracing is on. `report` ends it."""

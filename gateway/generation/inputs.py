@@ -44,7 +44,7 @@ async def chat_prompt(context: RequestContext, pool: Pool, conversation: Convers
     """Return a conversation's prompt, with the place of each image in it."""
     model = pool.model
     if conversation.image_parts():
-        await context.bill.check(context.key)
+        await context.check_quotas()
     conversation = await with_images(context, pool, conversation, must_fit=True)
     ids = await _encode(context, pool, conversation, pool.gather)
     prompt = Prompt(ids, conversation.ending == "continued")
@@ -104,7 +104,7 @@ async def model_input(
     recipe = outline(form.constraint, form.tool_use, form.turn, space_first=space_first)
     if recipe is None:
         return ModelInput(prompts, form, grammar=None)
-    await context.bill.check(context.key)
+    await context.check_quotas()
     compiled = await context.services.compilers.compile(recipe, context.tenant)
     context.ignore(compiled.ignored)
     checked = {criterion.param: criterion for criterion in compiled.checked}

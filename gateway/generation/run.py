@@ -241,10 +241,10 @@ async def _dispatch(
     submits: Iterator[Submit],
     feed: Feed,
 ) -> Dispatcher:
-    """Admit the work under its key's quotas, and return its dispatcher."""
+    """Admit the work under its caller's quotas, and return its dispatcher."""
     services = context.services
     context.timeline.note_ready()
-    await context.bill.open(context.key, pool.name, usage, demand)
+    await context.bill.open(context.payer, usage, demand)
     dispatcher = Dispatcher(
         pool,
         (_addressed(context, pool, submit) for submit in submits),
@@ -260,8 +260,7 @@ async def _dispatch(
 
 def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
     """Return a submit with its tenant, its adapter, and the salt that keeps their cache apart."""
-    key, shares_cache = context.key, context.services.settings.share_cache
-    salt = key.cache_salt if key and not shares_cache else ""
+    salt = "" if context.services.settings.share_cache else context.caller.cache_salt
     salt += pool.adapter.digest if pool.adapter else ""
     return replace(
         submit,

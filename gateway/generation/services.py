@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from corral.gateway.accounts.billing import Accounts
-from corral.gateway.accounts.keyring import Keyring
+from corral.gateway.accounts.directory import Directory
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.load import FleetGauges, LoadHistory
@@ -24,7 +24,6 @@ class Services:
 
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
-        self.keyring = Keyring(settings)
         self.buffered_bytes = Counter[str]()
         """The big bodies of each tenant's live requests."""
         self.job_memory = JobMemory(self.buffered_bytes, settings.max_buffered_bytes)
@@ -34,6 +33,7 @@ class Services:
         self.tracer = Tracer("corral-gateway")
         self.accounts = Accounts(self.database, self.redis, self.metrics, settings.quota_wait)
         self.fleet = Fleet(settings.routing)
+        self.directory = Directory(settings, self.database, self.fleet)
         self.history = LoadHistory(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)

@@ -6,17 +6,20 @@ import secrets
 import string
 from dataclasses import replace
 from urllib.parse import quote as percent_encode
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from corral.errors import BodyTimedOut
+from corral.errors import BodyTimedOut, CorralError
+from corral.gateway.accounts.callers import ANYONE, STRANGER
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.report import report
 from corral.gateway.generation.services import Services
-from corral.gateway.http.authentication import authenticate, authorize
+from corral.gateway.http.authentication import authenticate
 from corral.gateway.http.errors import error_reply
 from corral.runtime.door import Door, Sender
 from corral.runtime.sites import SitePolicy
@@ -83,22 +86,32 @@ class RequestMiddleware:
         except Exception as cause:
             error = context.fail(cause)
             if not reply.status:
-                await error_reply(error, scope["path"], headers)(scope, receive, reply.send)
+                await self._refusal(error, scope, headers)(scope, receive, reply.send)
         finally:
             context.close()
             del scope[_CONTEXT]  # An idle connection keeps its last request's scope.
         self._record(scope, context, reply)
 
     async def _identify(self, scope: Scope, headers: Headers) -> Sender:
-        context, keyring = context_of(scope), self._services.keyring
-        context.key = await authenticate(keyring, scope["path"], headers)
-        if context.key:  # Only now, so that the log of a refusal names the key.
-            authorize(context.key, scope["path"])
+        context = context_of(scope)
+        await authenticate(context, scope["path"], headers)
         is_file = (scope["method"], scope["path"]) == _FILE_UPLOAD
         limits = self._file_limits if is_file else self._body_limits
-        if keyring.is_locked and not context.key:  # The routes that need no key take no body.
+        if context.caller is STRANGER:  # The routes that need no key take no body.
             limits = replace(limits, max_bytes=0, flag="this route takes none")
-        return Sender(context.tenant, keyring.is_locked, limits)
+        return Sender(context.tenant, context.caller is not ANYONE, limits)
+
+    def _refusal(self, error: CorralError, scope: Scope, headers: Headers) -> Response:
+        """Return an error's reply. A browser that opens /docs is led through the sign-in."""
+        is_page = scope["path"] == "/docs" and "text/html" in headers.get("accept", "")
+        if is_page and error.status == 401 and (url := self._sign_in_url()):
+            return RedirectResponse(url, 303)
+        return error_reply(error, scope["path"], headers)
+
+    def _sign_in_url(self) -> str | None:
+        sign_in = self._services.directory.policy.sign_in
+        prefix = urlsplit(sign_in.url or "").path.rstrip("/")
+        return f"auth/sign-in?next={percent_encode(prefix)}/docs" if sign_in.oidc else None
 
     def _record(self, scope: Scope, context: RequestContext, reply: "_Reply") -> None:
         """Count and log the request. Nothing that a client wrote goes into a label."""
@@ -177,11 +190,11 @@ class _Reply:
             b"x-corral-model": percent_encode(model, safe=string.punctuation),
             b"x-corral-ignored": ignored,
         }
-        for standing in context.bill.tightest_quotas():
-            unit = standing.unit.encode()
-            headers[b"x-ratelimit-limit-" + unit] = str(standing.quota.amount)
-            headers[b"x-ratelimit-remaining-" + unit] = str(standing.remaining)
-            headers[b"x-ratelimit-reset-" + unit] = _duration(standing.renews_in)
+        for balance in context.bill.tightest_quotas():
+            unit = balance.unit.encode()
+            headers[b"x-ratelimit-limit-" + unit] = str(balance.quota.amount)
+            headers[b"x-ratelimit-remaining-" + unit] = str(balance.remaining)
+            headers[b"x-ratelimit-reset-" + unit] = _duration(balance.renews_in)
         if isinstance(context.error, BodyTimedOut):
             headers[b"connection"] = "close"
         return [(name, value.encode()) for name, value in headers.items() if value]

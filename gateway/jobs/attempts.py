@@ -82,9 +82,10 @@ class Attempts:
     def _new_context(self) -> RequestContext:
         job, services = self._job, self._services
         context = RequestContext(services, secrets.token_hex(12), job_id=job.id)
-        context.key = services.keyring.of_owner(job.owner)
-        if services.keyring.is_locked and not context.key:
-            raise LeaseLost  # Revoked. Without its key, the request would have no limits.
+        caller = services.directory.of_owner(job.owner, job.key)
+        if not caller:
+            raise LeaseLost  # It waits for its owner to get their rights back, or for its end.
+        context.caller = caller
         context.trace({})
         return context
 

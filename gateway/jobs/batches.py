@@ -10,7 +10,7 @@ from msgspec import Raw, json
 from sqlalchemy import Connection, Row, bindparam, update
 
 from corral.errors import CorralError, Unavailable
-from corral.gateway.accounts.billing import Charge
+from corral.gateway.accounts.payers import Charge
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
@@ -130,10 +130,7 @@ class _LineRunner:
         if context.ignored:
             response["ignored"] = list(context.ignored)
         result = encode_result(row.number, row.custom_id.decode(), response, error)
-        bill, charge = context.bill, None
-        if bill.usage:
-            charge = Charge(context.key, self._job.entry(bill.model), bill.usage)
-        return _Outcome(row.number, result, bool(error), charge)
+        return _Outcome(row.number, result, bool(error), context.bill.charge)
 
     async def _store(self, outcomes: list[_Outcome]) -> None:
         reasons = (attempts.waiting_for for attempts in self._running.values())

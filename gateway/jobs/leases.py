@@ -14,7 +14,6 @@ from msgspec import json
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from corral.errors import Overloaded
-from corral.gateway.accounts.usage import UsageEntry
 from corral.gateway.storage.tables import jobs
 
 Kind = Literal["batch", "response"]
@@ -32,7 +31,7 @@ class Job:
     kind: Kind
     owner: str
     key: str
-    """The name of its owner's key."""
+    """The name of the key that it was made with, if any."""
     models: list[str]
     """Those that a gateway must serve to run it."""
     deadline: float
@@ -47,9 +46,6 @@ class Job:
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.time()
-
-    def entry(self, model: str) -> UsageEntry:
-        return UsageEntry.today(self.owner, self.key, model)
 
 
 def add_job(connection: Connection, job: Job, max_jobs: int, file_id: str | None = None) -> None:

@@ -11,7 +11,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from corral.errors import CommitUnconfirmed, Overloaded, StoreUnavailable
-from corral.gateway.accounts.billing import ANYONE
 from corral.gateway.generation.services import Services
 from corral.gateway.jobs import leases
 from corral.gateway.jobs.leases import Job, Kind, LeaseLost
@@ -151,10 +150,8 @@ class JobRunner(Collector):
                 task.add_done_callback(self._running.pop)
 
     def _can_run(self, job: Job) -> bool:
-        """Return whether the job's key and models are known here, or it is overdue."""
-        keyring = self._services.keyring
-        key = keyring.of_owner(job.owner)
-        knows_owner = (key and not key.is_expired) if keyring.is_locked else job.owner == ANYONE
+        """Return whether the job's owner and models are known here, or it is overdue."""
+        knows_owner = self._services.directory.of_owner(job.owner, job.key)
         has_models = set(job.models) <= set(self._services.fleet.names)
         return job.seconds_left <= 0 or bool(knows_owner and has_models)
 

@@ -42,7 +42,12 @@ async def keep_up(services: Services, save_responses: Callable[[], Awaitable[Non
         await sweep(services.database.for_job())
 
     try:
-        await asyncio.gather(_repeat(save, _SAVE_SECONDS), _repeat(check_and_sweep, _SWEEP_SECONDS))
+        await asyncio.gather(
+            services.accounts.save_as_spent(),
+            _repeat(save, _SAVE_SECONDS),
+            _repeat(services.accounts.settle_receipts, _SAVE_SECONDS),
+            _repeat(check_and_sweep, _SWEEP_SECONDS),
+        )
     finally:
         await services.accounts.aclose()
         with contextlib.suppress(StoreUnavailable):

@@ -1,6 +1,7 @@
 """The tables as they are today. A change here needs a migration.
 
-Times are seconds since 1970. An owner is the hash of a key's first secret, or `anyone`.
+Times are seconds since 1970. An owner is the hash of a key's first secret, `person:ADDRESS`, or
+`anyone`. Money is in billionths.
 """
 
 from typing import Any
@@ -72,12 +73,15 @@ usage = Table(
     Column("day", Name, primary_key=True),
     Column("owner", Name, primary_key=True),
     Column("key", Name, primary_key=True),
+    Column("team", Name, primary_key=True),
     Column("model", Name, primary_key=True),
     Column("source", Name, primary_key=True),
+    Column("person", Name, nullable=False),
     Column("requests", BigInteger, nullable=False),
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
+    Column("cost", BigInteger, nullable=False),
 )
 quota_counts = Table(
     "quota_counts",
@@ -86,6 +90,38 @@ quota_counts = Table(
     Column("source", Name, primary_key=True),
     Column("amount", BigInteger, nullable=False),
     Column("expires", Double, nullable=False),
+)
+
+# What jobs have spent of quotas, until Redis is sure to have it.
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("amounts", LargeBinary, nullable=False),
+    Column("created", Double, nullable=False),
+)
+
+# `change` numbers the last write to a person's row or credentials.
+people = Table(
+    "people",
+    metadata,
+    Column("address", Name, primary_key=True),
+    Column("groups", LargeBinary, nullable=False),
+    Column("groups_time", Double, nullable=False),
+    Column("change", BigInteger, nullable=False, index=True),
+)
+# People's sessions and keys.
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("sha256", Name, nullable=False),
+    Column("kind", Name, nullable=False),
+    Column("person", Name, nullable=False, index=True),
+    Column("name", Name, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    Column("parent", Name),
 )
 
 # Unfinished batches and background responses, under the same ids.

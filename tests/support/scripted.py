@@ -18,6 +18,7 @@ from corral.runtime.server import Stop, listen
 from corral.settings import ControllerSettings, GatewaySettings, WorkerSettings
 from corral.workers.worker import run_worker
 from harness.api import Api
+from harness.policies import publish
 from harness.processes import Process, wait_until
 from harness.programs import vllm_worker
 from tests.support.forks import Forked
@@ -140,6 +141,7 @@ class Stack(Api):
         super().__init__(public.url)
         self.controller = private.url
         self._workers = []
+        self._fleet = None
         self._loop = asyncio.new_event_loop()
         self._stop = Stop()
         self._folder = tempfile.TemporaryDirectory()
@@ -155,9 +157,17 @@ class Stack(Api):
     async def _serve(self, private, public, settings):
         async with (
             running_controller(private, ControllerSettings()),
-            running_gateway(public, [self.controller], settings, self._stop),
+            running_gateway(public, [self.controller], settings, self._stop) as self._fleet,
         ):
             await self._stop.wait()
+
+    def apply(self, **sections):
+        """Give the gateway a policy, with the sections of a cluster file and `prices`."""
+
+        def is_applied():
+            return publish(self.controller, **sections) == getattr(self._fleet, "policy", None)
+
+        wait_until(is_applied)
 
     def add(self, name, profile, context_length=8192, wait=True, says=(), **settings):
         """Start a worker, and make its model the one that this client asks for.

@@ -12,8 +12,7 @@ Runner = Annotated[JobRunner, from_app_state("jobs")]
 
 
 def new_job(context: RequestContext, job_id: str, kind: Kind, models: list[str]) -> Job:
-    """Return a job for the key that sent this request."""
+    """Return a job for the caller who sent this request."""
     context.job_id = job_id
     deadline = time.time() + context.services.settings.storage.job_seconds
-    key = context.key.name if context.key else ""
-    return Job(job_id, kind, context.owner, key, models, deadline)
+    return Job(job_id, kind, context.owner, context.caller.key, models, deadline)

@@ -95,7 +95,7 @@ async def status(context: Context) -> Status:
         if names := list(filter(context.models.allows, link.worker.names)):
             workers.append(_worker(link, names))
     file_errors = fleet.file_errors
-    if file_errors and context.key and not context.key.is_operator:
+    if file_errors and not context.caller.is_operator:
         file_errors = ["The cluster file has an error. An operator's key shows it."]
     return Status(models=models, workers=workers, file_errors=file_errors)
 
@@ -110,8 +110,8 @@ async def history(context: Context) -> StatusHistory:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
     """Return the metrics in Prometheus' text format."""
-    if not (context.key and context.key.monitor):
-        check_operator(context.key, "Without a --monitor key, /metrics")
+    if not context.caller.is_monitor:
+        check_operator(context.caller, "Without a --monitor key, /metrics")
     return Response(context.services.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
 

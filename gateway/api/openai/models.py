@@ -114,7 +114,7 @@ async def get_model(model: str, context: Context) -> ModelCard:
 @router.delete("/v1/models/{model:path}")
 async def forget_model(model: str, context: Context) -> DeletedModel:
     """Remove a model's name from every controller and gateway. Answer 409 if it has a worker."""
-    check_operator(context.key, "Removing a model")
+    check_operator(context.caller, "Removing a model")
     await context.services.fleet.forget(context.models.check(model))
     return DeletedModel(id=model, object="model", deleted=True)
 

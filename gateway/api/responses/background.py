@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from starlette.responses import Response, StreamingResponse
 
 from corral.errors import CorralError, Unavailable
-from corral.gateway.accounts.billing import Charge
+from corral.gateway.accounts.payers import Charge
 from corral.gateway.api.fields.jobs import new_job
 from corral.gateway.api.responses.background_run import BackgroundRun
 from corral.gateway.api.responses.background_state import (
@@ -56,7 +56,7 @@ class BackgroundResponses:
         if body.store is False or not self._store.room:
             reason = "store is false" if self._store.room else "this gateway stores no responses"
             raise invalid_field("background", f"is true, but {reason}.")
-        await context.bill.check(context.key)
+        await context.check_quotas()
         storage = self._services.settings.storage
         job = new_job(context, new_response_id(in_background=True), "response", [model])
         with self._runner.arriving(job):

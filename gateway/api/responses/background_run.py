@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, json, msgpack
 from sqlalchemy import Connection
 
 from corral.errors import Conflict
-from corral.gateway.accounts.billing import Charge
+from corral.gateway.accounts.payers import Charge
 from corral.gateway.api.responses.background_state import (
     AnswerOrigin,
     Progress,

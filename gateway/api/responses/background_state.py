@@ -10,7 +10,7 @@ from msgspec import Struct, json, msgpack
 from sqlalchemy import Connection, func, insert, select, update
 
 from corral.errors import CorralError
-from corral.gateway.accounts.billing import Charge
+from corral.gateway.accounts.payers import Charge
 from corral.gateway.api.fields.output import response_usage_body
 from corral.gateway.api.responses.output import failure_events, status_event
 from corral.gateway.generation.services import Services
@@ -134,8 +134,8 @@ class ResponseFinisher:
         size = func.length(table.c.input) + len(response) + events.scalar_subquery()
         final = {"response": response, "request": None, "expires": time.time() + self._seconds}
         connection.execute(update(table).where(table.c.id == job.id).values(size=size, **final))
-        key = self._services.keyring.of_owner(job.owner)
-        charges = [Charge(key, job.entry(job.models[0]), usage)] if usage else []
+        payer = self._services.directory.payer_for_job(job.owner, job.key, job.models[0])
+        charges = [Charge(payer, usage)] if usage else []
         self._services.accounts.store(connection, charges)
         remove_job(connection, job)
         return charges

@@ -1,0 +1,1 @@
+"""The routes for people: signing in, their own keys, and their chats."""

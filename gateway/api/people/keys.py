@@ -1,0 +1,128 @@
+"""People make, list and revoke their own keys. Admins see and revoke everyone's."""
+
+from datetime import UTC, datetime
+
+from typing_extensions import TypedDict
+
+from corral.errors import RouteForbidden, quote
+from corral.gateway.accounts import credentials
+from corral.gateway.accounts.credentials import Credential
+from corral.gateway.accounts.keys import NAME, format_time, parse_expiry
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.http.bodies import Body, invalid_field
+from corral.gateway.http.routing import Context, new_router
+from corral.policy import normal_address
+
+router = new_router("People")
+
+
+class NewKey(Body):
+    # A key that silently lacked such a limit would be wider than its maker thinks.
+    refused = dict.fromkeys(
+        ("models", "requests", "tokens", "budget", "max_budget", "duration", "person"), ()
+    )
+
+    name: str
+    expires: str | None = None
+    """A duration such as `30d`, a date, or an ISO time."""
+
+
+class KeyBody(TypedDict):
+    id: str
+    name: str
+    person: str
+    created: str
+    expires: str | None
+
+
+class KeyWithSecret(KeyBody):
+    key: str
+
+
+class KeyList(TypedDict):
+    data: list[KeyBody]
+
+
+class Deleted(TypedDict):
+    id: str
+    deleted: bool
+
+
+@router.post("/keys")
+async def make_key(body: NewKey, context: Context) -> KeyWithSecret:
+    """Make a key that has the caller's rights for as long as they do. Only this reply has it.
+
+    A key that is made with another key expires no later, and is revoked with it.
+    """
+    person = context.person()
+    if not NAME.fullmatch(body.name):
+        problem = "should have 1 to 64 letters, digits or characters of _.@-"
+        raise invalid_field("name", f"{problem}; it was {quote(body.name)}.")
+    expires = None if body.expires is None else _future_time(body.expires)
+    key, secret = Credential.new("key", person, body.name, expires)
+    maker = context.credential
+    if maker and maker.kind == "key":
+        earliest = min(filter(None, (expires, maker.expires)), default=None)
+        key = key._replace(parent=maker.id, expires=earliest)
+    await context.database.write(credentials.add_key, key, context.services.settings.max_keys)
+    await context.services.directory.people.catch_up()  # This stores a proxy's groups too.
+    return KeyWithSecret(**_body(key), key=secret)
+
+
+@router.get("/keys")
+async def list_keys(context: Context) -> KeyList:
+    """List the caller's keys, or to an admin all that people have made."""
+    keys = await context.database.read(credentials.list_keys, _whose(context))
+    return KeyList(data=[_body(key) for key in keys])
+
+
+@router.delete("/keys/{key_id}")
+async def revoke_key(key_id: str, context: Context) -> Deleted:
+    """Revoke a key, at once here and within about a second at other gateways."""
+    await context.database.write(credentials.revoke_key, key_id, _whose(context))
+    await context.services.directory.people.catch_up()
+    return Deleted(id=key_id, deleted=True)
+
+
+@router.delete("/people/{address:path}")
+async def revoke_person(address: str, context: Context) -> Deleted:
+    """For admins: end a person's sessions, revoke their keys, and forget their groups."""
+    if not context.caller.is_admin:
+        raise RouteForbidden("Only an admin may revoke a person's sessions and keys.")
+    person = normal_address(address)
+    if not person:
+        raise invalid_field("address", f"should be an e-mail address; it was {quote(address)}.")
+    await context.database.write(credentials.revoke_all, person)
+    await context.services.directory.people.catch_up()
+    return Deleted(id=person, deleted=True)
+
+
+def _whose(context: RequestContext) -> str | None:
+    """Return the person whose keys the caller manages, or None for everyone's."""
+    return None if context.caller.is_admin else context.person()
+
+
+def _future_time(expires: str) -> float:
+    now = datetime.now(UTC)
+    try:
+        moment = parse_expiry(expires, now)
+    except ValueError:
+        problem = "should be a duration such as 30d, a date such as 2031-01-31, or an ISO time"
+        raise invalid_field("expires", f"{problem}; it was {quote(expires)}.") from None
+    if moment <= now:
+        raise invalid_field("expires", f"means {format_time(moment)}, which has passed.")
+    return int(moment.timestamp())
+
+
+def _body(key: Credential) -> KeyBody:
+    return KeyBody(
+        id=key.id,
+        name=key.name,
+        person=key.person,
+        created=_time_text(key.created),
+        expires=_time_text(key.expires) if key.expires else None,
+    )
+
+
+def _time_text(seconds: float) -> str:
+    return format_time(datetime.fromtimestamp(seconds, UTC))
