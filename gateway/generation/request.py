@@ -13,6 +13,7 @@ from corral.gateway.constraints.parts import Criterion
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.output.options import AnswerFormat, OutputOptions, Stops
 from corral.gateway.prompt.encoding import Prompt
+from corral.protocol.profile import AnswerEnds
 from corral.protocol.wire import Sampling, Submit
 from corral.settings import Limits, flag_name
 
@@ -41,6 +42,7 @@ class GenerationRequest:
 
     pool: Pool
     stops: Stops
+    answer_ends: AnswerEnds
     sampling: Sampling
     n: int = 1
     max_tokens: int | None = None
@@ -141,11 +143,11 @@ class GenerationRequest:
 
     def _submit(self, index: int) -> Submit:
         prompt = self.input.prompts[index // self.n]
-        ends, budget = self.pool.model.answer_ends, self._budget(prompt)
+        ends, budget = self.answer_ends, self._budget(prompt)
         # The end token is not generated, so that an answer which was cut is reported as cut.
         if ends.keeps_last_place and budget > max(self.sampling.min_tokens, 1):
             budget -= 1
-        own_least = min(max(ends.min_tokens, ends.min_length - len(prompt.ids)), budget)
+        min_tokens = min(max(ends.min_tokens, ends.min_length - len(prompt.ids)), budget)
         return Submit(
             prompt.ids,
             budget,
@@ -153,7 +155,7 @@ class GenerationRequest:
             sampling=replace(
                 self.sampling,
                 seed=_derive_seed(self.sampling.seed, index % self.n),
-                min_tokens=self.sampling.min_tokens or own_least,
+                min_tokens=min_tokens,
             ),
             logprobs=self.logprobs,
             grammar=self.input.grammar,

@@ -151,6 +151,19 @@ def test_a_request_outranks_defaults_and_a_constraint_outranks_bans(base, stack,
     assert answer(api, guided_regex="7", logprobs=0)["text"] == "7"
 
 
+@pytest.mark.parametrize("key", ["min_new_tokens", "min_length"])
+def test_any_min_tokens_replaces_the_checkpoints_minimum(key, base, plain, stack, tmp_path):
+    folder = configured(base, tmp_path, do_sample=False, **CASES[key](plain))
+    api = serve(stack, folder)
+
+    def length(**fields):
+        reply = api.ok("/v1/completions", prompt=PROMPT, max_tokens=LENGTH, **fields)
+        return reply["usage"]["completion_tokens"]
+
+    assert length() == length(min_tokens=None) == len(generated(folder)) > 2
+    assert [length(min_tokens=least) for least in (0, 1, 7)] == [1, 2, 8]
+
+
 def test_without_its_own_file_the_settings_are_those_of_config_json(base, plain, stack, tmp_path):
     folder = configured(base, tmp_path)
     (folder / "generation_config.json").unlink()

@@ -45,6 +45,7 @@ class MessagesRequest(MessagesInput, GenerationFields):
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),
+            answer_ends=self.answer_ends(pool.model),
             sampling=self.sampling(pool.model),
             max_tokens=budget(self.max_tokens, "max_tokens"),
             input=await chat_input(

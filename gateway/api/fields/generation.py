@@ -2,6 +2,7 @@
 
 from typing import Annotated, TypeVar
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from corral.errors import quote
@@ -9,6 +10,7 @@ from corral.gateway.api.fields.constraints import ConstraintFields
 from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.output.options import Stops
 from corral.gateway.prompt.model import Model
+from corral.protocol.profile import AnswerEnds
 from corral.protocol.wire import Sampling
 from corral.settings import Limits
 
@@ -54,7 +56,7 @@ class GenerationFields(ConstraintFields):
     stop: str | list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
-    min_tokens: Annotated[Int, Field(ge=0)] = 0
+    min_tokens: Annotated[Int, Field(ge=0)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
     top_k: Annotated[Int, Field(ge=-1, lt=2**31)] | None = None
@@ -83,6 +85,12 @@ class GenerationFields(ConstraintFields):
             strings += model.stop_strings if in_chat else ()
         return Stops(ids, tuple(filter(None, strings)))
 
+    def answer_ends(self, model: Model) -> AnswerEnds:
+        """Return where the checkpoint ends an answer. Any `min_tokens` replaces its minimum."""
+        if self.min_tokens is None:
+            return model.answer_ends
+        return replace(model.answer_ends, min_tokens=self.min_tokens, min_length=0)
+
     def sampling(self, model: Model) -> Sampling:
         """Return the request's sampling, with the checkpoint's defaults where it says nothing."""
         default = model.sampling
@@ -100,7 +108,7 @@ class GenerationFields(ConstraintFields):
             presence_penalty=_or_default(self.presence_penalty, default.presence_penalty),
             frequency_penalty=_or_default(self.frequency_penalty, default.frequency_penalty),
             logit_bias=logit_bias,
-            min_tokens=self.min_tokens,
+            min_tokens=self.min_tokens or 0,
             rules=default.rules,
             cutoffs=default.cutoffs,
         )

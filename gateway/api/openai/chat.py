@@ -77,6 +77,7 @@ class ChatRequest(CompletionFields, PromptOptions):
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),
+            answer_ends=self.answer_ends(pool.model),
             sampling=self.sampling(pool.model),
             n=self.answer_count(limits),
             max_tokens=self.token_budget(),

@@ -48,6 +48,7 @@ class CompletionRequest(CompletionFields):
         return GenerationRequest(
             pool=pool,
             stops=stops,
+            answer_ends=self.answer_ends(pool.model),
             sampling=self.sampling(pool.model),
             n=self.answer_count(limits),
             max_tokens=self.token_budget(echo=self.echo),

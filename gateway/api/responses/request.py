@@ -56,6 +56,7 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         return GenerationRequest(
             pool=pool,
             stops=self.stops(pool.model, limits, in_chat=True),
+            answer_ends=self.answer_ends(pool.model),
             sampling=self.sampling(pool.model),
             max_tokens=budget(self.max_output_tokens, "max_output_tokens"),
             logprobs=alternatives(
