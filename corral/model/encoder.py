@@ -66,14 +66,13 @@ class Encoder:
 
     def parts(self, texts: Sequence[str], purpose: Purpose, limits: Limits) -> Iterator[list[int]]:
         """Yield the ids of one text or, with a template, of a query and a document."""
-        before, after = self._specials.before, self._specials.after
         if not self._template:
             (text,) = texts
+            before, after = self._specials.before, self._specials.after
             return itertools.chain([before], self.text_parts(purpose.prompt + text), [after])
         rendered = self.render(texts, purpose, limits)
-        if before and rendered.startswith(self._tokenizer.piece(before[0])):
-            before, after = [], []
-        return itertools.chain([before], self.text_parts(rendered), [after])
+        added = self._specials_around(rendered)
+        return itertools.chain([added.before], self.text_parts(rendered), [added.after])
 
     def text_parts(self, text: str) -> Iterator[list[int]]:
         """Tokenize a text with nothing around it."""
@@ -92,13 +91,23 @@ class Encoder:
         return self._template.render(Budget(limits), variables | {"messages": messages})
 
     def frame(self, purpose: Purpose, limits: Limits) -> Frame:
-        """Return the tokens around a text, which a cut keeps."""
+        """Return the tokens around a text."""
         if not self._template:
             return self._specials
         inputs = ([filler] * self._texts_per_input for filler in _FILLERS)
         one, other = (joined(self.parts(texts, purpose, limits)) for texts in inputs)
         ending = count_shared(one[::-1], other[::-1]) if self.settings.restores_suffix else 0
         return Frame(one[: count_shared(one, other)], one[len(one) - ending :])
+
+    def kept_frame(self, purpose: Purpose, limits: Limits) -> Frame:
+        """Return the tokens at an input's ends that no cut drops.
+
+        What a template writes before the text is not among them, as in sentence-transformers.
+        """
+        if not self._template:
+            return self._specials
+        rendered = self.render([_FILLERS[0]] * self._texts_per_input, purpose, limits)
+        return Frame(self._specials_around(rendered).before, self.frame(purpose, limits).after)
 
     def prompt_length(self, purpose: Purpose) -> int:
         """Return how many of an input's first tokens a pooling takes for its prompt."""
@@ -142,6 +151,13 @@ class Encoder:
         if len(marks) == 1 and not self._is_own_split(ids):
             return "is not how this model's tokenizer splits the text that those ids spell"
         return None
+
+    def _specials_around(self, rendered: str) -> Frame:
+        """Return the special tokens to add to a template's text, unless it has written them."""
+        before = self._specials.before
+        if before and rendered.startswith(self._tokenizer.piece(before[0])):
+            return Frame([], [])
+        return self._specials
 
     def _is_own_split(self, ids: list[int]) -> bool:
         tokenizer = self._tokenizer

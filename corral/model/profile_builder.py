@@ -130,9 +130,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         response_template=declared if isinstance(declared, dict) else None,
         processor_files=files,
         image_template=image_template,
-        encoder=read_encoder_settings(
-            checkpoint, kind, chosen.source if chosen else None, loaded.all_special_ids
-        ),
+        encoder=read_encoder_settings(checkpoint, kind, chosen.source if chosen else None, loaded),
     )
 
 

@@ -110,9 +110,12 @@ def read_model_config(checkpoint: Checkpoint, kind: Kind) -> Section:
 
 
 def read_encoder_settings(
-    checkpoint: Checkpoint, kind: Kind, template: str | None, special_ids: list[int]
+    checkpoint: Checkpoint, kind: Kind, template: str | None, tokenizer: Any
 ) -> EncoderSettings:
-    """Return what a gateway must know to give an embedder or a reranker its input."""
+    """Return what a gateway must know to give an embedder or a reranker its input.
+
+    The tokenizer is that of transformers.
+    """
     if kind == "generation":
         return EncoderSettings()
     model, first = read_model_config(checkpoint, kind), read_transformer_config(checkpoint)
@@ -132,10 +135,11 @@ def read_encoder_settings(
         "truncate_dim": model.get("truncate_dim"),
         "task_lengths": {} if first.fixed_length else {k: v for k, v in lengths.items() if v},
         "adds_special_tokens": may_add and first.tokenizing.get("add_special_tokens", True),
-        "named_special_ids": special_ids,
+        "named_special_ids": tokenizer.all_special_ids,
         "message_format": message_format,
         "template_variables": variables,
         "restores_suffix": first.templating.get("restore_suffix", True),
+        "truncation_side": first.processor_kwargs.get("truncation_side", tokenizer.truncation_side),
     }
     try:
         settings = msgspec.convert(fields, EncoderSettings)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from corral.protocol.wire import Sampling
 
 Kind = Literal["generation", "embedding", "rerank"]
+Side = Literal["left", "right"]
 
 # The context length of a model that states none, as recurrent models do.
 UNSTATED_CONTEXT = 8192
@@ -39,6 +40,8 @@ class EncoderSettings(Struct, frozen=True, omit_defaults=True):
     template_variables: dict[str, Any] = {}
     restores_suffix: bool = True
     """Whether an input that is cut keeps what the template writes after the text."""
+    truncation_side: Side = "right"
+    """The side of a text that a cut drops."""
 
 
 class Profile(Struct, frozen=True, kw_only=True):

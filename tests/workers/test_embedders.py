@@ -49,6 +49,11 @@ def with_old_config(folder, **settings):
     return folder
 
 
+def cut_on_the_left(folder):
+    models.edit_json(folder / "tokenizer_config.json", truncation_side="left")
+    return folder
+
+
 def two_routes():
     return modules.Router.for_query_document([modules.Dense(WIDTH, 8)], [modules.Dense(WIDTH, 8)])
 
@@ -90,6 +95,15 @@ SAVED = {
         modules.LayerNorm(WIDTH),
         first={"processing_kwargs": {"text": {"add_special_tokens": False, "max_length": 33}}},
     ),
+    "a tokenizer that cuts on the left": lambda folder: cut_on_the_left(
+        make_embedder(folder, prompts=PROMPTS, pooling={"include_prompt": False})
+    ),
+    "a template that is cut on the left": lambda folder: cut_on_the_left(
+        make_network(folder, "qwen3", CHATML)
+    ),
+    "an old config that cuts on the left": lambda folder: with_old_config(
+        make_embedder(folder), max_seq_length=50, tokenizer_args={"truncation_side": "left"}
+    ),
 }
 
 
@@ -120,8 +134,9 @@ def assert_equals_the_library(api, folder, own_token_ids=False):
         assert sum(each["count"] for each in counts) == reply["usage"]["prompt_tokens"]
         ids = [api.ok("/tokenize", prompt=text, **fields)["tokens"] for text in TEXTS]
         assert vectors(api, ids, own_token_ids=own_token_ids, **fields) == expected
-        cut = vectors(api, [LONG * 2], truncate_prompt_tokens=-1, **fields)
-        assert cut == pytest.approx(encode([LONG * 2]), abs=1e-4)
+        long = [f"{TEXTS[1]} {LONG * 2}{TEXTS[0]}"]
+        cut = vectors(api, long, truncate_prompt_tokens=-1, **fields)
+        assert cut == pytest.approx(encode(long), abs=1e-4)
 
 
 @pytest.mark.parametrize("case", SAVED)
@@ -139,6 +154,18 @@ def test_vllm_gives_the_same(case, tmp_path):
     folder = SAVED[case](tmp_path)
     with real_worker(folder, engine="vllm") as api:
         assert_equals_the_library(api, folder)
+
+
+def test_a_request_chooses_the_side_of_a_cut_for_texts_and_ids(stack, tmp_path):
+    folder = cut_on_the_left(make_embedder(tmp_path))
+    api, own = serve(stack, folder), SentenceTransformer(str(folder), device="cpu")
+    own.max_seq_length = 6
+    ids = api.ok("/tokenize", prompt=TEXTS[1])["tokens"]
+    for side in ("left", "right"):
+        own.tokenizer.truncation_side = side
+        for given in (TEXTS[1], ids):
+            cut = vectors(api, [given], truncate_prompt_tokens=6, truncation_side=side)
+            assert cut == pytest.approx(own.encode([TEXTS[1]]), abs=1e-4)
 
 
 def test_a_prompt_is_chosen_by_its_name_or_refused(stack, tmp_path):

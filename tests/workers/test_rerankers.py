@@ -88,6 +88,17 @@ def test_what_would_score_wrongly_is_refused(labels, saved, settings, cause, tmp
         engine_for(tmp_path, **settings)
 
 
+def test_a_score_is_a_sigmoid_where_the_library_gives_the_bare_logit(stack, tmp_path):
+    plain, folder = make_reranker(tmp_path / "plain", "xlm-roberta"), tmp_path / "saved"
+    saved = CrossEncoder(str(plain), activation_fn=torch.nn.Identity())
+    saved.save_pretrained(str(folder), create_model_card=False)
+    logit = CrossEncoder(str(folder), device="cpu").predict(PAIRS[0], convert_to_tensor=True)
+    stack.run(engine_for(folder), "m", models.profile(folder))
+    query, document = PAIRS[0]
+    (result,) = stack.ok("/v1/rerank", query=query, documents=[document])["results"]
+    assert result["relevance_score"] == pytest.approx(logit.sigmoid().item(), abs=1e-5)
+
+
 def test_a_template_that_drops_the_query_or_the_document_is_refused(tmp_path):
     (make_reranker(tmp_path, "qwen3") / "chat_template.jinja").write_text("{{ messages[0] }}")
     with pytest.raises(SetupError, match="roles query and document"):
@@ -145,6 +156,41 @@ def test_prompts_and_templates_give_the_cross_encoders_scores(make, stack, tmp_p
     assert_scores([long], ["The while statement"], max_tokens_per_doc=3)
     error = stack.refusal("/v1/rerank", query=query, documents=["a", long])
     assert (error["code"], error["param"]) == ("context_length_exceeded", "documents[1]")
+
+
+@pytest.mark.parametrize(("architecture", "template"), [("xlm-roberta", None), ("qwen3", TEMPLATE)])
+def test_a_tokenizer_that_cuts_on_the_left_is_followed(architecture, template, stack, tmp_path):
+    folder = tmp_path / "saved"
+    saved = make_classifier(tmp_path, architecture, template)
+    saved.save_pretrained(str(folder), create_model_card=False)
+    models.edit_json(folder / "tokenizer_config.json", truncation_side="left")
+    own = CrossEncoder(str(folder), device="cpu")
+    engine = engine_for(folder)
+    stack.run(engine, "m", models.profile(folder))
+    given, submit = [], engine.submit
+    engine.submit = lambda each: (given.append(each.prompt_ids), submit(each))[1]
+    short, long = "What is a list?", " ".join(map(str, range(300)))
+
+    def rerank(query, document, **fields):
+        (result,) = stack.ok("/v1/rerank", query=query, documents=[document], **fields)["results"]
+        return result["relevance_score"]
+
+    def own_ids(*pair):
+        return own.preprocess([pair], prompt=own.prompts["web"])["input_ids"][0].tolist()
+
+    own.max_seq_length = 101
+    for pair in [(short, long), (long, short), (long, long[:400]), (long[:400], long), PAIRS[0]]:
+        score = rerank(*pair, truncate_prompt_tokens=101)
+        assert given[-1] == own_ids(*pair)
+        assert score == pytest.approx(own.predict(pair), abs=1e-5)
+
+    rerank(short, "The while statement repeats its body", max_tokens_per_doc=2)
+    assert given[-1] == own_ids(short, " its body")
+    # The query stays whole, and the document's end fills the rest of the context.
+    rerank(short, long, max_tokens_per_doc=10**30)
+    text = own.tokenizer.decode(given[-1])
+    assert len(given[-1]) == engine.context_length
+    assert short in text and "298 299" in text and "0 1 2 3" not in text
 
 
 def test_a_language_model_is_refused_for_vllm(tmp_path):

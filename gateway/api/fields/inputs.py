@@ -1,15 +1,17 @@
 """Input that is no conversation: texts or token ids, an embedder's prompt, and truncation."""
 
 import itertools
-from typing import Annotated, ClassVar, Literal, cast
+from collections import deque
+from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.http.bodies import Body, Int, Refused, invalid_field
+from corral.gateway.http.bodies import Body, Int, invalid_field
 from corral.gateway.prompt.model import Model, Parts
-from corral.model.encoder import Purpose
+from corral.model.encoder import Frame, Purpose
+from corral.protocol.profile import Side
 from corral.settings import Limits
 
 Inputs = str | list[str] | list[int] | list[list[int]]
@@ -70,11 +72,15 @@ def longest_input(pool: Pool, purpose: Purpose | None) -> int:
 
 
 class Truncation(Body):
-    refused: ClassVar[Refused] = {"truncation_side": ("right",)}
-
     truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = Field(
         None, description="Cut each input to this many tokens, or with -1 to the context."
     )
+    truncation_side: Side | None = Field(
+        None, description="The side of a text that a cut drops, in place of the model's own."
+    )
+
+    def side(self, model: Model) -> Side:
+        return self.truncation_side or model.encoder.settings.truncation_side
 
     def room(self, longest: int, special_tokens: int) -> int | None:
         """Return how many tokens of text an input keeps, or None if no cut was asked for."""
@@ -90,12 +96,24 @@ class Truncation(Body):
         return most - special_tokens
 
 
-def first_ids(parts: Parts, count: int) -> list[int]:
-    """Return the first ids of a text, without tokenizing all of it."""
-    return list(itertools.islice(itertools.chain.from_iterable(parts), count))
+def read_ids(parts: Parts, count: int, side: Side) -> list[int]:
+    """Return the `count` ids that a cut on this side leaves of a text, without holding them all."""
+    ids = itertools.chain.from_iterable(parts)
+    if side == "left":
+        return list(deque(ids, maxlen=count))
+    return list(itertools.islice(ids, count))
 
 
-def cut_ids(parts: Parts, most: int, ending: list[int]) -> list[int]:
-    """Return a whole input's ids. If there are too many, cut its text and keep its ending."""
-    ids = first_ids(parts, most + 1)
-    return ids if len(ids) <= most else ids[: most - len(ending)] + ending
+def cut_text(ids: list[int], count: int, side: Side) -> list[int]:
+    """Return the `count` ids that a cut on this side leaves of a text's."""
+    return ids[max(len(ids) - count, 0) :] if side == "left" else ids[:count]
+
+
+def cut_input(parts: Parts, most: int, kept: Frame, side: Side) -> list[int]:
+    """Return a whole input's ids. If there are too many, cut what lies within `kept`."""
+    ids = read_ids(parts, most + 1, side)
+    if len(ids) <= most:
+        return ids
+    if side == "left":
+        ids = kept.before + ids[1 + len(kept.before) :]
+    return ids[: most - len(kept.after)] + kept.after

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded
-from corral.gateway.api.fields.inputs import Truncation, cut_ids, first_ids
+from corral.gateway.api.fields.inputs import Truncation, cut_input, cut_text, read_ids
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Body, Int
@@ -19,9 +19,10 @@ from corral.gateway.http.replies import sized_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.output.stream import Usage
 from corral.gateway.prompt.model import Model
-from corral.model.encoder import Purpose
+from corral.model.encoder import Frame, Purpose
 from corral.model.pairs import Pair, cut_longest_first
-from corral.model.tokenizer import count_shared
+from corral.model.tokenizer import count_shared, joined
+from corral.protocol.profile import Side
 from corral.protocol.wire import Output, Submit
 from corral.settings import Limits
 
@@ -43,7 +44,6 @@ class Document(Body):
 
 class RerankRequest(Truncation):
     refused = {
-        **Truncation.refused,
         "activation": (True,),
         "instruction": ("",),
         "max_chunks_per_doc": (1,),
@@ -129,47 +129,55 @@ def _plain_pairs(body: RerankRequest, pool: Pool, purpose: Purpose, limits: Limi
     """Join the query to each document with the tokenizer's separators, cut as far as allowed."""
     encoder, form = pool.model.encoder, pool.model.tokenizer.pair_format
     special = form.special_tokens
+    side = body.side(pool.model)
     room = body.room(pool.context_length, special)
     parts = encoder.text_parts(purpose.prompt + body.query)
-    query = pool.gather(parts, "query") if room is None else first_ids(parts, _LONGEST_QUERY)
+    query = pool.gather(parts, "query") if room is None else read_ids(parts, _LONGEST_QUERY, side)
 
     def fit(index: int) -> _Fitted:
         parts, most = encoder.text_parts(body.text(index)), body.max_tokens_per_doc
         if room is not None:
-            ids = first_ids(parts, min(most or _LONGEST_QUERY, max(room, len(query))))
+            ids = read_ids(parts, min(most or _LONGEST_QUERY, max(room, len(query))), side)
             query_tokens, kept = cut_longest_first(len(query), len(ids), room)
-            return _Fitted(ids[:kept], query_tokens)
+            return _Fitted(cut_text(ids, kept, side), query_tokens)
         left, param = pool.context_length - special - len(query), f"documents[{index}]"
         if left < 1:
             raise _too_long(pool, "query", len(query) + special, "truncate_prompt_tokens")
-        ids = first_ids(parts, min(most, left)) if most else pool.gather(parts, param)
+        ids = read_ids(parts, min(most, left), side) if most else pool.gather(parts, param)
         if len(ids) > left:
             raise _too_long(pool, param, len(query) + len(ids) + special, "max_tokens_per_doc")
         return _Fitted(ids, len(query))
 
     fitted = list(map(fit, range(len(body.documents))))
     tokens = sum(each.query_tokens + len(each.ids) + special for each in fitted)
-    return tokens, (form.join(query[: each.query_tokens], each.ids) for each in fitted)
+    pairs = (form.join(cut_text(query, each.query_tokens, side), each.ids) for each in fitted)
+    return tokens, pairs
 
 
 def _templated_pairs(body: RerankRequest, pool: Pool, purpose: Purpose, limits: Limits) -> Pairs:
     """Write the query and each document into the model's template, cut as far as allowed."""
     encoder, context = pool.model.encoder, pool.context_length
     frame = encoder.frame(purpose, limits)
+    kept = encoder.kept_frame(purpose, limits)
+    side = body.side(pool.model)
     room = body.room(context, len(frame))
     most = context if room is None else room + len(frame)
     alone = encoder.parts([body.query, ""], purpose, limits)
-    query = pool.gather(alone, "query") if room is None else first_ids(alone, most)
+    query = pool.gather(alone, "query") if room is None else read_ids(alone, most, "right")
     if room is None and len(query) >= context:
         raise _too_long(pool, "query", len(query), "truncate_prompt_tokens")
+    if room is None and body.max_tokens_per_doc:
+        # Only the document may be cut, so all that stands before it stays.
+        filled = joined(encoder.parts([body.query, "0"], purpose, limits))
+        kept = Frame(query[: count_shared(query, filled)], kept.after)
 
     def fit(index: int) -> _Fitted:
         text, param = body.text(index), f"documents[{index}]"
-        if body.max_tokens_per_doc:
-            text = _first_tokens(pool.model, text, body.max_tokens_per_doc)
+        if body.max_tokens_per_doc and body.max_tokens_per_doc < context:
+            text = _cut_document(pool.model, text, body.max_tokens_per_doc, side)
         parts = encoder.parts([body.query, text], purpose, limits)
         may_cut = room is not None or body.max_tokens_per_doc
-        ids = cut_ids(parts, most, frame.after) if may_cut else pool.gather(parts, param)
+        ids = cut_input(parts, most, kept, side) if may_cut else pool.gather(parts, param)
         if len(ids) > context:
             raise _too_long(pool, param, len(ids), "max_tokens_per_doc")
         shared = count_shared(query, ids)  # So that a long query is held only once.
@@ -181,11 +189,12 @@ def _templated_pairs(body: RerankRequest, pool: Pool, purpose: Purpose, limits: 
     return tokens, (Pair(ids, len(ids)) for ids in inputs)
 
 
-def _first_tokens(model: Model, text: str, count: int) -> str:
-    ids = first_ids(model.encoder.text_parts(text), count + 1)
+def _cut_document(model: Model, text: str, count: int, side: Side) -> str:
+    ids = read_ids(model.encoder.text_parts(text), count + 1, side)
     if len(ids) <= count:
         return text
-    kept = b"".join(map(model.tokenizer.bytes_of, ids[:count])).decode(errors="ignore")
+    ids = cut_text(ids, count, side)
+    kept = b"".join(map(model.tokenizer.bytes_of, ids)).decode(errors="ignore")
     return kept.removeprefix(" ") if model.tokenizer.drops_leading_space else kept
 
 

@@ -16,7 +16,7 @@ from corral.gateway.api.fields.inputs import (
     Inputs,
     PurposeFields,
     Truncation,
-    cut_ids,
+    cut_input,
     each_input,
     longest_input,
 )
@@ -34,7 +34,7 @@ router = new_router("OpenAI")
 
 
 class EmbeddingRequest(Truncation, PurposeFields):
-    refused = {**Truncation.refused, "normalize": ()}
+    refused = {"normalize": ()}
 
     model: str | None = None
     input: Inputs
@@ -101,6 +101,7 @@ def _submits(
     """Yield a submit for each text or list of token ids."""
     encoder = pool.model.encoder
     frame = encoder.frame(purpose, limits)
+    kept = encoder.kept_frame(purpose, limits)
     prompt_length = encoder.prompt_length(purpose)
     longest = longest_input(pool, purpose)
     room = body.room(longest, len(frame))
@@ -135,7 +136,7 @@ def _submits(
         if room is None:
             ids = pool.gather(parts, param)
         else:
-            ids = cut_ids(parts, room + len(frame), frame.after)
+            ids = cut_input(parts, room + len(frame), kept, body.side(pool.model))
         if len(ids) > longest:
             raise ContextLengthExceeded(
                 f"{param} has {len(ids)} tokens; the maximum context length of {pool.name} "

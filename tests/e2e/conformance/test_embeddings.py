@@ -102,7 +102,7 @@ def test_a_long_input_is_cut_as_sentence_transformers_cuts_it_if_asked(embedder)
     )
     ids = embedder.ok(PATH, input=[101, *[11] * 999, 102], truncate_prompt_tokens=5000)
     assert ids["usage"]["prompt_tokens"] == 256
-    for fields in [{"truncate_prompt_tokens": 2}, {"truncation_side": "left"}]:
+    for fields in [{"truncate_prompt_tokens": 2}, {"truncation_side": "middle"}]:
         assert embedder.refusal(PATH, input="pear", **fields)["param"] in fields
 
 
