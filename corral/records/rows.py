@@ -9,6 +9,7 @@ from corral.errors import quote
 from corral.records.columns import FreeNames, matching_columns
 from corral.records.header import is_number
 from corral.records.record import Record, RecordError, make_record, standard_name
+from corral.records.units import is_units_row
 
 Row = tuple[int, list[str]]
 """The number of its first line, and its cells."""
@@ -91,7 +92,7 @@ def _kept_columns(header: list[str], rows: list[Row]) -> dict[int, str]:
 
 def _check_first_and_last(rows: list[Row], records: list[Record]) -> None:
     """Refuse a row that would go to a model, although it may only be about the other rows."""
-    if not records[0].is_blank and _is_units(rows[0][1], rows[1:]):
+    if not records[0].is_blank and is_units_row(rows[0][1], [cells for _, cells in rows[1:]]):
         raise RecordError.at(
             records[0].line,
             "this looks like a row of units. Delete it, or if it is a record, move it down.",
@@ -101,21 +102,6 @@ def _check_first_and_last(rows: list[Row], records: list[Record]) -> None:
             records[-1].line,
             "this looks like a row of totals. Delete it, or if it is a record, move it up.",
         )
-
-
-def _is_units(cells: list[str], below: list[Row]) -> bool:
-    """Return whether a row has nothing but words above columns of numbers."""
-    if len(cells) == 1 or len(below) == 1:
-        return False
-    for index, cell in enumerate(cells):
-        if cell and (is_number(cell) or not _has_numbers(below, index)):
-            return False
-    return not all(cells)
-
-
-def _has_numbers(rows: list[Row], index: int) -> bool:
-    values = [cells[index] for _, cells in rows if cells[index]]
-    return bool(values) and all(map(is_number, values))
 
 
 def _is_totals(cells: list[str]) -> bool:

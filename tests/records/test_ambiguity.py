@@ -93,6 +93,40 @@ seed_examples:
     assert chats("a.yaml", text) == [[asked, assistant("C#")], [asked, assistant("null")]]
 
 
+PRICES = "text,price,weight\n{}\nTea,3,0.5\nRye bread,4.50,1\n"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *("name,EUR,kg", "name,EUR,", "-,-,-", "(free text),Taler,Lot", "Name,Taler,Lot"),
+        *("Product,€/kg,-", "Ware,[Taler],[Lot]", "short title,in USD,grams", "item,-,m²"),
+        "name of the product,EUR,kg",
+    ],
+)
+@pytest.mark.parametrize("columns", [None, ["text"], ["price", "text"]])
+def test_a_row_of_units_under_every_column_is_named(row, columns):
+    with pytest.raises(RecordError, match="line 2: this looks like a row of units"):
+        read_records("a.csv", PRICES.format(row).encode(), columns=columns)
+
+
+def test_a_known_unit_is_told_above_one_record():
+    with pytest.raises(RecordError, match="line 2: this looks like a row of units"):
+        read_records("a.csv", b"text,price\nname,EUR\nTea,3\n")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *("Water,free,n/a", "Salt,-,-", "Oats,,unknown", "Ann,A,B", "name,2,kg", "name,,"),
+        *("Japan's money?,JPY,none", "Name the unit of mass,none,kg"),
+    ],
+)
+def test_a_first_record_with_words_above_numbers_is_kept(row):
+    records = read_records("a.csv", PRICES.format(row).encode())
+    assert [record.text for record in records] == [row.split(",")[0], "Tea", "Rye bread"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
