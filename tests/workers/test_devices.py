@@ -4,14 +4,16 @@ import asyncio
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from corral.errors import SetupError
 from corral.protocol.wire import Submit
 from corral.settings import EngineSettings, WorkerSettings
 from corral.workers.engines.device import Card, choose_embedding_dtype
+from corral.workers.engines.hf import pooling
 from corral.workers.engines.hf.attention.interface import KVCache
 from corral.workers.engines.hf.attention.torch_backend import TorchBackend
+from corral.workers.engines.hf.models import loading
 from corral.workers.engines.hf.models.paths import Path
 from corral.workers.engines.hf.models.stock import stock_decoder
 from corral.workers.engines.hf.models.trial import Trial
@@ -28,6 +30,7 @@ from corral.workers.engines.hf.runner.packed import PackedRunner
 from tests.support import models
 from tests.support.devices import CUDA
 from tests.support.hf_engine import run, start
+from tests.workers.test_rerankers import make_reranker
 
 CPU = torch.device("cpu")
 
@@ -133,6 +136,32 @@ def test_embeddings_are_in_float16_only_if_so_stored(capability, stored, chosen,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_embedding_dtype("auto", torch.device("cuda"), stored) == chosen
     assert choose_embedding_dtype("float16", torch.device("cuda"), stored) == torch.float16
+
+
+@pytest.mark.parametrize("kind", ["generation", "embedding", "rerank"])
+def test_weights_go_straight_to_their_device(kind, tmp_path, monkeypatch):
+    folder = make_reranker(tmp_path, "qwen3") if kind == "rerank" else None
+    folder = folder or models.make_offline(tmp_path, "llama")
+    if kind == "embedding":
+        models.edit_json(folder / "config.json", architectures=["LlamaModel"])
+    checkpoint = models.checkpoint(folder)
+    load, devices = PreTrainedModel.from_pretrained.__func__, set()
+
+    def noting_devices(*arguments, **options):
+        loaded = load(*arguments, **options)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        devices.update(each.device.type for each in model.parameters())
+        return loaded
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(noting_devices))
+    for module in loading, pooling:
+        monkeypatch.setattr(module, "choose_device", lambda asked: torch.device("meta"))
+    settings = WorkerSettings(engine=EngineSettings(dtype="float32"))
+    if kind == "generation":
+        loading.ModelLoader(checkpoint, settings).load()
+    else:
+        PoolingEngine(checkpoint, models.profile(folder), settings)._load()
+    assert devices == {"meta"}
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

@@ -150,11 +150,12 @@ class PoolingEngine:
             missing = self._missing_weights(checked)
             model: Any = (CrossEncoder if self._reranks else SentenceTransformer)(
                 str(checkpoint.folder),
-                device=str(device),
                 trust_remote_code=self._trust,
                 config_kwargs=overrides,
                 model_kwargs={
                     "dtype": choose_embedding_dtype(engine.dtype, device, checked.dtype),
+                    # With `device`, all weights would pass through main memory first.
+                    "device_map": {"": device},
                     **_NO_FOREIGN_CODE,
                 },
             ).eval()
