@@ -113,6 +113,7 @@ def worker(
     """Run one model for a controller's gateways."""
     from corral.model.profile_builder import block_torch_import
     from corral.model.reading import read_model
+    from corral.model.tokenizer import keeping_tokenizers
     from corral.runtime.server import listen_for_cluster
     from corral.workers.engines.selection import check_installed, create_engine
     from corral.workers.sentinel import Sentinel
@@ -131,9 +132,10 @@ def worker(
     listener = listen_for_cluster(port or urlsplit(url).port or 0, server)
     tell_parent("url", url or listener.url)
     log.info("Reading %s", model)
-    files = read_model(model, settings.profile)
-    profile, adapters = files.served_profile(settings), files.adapters(settings)
-    engine = create_engine(files.checkpoint, profile, settings)
+    with keeping_tokenizers():
+        files = read_model(model, settings.profile)
+        profile, adapters = files.served_profile(settings), files.adapters(settings)
+        engine = create_engine(files.checkpoint, profile, settings)
 
     async def run() -> None:
         beating = asyncio.create_task(sentinel.run())

@@ -1,5 +1,6 @@
 """Turns text into token ids and ids into bytes, and controls what may become a control token."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -9,6 +10,7 @@ import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
@@ -163,6 +165,7 @@ class Tokenizer:
 
 
 _in_use = weakref.WeakValueDictionary[bytes, Tokenizer]()
+_kept = ContextVar[list[Tokenizer]]("kept")
 
 
 def load_tokenizer(definition: str) -> Tokenizer:
@@ -170,7 +173,18 @@ def load_tokenizer(definition: str) -> Tokenizer:
     key = hashlib.sha256(definition.encode()).digest()
     if (tokenizer := _in_use.get(key)) is None:
         tokenizer = _in_use[key] = Tokenizer(definition)
+    _kept.get([]).append(tokenizer)
     return tokenizer
+
+
+@contextlib.contextmanager
+def keeping_tokenizers() -> Iterator[None]:
+    """Keep the tokenizers that are loaded in the block until it ends, so none is built twice."""
+    token = _kept.set([])
+    try:
+        yield
+    finally:
+        _kept.reset(token)
 
 
 def joined(parts: Iterable[list[int]]) -> list[int]:

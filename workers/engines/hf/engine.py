@@ -8,6 +8,7 @@ from corral.errors import InvalidRequest
 from corral.model.adapters import open_adapter, parse_pairs
 from corral.model.checkpoint import Checkpoint
 from corral.model.lora import AdapterError
+from corral.model.tokenizer import load_tokenizer
 from corral.protocol.features import STANDARD_FEATURES
 from corral.protocol.profile import Profile
 from corral.protocol.wire import Adapter, Load, Output, Submit
@@ -40,6 +41,8 @@ class HfEngine:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
         self._checkpoint = checkpoint
         self._profile = profile
+        self._tokenizer = load_tokenizer(profile.tokenizer)
+        """Held from when the profile was read, for the grammars."""
         self._settings = settings
         self._options = HfOptions.parse(settings.engine.engine_arg)
         self.context_length = choose_context(profile, settings.engine.max_context)

@@ -2,6 +2,8 @@
 
 import importlib.util
 import logging
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from corral.workers.engines.hf.native.path import native_path
 from corral.workers.engines.hf.options import HfOptions
 
 log = logging.getLogger(__name__)
+
+# Each holds a projection's weights twice while it works.
+_MOST_PACKING_THREADS = 4
 
 
 def check_options(options: HfOptions, device: torch.device, quantize: str | None) -> None:
@@ -57,22 +62,39 @@ def prepare_model(
     whole = WholeLayers(embedding, head_target, trial.dtype, is_invariant=is_invariant)
     layers = AdaptedLayers(targets, whole, trial.dtype, trial.device, is_invariant=is_invariant)
     linears.clear()  # Or the layers that projections replace would not be freed.
-    _pack(projections, path.make_kernel if path else plain_kernel, quantize, head)
+    _pack(projections, path.make_kernel if path else plain_kernel, quantize, head, trial.device)
     if path and options.batch_invariant and (problem := problem_with_invariance(path, trial)):
         raise _no_invariance(problem)
     return trial, path, layers
 
 
 def _pack(
-    projections: list[Projection], make_kernel: MakeKernel, quantize: str | None, head: Any
+    projections: list[Projection],
+    make_kernel: MakeKernel,
+    quantize: str | None,
+    head: Any,
+    device: torch.device,
 ) -> None:
     # The output layer is not quantized, because rounding costs most there.
     rounded = [each for each in projections if quantize and head not in each.originals]
     if quantize and not rounded:
         raise SetupError("--quantize cannot replace this model's layers. Leave it out.")
-    for projection in projections:
+
+    @torch.no_grad()
+    def pack(projection: Projection) -> None:
         projection.pack(int8_kernel if projection in rounded else make_kernel)
-        torch.cuda.empty_cache()  # Or a GPU would hold the joined weights twice for a while.
+
+    if device.type != "cpu":
+        for projection in projections:
+            pack(projection)
+            torch.cuda.empty_cache()  # Or a GPU would hold the joined weights twice for a while.
+        return
+    # torch lays out a weight on one core, and that is half of a load. The outer filter of warnings
+    # is the one that is restored, however the kernels' own filters interleave.
+    threads = min(torch.get_num_threads(), _MOST_PACKING_THREADS)
+    pool = ThreadPoolExecutor(threads, initializer=torch.init_num_threads)
+    with warnings.catch_warnings(action="ignore"), pool:
+        list(pool.map(pack, projections))
 
 
 def _choose_path(model: Any, trial: Trial, options: HfOptions) -> Path:
