@@ -59,6 +59,7 @@ bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral agai
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.burst
+	$(BIN)/python -m benchmarks.waking
 
 gpu-check: $(if $(filter $(GPU)/%,$(GPU_PYTHON)),$(VENV)/gpu.stamp)  ## The GPU tests and benchmark, on random weights
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device. Check that the driver is new enough for it.")'

@@ -298,6 +298,8 @@ class ClusterFile(_Section):
     database: DatabaseUrl | None = None
     max_memory: Memory | None = None
     """Only `corral serve` uses it."""
+    standby: bool = True
+    """Whether `corral serve` keeps a process ready for the models on demand."""
     models: Annotated[list[ModelSection], Field(min_length=1), AfterValidator(_check_names)]
     sign_in: SignIn = SignIn()
     teams: dict[TeamName, Team] = {}

@@ -22,6 +22,7 @@ from corral.cli import (
     key,
     roles,
     serve,
+    standby,
     status,
     ui,
     usage,
@@ -59,7 +60,7 @@ register(
     cluster.scale,
     cluster.down,
 )
-register(app, describe.describe, hidden=True)
+register(app, describe.describe, standby.standby, hidden=True)
 
 
 def _print_version(is_asked: bool) -> None:

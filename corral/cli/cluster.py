@@ -52,6 +52,8 @@ def up(
     cluster = read_cluster_file(file)
     if cluster.max_memory or cluster.controller.model_fields_set & {"host", "port"}:
         log.warning("Only `corral serve` uses max_memory, controller.host and controller.port")
+    if cluster.standby and "standby" in cluster.model_fields_set:
+        log.warning("Only `corral serve` uses standby. On Ray, every worker starts cold")
     if os.environ.get("CORRAL_DATABASE") and not cluster.database:
         cluster.database = "env:CORRAL_DATABASE"
     if cluster.gateway.replicas > 1 and (cluster.database or "").startswith("sqlite:"):

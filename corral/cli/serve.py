@@ -46,6 +46,9 @@ def serve(
     max_memory: Annotated[
         str | None, typer.Option(help="Main memory for all workers, as in 24GB. Default: all.")
     ] = None,
+    no_standby: Annotated[
+        bool, typer.Option("--no-standby", help="Keep no process ready for models on demand.")
+    ] = False,
     controller_host: Annotated[
         str, typer.Option(help="The address at which further workers join.")
     ] = "127.0.0.1",

@@ -1,7 +1,7 @@
 """Starts `corral` processes that cannot outlive their parent.
 
 A child's standard input is a socket to its parent. It closes when the parent ends, however it does,
-and the child tells the parent a few things through it.
+and the two tell each other a few things through it.
 """
 
 import asyncio
@@ -13,16 +13,21 @@ import socket
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Literal
+from concurrent.futures import Future
+from typing import Literal, NoReturn
 
 from corral.runtime.waiting import wait_at_most
 
 _FOLLOW_VARIABLE = "CORRAL_FOLLOW_PARENT"
 _MAX_TOLD_CHARS = 2000
+_CORRAL = (sys.executable, "-P", "-m", "corral")
 
-Topic = Literal["url", "error"]
+Topic = Literal["url", "error", "standby"]
 
 _has_parent = threading.Event()
+
+next_command = Future[tuple[list[str], dict[str, str]]]()
+"""In a child, the arguments and further variables from its parent's `send_command`."""
 
 
 class Child:
@@ -52,7 +57,8 @@ class Child:
         ours.setblocking(False)
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "corral", *arguments),
+                *_CORRAL,
+                *arguments,
                 stdin=theirs.fileno(),
                 stdout=stdout,
                 stderr=stderr,
@@ -76,6 +82,12 @@ class Child:
         self._receive()
         messages = dict(map(json.loads, self._received.split(b"\n")[:-1]))
         return messages.get(topic)
+
+    async def send_command(self, arguments: list[str], env: Mapping[str, str]) -> None:
+        """Give the child the `next_command` that it waits for."""
+        line = json.dumps([arguments, dict(env)]) + "\n"
+        with contextlib.suppress(ConnectionError):  # It has ended, which its exit code shows.
+            await asyncio.get_running_loop().sock_sendall(self._channel, line.encode())
 
     def terminate(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -103,13 +115,24 @@ def exit_with_parent() -> None:
     """If this process is a `Child`, make it end when its parent does."""
 
     def wait() -> None:
-        with contextlib.suppress(ConnectionResetError):  # The parent left something unread.
-            os.read(sys.stdin.fileno(), 1)
+        # Not `sys.stdin` itself, whose lock a fork would inherit as taken.
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False) as channel,
+            contextlib.suppress(ConnectionResetError),  # The parent left something unread.
+        ):
+            for line in channel:
+                if line.endswith(b"\n"):  # Or the parent ended as it wrote.
+                    next_command.set_result(tuple(json.loads(line)))
         os.killpg(0, signal.SIGKILL)
 
     if os.environ.pop(_FOLLOW_VARIABLE, None):
         _has_parent.set()
         threading.Thread(target=wait, daemon=True).start()
+
+
+def start_afresh(arguments: list[str]) -> NoReturn:
+    """Replace this child with a new interpreter, which is the same `Child` to its parent."""
+    os.execve(sys.executable, [*_CORRAL, *arguments], {**os.environ, _FOLLOW_VARIABLE: "1"})
 
 
 def tell_parent(topic: Topic, text: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from corral.model.config import stated_text_config
 from corral.model.weights import find_weights
 from corral.settings import WEIGHTLESS_ENGINES, WorkerSettings
 from corral.workers.engines.base import parse_engine_args
+from corral.workers.preloading import Part
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,29 @@ class WorkerSpec:
 
 
 @dataclass(frozen=True)
+class Imports:
+    """What a process can import before it knows which worker it is to be."""
+
+    parts: frozenset[Part]
+    trust_remote_code: bool
+    """Whether transformers may fetch kernels, which is settled as it is imported."""
+
+    @classmethod
+    def covering(cls, workers: Iterable["Imports"]) -> "Imports | None":
+        """Return what suits all of these, or if only some trust remote code, all the others."""
+        workers = list(workers)
+        suited = [each for each in workers if not each.trust_remote_code] or workers
+        if not suited:
+            return None
+        parts = frozenset(part for each in suited for part in each.parts)
+        return cls(parts, suited[0].trust_remote_code)
+
+    def suit(self, worker: "Imports | None") -> bool:
+        """Return whether a process with these can become a worker, which imports what it lacks."""
+        return worker is not None and worker.trust_remote_code == self.trust_remote_code
+
+
+@dataclass(frozen=True)
 class Launch:
     """How one worker is started, the first time and at every restart.
 
@@ -55,6 +80,8 @@ class Launch:
     """An estimate of the main memory that it needs."""
     threads: int | None = field(default=None, compare=False)
     """Its part of the cores, unless its settings name a number."""
+    imports: Imports | None = field(default=None, compare=False)
+    """None if it cannot start from the standby process."""
 
     @property
     def is_remote(self) -> bool:

@@ -9,10 +9,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol
 
+import psutil
+
 from corral.deploy.local.launch import Launch
 from corral.deploy.local.placement import Gpu
 from corral.deploy.sections import USABLE_GPU_MEMORY
 from corral.gateway.fleet.link import Link
+from corral.runtime.child import Child
 from corral.runtime.memory import available_bytes
 
 log = logging.getLogger(__name__)
@@ -57,6 +60,8 @@ class Machine:
         self.tasks = tasks
         self.links = links
         self.max_memory: int | None = None
+        self.spare: Child | None = None
+        """An idle process, which gives up its memory to any worker that needs it."""
         self._residents: list[Resident] = []
         self._waiting: list[Resident] = []
         self._loading_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -64,6 +69,10 @@ class Machine:
     def holds(self, launches: Sequence[Launch]) -> bool:
         """Return whether these workers fit beside all that are not about to make room."""
         return not self._lacking(launches, [w for w in self._residents if not _can_go(w)])
+
+    def can_spare(self, size: int) -> bool:
+        """Return whether so much main memory is left over by the workers that are admitted."""
+        return self._fits(size, self._residents)
 
     @contextlib.asynccontextmanager
     async def room_for(self, worker: Resident) -> AsyncIterator[None]:
@@ -152,13 +161,27 @@ class Machine:
             if sum(each.gpu_share or USABLE_GPU_MEMORY for each in together if gpu in each.gpus)
             > USABLE_GPU_MEMORY + 1e-9
         }
-        held = {id(each): each.resident_bytes() for each in self._residents}
-        # One that is still loading will grow to its estimate.
-        needed = sum(max(each.launch.memory_bytes, held[id(each)]) for each in beside)
-        needed += sum(launch.memory_bytes for launch in launches)
-        if needed > min(available_bytes() + sum(held.values()), self.max_memory or needed):
+        if not self._fits(sum(launch.memory_bytes for launch in launches), beside):
             lacking.add(None)
         return lacking
+
+    def _fits(self, size: int, beside: list[Resident]) -> bool:
+        """Return whether main memory holds so many more bytes, if only `beside` stay."""
+        held = {id(each): each.resident_bytes() for each in self._residents}
+        # One that is still loading will grow to its estimate.
+        needed = size + sum(max(each.launch.memory_bytes, held[id(each)]) for each in beside)
+        present = available_bytes() + sum(held.values()) + resident_bytes(self.spare)
+        return needed <= min(present, self.max_memory or needed)
+
+
+def resident_bytes(child: Child | None) -> int:
+    """Return the main memory that a process and its descendants hold now."""
+    with contextlib.suppress(psutil.Error):
+        if child:
+            process = psutil.Process(child.process.pid)
+            family = [process, *process.children(recursive=True)]
+            return sum(each.memory_info().rss for each in family)
+    return 0
 
 
 def _can_go(worker: Resident) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from corral.deploy.declarations import Declaration
-from corral.deploy.local.launch import WorkerSpec, plan_launches
+from corral.deploy.local.launch import Imports, Launch, WorkerSpec, plan_launches
 from corral.deploy.local.replicas import ModelPlan
 from corral.deploy.scaling import must_fit
 from corral.deploy.sections import ModelSection
@@ -16,6 +16,7 @@ from corral.runtime.waiting import gather_or_cancel
 from corral.secret_values import secret_value
 from corral.settings import (
     REMOTE_KEY_VARIABLE,
+    WEIGHTLESS_ENGINES,
     AdapterSettings,
     EngineSettings,
     WorkerSettings,
@@ -27,6 +28,7 @@ from corral.settings import (
 from corral.workers.engines.hf.options import HfOptions
 from corral.workers.engines.remote.options import read_options
 from corral.workers.engines.selection import check_installed, is_installed
+from corral.workers.preloading import Part
 
 # A remote engine loads nothing, so these flags of the command are not for it.
 _OF_LOADING = {
@@ -67,10 +69,10 @@ class Planner:
         specs = [spec for _, spec, _ in models]
         may_change = self.is_file or bool(max_memory)
         launches = await asyncio.to_thread(plan_launches, specs, may_change=may_change)
-        plans = [
-            ModelPlan(section.name[0], own, section.scaling, declaration)
-            for (section, _, declaration), own in zip(models, launches, strict=True)
-        ]
+        plans = []
+        for (section, _, declaration), own in zip(models, launches, strict=True):
+            own = [replace(each, imports=_imports(each, declaration)) for each in own]
+            plans.append(ModelPlan(section.name[0], own, section.scaling, declaration))
         _check_memory(plans, max_memory)
         return plans, left_out
 
@@ -130,6 +132,21 @@ async def _declaration(
     if earlier and not earlier.is_outdated(arguments):
         return earlier
     return await Declaration.read(arguments, {})
+
+
+def _imports(launch: Launch, declaration: Declaration | None) -> Imports | None:
+    """Return what can be imported ahead for a worker. One without weights must not hold torch."""
+    engine = launch.settings.engine.engine
+    if not declaration or engine in WEIGHTLESS_ENGINES:
+        return None
+    part: Part
+    if engine == "vllm" or (engine == "auto" and launch.gpus and is_installed("vllm")):
+        part = "torch"
+    elif declaration.description.profile.kind == "generation":
+        part = "generation"
+    else:
+        part = "pooling"
+    return Imports(frozenset([part]), launch.settings.profile.trust_remote_code)
 
 
 def _check_memory(plans: list[ModelPlan], limit: int | None) -> None:

@@ -5,10 +5,9 @@ import contextlib
 import time
 from typing import Literal
 
-import psutil
-
 from corral.deploy.local.launch import Launch
-from corral.deploy.local.machine import Machine
+from corral.deploy.local.machine import Machine, resident_bytes
+from corral.deploy.local.standby import Standby
 from corral.errors import SetupError
 from corral.gateway.fleet.link import Link
 from corral.runtime.child import Child
@@ -40,7 +39,13 @@ class WorkerProcess:
     """Starts a worker as soon as the machine has room for it. It is not restarted."""
 
     def __init__(
-        self, launch: Launch, flags: list[str], machine: Machine, *, is_optional: bool
+        self,
+        launch: Launch,
+        flags: list[str],
+        machine: Machine,
+        standby: Standby,
+        *,
+        is_optional: bool,
     ) -> None:
         self.launch = launch
         self.is_optional = is_optional
@@ -54,6 +59,7 @@ class WorkerProcess:
         """How it ended, if that was after it was ready and nobody had stopped it."""
         self._flags = flags
         self._machine = machine
+        self._standby = standby
         self._child: Child | None = None
         self._task = machine.tasks.create_task(self._run())
 
@@ -75,12 +81,7 @@ class WorkerProcess:
 
     def resident_bytes(self) -> int:
         """Return the main memory that it and its engine's processes hold now."""
-        with contextlib.suppress(psutil.Error):
-            if self._child:
-                process = psutil.Process(self._child.process.pid)
-                family = [process, *process.children(recursive=True)]
-                return sum(each.memory_info().rss for each in family)
-        return 0
+        return resident_bytes(self._child)
 
     def stop(self) -> None:
         """Let it finish its running answers and exit. One that is not ready yet ends at once."""
@@ -96,7 +97,7 @@ class WorkerProcess:
         try:
             async with self._machine.room_for(self), contextlib.AsyncExitStack() as turn:
                 await turn.enter_async_context(self._machine.turn_to_load(self.launch))
-                child = self._child = await Child.start(["worker", *flags], self.launch.env)
+                child = self._child = await self._standby.start_worker(self, ["worker", *flags])
                 try:
                     # One that fails to load keeps its turn until its engine has been killed too.
                     await self._become_ready(child)

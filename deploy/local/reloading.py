@@ -130,6 +130,9 @@ class Reloader:
             log.error("%s", error)
         may_fail = [model.name[0] for model in cluster.models if model in optional]
         await supervisor.apply(plans, limit, may_fail)
+        has_standby = cluster.standby and not self._flags.get("no_standby")
+        on_demand = [plan for plan in plans if has_standby and not plan.scaling.min]
+        supervisor.standby.prepare_for(plan.launches[0] for plan in on_demand)
         self._cluster = cluster
         self._left_out = left_out
         self._retry_at = time.monotonic() + _RETRY_SECONDS if left_out else math.inf

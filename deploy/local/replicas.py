@@ -9,6 +9,7 @@ from corral.deploy.declarations import Declaration, Declarer
 from corral.deploy.local.launch import Launch
 from corral.deploy.local.machine import Machine
 from corral.deploy.local.process import LoadFailed, WorkerProcess
+from corral.deploy.local.standby import Standby
 from corral.deploy.scaling import Autoscaler
 from corral.deploy.sections import Autoscaling
 
@@ -38,7 +39,13 @@ class ReplicaSet:
     """The workers of one version of a model. They start at once, and then follow `adjust`."""
 
     def __init__(
-        self, plan: ModelPlan, count: int, generation: int, flags: list[str], machine: Machine
+        self,
+        plan: ModelPlan,
+        count: int,
+        generation: int,
+        flags: list[str],
+        machine: Machine,
+        standby: Standby,
     ) -> None:
         self.plan = plan
         self.generation = generation
@@ -48,6 +55,7 @@ class ReplicaSet:
         """Why one of its first workers failed, until any worker is ready."""
         self._flags = flags
         self._machine = machine
+        self._standby = standby
         self._workers: dict[int, WorkerProcess] = {}
         """By the index of their launch. Those that are stopping are no longer here."""
         self._autoscaler = Autoscaler()
@@ -129,6 +137,7 @@ class ReplicaSet:
                     replace(launch, settings=settings),
                     self._flags,
                     self._machine,
+                    self._standby,
                     is_optional=index >= plan.scaling.min,
                 )
 

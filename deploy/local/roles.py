@@ -78,6 +78,7 @@ class LocalFleet:
                     supervisor = Supervisor(machine, declarer, flags, generation)
                     group.create_task(declarer.run())
                     group.create_task(supervisor.run())
+                    group.create_task(supervisor.standby.run())
                     group.create_task(manage(supervisor))
                     async with contextlib.AsyncExitStack() as stack:
                         await self._start_gateway(stack, controller, stop)

@@ -8,6 +8,7 @@ from corral.deploy.declarations import Declarer
 from corral.deploy.local.machine import Machine
 from corral.deploy.local.process import REMOTE_WAIT_SECONDS, LoadFailed
 from corral.deploy.local.replicas import ModelPlan, ReplicaSet
+from corral.deploy.local.standby import Standby
 from corral.errors import SetupError
 from corral.runtime.waiting import gather_or_cancel, wait_at_most
 
@@ -34,6 +35,7 @@ class Supervisor:
     ) -> None:
         self._machine = machine
         self.declarer = declarer
+        self.standby = Standby(machine)
         self._flags = flags
         self._next_generation = generation
         self._sets: dict[str, ReplicaSet] = {}
@@ -120,7 +122,7 @@ class Supervisor:
     def _start(self, plans: list[tuple[ModelPlan, int]]) -> dict[str, ReplicaSet]:
         generation, self._next_generation = self._next_generation, self._next_generation + 1
         return {
-            plan.name: ReplicaSet(plan, count, generation, self._flags, self._machine)
+            plan.name: ReplicaSet(plan, count, generation, self._flags, self._machine, self.standby)
             for plan, count in plans
         }
 

@@ -1,6 +1,7 @@
 """What `corral serve` makes of its flags and of a cluster file, before it starts any worker."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -9,6 +10,7 @@ import yaml
 from corral.cli import app
 from corral.deploy import declarations
 from corral.deploy.cluster_file import read_cluster_file
+from corral.deploy.local.launch import Imports
 from corral.deploy.local.plans import Planner
 from corral.deploy.serve_config import applications
 from corral.errors import SetupError
@@ -23,6 +25,8 @@ def plan(tmp_path, monkeypatch):
 
     async def describe(arguments, env):
         plan.reads += 1
+        kind = "embedding" if arguments[-1].endswith("embedder") else "generation"
+        return SimpleNamespace(profile=SimpleNamespace(kind=kind))
 
     def plan(*sections, running=(), **flags):
         (tmp_path / "fleet.yaml").write_text(yaml.safe_dump({"models": list(sections)}))
@@ -43,6 +47,19 @@ def test_flags_fill_in_what_a_model_leaves_out_but_a_remote_engine_gets_none_for
     assert first.threads and not remote.threads
     assert remote.settings.engine == EngineSettings("remote", REMOTE["remote_url"])
     assert "--threads=2" not in applications(plan.cluster)[2]["args"]["flags"]
+
+
+def test_the_standby_process_imports_what_the_models_need_and_trusts_only_if_all_do(plan):
+    def imports(*sections):
+        each = [each.launches[0].imports for each in plan(*sections)]
+        return Imports.covering(filter(None, each))
+
+    chat, embedder = {"model": "./b"}, {"model": "./embedder"}
+    trusted = embedder | {"trust_remote_code": True}
+    assert imports(REMOTE, {"model": "./c", "engine": "synthetic"}) is None
+    assert imports(REMOTE, chat, embedder) == Imports({"generation", "pooling"}, False)
+    assert imports(trusted, chat) == Imports({"generation"}, False)
+    assert imports(trusted) == Imports({"pooling"}, True)
 
 
 @pytest.mark.parametrize("keys", [REMOTE | {"remote_url": "a b"}, {"engine_args": {"nope": 1}}])

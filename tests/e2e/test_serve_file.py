@@ -34,6 +34,10 @@ class Served(FleetApi):
         super().__init__(process.wait_for(r"ready at (\S+)/v1")[1], "m")
         self.process, self.path = process, path
 
+    def standbys(self):
+        family = psutil.Process(self.process.popen.pid).children()
+        return [each for each in family if "standby" in each.cmdline()]
+
     def file_errors(self):
         return self.http.get("/status").json()["file_errors"]
 
@@ -68,9 +72,44 @@ def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(tmp_path
     with served_file(tmp_path, *models_of_a_team(tmp_path)) as api:
         assert "with chat, gpt-4o, acme, zenith, embed\n" in api.process.output
         assert FleetApi(api.url, key="wrong").http.get("/v1/models").status_code == 401
+        (standby,) = wait_until(api.standbys)
         check_scaling_from_zero(api)
+        wait_until(lambda: not standby.is_running())  # It has become one of the workers.
         assert api.client.models.retrieve("acme").parent == "chat"
         assert "in the cluster file" in api.http.delete("/v1/models/acme").text
+
+
+@pytest.mark.full
+def test_the_standby_process_follows_the_file_and_ends_with_a_killed_serve(tiny, tmp_path):
+    section = {"model": str(tiny), "name": "m", "engine": "hf", "replicas": LASTING}
+    write(path := tmp_path / "fleet.yaml", [section], standby=False)
+    with Process("serve", path, "--port=0", "--no-ui", env={"TEAM_KEY": "unused"}) as process:
+        api = Served(process, path)
+        cold = api.complete("Hi", max_tokens=8).choices[0].text
+        assert not api.standbys()
+
+        api.save(section | {"name": "woken"})
+        process.wait_for(r"A process of \d+ MB stands by")
+        (first,) = api.standbys()
+        api.model = "woken"
+        assert api.complete("Hi", max_tokens=8).choices[0].text == cold
+        wait_until(lambda: len(api.standbys()) == 2)
+        (second,) = set(api.standbys()) - {first}
+
+        api.save(section | {"name": "woken", "replicas": 1})
+        wait_until(lambda: not second.is_running())
+        assert api.standbys() == [first]
+
+        api.save(section | {"name": "woken"})
+        wait_until(lambda: len(api.standbys()) == 2)
+        family = api.standbys()
+        process.popen.kill()
+        wait_until(lambda: not any(map(_is_alive, family)))
+
+
+def _is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_saving_changes_the_fleet_with_no_failed_request(tmp_path):
