@@ -17,6 +17,7 @@ from corral.cli import app
 from corral.deploy.cluster_file import read_cluster_file
 from corral.gateway.accounts.keyring import Keyring
 from corral.settings import GatewaySettings
+from harness.oidc import OidcProvider, sign_in
 from harness.processes import Process, call, free_port
 from harness.programs import ROOT
 from tests.support import models
@@ -92,9 +93,11 @@ def test_the_counting_example_runs(granite):
 @pytest.mark.full
 @pytest.mark.slow
 def test_the_walk_through_works_on_one_machine(tmp_path):
-    """Steps 2 to 7, on the synthetic engine. That cannot embed, so the `curl` is left out."""
-    first_file, further_model, _ = blocks(WALK_THROUGH, "yaml")
-    _, start, status, keys, ask, ask_further, usage, revoke, *_ = blocks(WALK_THROUGH, "bash")
+    """Steps 2 to 8, on the synthetic engine. That cannot embed, so the `curl` is left out."""
+    first_file, further_model, people, _ = blocks(WALK_THROUGH, "yaml")
+    _, start, status, keys, ask, ask_further, usage, revoke, _, costs, *_ = blocks(
+        WALK_THROUGH, "bash"
+    )
     port = free_port()
     env = {"PATH": PATH, "XDG_DATA_HOME": str(tmp_path), "CORRAL_URL": f"http://127.0.0.1:{port}"}
     env |= {"CORRAL_PORT": str(port), "CORRAL_ENGINE": "synthetic", "CORRAL_MAX_TOKENS": "2"}
@@ -119,6 +122,17 @@ def test_the_walk_through_works_on_one_machine(tmp_path):
         assert re.search(r"support +chat +1 ", shell(export, usage))
         shell(export, revoke)
     assert "search" not in (tmp_path / "keys.yaml").read_text()
+
+    with OidcProvider(env["CORRAL_URL"]) as provider:
+        people = people.replace("https://id.example.com", provider.section["issuer"])
+        (tmp_path / "team.yaml").write_text(first_file + further_model + people)
+        with Process(*serve.split()[1:], "--no-ui", env=env | provider.env, cwd=tmp_path) as server:
+            server.wait_for("is ready")
+            provider.add("lee")
+            browser, _ = sign_in(env["CORRAL_URL"], "lee")
+            body = {"model": "small", "prompt": "Hi", "max_tokens": 250}
+            browser.post("/v1/completions", json=body).raise_for_status()
+            assert re.search(r"lee@example.com +staff +1 .* 0.0001", shell(export, costs))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -155,9 +169,10 @@ def test_the_example_files_are_valid(tmp_path, monkeypatch):
 
 def test_the_files_for_newcomers_are_valid(tmp_path):
     as_in_ollama, _, as_in_litellm = blocks("migrating.md", "yaml")
-    first_file, further_model, open_gateway = blocks(WALK_THROUGH, "yaml")
-    last_file = open_gateway + first_file[first_file.index("ui:") :] + further_model
-    for text, count in ((as_in_ollama, 2), (as_in_litellm, 2), (last_file, 3)):
+    first_file, further_model, people, open_gateway = blocks(WALK_THROUGH, "yaml")
+    last_file = open_gateway + first_file[first_file.index("ui:") :] + further_model + people
+    of_people = blocks("people.md", "yaml")[0]
+    for text, count in ((as_in_ollama, 2), (as_in_litellm, 2), (last_file, 3), (of_people, 1)):
         (tmp_path / "file.yaml").write_text(text)
         assert len(read_cluster_file(tmp_path / "file.yaml").models) == count
 

@@ -17,6 +17,7 @@ import yaml
 
 from corral.deploy import local_ray
 from harness.cluster import recited
+from harness.oidc import OidcProvider, sign_in
 from harness.processes import call, free_port, run, wait_until
 from tests.released import commits_with, recorded
 from tests.support import models
@@ -32,6 +33,7 @@ from tests.support.fleets import (
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic", "cpus": 0.5}
+ROLES = ("controller", "gateway", "worker")
 FILL_STORE = """
 import json, sys, ray
 from ray.experimental.internal_kv import _internal_kv_put
@@ -310,3 +312,28 @@ def test_a_released_serve_config_deploys_with_the_secrets_that_it_stored(
     assert api.say(max_tokens=5)[0] == recited(5)
     assert fleet.http.get("/v1/models").status_code == 401
     fleet.corral("down")
+
+
+@pytest.mark.full
+def test_teams_change_without_a_restart(fleet, tmp_path):
+    site = f"http://127.0.0.1:{fleet.port}"
+    with OidcProvider(site) as provider:
+        fleet.env |= provider.env
+
+        def up(*members):
+            teams = {"staff": {"members": list(members), "budget": "1/day"}}
+            priced = SYNTHETIC | {"price": {"input": 1}}
+            more = {"sign_in": {"oidc": provider.section}, "database": f"sqlite:///{tmp_path}/db"}
+            fleet.describe(priced, teams=teams, **more)
+            fleet.corral("up", fleet.file)
+            return {each.pid for role in ROLES for each in processes(psutil.Process(), role)}
+
+        running = up("ann@example.com")
+        provider.add("ann")
+        browser, _ = sign_in(site, "ann")
+        key = FleetApi(site, "m", browser.post("/keys", json={"name": "a"}).json()["key"])
+        assert key.text("m") == recited(3)
+        assert browser.get("/usage?by=team").json()["rows"][0]["cost"] == 4e-6
+
+        assert up("bob@example.com") == running
+        wait_until(lambda: key.http.get("/me").status_code == 403)

@@ -20,7 +20,7 @@ from corral.settings import GatewaySettings
 from harness.api import Api
 from harness.processes import run, wait_until
 from tests.support import models
-from tests.support.routes import routes_of
+from tests.support.routes import SIGN_IN_PATHS, routes_of
 from tests.support.scripted import Stack
 
 
@@ -67,6 +67,8 @@ def entry(name, more=""):
 def test_a_monitor_key_reads_metrics_and_status_and_nothing_else(gateway):
     api = holder(gateway, "prometheus", "--monitor")
     for method, route in routes_of(create_app(Services(GatewaySettings()))):
+        if route in SIGN_IN_PATHS:  # These ask for no key.
+            continue
         is_open = route in ("/health", "/ready", "/metrics", "/status")
         assert api.http.request(method, route).status_code == (200 if is_open else 403), route
     error = api.refusal("/v1/completions", 403, prompt="Hi")

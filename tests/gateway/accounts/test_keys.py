@@ -20,7 +20,7 @@ from harness.processes import Process, run, wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.forks import Forked
-from tests.support.routes import routes_of
+from tests.support.routes import OPEN_PATHS, SIGN_IN_PATHS, routes_of
 from tests.support.scripted import Stack
 
 CHAT = "/v1/chat/completions"
@@ -48,7 +48,7 @@ def locked(tmp_path_factory):
         yield stack
 
 
-def test_every_gateway_route_needs_a_key_except_health_and_ready(locked):
+def test_every_gateway_route_needs_a_key_except_health_ready_and_sign_in(locked):
     routes = routes_of(create_app(Services(GatewaySettings())))
     assert len(routes) > 15
     http = httpx.Client(base_url=locked.url, trust_env=False)
@@ -62,9 +62,8 @@ def test_every_gateway_route_needs_a_key_except_health_and_ready(locked):
                 {"x-api-key": "unused"},
             )
         ]
-        assert [status == 401 for status in statuses] == [path not in ("/health", "/ready")] * 2 + [
-            False
-        ] * 2, path
+        needs_key = path not in (*OPEN_PATHS, *SIGN_IN_PATHS)
+        assert [status == 401 for status in statuses] == [needs_key] * 2 + [False] * 2, path
 
 
 def test_a_key_sees_and_uses_only_its_models(locked):

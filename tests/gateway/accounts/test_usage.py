@@ -24,13 +24,15 @@ def team(database, tmp_path):
         api.add("other", models.profile(models.SMOL))
         ann.say(), ann.say(stream=True), bob.say(), as_key(api, "ann").say()
         ann.ok("/tokenize", prompt="Counting is free"), ann.refusal("/v1/completions")
-        old = f"'2020-02-29', '{digest('ann')}', 'ann', 'smol', 'gone', 5, 50, 6, 7"
+        old = f"'2020-02-29', '{digest('ann')}', 'ann', '', 'smol', 'gone', '', 5, 50, 6, 7, 0"
         sql(database, f"INSERT INTO usage VALUES ({old})")
         yield api
 
 
 def rows(api, **query):
-    return [tuple(row.values()) for row in api.http.get("/usage", params=query).json()["rows"]]
+    found = api.http.get("/usage", params=query).json()["rows"]
+    assert all(row.pop("cost") == 0 for row in found)  # No model has a price.
+    return [tuple(row.values()) for row in found]
 
 
 def test_a_key_sees_its_own_usage_and_an_admin_everyones(team, monkeypatch):
@@ -42,6 +44,7 @@ def test_a_key_sees_its_own_usage_and_an_admin_everyones(team, monkeypatch):
             "prompt_tokens": 31,
             "completion_tokens": 3,
             "cached_tokens": 0,
+            "cost": 0,
         }
     ]
     assert rows(team) == [
@@ -66,8 +69,8 @@ def test_a_key_sees_its_own_usage_and_an_admin_everyones(team, monkeypatch):
 
     assert json.loads(command("--json")) == team.http.get("/usage").json()
     assert command("--csv", "--by=model", "--since=7d").splitlines() == [
-        "model,requests,prompt_tokens,completion_tokens,cached_tokens",
-        "other,1,31,3,0",
-        "smol,3,93,9,0",
+        "model,requests,prompt_tokens,completion_tokens,cached_tokens,cost",
+        "other,1,31,3,0,0.0",
+        "smol,3,93,9,0,0.0",
     ]
-    assert command().splitlines()[-1].split() == ["total", "9", "174", "18", "7"]
+    assert command().splitlines()[-1].split() == ["total", "9", "174", "18", "7", "0.0000"]

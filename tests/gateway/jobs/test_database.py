@@ -1,16 +1,20 @@
 """The schema, and what a gateway does while its database fails."""
 
+import asyncio
 import contextlib
 import sqlite3
 
 import pytest
 import trustme
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from corral.errors import SetupError, StoreUnavailable
 from corral.gateway.storage import tables
+from corral.runtime.database import Database
 from harness.batches import batch_when, chat_body, lines_of, start_batch
 from harness.cluster import metric
 from harness.processes import wait_until
@@ -24,6 +28,25 @@ def test_the_migrations_make_the_tables_that_the_code_uses(database):
         return compare_metadata(context, tables.metadata)
 
     assert with_database(database, lambda opened: opened.read(differences)) == []
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
+def test_usage_from_before_teams_and_prices_is_kept(database):
+    def make_version_2(connection):
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "corral.gateway.storage:migrations")
+        command.upgrade(config, "2")
+        old = "'2020-02-29', 'hash', 'ann', 'smol', 'gone', 5, 50, 6, 7"
+        connection.execute(text(f"INSERT INTO usage VALUES ({old})"))
+
+    async def open_as_released():
+        async with contextlib.aclosing(Database(database, lambda _: False, make_version_2)) as old:
+            await old.open()
+
+    asyncio.run(open_as_released())
+    assert sql(database, "SELECT * FROM usage") == [
+        ("2020-02-29", "hash", "ann", "", "smol", "gone", "", 5, 50, 6, 7, 0)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ def api():
     with team_gateway(
         {"name": "service", "team": "shared"}, {"name": "own", "budget": "0.01/day"}
     ) as api:
-        api.add("free", models.profile(models.SMOL))
+        api.engine.will_say("more words than any answer here has room for")
+        api.add("free", models.profile(models.SMOL), says=["as many words as the other one"])
         api.model = "smol"
         yield api
 
@@ -35,7 +36,7 @@ def new_team(api, **fields):
 
 
 def ask(client, model="smol", **fields):
-    fields = {"prompt": [7], "max_tokens": 4, "ignore_eos": True} | fields
+    fields = {"prompt": [7], "max_tokens": 4} | fields
     return client.post("/v1/completions", model=model, **fields)
 
 
@@ -140,7 +141,7 @@ def test_keys_of_the_file_have_budgets_and_count_towards_their_team(api):
 def test_jobs_cost_and_count_as_live_requests_do(api):
     team, ann, _ = new_team(api, budget="1/day")
     client = with_new_key(ann).client
-    body = {"model": "smol", "prompt": [7], "max_tokens": 4, "ignore_eos": True}
+    body = {"model": "smol", "prompt": [7], "max_tokens": 4}
     lines = [
         {"custom_id": name, "method": "POST", "url": "/v1/completions", "body": body}
         for name in "abc"
