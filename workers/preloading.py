@@ -19,6 +19,9 @@ _MODULES: dict[Part, tuple[str, ...]] = {
         "corral.workers.worker",
         "corral.model.tokenizer_loading",
         "corral.workers.engines.device",
+        # httpx and uvicorn put these off until their first use.
+        "httpcore",
+        "uvicorn.protocols.websockets.auto",
     ),
     # One architecture brings what all of them share.
     "generation": ("corral.workers.engines.hf.engine", "transformers.models.llama.modeling_llama"),
