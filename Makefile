@@ -51,6 +51,7 @@ quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral against its peers
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.people
+	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.engines $(ARGS)
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.overhead

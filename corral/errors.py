@@ -176,6 +176,12 @@ class WorkerFailed(CorralError):
     code = "worker_failed"
 
 
+class ProviderFailed(WorkerFailed):
+    """A provider could not be reached, or did not give a whole answer."""
+
+    code = "provider_failed"
+
+
 class Unavailable(CorralError):
     """A model or service cannot answer for now. The client may retry."""
 

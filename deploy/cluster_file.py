@@ -17,7 +17,9 @@ from corral.deploy.sections import (
 )
 from corral.errors import CorralError, SetupError
 from corral.model.named_templates import FORMATS
-from corral.policy import Oidc, Price, Quotas, SignIn, Team
+from corral.policy.models import Price, Provider
+from corral.policy.people import Oidc, Quotas, SignIn, Team
+from corral.policy.routes import Route
 from corral.records.decoding import decode
 from corral.strict_yaml import YamlDocument, key_of
 from corral.validation import Fault, Location
@@ -25,6 +27,7 @@ from corral.validation import Fault, Location
 log = logging.getLogger(__name__)
 
 _SECRET_KEYS = ("api_key", "remote_key", "redis", "database", "client_secret")
+_NAMED_SECTIONS: dict[object, type[BaseModel]] = {"teams": Team, "routes": Route}
 
 
 def read_cluster_file(path: Path) -> ClusterFile:
@@ -45,7 +48,7 @@ def _warn_of_unknown_models(cluster: ClusterFile) -> None:
     """It is no error, because a worker that is started by hand may bring such a model."""
     names = {name for model in cluster.models for name in model.all_names}
     for team_name, team in cluster.teams.items():
-        for name in sorted(set(team.models or ()) - names):
+        for name in sorted(set(team.models or ()) - {*names, *cluster.routes, "*"}):
             log.warning("The team %s has the model %s, which is not in the file", team_name, name)
 
 
@@ -54,6 +57,7 @@ def _is_secret(fault: Fault) -> bool:
     value = str(fault.value)
     return (
         key_of(fault.location) in _SECRET_KEYS
+        or "provider" in fault.location
         or "://" in value
         or any(key in value for key in _SECRET_KEYS)
     )
@@ -69,8 +73,8 @@ def _advice(fault: Fault) -> str:
 
 
 def _section_at(location: Location) -> type[BaseModel]:
-    if len(location) == 2 and location[0] == "teams":  # The key is the team's own name.
-        return Team
+    if len(location) == 2 and location[0] in _NAMED_SECTIONS:  # The key is the user's own name.
+        return _NAMED_SECTIONS[location[0]]
     return _SECTIONS.get(key_of(location), ClusterFile)
 
 
@@ -96,6 +100,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "controller": ControllerSection,
     "ui": UiSection,
     "price": Price,
+    "provider": Provider,
     "sign_in": SignIn,
     "oidc": Oidc,
     "each": Quotas,
@@ -121,7 +126,7 @@ def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
         setattr(cluster.gateway, name, resolved(getattr(cluster.gateway, name)))
     if cluster.database and cluster.database.startswith(sqlite := "sqlite:///"):
         cluster.database = sqlite + resolved(cluster.database.removeprefix(sqlite))
-    for model in cluster.models:
+    for model in cluster.local_models:
         if model.chat_template and model.chat_template not in FORMATS:
             model.chat_template = resolved(model.chat_template)
         model.model = resolved_if_folder(model.model)

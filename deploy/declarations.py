@@ -20,8 +20,16 @@ from msgspec.structs import replace
 
 from corral.errors import CorralError, NameInUse, SetupError
 from corral.policy import Policy
+from corral.policy.routes import Traits
 from corral.protocol.controller_client import ControllerClient
-from corral.protocol.membership import HEARTBEAT_SECONDS, ModelInfo, Report, Snapshot, WorkerInfo
+from corral.protocol.membership import (
+    HEARTBEAT_SECONDS,
+    ModelInfo,
+    Report,
+    Snapshot,
+    WorkerInfo,
+    fingerprint,
+)
 from corral.protocol.profile import Profile
 from corral.runtime.child import Child
 from corral.runtime.files import stamp_of
@@ -100,6 +108,14 @@ class Declaration:
         # Clients learn the cause, but not where the server keeps its files.
         self.error, self.retry_at = _FOLDERS.sub("", error), time.monotonic() + self.pause
 
+    def traits(self) -> dict[str, Traits]:
+        """Return, for each of its names, what a route needs to know."""
+        kind = self.description.profile.kind
+        return {
+            model.name: Traits(model.name, kind, fingerprint(model.revision, model.adapter))
+            for model in self.description.models
+        }
+
     def entries(self) -> list[ModelInfo]:
         changes = {"on_demand": self.on_demand, "error": self.current_error}
         return [replace(model, **changes) for model in self.description.models]
@@ -112,7 +128,10 @@ class Declarer:
         self.declarations: list[Declaration] = []
         self.file_errors: list[str] = []
         """Why the cluster file is not, or not wholly, in force."""
-        self._policy, self._policy_time = "", 0.0
+        self.policy = Policy()
+        """The latest that was given to `publish`."""
+        self._in_force = Policy()
+        self._policy_text, self._policy_time = "", 0.0
         self._controller = controller
         self._id = f"d-{secrets.token_hex(4)}"
         self._snapshot = Snapshot("", [], [])
@@ -120,9 +139,9 @@ class Declarer:
         self._checked_workers: set[str] = set()
 
     def publish(self, policy: Policy) -> None:
-        """Have gateways apply this policy."""
-        self._policy = policy.model_dump_json(exclude_defaults=True)
-        self._policy_time = time.time()
+        """Have gateways apply this policy. A route waits for the models that are new to it."""
+        self.policy = policy
+        self._advance_policy()
 
     def forget(self, names: Iterable[str]) -> None:
         """Have the controller forget these names, as soon as their workers have gone."""
@@ -141,8 +160,9 @@ class Declarer:
         return any(each.revision == declaration.revision for each in self._ready(declaration))
 
     def is_published(self) -> bool:
-        """Return whether the controller lists every declaration as it is now."""
-        return all(entry in self._snapshot.models for entry in self._entries())
+        """Return whether the controller lists the policy and every declaration as they are now."""
+        has_policy = self._snapshot.policy == self._policy_text
+        return has_policy and all(entry in self._snapshot.models for entry in self._entries())
 
     async def run(self) -> None:
         """Report and follow until cancelled."""
@@ -153,6 +173,8 @@ class Declarer:
                     self._snapshot = await self._controller.snapshot(self._snapshot.version)
                 except CorralError:  # It is starting, or its Redis is away.
                     await asyncio.sleep(0.25)
+                if self._in_force is not self.policy:
+                    self._advance_policy()
                 for declaration in self.declarations:
                     if self.has_ready_worker(declaration):
                         declaration.retry_at = declaration.pause = 0
@@ -176,12 +198,21 @@ class Declarer:
         while self._current_report() == report:
             await asyncio.sleep(0.1)
 
+    def _advance_policy(self) -> None:
+        workers, models = self._snapshot.workers, self._snapshot.models
+        ready = {name for each in workers if each.state == "ready" for name in each.names}
+        answering = {each.name for each in models if each.on_demand or each.base in ready}
+        self._in_force = self.policy.as_far_as_ready(self._in_force, ready | answering)
+        text = self._in_force.model_dump_json(exclude_defaults=True)
+        if text != self._policy_text:
+            self._policy_text, self._policy_time = text, time.time()
+
     def _current_report(self) -> Report:
         return Report(
             self._id,
             declared=self._entries(),
             file_errors=self.file_errors,
-            policy=self._policy,
+            policy=self._policy_text,
             policy_time=self._policy_time,
         )
 

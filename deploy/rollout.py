@@ -29,6 +29,8 @@ from corral.deploy.serve_config import (
     serve_config,
 )
 from corral.errors import SetupError, first_line
+from corral.policy import Policy
+from corral.policy.routes import Traits
 
 _WAIT_SECONDS = 30
 """How long a replica may wait for a node that has room."""
@@ -86,6 +88,8 @@ def roll_out(
     failures = _watch(apps, _apply([*apps, *lingering]), options, progress)
     if _declarations(apps).get("declared") and (errors := (report(CONTROLLER) or {}).get("errors")):
         failures["declarations"] = "\n".join(errors)
+    if not failures and (mixing := _mixing_faults(apps)):
+        failures["routes"] = "\n".join(mixing)
     if failures:
         kv_store.restore_secrets(old_secrets)
         _apply(
@@ -159,6 +163,18 @@ def replicas() -> list[dict[str, Any]]:
 def _declarations(apps: list[App]) -> dict[str, Any]:
     (controller,) = (app["deployments"][0] for app in apps if app["name"] == CONTROLLER)
     return controller.get("user_config") or {}
+
+
+def _mixing_faults(apps: list[App]) -> list[str]:
+    """Return why routes mix models wrongly. Only the gateway knows what all of those are."""
+    policy = Policy.model_validate_json(_declarations(apps).get("policy", "{}"))
+    status = report() if policy.routes else None
+    traits = {
+        model["id"]: Traits(model["id"], model["kind"], model["system_fingerprint"])
+        for model in (status["models"] if status else ())
+        if model["kind"] != "unknown"
+    }
+    return list(policy.mixing_faults(traits).values())
 
 
 def _stamp_declarations(apps: list[App]) -> None:

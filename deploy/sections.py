@@ -16,18 +16,11 @@ from pydantic import (
 )
 
 from corral.errors import quote
-from corral.policy import (
-    Policy,
-    Price,
-    Secret,
-    Section,
-    SignIn,
-    Team,
-    TeamName,
-    Text,
-    Texts,
-    listed,
-)
+from corral.policy import Policy
+from corral.policy.fields import Secret, Section, Text, Texts, listed
+from corral.policy.models import HostedEntry, Price, Provider
+from corral.policy.people import SignIn, Team, TeamName
+from corral.policy.routes import Route, check_routes
 from corral.secret_values import SECRET, check_reference
 from corral.settings import (
     NO_DATABASE,
@@ -138,13 +131,17 @@ class Autoscaling(_Section):
         return self
 
 
+_OF_HOSTED_MODELS = {"name", "provider", "price", "max_context", "arena"}
 _WorkerFlags = _with_flags(WorkerSettings, without=("name", "generation", "engine_arg", "lora"))
 
 
 class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
     """One entry of `models`: a model, its replicas and resources, and its workers' flags."""
 
-    model: Text
+    model: Text = ""
+    provider: Provider | None = None
+    arena: bool = False
+    """Whether the arena may draw a provider's model."""
     name: Texts = []
     lora: dict[Text, Text] = {}
     remote_key: Secret | None = None
@@ -204,7 +201,16 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self.name = self.name or [self.model]
+        if self.provider:
+            if others := sorted(self.model_fields_set - _OF_HOSTED_MODELS):
+                raise ValueError(
+                    f"has a provider, which runs the model, and so takes no {others[0]}"
+                )
+        elif not self.model:
+            raise ValueError("needs model, or a provider")
+        elif "arena" in self.model_fields_set:
+            raise ValueError("has arena, which is only for a provider's model")
+        self.name = self.name or [self.provider.model if self.provider else self.model]
         if with_comma := [name for name in self.all_names if "," in name]:
             raise ValueError(
                 f"has a comma in the name {quote(with_comma[0])}; write several as [one, two]"
@@ -273,7 +279,7 @@ def _check_names(models: list[ModelSection]) -> list[ModelSection]:
 
     names = Counter(name for model in models for name in model.all_names)
     for name in (name for name, count in names.items() if count > 1):
-        sharing = [model for model in models if model.name[1:].count(name) == 1]
+        sharing = [each for each in models if each.model and each.name[1:].count(name) == 1]
         if len(sharing) < names[name]:
             raise ValueError(
                 f"has two models named {name}. For copies of one model to share a name, give each "
@@ -301,14 +307,28 @@ class ClusterFile(_Section):
     models: Annotated[list[ModelSection], Field(min_length=1), AfterValidator(_check_names)]
     sign_in: SignIn = SignIn()
     teams: dict[TeamName, Team] = {}
+    routes: dict[Text, Route] = {}
+
+    @property
+    def local_models(self) -> list[ModelSection]:
+        """The models that Corral has workers for."""
+        return [model for model in self.models if not model.provider]
 
     @property
     def policy(self) -> Policy:
         prices: dict[str, Price] = {}
+        hosted: dict[str, HostedEntry] = {}
         for model in self.models:
             if model.price:
                 prices |= dict.fromkeys(model.all_names, model.price)
-        return Policy(sign_in=self.sign_in, teams=self.teams, prices=prices)
+            if model.provider:
+                entry = HostedEntry(
+                    provider=model.provider, max_context=model.max_context, arena=model.arena
+                )
+                hosted |= dict.fromkeys(model.name, entry)
+        return Policy(
+            sign_in=self.sign_in, teams=self.teams, routes=self.routes, prices=prices, hosted=hosted
+        )
 
     def gateway_flags(self) -> dict[str, Any]:
         """Return the gateway's flags. With teams, it lets nobody in until it knows them."""
@@ -329,6 +349,7 @@ class ClusterFile(_Section):
                 "allow a whole quota"
             )
         self._check_people()
+        check_routes(self.routes, {name for model in self.models for name in model.all_names})
         return self
 
     def _check_people(self) -> None:

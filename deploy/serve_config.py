@@ -52,7 +52,7 @@ def applications(cluster: ClusterFile) -> list[App]:
         access = {"no_auth": bool(gateway.no_auth), "allowed_host": gateway.allowed_host or []}
         flags = list(as_flags({"host": ui.host, **access}))
         apps.append(_app("ui", {"role": "ui", "port": ui.port, "flags": flags}, _placement(1)))
-    return [*apps, *map(_model_app, cluster.models)]
+    return [*apps, *map(_model_app, cluster.local_models)]
 
 
 def model_of(app: App) -> str | None:
@@ -77,7 +77,7 @@ def _declarations(cluster: ClusterFile) -> dict[str, Any]:
     Only models with adapters or on demand are declared, since that needs their files on its node.
     """
     return {
-        "names": [name for model in cluster.models for name in model.all_names],
+        "names": [name for model in cluster.local_models for name in model.all_names],
         "policy": cluster.policy.model_dump_json(exclude_defaults=True),
         "declared": [
             {
@@ -86,7 +86,7 @@ def _declarations(cluster: ClusterFile) -> dict[str, Any]:
                 "on_demand": not model.scaling.min,
                 "arguments": [*as_flags({"lora": model.lora_pairs}), *_worker_arguments(model)],
             }
-            for model in cluster.models
+            for model in cluster.local_models
             if model.lora or not model.scaling.min
         ],
     }

@@ -37,6 +37,9 @@ class Metrics:
             ["model", "kind"],
         )
         self.resumes = counter("corral_resumes", "Streams moved to another worker.")
+        self.fallbacks = counter(
+            "corral_fallbacks", "Requests that a route's model passed on.", ["route", "model"]
+        )
         self.first_token = histogram(
             "corral_time_to_first_token_seconds", "From a request's arrival."
         )

@@ -41,7 +41,8 @@ def key(
     name: Annotated[str, typer.Argument(help="Whose it is. Logs show this. --list takes none.")],
     keys: Annotated[Path, typer.Option(help="The key file.")],
     model: Annotated[
-        list[str] | None, typer.Option(help="A model that it may use. Default: all.")
+        list[str] | None,
+        typer.Option(help="A model that it may use. Default, or *: all but providers'."),
     ] = None,
     requests: Annotated[str | None, typer.Option(help="A quota, such as 60/minute.")] = None,
     tokens: Annotated[str | None, typer.Option(help="A quota, such as 1000000/day.")] = None,

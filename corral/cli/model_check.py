@@ -16,6 +16,7 @@ _RETRY_SECONDS = 0.3
 
 async def check_models(names: list[str], url: str, api_key: str | None, new_key: str) -> list[str]:
     """Return a warning for each name that is not served, or one that they could not be checked."""
+    names = [name for name in names if name != "*"]
     answers: list[set[str]] = []
     failures: list[CorralError] = []
     # A key is shown only its own models, so the new key may see a name that --api-key does not.

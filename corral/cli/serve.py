@@ -115,7 +115,7 @@ def _serve(
 ) -> None:
     from corral.deploy.local.options import check_secrets, warn_of_unused_keys
     from corral.deploy.local.plans import Planner
-    from corral.deploy.local.reloading import Reloader
+    from corral.deploy.local.reloading import Reloader, check_mixing
     from corral.deploy.local.roles import LocalFleet
     from corral.deploy.local.supervisor import ModelFailed, Supervisor
     from corral.gateway.accounts.keyring import has_keys
@@ -136,15 +136,20 @@ def _serve(
         )
     if flags.get("check"):
         has_keys(settings)  # This reads the key file.
-        plans, _ = uvloop.run(planner.plan(cluster.models, reloader.memory_limit(cluster), {}))
+        plans, _ = uvloop.run(
+            planner.plan(cluster.local_models, reloader.memory_limit(cluster), {})
+        )
+        check_mixing(cluster, plans)
         names = [name for plan in plans for name in plan.names]
+        names += [*cluster.policy.hosted, *cluster.routes]
         show(f"{path} is valid. It serves: {', '.join(names)}")
         return
     fleet = LocalFleet(reloader.options)
 
     async def manage(supervisor: Supervisor) -> None:
         await reloader.start(supervisor)
-        print(f"\n{await fleet.directions(supervisor.served_names)}\n", flush=True)
+        names = [*supervisor.served_names, *cluster.policy.hosted, *cluster.routes]
+        print(f"\n{await fleet.directions(names)}\n", flush=True)
         if path:
             await reloader.watch(supervisor, path, stamp)
 

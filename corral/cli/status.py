@@ -14,6 +14,7 @@ from rich.text import Text
 from corral.cli.cluster import connect
 from corral.cli.flags import DEFAULT_URL, ApiKey, GatewayUrl
 from corral.cli.printing import harmless, show_json
+from corral.client.gateway import describe_workers
 from corral.errors import CorralError
 
 
@@ -79,10 +80,7 @@ def _tables(report: dict[str, Any]) -> Group:
     }
     errors = [model["error"] for model in report["models"] if model["error"]]
     errors += report["file_errors"]
-    rows = [
-        model | {"workers": "on demand"} if model["on_demand"] and not model["workers"] else model
-        for model in report["models"]
-    ]
+    rows = [model | {"workers": describe_workers(model)} for model in report["models"]]
     return Group(_table(rows, models), *map(_text, errors), "", _table(report["workers"], workers))
 
 

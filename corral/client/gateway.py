@@ -42,7 +42,7 @@ class GatewayClient:
         self._api_key = api_key
         self._url_has_login = "@" in urlsplit(url).netloc
         self._timeout = aiohttp.ClientTimeout(connect=connect_seconds, sock_read=silence_seconds)
-        self._proxy = _proxy_for(url) if use_proxy else None
+        self._proxy = proxy_for(url) if use_proxy else None
         self._verify_tls = verify_tls
         self._keep_alive = keep_alive
         self._responses = weakref.WeakSet[aiohttp.ClientResponse]()
@@ -182,7 +182,7 @@ def _why_broken(error: Exception) -> str:
     return first_line(error)
 
 
-def _proxy_for(url: str) -> str | None:
+def proxy_for(url: str) -> str | None:
     """Return the environment's proxy for a URL. aiohttp's own lookup would also send ~/.netrc."""
     parts, proxies = urlsplit(url), urllib.request.getproxies()
     is_local = parts.hostname in ("127.0.0.1", "localhost", "::1")
@@ -193,8 +193,20 @@ def _proxy_for(url: str) -> str | None:
 
 
 def takes_requests(model: dict[str, Any]) -> bool:
-    """Return whether a model in `/status` has a ready worker, or gets one when a request comes."""
-    return bool(model["workers"] or model["on_demand"])
+    """Return whether a model in `/status` is ready, or gets a worker when a request comes."""
+    return bool(model["state"] == "ready" or model["on_demand"])
+
+
+def describe_workers(model: dict[str, Any]) -> str:
+    """Return what answers for a model in `/status`, such as `2`, `on demand` or `external`."""
+    if route := model["route"]:
+        total = sum(route["to"].values())
+        shares = [f"{name} {weight / total:.0%}" for name, weight in route["to"].items()]
+        text = "to " + ", ".join(shares if len(shares) > 1 else route["to"])
+        return "; then ".join([text, *route["fallback"]])
+    if model["external"]:
+        return "external"
+    return "on demand" if model["on_demand"] and not model["workers"] else str(model["workers"])
 
 
 def with_spaces(prompt: str, options: list[str]) -> list[str]:

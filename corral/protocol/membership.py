@@ -64,6 +64,11 @@ class ModelInfo(Struct, frozen=True):
     """Why its worker failed to load, until that is tried again."""
 
 
+def fingerprint(revision: str, adapter: Adapter | None) -> str:
+    """Return what a name's answers come from: its revision, and its adapter if it has one."""
+    return f"{revision}+{adapter.digest[:16]}" if adapter else revision
+
+
 def models_of(
     names: Sequence[str], adapters: Iterable[Adapter], first: ModelInfo
 ) -> list[ModelInfo]:

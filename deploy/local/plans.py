@@ -56,6 +56,8 @@ class Planner:
 
         A running model whose files have changed is read again only if the file `is_saved`.
         """
+        if not sections:  # Providers run all of the file's models.
+            return [], []
         results = await gather_or_cancel(
             self._read(section, running.get(section.name[0]), section in optional, is_saved)
             for section in sections

@@ -14,9 +14,12 @@ from watchfiles import awatch
 from corral.deploy.cluster_file import read_cluster_file
 from corral.deploy.local.options import ServeOptions, check_secrets, warn_of_unused_keys
 from corral.deploy.local.plans import Planner
+from corral.deploy.local.replicas import ModelPlan
 from corral.deploy.local.supervisor import Supervisor
 from corral.deploy.sections import ClusterFile, ModelSection
 from corral.errors import SetupError
+from corral.policy import Policy
+from corral.policy.routes import Traits
 from corral.runtime.files import Stamp, stamp_of
 
 log = logging.getLogger(__name__)
@@ -45,8 +48,8 @@ class Reloader:
 
     async def start(self, supervisor: Supervisor) -> None:
         """Start the first models. Of a file's, go on without those that fail, unless all do."""
-        supervisor.declarer.publish(self._cluster.policy)
-        optional = self._cluster.models if self._planner.is_file else []
+        supervisor.declarer.publish(Policy().with_people_of(self._cluster.policy))
+        optional = self._cluster.local_models if self._planner.is_file else []
         await self._apply(supervisor, self._cluster, optional, is_saved=True)
 
     async def watch(self, supervisor: Supervisor, path: Path, applied: Stamp) -> None:
@@ -103,14 +106,13 @@ class Reloader:
         warn_of_unused_keys(cluster)
         check_secrets(cluster)
         unapplied = self.options.differences(ServeOptions.combine(self._flags, cluster))
-        kept = {name for model in cluster.models for name in model.all_names}
+        kept = {name for model in cluster.local_models for name in model.all_names}
         keeps_models = all(kept.issuperset(plan.names) for plan in supervisor.plans.values())
         if not (keeps_models and cluster.teams.keys() >= self._cluster.teams.keys()):
             await asyncio.sleep(_REMOVAL_DELAY_SECONDS)
         # Removing a person must not wait for a model that takes minutes to load, or fails to.
-        supervisor.declarer.publish(cluster.policy.beside_models_of(self._cluster.policy))
+        supervisor.declarer.publish(supervisor.declarer.policy.with_people_of(cluster.policy))
         await self._apply(supervisor, cluster, self._broken(supervisor), is_saved=True)
-        supervisor.declarer.publish(cluster.policy)
         if unapplied:
             log.warning("Restart to apply the change of %s", ", ".join(unapplied))
 
@@ -124,12 +126,23 @@ class Reloader:
     ) -> None:
         limit = self.memory_limit(cluster)
         plans, left_out = await self._planner.plan(
-            cluster.models, limit, supervisor.plans, optional, is_saved=is_saved
+            cluster.local_models, limit, supervisor.plans, optional, is_saved=is_saved
         )
         for error in left_out:
             log.error("%s", error)
-        may_fail = [model.name[0] for model in cluster.models if model in optional]
-        await supervisor.apply(plans, limit, may_fail)
+        may_fail = [model.name[0] for model in cluster.local_models if model in optional]
+        check_mixing(cluster, plans)
+        declarer, earlier = supervisor.declarer, supervisor.declarer.policy
+        # A retry applies the last good file again, and must not undo a later one's teams.
+        policy = cluster.policy.with_people_of(earlier)
+        # Models that are on their way out keep their prices.
+        declarer.publish(policy.model_copy(update={"prices": earlier.prices | policy.prices}))
+        try:
+            await supervisor.apply(plans, limit, may_fail)
+        except BaseException:
+            declarer.publish(earlier)
+            raise
+        declarer.publish(policy)
         self._cluster = cluster
         self._left_out = left_out
         self._retry_at = time.monotonic() + _RETRY_SECONDS if left_out else math.inf
@@ -138,11 +151,20 @@ class Reloader:
     def _broken(self, supervisor: Supervisor) -> list[ModelSection]:
         """Return the entries in force that have never worked. Unchanged, they refuse no save."""
         served = supervisor.served_names
-        return [model for model in self._cluster.models if model.name[0] not in served]
+        return [model for model in self._cluster.local_models if model.name[0] not in served]
 
     def _report(self, supervisor: Supervisor) -> None:
         errors = [self._refusal, *map(str, self._left_out)]
         supervisor.file_errors = [error for error in errors if error]
+
+
+def check_mixing(cluster: ClusterFile, plans: list[ModelPlan]) -> None:
+    """Refuse a route to models that cannot stand in for each other."""
+    traits: dict[str, Traits] = {}
+    for plan in plans:
+        traits |= plan.declaration.traits() if plan.declaration else {}
+    for fault in cluster.policy.mixing_faults(traits).values():
+        raise SetupError(fault)
 
 
 def _log_failure(error: Exception) -> None:

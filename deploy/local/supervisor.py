@@ -95,7 +95,7 @@ class Supervisor:
                 for name, each in incoming.items()
                 if each.first_failure
             ]
-            if len(failures) == len(plans):
+            if plans and len(failures) == len(plans) and not self.declarer.policy.hosted:
                 raise failures[0]
         except BaseException:
             self._machine.max_memory = earlier_max

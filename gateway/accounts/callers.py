@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corral.gateway.accounts.keys import Key, digest
-from corral.policy import Quotas
+from corral.policy.people import Quotas
+from corral.policy.routes import Path
 from corral.quotas import UNITS, Quota, parse_quotas
+
+ALL = "*"
+"""In a list of models, it stands for all that the caller could use without that list."""
 
 Via = Literal["session", "proxy", "key"]
 Holder = Literal["key", "person", "team"]
@@ -41,12 +45,27 @@ class Grant:
 
     team: str = ""
     models: tuple[str, ...] | None = None
-    """None allows all."""
+    """None allows all of Corral's own, and every route."""
     allowances: tuple[Allowance, ...] = ()
     """The caller's own comes before the team's, and none is without quotas."""
+    named: frozenset[str] | None = frozenset()
+    """The names by which prompts may go to a provider. None is for whoever runs the gateway."""
+
+    @classmethod
+    def of(cls, listed: list[str] | None) -> "Grant":
+        """Return the grant of a key's or a team's `models`."""
+        models = None if listed is None or ALL in listed else tuple(listed)
+        return cls(models=models, named=frozenset(listed or ()) - {ALL})
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+    def within(self, team: "Grant") -> "Grant":
+        """Return the models that both a key and its team have."""
+        if self.models is None and not self.named:
+            return team
+        models = team.models if self.models is None else tuple(filter(team.allows, self.models))
+        return Grant(models=models, named=(self.named or frozenset()) & (team.named or frozenset()))
 
 
 @dataclass(frozen=True)
@@ -93,15 +112,19 @@ class Caller:
         """What keeps its prompts apart from others' in prefix caches."""
         return digest(f"cache {self.id}")[:32] if self.via else ""
 
-    def grant_for(self, model: str) -> Grant | None:
-        """Return the first grant that allows a model. That one pays for it."""
+    def grant_for(self, path: Path, *, is_hosted: bool = False) -> Grant | None:
+        """Return the first grant that allows a way to a model. That one pays for it.
+
+        A provider's model takes a grant that names it, or a route on the way.
+        """
         for grant in self.grants:
-            if grant.allows(model):
+            is_named = grant.named is None or not grant.named.isdisjoint(path)
+            if grant.allows(path[0]) and (is_named or not is_hosted):
                 return grant
         return None
 
 
-ANYONE = Caller("anyone", (Grant(),), is_operator=True)
+ANYONE = Caller("anyone", (Grant(named=None),), is_operator=True)
 """Every caller of a gateway that asks for no key and no sign-in."""
 
 STRANGER = Caller("stranger", ())

@@ -32,7 +32,7 @@ class Directory:
         self.people = People(database)
         self._fleet = fleet
         self._is_locked = self.keyring.is_locked or settings.sign_in
-        self._policy = Policy()
+        self._policy = fleet.policy
         self._teams = Teams({})
         self._of_keys: dict[str, tuple[Key, Caller]] = {}
         self._of_people = LRUCache[tuple[object, ...], Caller](_KEPT_CALLERS)
@@ -111,26 +111,23 @@ class Directory:
         except CorralError:
             return None
 
-    def payer(self, caller: Caller, model: str) -> Payer:
-        """Return who pays for a caller's use of a model now."""
-        grant = caller.grant_for(model) or Grant()
-        return Payer(caller, grant, model, self.policy.prices.get(model))
-
-    def payer_for_job(self, owner_id: str, key_name: str, model: str) -> Payer:
-        """Like `payer`. What an owner used before losing their rights is still theirs."""
+    def payer_for_job(self, owner_id: str, key_name: str, asked: str, model: str) -> Payer:
+        """Return who pays for a job's use of a model, even if they have since lost their rights."""
         person = owner_id.removeprefix(PERSON) if owner_id.startswith(PERSON) else ""
         caller = self.of_owner(owner_id, key_name)
-        return self.payer(caller or Caller(owner_id, (), key=key_name, person=person), model)
+        caller = caller or Caller(owner_id, (), key=key_name, person=person)
+        grant = caller.grant_for((asked, model)) or Grant()
+        return Payer(caller, grant, model, self.policy.prices.get(model))
 
     def check_teams_are_known(self) -> None:
-        if self._fleet.policy is None:
+        if not self._fleet.has_policy:
             raise Unavailable(
                 "The gateway knows no teams yet. They come from its controller's cluster file."
             )
 
     def _follow_policy(self) -> None:
         policy = self._fleet.policy
-        if policy is None or policy is self._policy:
+        if policy is self._policy:
             return
         self._policy = policy
         self._teams = Teams(policy.teams)

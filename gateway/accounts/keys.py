@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from corral.policy import TeamName
+from corral.policy.people import TeamName
 from corral.quotas import BudgetText, QuotaText
 
 NAME = re.compile(r"[\w.@-]{1,64}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from corral.gateway.accounts.callers import Caller, Grant
 from corral.gateway.output.stream import Usage
-from corral.policy import Price
+from corral.policy.models import Price
 from corral.quotas import Unit
 
 

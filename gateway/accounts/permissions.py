@@ -1,6 +1,10 @@
 """Decides which models a caller may see and use, and whether they are an operator."""
 
+import functools
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from corral.errors import (
     Forbidden,
@@ -10,41 +14,109 @@ from corral.errors import (
     Unavailable,
     quote,
 )
-from corral.gateway.accounts.callers import Caller
+from corral.gateway.accounts.callers import Caller, Grant
 from corral.gateway.fleet.fleet import Fleet
+from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.fleet.pool import Pool
+from corral.policy.routes import Path, draw, mixing_fault, paths_from
+from corral.protocol.profile import Kind
+
+Opening = Callable[[], str]
+"""Returns the text that a conversation begins with, which stays the same as it goes on."""
+
+
+class Candidate(NamedTuple):
+    """A model that may answer a request, and the grant that would pay for it."""
+
+    name: str
+    grant: Grant
 
 
 @dataclass(frozen=True)
 class AllowedModels:
-    """The fleet's models as one caller sees them."""
+    """The fleet's models and routes as one caller sees them."""
 
     fleet: Fleet
     caller: Caller
 
     def allows(self, name: str) -> bool:
-        return self.caller.grant_for(name) is not None
+        return any(map(self._grant, paths_from(self.fleet.policy.routes, name)))
 
     def all(self) -> list[Pool]:
+        """Return the pools that the caller may ask for by their own names."""
         return [pool for pool in self.fleet.pools() if self.allows(pool.name)]
 
-    def find(self, name: str | None) -> Pool:
-        """Return the pool of the named model, or with no name, of the only allowed one."""
-        return self.fleet.pool(self.check(self._only_name() if name is None else name))
+    def behind(self, name: str, *, with_fallbacks: bool = True) -> list[Pool | Hosted]:
+        """Return the models that may answer the caller under a name."""
+        paths = paths_from(self.fleet.policy.routes, name, with_fallbacks=with_fallbacks)
+        usable = {path[-1] for path in paths if self._grant(path)}
+        return [model for model in self.fleet.models_behind(name) if model.name in usable]
 
-    def check(self, name: str) -> str:
-        """Return the name, or refuse it if it is unknown or not allowed."""
-        if name not in self.fleet.names:
+    def candidates(
+        self, name: str, opening: Opening = str, *, own_only: bool = False
+    ) -> list[Candidate]:
+        """Return the model that is to answer under an allowed name, and then its fallbacks.
+
+        With `own_only`, providers' models are left out unless there is no other.
+        """
+        policy = self.fleet.policy
+
+        @functools.cache
+        def seed() -> bytes:
+            # With the caller, so that a common greeting does not send everyone to one model.
+            text = f"{self.caller.id} {opening()}"
+            return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
+
+        def may_use(path: Path) -> bool:
+            return bool(self._grant(path)) and not (own_only and path[-1] in policy.hosted)
+
+        paths = draw(policy.routes, name, seed, may_use) if name in policy.routes else [(name,)]
+        if not paths and own_only:
+            return self.candidates(name, opening)
+        return [Candidate(path[-1], grant) for path in paths if (grant := self._grant(path))]
+
+    def check(self, name: str | None) -> str:
+        """Return the name, or the only one if none is given. Refuse one that is not allowed."""
+        name = self._only_name() if name is None else name
+        policy = self.fleet.policy
+        if not (name in self.fleet.names or name in policy.routes or name in policy.hosted):
             raise ModelNotFound(
                 f"The model {quote(name)} is not served. {_served(self.names())}", param="model"
             )
-        if not self.allows(name):
-            raise Forbidden(f"{self.caller.subject} may not use the model {name}.", param="model")
-        return name
+        if self.allows(name):
+            return name
+        refusal = f"{self.caller.subject} may not use the model {name}."
+        if self.caller.grant_for((name,)):
+            refusal += " It runs at a provider, so only a key or team that names it may."
+        raise Forbidden(refusal, param="model")
+
+    def check_mixing(self, name: str, kind: Kind) -> None:
+        """Refuse a route whose vectors would depend on which of its models answers."""
+        if kind == "embedding" and name in self.fleet.policy.routes:
+            traits = [model.traits for model in self.fleet.models_behind(name)]
+            if fault := mixing_fault(
+                name, (each._replace(kind=each.kind or kind) for each in traits)
+            ):
+                raise InvalidRequest(fault, param="model")
+
+    def check_token_ids(self, name: str, pool: Pool) -> None:
+        """Refuse token ids for a model, unless they mean the same to all that share its route."""
+        for other in self.behind(name, with_fallbacks=False):
+            if isinstance(other, Pool) and other.model.tokenizer is not pool.model.tokenizer:
+                raise InvalidRequest(
+                    f"The request has token ids, and {name} leads to {other.name} and "
+                    f"{pool.name}, whose tokenizers differ. Ask for one of those by its name.",
+                    param="model",
+                )
+
+    def _grant(self, path: Path) -> Grant | None:
+        return self.caller.grant_for(path, is_hosted=path[-1] in self.fleet.policy.hosted)
 
     def _only_name(self) -> str:
         names = self.names()
-        names = [name for name in names if not self.fleet.fault(name)] or names
+        names = [
+            name for name in names if name not in self.fleet.names or not self.fleet.fault(name)
+        ] or names
         if len(names) != 1:
             raise InvalidRequest(f"model is required. {_served(names)}", param="model")
         return names[0]
@@ -52,7 +124,7 @@ class AllowedModels:
     def names(self) -> list[str]:
         if not self.fleet.is_informed:
             raise Unavailable("The gateway has not reached its controller yet.")
-        return sorted(filter(self.allows, self.fleet.names))
+        return sorted(filter(self.allows, self.fleet.all_names))
 
 
 def check_operator(caller: Caller, action: str) -> None:

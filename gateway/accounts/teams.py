@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from corral.errors import NotInTeam
 from corral.gateway.accounts.callers import Allowance, Caller, Grant
-from corral.gateway.accounts.keys import Key
-from corral.policy import GROUP, Team
+from corral.gateway.accounts.keys import Key, SoleSharedKey
+from corral.policy.people import GROUP, Team
 
 PERSON = "person:"
 """What a person's id begins with. Their address follows."""
@@ -46,15 +46,14 @@ class Teams:
     def of_key(self, key: Key) -> Caller:
         """Return a key of the file with its rights, which its team's may narrow."""
         own = Allowance.of(key.owner_id, "key", key.team or "", key)
-        grant = Grant("", None if key.models is None else tuple(key.models), _with_quotas(own))
+        grant = Grant(named=None) if isinstance(key, SoleSharedKey) else Grant.of(key.models)
+        allowances = [own]
         if key.team:
             if key.team not in self._teams:
                 raise NotInTeam(f"This key's team, {key.team}, is not in the cluster file.")
-            models = self._teams[key.team].models
-            if models is not None:
-                grant = replace(grant, models=tuple(filter(grant.allows, models)))
-            allowances = _with_quotas(own, self._shared[key.team])
-            grant = replace(grant, team=key.team, allowances=allowances)
+            grant = grant.within(Grant.of(self._teams[key.team].models))
+            allowances.append(self._shared[key.team])
+        grant = replace(grant, team=key.team or "", allowances=_with_quotas(*allowances))
         return Caller(
             key.owner_id,
             (grant,),
@@ -68,8 +67,8 @@ class Teams:
     def _grant(self, address: str, name: str) -> Grant:
         team = self._teams[name]
         own = Allowance.of(f"{PERSON}{address} in {name}", "person", name, team.each)
-        models = None if team.models is None else tuple(team.models)
-        return Grant(name, models, _with_quotas(own, self._shared[name]))
+        allowances = _with_quotas(own, self._shared[name])
+        return replace(Grant.of(team.models), team=name, allowances=allowances)
 
 
 def _with_quotas(*allowances: Allowance) -> tuple[Allowance, ...]:

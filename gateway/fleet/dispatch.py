@@ -64,6 +64,7 @@ class Dispatcher:
         settings: GatewaySettings,
         metrics: Metrics,
         timeline: Timeline,
+        has_fallback: bool = False,
     ) -> None:
         self._pool = pool
         self._upcoming = enumerate(submits)
@@ -71,6 +72,7 @@ class Dispatcher:
         self._fleet = fleet
         self._settings = settings
         self._timeline = timeline
+        self._has_fallback = has_fallback
         self._resumes = metrics.resumes
         self._gaps = GapTimer(metrics.between_tokens.labels(pool.name))
 
@@ -155,12 +157,18 @@ class Dispatcher:
                 continue
             if not (able or sequence.is_resuming or sequence.generated):
                 self._refuse_if_unservable(sequence)
-            if self._state is _State.NEW and sequence.index == 0:
+            if sequence.index == 0 and not self._may_wait():
                 if able:
                     raise Overloaded(
                         f"The queue of every worker for {self._pool.name} is full (--max-waiting)."
                     )
                 raise self._pool.unavailable()
+
+    def _may_wait(self) -> bool:
+        """Return whether to wait for a worker. Another model is quicker, if none has begun."""
+        if self._state is _State.ADMITTED and self._has_fallback:
+            return bool(self.worker_id)
+        return self._state is not _State.NEW
 
     def _ready_links(self) -> list[Link]:
         return self._fleet.ready_links(self._pool)

@@ -9,12 +9,14 @@ from collections.abc import Collection
 
 from corral.errors import CorralError, InvalidRequest, NameInUse, SetupError, Unavailable
 from corral.gateway.fleet.catalog import Catalog, Revisions
+from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.routing import Router
 from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model
 from corral.policy import Policy
+from corral.policy.routes import paths_from
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import ModelInfo, Snapshot
 from corral.settings import Routing
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _POLL_SECONDS = 0.02
+_NO_POLICY = Policy()
 
 
 class Fleet:
@@ -58,9 +61,19 @@ class Fleet:
         return self.known.keys()
 
     @property
-    def policy(self) -> Policy | None:
-        """The cluster file's latest, or None if no controller has told of one."""
-        return self._catalog.policy
+    def all_names(self) -> set[str]:
+        """With those of routes and of providers' models."""
+        return {*self.known, *self.policy.routes, *self.policy.hosted}
+
+    @property
+    def policy(self) -> Policy:
+        """The cluster file's latest, or an empty one."""
+        return self._catalog.policy or _NO_POLICY
+
+    @property
+    def has_policy(self) -> bool:
+        """Whether a controller has told of a cluster file."""
+        return self._catalog.policy is not None
 
     @property
     def file_errors(self) -> list[str]:
@@ -86,6 +99,22 @@ class Fleet:
             raise Unavailable(f"{name} is disabled, because its profile cannot be used: {fault}")
         raise Unavailable(f"The gateway is still loading the profile of {name}.")
 
+    def model(self, name: str) -> Pool | Hosted:
+        """Return the model of a name that a route has, or that is among `all_names`."""
+        if entry := self.policy.hosted.get(name):
+            return Hosted(name, entry)
+        if name not in self.known:
+            raise Unavailable(f"{name} is not served now. `corral status` shows the fleet.")
+        return self.pool(name)
+
+    def models_behind(self, name: str, *, with_fallbacks: bool = True) -> list[Pool | Hosted]:
+        """Return the models that may answer for a name, as far as they are known."""
+        models = []
+        for path in paths_from(self.policy.routes, name, with_fallbacks=with_fallbacks):
+            with contextlib.suppress(Unavailable):
+                models.append(self.model(path[-1]))
+        return models
+
     def pools(self) -> list[Pool]:
         """Return the pools of all names whose profile is loaded."""
         pools = []
@@ -96,7 +125,7 @@ class Fleet:
 
     def has_settled(self, names: Collection[str]) -> bool:
         """Return whether these names are known, and no profile is still being loaded."""
-        return self.known.keys() >= set(names) and not self._revisions.is_loading
+        return self.all_names >= set(names) and not self._revisions.is_loading
 
     def fault(self, name: str) -> str | None:
         """Return why a name is disabled, or None if it is not."""
@@ -126,8 +155,10 @@ class Fleet:
     def loads_on_demand(self, name: str) -> bool:
         return name in self.known and self.known[name].on_demand
 
-    def takes_requests(self, pool: Pool) -> bool:
-        """Return whether a pool has a ready worker, or gets one when a request comes."""
+    def takes_requests(self, pool: Pool | Hosted) -> bool:
+        """Return whether a model has a provider or a ready worker, or gets one for a request."""
+        if isinstance(pool, Hosted):
+            return True
         return self.loads_on_demand(pool.name) or bool(self.ready_links(pool))
 
     def takes_images(self, pool: Pool) -> bool:
@@ -137,6 +168,8 @@ class Fleet:
 
     async def forget(self, name: str) -> None:
         """Have the controllers remove one of `names` that has no worker."""
+        if name in self.policy.routes or name in self.policy.hosted:
+            raise NameInUse(f"{name} is in the cluster file. Remove it there.", param="model")
         if name in self._offered:
             raise InvalidRequest(f"{name} is offered by this gateway's --tokenizer.", param="model")
         if live := [link for link in self._links_by_name.get(name, ()) if link.connected]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from corral.errors import ContextLengthExceeded, InvalidRequest, Unavailable
 from corral.gateway.prompt.model import Model, Parts
 from corral.model.windows import WINDOW
+from corral.policy.routes import Traits
+from corral.protocol.membership import fingerprint
 from corral.protocol.profile import Kind
 from corral.protocol.wire import Adapter
 
@@ -30,8 +32,11 @@ class Pool:
     @property
     def fingerprint(self) -> str:
         """What its answers come from: its revision, and the digest of its adapter if it has one."""
-        revision = self.model.revision
-        return f"{revision}+{self.adapter.digest[:16]}" if self.adapter else revision
+        return fingerprint(self.model.revision, self.adapter)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.name, self.model.kind, self.fingerprint)
 
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""

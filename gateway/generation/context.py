@@ -2,26 +2,38 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TypeVar
 
 from opentelemetry.trace import SpanKind
 
-from corral.errors import CorralError, Overloaded, RouteForbidden, Unavailable
+from corral.errors import (
+    CorralError,
+    ModelReplaced,
+    Overloaded,
+    RouteForbidden,
+    Unavailable,
+)
 from corral.gateway.accounts.billing import Bill
-from corral.gateway.accounts.callers import STRANGER, Caller
+from corral.gateway.accounts.callers import STRANGER, Caller, Grant
 from corral.gateway.accounts.credentials import Credential
 from corral.gateway.accounts.payers import Payer
-from corral.gateway.accounts.permissions import AllowedModels
+from corral.gateway.accounts.permissions import AllowedModels, Candidate, Opening
 from corral.gateway.fleet.dispatch import Dispatcher
+from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.sequence import Timeline
+from corral.gateway.generation.choice import ModelChoice
 from corral.gateway.generation.services import Services
 from corral.gateway.prompt.conversation import LoadedImage
+from corral.gateway.providers.client import ProviderCall
 from corral.protocol.profile import Kind
 from corral.runtime.database import Queries
 from corral.runtime.threads import Threads
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MAX_IGNORED = 2000
 _MAX_NAME_LENGTH = 200
@@ -43,7 +55,10 @@ class RequestContext:
         self.credential: Credential | None = None
         """The session or the person's own key that has proved the caller, if one has."""
         self.model = ""
-        """The name that it asks for, whether or not that is served."""
+        """The name that it asks for, and once that is resolved, the model that it is with."""
+        self.choice: ModelChoice | None = None
+        self.passed_by: dict[str, str] = {}
+        """The models that it has left for a fallback, each with its error's code."""
         self.fingerprint = ""
         self.size = 0
         """The bytes of its body, and of the stored text and the images that it refers to."""
@@ -59,6 +74,9 @@ class RequestContext:
         self.finishes: dict[str, None] = {}
         """The reasons for which its answers have ended."""
         self.dispatchers: list[Dispatcher] = []
+        self.provider_call: ProviderCall | None = None
+        self.provider_has_begun = False
+        self._ignored_by_all: dict[str, None] = {}
 
     @property
     def models(self) -> AllowedModels:
@@ -87,7 +105,9 @@ class RequestContext:
     @property
     def payer(self) -> Payer:
         """Who pays for the model that has been found."""
-        return self.services.directory.payer(self.caller, self.model)
+        assert self.choice
+        name, grant = self.choice.current
+        return Payer(self.caller, grant, name, self.services.fleet.policy.prices.get(name))
 
     @property
     def worker_id(self) -> str:
@@ -99,29 +119,96 @@ class RequestContext:
         """The worker that has the request now, or "" if none has."""
         return self.dispatchers[-1].awaited_worker_id if self.dispatchers else ""
 
-    def find_pool(self, name: str | None, kind: Kind | None = None) -> Pool:
-        """Return the pool of the model that the request is for, and note it for the log."""
-        self.model = (name or "")[:_MAX_NAME_LENGTH]
-        pool = self.models.find(name)
-        self.model, self.fingerprint = pool.name, pool.fingerprint
-        if kind:
-            pool.check_kind(kind)
-        return pool
+    @property
+    def has_begun(self) -> bool:
+        """Whether a worker or a provider has begun to answer."""
+        return self.provider_has_begun or bool(self.worker_id)
 
-    async def pool_to_run(self, name: str | None, kind: Kind) -> Pool:
-        """Like `find_pool`, for a request that is to reach a worker.
+    @property
+    def has_fallback(self) -> bool:
+        """Whether another model may yet answer in place of the current one."""
+        return bool(self.choice and self.choice.has_fallback)
+
+    def check_name(self, name: str | None) -> str:
+        """Return the name that the request is for, or refuse it. The log has it in either case."""
+        self.model = (name or "")[:_MAX_NAME_LENGTH]
+        return self.models.check(name)
+
+    def find_pool(self, name: str | None, opening: Opening = str, *, has_ids: bool = False) -> Pool:
+        """Return the pool whose tokens a name has, which is the one that would be asked first."""
+        name = self.check_name(name)
+        model = self._note(self.models.candidates(name, opening)[0].name)
+        if isinstance(model, Hosted):
+            raise model.lacks("counting tokens")
+        if has_ids:
+            self.models.check_token_ids(name, model)
+        return model
+
+    async def model_to_run(
+        self, name: str | None, kind: Kind, opening: Opening = str, *, needs_ids: bool = False
+    ) -> Pool | Hosted:
+        """Return the model that is to answer now. A route is resolved at the first call.
 
         A spent quota is refused here if the request is large. A small one is quicker to prepare
         than the quota is to ask twice.
         """
-        pool = self.find_pool(name, kind)
+        if not self.choice:
+            name = self.check_name(name)
+            self.models.check_mixing(name, kind)
+            self._choose(name, self.models.candidates(name, opening, own_only=needs_ids))
+        assert self.choice
+        model = self._note(self.choice.current.name)
+        model.check_kind(kind)
         if not self.threads.is_small:
             await self.check_quotas()
-        return pool
+        return model
+
+    async def pool_to_run(
+        self, name: str | None, kind: Kind, opening: Opening = str, *, what: str = "this route"
+    ) -> Pool:
+        """Like `model_to_run`, for `what` no provider can do."""
+        model = await self.model_to_run(name, kind, opening, needs_ids=True)
+        if isinstance(model, Hosted):
+            raise model.lacks(what)
+        return model
+
+    def stay_with(self, name: str, model: str) -> None:
+        """Have a request go on with the model that has begun it, wherever its name leads now."""
+        grant = self.caller.grant_for((self.models.check(name), model))
+        self._choose(name, [Candidate(model, grant or Grant())])
+
+    def check_own_ids(self, model: Pool) -> None:
+        """Refuse a model to which the client's token ids may mean something else."""
+        assert self.choice
+        self.models.check_token_ids(self.choice.asked, model)
+
+    async def with_fallbacks(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Return the result of an attempt, which is repeated for each model that must be tried."""
+        while True:
+            try:
+                return await attempt()
+            except ModelReplaced:
+                pass
+            except CorralError as error:
+                self.fall_back(error)
+
+    def fall_back(self, error: CorralError) -> None:
+        """Leave the current model for the next, or raise the error that the client is to get."""
+        if not self.choice:
+            raise error
+        failed = self.choice.current.name
+        self.choice.fall_back(error)
+        self.services.metrics.fallbacks.labels(self.choice.asked, failed).inc()
+        self.passed_by[failed] = error.code
+        self.ignored = dict(self._ignored_by_all)
+        self._stop_work()
+        self.dispatchers.clear()
+        self.bill.waive()
 
     async def check_quotas(self) -> None:
         """Raise `QuotaSpent` now if the request would be refused, to spare costly work."""
-        await self.bill.check(self.payer)
+        if self.choice:
+            await self.bill.check(self.payer)
 
     def person(self) -> str:
         """Return the caller's address, or refuse a caller who is no person."""
@@ -158,8 +245,25 @@ class RequestContext:
 
     def close(self) -> None:
         """Stop what still runs, and charge for what was done, however the request ended."""
-        for dispatcher in self.dispatchers:
-            dispatcher.close()
-        if isinstance(self.error, Overloaded | Unavailable) and not self.worker_id:
+        self._stop_work()
+        if isinstance(self.error, Overloaded | Unavailable) and not self.has_begun:
             self.bill.waive()  # No worker took it.
         self.bill.settle()
+
+    def _stop_work(self) -> None:
+        for dispatcher in self.dispatchers:
+            dispatcher.close()
+        if self.provider_call:
+            self.provider_call.close()
+
+    def _choose(self, asked: str, candidates: list[Candidate]) -> None:
+        # A job has time, and may have a million lines that a provider would charge for.
+        self.choice = ModelChoice(asked, candidates, waits_if_full=self.is_job)
+        self._ignored_by_all = dict(self.ignored)
+
+    def _note(self, name: str) -> Pool | Hosted:
+        """Return a model, and note it for the reply's headers and the log."""
+        self.model, self.fingerprint = name, ""
+        model = self.services.fleet.model(name)
+        self.fingerprint = model.fingerprint
+        return model

@@ -38,6 +38,7 @@ def report(context: RequestContext, route: str, status: int) -> None:
     """Log a request, and end its span."""
     usage, error, timeline = context.bill.usage, context.error, context.timeline
     first_output = timeline.first_output_at
+    asked = context.choice and context.choice.asked
     fields = {
         "request_id": context.request_id,
         "route": route,
@@ -48,6 +49,8 @@ def report(context: RequestContext, route: str, status: int) -> None:
         "key": context.caller.key,
         "person": context.caller.person,
         "team": context.bill.charge and context.bill.charge.payer.grant.team,
+        "asked": asked if asked != context.model else None,
+        "passed_by": [f"{model}:{code}" for model, code in context.passed_by.items()],
         "model": context.model,
         "revision": context.fingerprint,
         "job": context.job_id,
@@ -95,7 +98,9 @@ def _end(span: Span, fields: dict[str, Any]) -> None:
         span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.provider.name": "corral"})
     span.update_name(f"{operation} {model or ''}".strip() if operation else f"POST {route}")
     if model:
-        span.set_attributes({"gen_ai.request.model": model, "gen_ai.response.model": model})
+        span.set_attributes(
+            {"gen_ai.request.model": fields.pop("asked", model), "gen_ai.response.model": model}
+        )
     if finishes := fields.pop("finish_reason", None):
         span.set_attribute("gen_ai.response.finish_reasons", finishes.split(","))
     error, cause = fields.pop("error", None), fields.pop("cause", None)

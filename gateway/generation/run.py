@@ -1,15 +1,14 @@
 """Runs requests on the fleet, and checks their answers. All work reaches a worker from here."""
 
 import dataclasses
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from corral.errors import InvalidOutput, ModelReplaced
+from corral.errors import InvalidOutput
 from corral.gateway.accounts.quotas import Demand
-from corral.gateway.constraints.parts import Check
+from corral.gateway.constraints.parts import Check, Criterion
 from corral.gateway.fleet.dispatch import Dispatcher, Feed, Flush
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
@@ -19,41 +18,24 @@ from corral.gateway.output.delta import Delta
 from corral.gateway.output.options import AnswerFormat
 from corral.gateway.output.stream import OutputStream, UncheckedAnswer, Usage
 from corral.protocol.wire import Output, Submit
-from corral.runtime.threads import Threads
 
 T = TypeVar("T")
 
-Build = Callable[[RequestContext], Awaitable[GenerationRequest]]
-"""Makes a request for the model as it is now."""
 
+class WorkerRun:
+    """A request's run on one pool's workers."""
 
-# About what each takes as JSON.
-_TOKEN_BYTES, _LOGPROB_BYTES = 4, 64
-
-
-class Generation:
-    """A request's run. Get it `whole`, or `start` it, take deltas from `output` and `wait`."""
-
-    def __init__(
-        self,
-        context: RequestContext,
-        build: Build,
-        request: GenerationRequest,
-        output: OutputStream,
-    ) -> None:
+    def __init__(self, context: RequestContext, request: GenerationRequest) -> None:
         self.request = request
-        self.output = output
-        self.on_start: Callable[[], Awaitable[None]] | None = None
-        """Is awaited at the first token, before any client sees that."""
+        self.output = _output_stream(request)
         self._context = context
-        self._build = build
         self._dispatcher: Dispatcher
         self._resume_ids: list[int] = []
         self._recorded: list[Output] | None = None
 
     @property
-    def usage(self) -> Usage:
-        return self.output.usage
+    def model(self) -> Pool:
+        return self.request.pool
 
     def resume(self, earlier: Iterable[Output]) -> None:
         """Read the outputs of an earlier run of this request's one answer, and go on from there.
@@ -71,62 +53,19 @@ class Generation:
         recorded, self._recorded = self._recorded, []
         return recorded or []
 
-    async def start(self) -> None:
-        """Send the work, and return at its first token, by when any refusal has been raised."""
-        context = self._context
-        if context.is_job:
-            await self._send_to_current_model()
-        else:
-            with context.services.database.priority.starting():
-                await self._send_to_current_model()
-            model, waited = self.request.pool.name, time.monotonic() - context.arrived
-            context.services.metrics.first_token.labels(model).observe(waited)
-            context.services.history.note_first_token(model, waited)
-        if self.on_start:
-            await self.on_start()
-
-    def threads(self, delta: Delta | None = None) -> Threads:
-        """Return the threads for writing a delta, or else the whole reply."""
-        logprob_bytes = self.request.logprobs_per_token * _LOGPROB_BYTES
-        if delta is None:
-            tokens = self.request.echoed_tokens + self.usage.completion_tokens
-            return self._context.threads.for_size(tokens * (_TOKEN_BYTES + logprob_bytes))
-        # An answer's last event may repeat all that came before.
-        tokens = len(delta.tokens) + (self.usage.completion_tokens if delta.finish else 0)
-        return self._context.threads.for_size(len(delta.text) + tokens * logprob_bytes)
-
     async def wait(self, flush: Flush | None = None) -> None:
         """Wait for more tokens. Those that `flush` takes as they arrive do not end the wait."""
         delivered = await self._dispatcher.deliver(flush)
         assert delivered, "every sequence has ended, but an answer has not"
         for draft in self.output.unchecked():
-            if error := await self._find_invalid_value(draft.values):
+            form, checked = self.request.input.format, self.request.input.checked
+            if error := await find_invalid_value(self._context, draft.values, form, checked):
                 self._retry(draft, error)
             else:
                 self.output.accept(draft.values.index)
 
-    async def whole(self) -> list[Delta]:
-        """Run to the end, and return each answer as one delta."""
-
-        def check_size() -> bool:
-            self.request.check_reply(self._context.limits, self.usage.completion_tokens)
-            return True
-
-        await self.start()
-        while self.output.unfinished:
-            # Deltas that are not taken add up, so no token has to wake this task.
-            await self.wait(flush=check_size)
-            check_size()
-        return sorted(self.output.take(), key=lambda delta: delta.index)
-
-    async def _send_to_current_model(self) -> None:
-        while True:
-            try:
-                return await self._send()
-            except ModelReplaced:
-                self.request, self.output = await _prepare(self._context, self._build)
-
-    async def _send(self) -> None:
+    async def start(self) -> None:
+        """Send the work, and return at its first token."""
         context, pool = self._context, self.request.pool
         if choose := self.request.input.choose_call_or_answer:
             self.request = dataclasses.replace(self.request, input=await choose(None))
@@ -139,26 +78,13 @@ class Generation:
         if context.timeline.span:
             context.timeline.span.set_attributes(self.request.span_attributes())
         demand = self.request.demand()
-        self._dispatcher = await _dispatch(context, pool, self.usage, demand, submits, feed)
+        self._dispatcher = await _dispatch(context, pool, self.output.usage, demand, submits, feed)
         await self.wait()
 
     def _record(self, index: int, output: Output) -> bool | Interruption:
         assert self._recorded is not None
         self._recorded.append(replace(output, id=0))
         return self.output.feed(index, output)
-
-    async def _find_invalid_value(self, answer: Delta) -> InvalidOutput | None:
-        """Return the error for the first value in a whole answer that breaks its schema, if any."""
-        form, checked = self.request.input.format, self.request.input.checked
-        if form.tool_use and form.tool_use.required and not answer.calls:
-            return InvalidOutput("The model's output holds no call.", param="tool_choice")
-        compilers, tenant = self._context.services.compilers, self._context.tenant
-        for param, text in values_of(answer, form):
-            if param not in checked:
-                continue
-            if flaw := await compilers.check(Check(checked[param], text), tenant):
-                return InvalidOutput(f"The model's output breaks {param}: {flaw}.", param=param)
-        return None
 
     def _can_seed(self) -> bool:
         links = self._context.services.fleet.ready_links(self.request.pool)
@@ -182,21 +108,6 @@ class Generation:
         else:
             reason = "max_tokens and the context leave no room to generate it again."
         raise InvalidOutput(f"{error} {reason}", param=error.param)
-
-
-async def prepare_generation(context: RequestContext, build: Build) -> Generation:
-    """Return a request's run, ready to start. Nothing here waits for a quota or a worker.
-
-    `build` is called again if the model is replaced before a worker has begun the request.
-    """
-    return Generation(context, build, *await _prepare(context, build))
-
-
-async def _prepare(context: RequestContext, build: Build) -> tuple[GenerationRequest, OutputStream]:
-    request = await build(context)
-    request.check_reply(context.limits)
-    threads = context.threads.for_size(request.echoed_tokens * _TOKEN_BYTES)
-    return request, await threads.run_unless_small(lambda: _output_stream(request))
 
 
 def _output_stream(request: GenerationRequest) -> OutputStream:
@@ -253,6 +164,7 @@ async def _dispatch(
         settings=services.settings,
         metrics=services.metrics,
         timeline=context.timeline,
+        has_fallback=context.has_fallback,
     )
     context.dispatchers.append(dispatcher)
     return dispatcher
@@ -269,6 +181,21 @@ def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
         adapter=pool.adapter,
         is_batch=context.is_job,
     )
+
+
+async def find_invalid_value(
+    context: RequestContext, answer: Delta, form: AnswerFormat, checked: Mapping[str, Criterion]
+) -> InvalidOutput | None:
+    """Return the error for the first value in a whole answer that breaks its schema, if any."""
+    if form.tool_use and form.tool_use.required and not answer.calls:
+        return InvalidOutput("The model's output holds no call.", param="tool_choice")
+    compilers, tenant = context.services.compilers, context.tenant
+    for param, text in values_of(answer, form):
+        if param not in checked:
+            continue
+        if flaw := await compilers.check(Check(checked[param], text), tenant):
+            return InvalidOutput(f"The model's output breaks {param}: {flaw}.", param=param)
+    return None
 
 
 def values_of(answer: Delta, form: AnswerFormat) -> Iterator[tuple[str, str]]:

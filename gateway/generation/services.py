@@ -11,6 +11,7 @@ from corral.gateway.fleet.load import FleetGauges, LoadHistory
 from corral.gateway.generation.job_memory import JobMemory
 from corral.gateway.images.loader import ImageLoader
 from corral.gateway.metrics import Metrics
+from corral.gateway.providers.client import ProviderClient
 from corral.gateway.storage import schema
 from corral.runtime.database import Database
 from corral.runtime.redis import connect
@@ -37,6 +38,7 @@ class Services:
         self.history = LoadHistory(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
+        self.providers = ProviderClient()
         self.threads = ThreadPools()
         self.job_threads = ThreadPools()
         self.metrics.expose(FleetGauges(self.fleet))
@@ -46,6 +48,7 @@ class Services:
         self.job_threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
+        await self.providers.aclose()
         await self.accounts.aclose()
         await self.database.aclose()
         await asyncio.to_thread(self.tracer.close)

@@ -12,7 +12,7 @@ from corral.gateway.accounts.credentials import KEY_PREFIX, Credential
 from corral.gateway.accounts.directory import Directory
 from corral.gateway.accounts.keys import Key, format_time
 from corral.gateway.generation.context import RequestContext
-from corral.policy import normal_address
+from corral.policy.people import normal_address
 from corral.runtime.sites import check_own_site
 
 SESSION_COOKIE = "corral_session"

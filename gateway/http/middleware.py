@@ -172,7 +172,7 @@ class _Reply:
     def recorded_status(self) -> int:
         """Return the status to log. A refusal has its own, also after a keep-alive's 200."""
         error = self._context.error
-        if error and not (self.complete and self._context.worker_id):
+        if error and not (self.complete and self._context.has_begun):
             return error.status
         return self.status if self.complete else _CLIENT_LEFT
 
@@ -182,7 +182,10 @@ class _Reply:
         if len(ignored) > _MAX_IGNORED_HEADER:
             ignored = ignored[:_MAX_IGNORED_HEADER].rpartition(", ")[0] + ", ..."
         worker = context.worker_id or context.awaited_worker_id
-        model = context.model if worker and not context.conceal else ""
+        is_known = context.has_begun or (
+            (worker or context.provider_call) and not context.has_fallback
+        )
+        model = context.model if is_known and not context.conceal else ""
         headers = {
             b"x-request-id": context.request_id,
             b"request-id": context.request_id,  # Anthropic's name for it.

@@ -1,6 +1,5 @@
 """FastAPI's routing, with JSON bodies that are read within limits and off the event loop."""
 
-import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any, TypeVar
@@ -10,7 +9,7 @@ from fastapi.dependencies.utils import get_flat_dependant
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 
-from corral.errors import InvalidRequest, ModelReplaced
+from corral.errors import InvalidRequest
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, read_body
 from corral.gateway.http.errors import ErrorBody
@@ -51,7 +50,7 @@ def new_router(tag: str) -> APIRouter:
 class _Route(APIRoute):
     """Validates the body before FastAPI's handler runs, and notes unknown fields as ignored.
 
-    The handler runs again if its model is replaced while it waits for a worker.
+    The handler runs again if its model is replaced while it waits for a worker, or for a fallback.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -67,9 +66,7 @@ class _Route(APIRoute):
             if body_model:
                 request = _JsonRequest(request.scope, request.receive)
                 await request.validate(body_model, context)
-            while True:
-                with contextlib.suppress(ModelReplaced):
-                    return await handle(request)
+            return await context.with_fallbacks(partial(handle, request))
 
         return validate_and_handle
 
@@ -105,4 +102,4 @@ async def call_endpoint(
     for name in ("stream", "background"):
         if name in kind.model_fields and getattr(body, name):
             raise InvalidRequest(f"{name} is true, which a batch's line cannot be.", param=name)
-    return await whole_body(await endpoint(body, context))
+    return await whole_body(await context.with_fallbacks(partial(endpoint, body, context)))

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from corral.errors import CorralError
-from corral.gateway.generation.run import Generation
+from corral.gateway.generation.answering import Generation
 from corral.gateway.http.middleware import context_of
 from corral.gateway.http.replies import PART_BYTES, encode, sized_reply
 from corral.gateway.output.delta import Delta

@@ -41,13 +41,7 @@ class ImageLoader:
 
     async def load(self, part: ImagePart, model: Model, threads: Threads, room: int) -> LoadedImage:
         """Return an image that is ready for a prompt. `room` is the most bytes to download."""
-        try:
-            if is_data_url(part.url):
-                data = await threads.run_unless_small(lambda: read_data_url(part.url))
-            else:
-                data = await self._download(part.url, room)
-        except InvalidRequest as error:
-            raise _unusable(part, str(error)) from None
+        data = await self.file_of(part, threads, room)
         threads = threads.for_size(len(data))
         digest = await threads.run_unless_small(lambda: hashlib.sha256(data).hexdigest())
         key = threads.tenant, model.revision, digest
@@ -56,6 +50,14 @@ class ImageLoader:
                 expansion = self._expansions.get(key) or await self._expand(part, data, model)
                 self._expansions[key] = expansion
         return LoadedImage(data, digest, expansion.placeholder, expansion.text)
+
+    async def file_of(self, part: ImagePart, threads: Threads, room: int) -> bytes:
+        try:
+            if is_data_url(part.url):
+                return await threads.run_unless_small(lambda: read_data_url(part.url))
+            return await self._download(part.url, room)
+        except InvalidRequest as error:
+            raise _unusable(part, str(error)) from None
 
     async def aclose(self) -> None:
         await self._helpers.aclose()

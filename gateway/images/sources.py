@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import binascii
+import io
 from urllib.parse import unquote
 
 import httpx
+from PIL import Image
 
 from corral import __version__
 from corral.errors import InvalidRequest, SetupError, first_line, quote
@@ -28,6 +30,17 @@ def read_data_url(url: str) -> bytes:
         return base64.b64decode(f"{unquote(payload)}==", altchars=b"-_")
     except (binascii.Error, ValueError):
         raise InvalidRequest("its data is not base64") from None
+
+
+def data_url(data: bytes, param: str) -> str:
+    """Return an image's file as a data URL, with the media type that its header shows."""
+    try:
+        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "GIF")) as image:
+            media_type = image.get_format_mimetype()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        problem = "it is no JPEG, PNG, WebP or GIF file"
+        raise InvalidRequest(f"The image {param} cannot be used: {problem}.", param=param) from None
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 class Fetcher:

@@ -23,6 +23,7 @@ from corral.gateway.jobs.leases import Job, LeaseLost
 T = TypeVar("T")
 
 _MAX_PAUSE_SECONDS = 5
+_MAX_ASKED_SECONDS = 300
 # The request itself may be the cause of these.
 _CRASHES = WorkerFailed, HelperFailed
 _MAX_CRASHES = 2
@@ -76,7 +77,9 @@ class Attempts:
             # Only its bill is still needed, and these hold its prompt.
             context.dispatchers.clear()
             context.images.clear()
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            # A provider's word on when to come back counts. Corral's own is only for clients.
+            asked = (context.provider_call and context.error and context.error.retry_after) or 0
+            await asyncio.sleep(max(pause * random.uniform(0.5, 1), min(asked, _MAX_ASKED_SECONDS)))
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _new_context(self) -> RequestContext:
@@ -95,7 +98,7 @@ class Attempts:
             case QuotaSpent():
                 return error.is_retryable
             case ModelNotFound():  # A controller may have restarted empty.
-                return not set(self._job.models) <= set(self._services.fleet.names)
+                return not set(self._job.models) <= self._services.fleet.all_names
         if isinstance(error, _CRASHES):
             return self._crashes < _MAX_CRASHES
         return isinstance(error, Overloaded | Unavailable)

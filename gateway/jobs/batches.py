@@ -1,7 +1,6 @@
 """Takes a batch through its stages, and runs the lines that have no result yet."""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,8 +8,9 @@ from typing import Any, NamedTuple
 from msgspec import Raw, json
 from sqlalchemy import Connection, Row, bindparam, update
 
-from corral.errors import CorralError, Unavailable
+from corral.errors import CorralError
 from corral.gateway.accounts.payers import Charge
+from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.services import Services
 from corral.gateway.http.errors import openai_error
@@ -107,9 +107,9 @@ class _LineRunner:
 
     def _room(self) -> int:
         fleet, workers = self._services.fleet, set()
-        for name in set(self._job.models) & set(fleet.names):
-            with contextlib.suppress(Unavailable):
-                workers |= set(fleet.ready_links(fleet.pool(name)))
+        for name in self._job.models:
+            for model in fleet.models_behind(name, with_fallbacks=False):
+                workers |= set(fleet.ready_links(model) if isinstance(model, Pool) else ())
         return self._services.settings.storage.batch_concurrency * max(len(workers), 1)
 
     async def _answer(self, row: Row[Any], attempts: Attempts) -> _Outcome:

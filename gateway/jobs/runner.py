@@ -152,7 +152,7 @@ class JobRunner(Collector):
     def _can_run(self, job: Job) -> bool:
         """Return whether the job's owner and models are known here, or it is overdue."""
         knows_owner = self._services.directory.of_owner(job.owner, job.key)
-        has_models = set(job.models) <= set(self._services.fleet.names)
+        has_models = set(job.models) <= self._services.fleet.all_names
         return job.seconds_left <= 0 or bool(knows_owner and has_models)
 
     async def _run_job(self, handler: Handler, job: Job) -> None:

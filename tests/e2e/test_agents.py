@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from corral.gateway.output.text import Decoder
 from harness.agents import Agents
 from tests.support.dialogues import call, calling, user
 from tests.support.families import family
+from tests.support.scripted import Stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.full]
 
@@ -95,6 +97,18 @@ def test_codex_reads_the_catalog_and_applies_a_patch_in_its_grammar(stack, agent
     assert (agents.project / "note.txt").read_text() == CHANGED
     assert "marzipan" in model.prompts[1]
     model.assert_each_prompt_extends_the_last()
+
+
+def test_codex_finishes_its_task_through_a_provider_of_chat_completions(stack, agents):
+    steps = [("exec_command", {"cmd": "cat note.txt"}), ("apply_patch", {"input": PATCH}), "Done."]
+    with Stack() as provider:
+        model = Actor(provider, "qwen3", steps)
+        stack.apply(hosted={"far": {"provider": {"url": f"{provider.url}/v1", "model": "m"}}})
+        stack.model = "far"
+        assert codex_answer(agents.codex("--sandbox=workspace-write", TASK)) == "Done."
+        routes = re.findall(r'requests_total{route="(/v1/.*?)"', provider.http.get("/metrics").text)
+    assert (agents.project / "note.txt").read_text() == CHANGED
+    assert "marzipan" in model.prompts[1] and routes == ["/v1/chat/completions"]
 
 
 def test_codex_goes_on_after_a_broken_call(stack, agents):

@@ -29,6 +29,7 @@ from tests.support.fleets import (
     damaged_model,
     models_of_a_team,
 )
+from tests.support.providers import MockProvider
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
@@ -315,25 +316,29 @@ def test_a_released_serve_config_deploys_with_the_secrets_that_it_stored(
 
 
 @pytest.mark.full
-def test_teams_change_without_a_restart(fleet, tmp_path):
+def test_teams_and_routes_change_without_a_restart(fleet, tmp_path):
     site = f"http://127.0.0.1:{fleet.port}"
-    with OidcProvider(site) as provider:
+    with OidcProvider(site) as provider, MockProvider() as mock:
         fleet.env |= provider.env
 
-        def up(*members):
-            teams = {"staff": {"members": list(members), "budget": "1/day"}}
+        def up(*members, to="m"):
+            teams = {"staff": {"members": list(members), "models": "prod", "budget": "1/day"}}
             priced = SYNTHETIC | {"price": {"input": 1}}
             more = {"sign_in": {"oidc": provider.section}, "database": f"sqlite:///{tmp_path}/db"}
-            fleet.describe(priced, teams=teams, **more)
+            hosted = {"name": "far", "provider": {"url": mock.url, "model": "large-5"}}
+            fleet.describe(priced, hosted, teams=teams, routes={"prod": {"to": to}}, **more)
             fleet.corral("up", fleet.file)
             return {each.pid for role in ROLES for each in processes(psutil.Process(), role)}
 
         running = up("ann@example.com")
         provider.add("ann")
         browser, _ = sign_in(site, "ann")
-        key = FleetApi(site, "m", browser.post("/keys", json={"name": "a"}).json()["key"])
-        assert key.text("m") == recited(3)
+        key = FleetApi(site, "prod", browser.post("/keys", json={"name": "a"}).json()["key"])
+        assert key.text("prod") == recited(3)
         assert browser.get("/usage?by=team").json()["rows"][0]["cost"] == 4e-6
+
+        assert up("ann@example.com", to="far") == running
+        wait_until(lambda: key.say(max_tokens=2)[0] == "From afar")
 
         assert up("bob@example.com") == running
         wait_until(lambda: key.http.get("/me").status_code == 403)

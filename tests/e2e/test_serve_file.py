@@ -1,14 +1,10 @@
 """`corral serve` with a cluster file: saving it, and models that load on demand."""
 
-import contextlib
-import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-import yaml
 
 from harness.adapters import make_adapter
 from harness.cluster import ready, recited
@@ -22,46 +18,12 @@ from tests.support.fleets import (
     models_of_a_team,
 )
 from tests.support.forks import Forked
+from tests.support.serving import served_file, write
 
 pytestmark = pytest.mark.slow
 
 SYNTHETIC = {"model": models.SMOL, "name": "m", "engine": "synthetic"}
 LASTING = ON_DEMAND | {"downscale_seconds": 600}
-
-
-class Served(FleetApi):
-    def __init__(self, process, path):
-        super().__init__(process.wait_for(r"ready at (\S+)/v1")[1], "m")
-        self.process, self.path = process, path
-
-    def file_errors(self):
-        return self.http.get("/status").json()["file_errors"]
-
-    def save(self, *sections, text=None, **more):
-        """Save the file, and return what was logged until it was applied or refused."""
-        start = len(self.process.output)
-        write(self.path, sections, text, **more)
-        outcome = r"Applied \S+\n|stays as it was"
-        wait_until(lambda: re.search(outcome, self.process.output[start:]), 200)
-        return self.process.output[start:]
-
-
-def write(path, sections, text=None, **more):
-    # The file's port would clash, so the flag must win.
-    content = {"gateway": {"port": 1, "api_key": "env:TEAM_KEY"}, "models": list(sections), **more}
-    path.with_suffix(".new").write_text(text or yaml.safe_dump(content))
-    path.with_suffix(".new").replace(path)
-
-
-@contextlib.contextmanager
-def served_file(folder, *sections, **more):
-    write(path := folder / "fleet.yaml", sections, **more)
-    env = {"TEAM_KEY": "unused"}
-    with Process("serve", path, "--port=0", "--no-ui", env=env, program=Forked) as process:
-        yield Served(process, path)
-        family = psutil.Process(process.popen.pid).children(recursive=True)
-        assert process.stop() == 0 and "Traceback" not in process.output
-        assert not any(each.is_running() for each in family)
 
 
 def test_one_file_serves_a_model_two_adapters_and_an_embedder_from_zero(tmp_path):

@@ -165,7 +165,10 @@ class Stack(Api):
         """Give the gateway a policy, with the sections of a cluster file and `prices`."""
 
         def is_applied():
-            return publish(self.controller, **sections) == getattr(self._fleet, "policy", None)
+            return (
+                publish(self.controller, **sections) == getattr(self._fleet, "policy", None)
+                and self._fleet.has_policy
+            )
 
         wait_until(is_applied)
 

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from corral.errors import CorralError
 from corral.gateway.api.fields.encoded_reasoning import encode_reasoning
-from corral.gateway.generation.run import Generation
+from corral.gateway.generation.answering import Generation
 from corral.gateway.http.errors import anthropic_error
 from corral.gateway.http.sse import named_event
 from corral.gateway.output.delta import Delta
@@ -33,6 +33,7 @@ class MessageWriter:
         self._generation = generation
         self._stop_sequences = stop_sequences
         self._sections = Sections()
+        self._is_open = False
 
     async def whole(self) -> dict[str, Any]:
         changes = self._sections.feed(*await self._generation.whole())
@@ -40,11 +41,15 @@ class MessageWriter:
         return self._message(blocks, self._generation.usage)
 
     def opening(self) -> bytes:
+        """Return the first event, once. It names the model, so it waits while that may change."""
+        if self._is_open or self._generation.may_change_model:
+            return b""
+        self._is_open = True
         prompt_only = Usage(self._generation.usage.prompt_tokens)
         return named_event("message_start", message=self._message([], prompt_only))
 
     def events(self, delta: Delta) -> bytes:
-        return b"".join(map(self._events, self._sections.feed(delta)))
+        return self.opening() + b"".join(map(self._events, self._sections.feed(delta)))
 
     def keep_alive(self) -> bytes:
         return named_event("ping")
@@ -63,8 +68,8 @@ class MessageWriter:
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": self._generation.request.pool.name,
-            "system_fingerprint": self._generation.request.pool.fingerprint,
+            "model": self._generation.model.name,
+            "system_fingerprint": self._generation.model.fingerprint,
             "content": content,
             **self._ending(),
             "usage": _usage(usage),
@@ -83,7 +88,7 @@ class MessageWriter:
     def _has_filled_the_context(self) -> bool:
         """Return whether the context ran out before `max_tokens` did."""
         request, usage = self._generation.request, self._generation.usage
-        is_full = usage.total_tokens >= request.pool.context_length
+        is_full = usage.total_tokens >= self._generation.model.context_length
         return is_full and usage.completion_tokens != request.max_tokens
 
     def _events(self, change: Change) -> bytes:

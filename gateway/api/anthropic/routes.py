@@ -9,11 +9,11 @@ from corral.gateway.api.anthropic.input import MessagesInput
 from corral.gateway.api.anthropic.output import MessageWriter
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.constraints.parts import Part
+from corral.gateway.generation.answering import AnyRequest, prepare_generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_input, chat_tokens
-from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import prepare_generation
+from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
 from corral.gateway.prompt.encoding import count
@@ -37,24 +37,20 @@ class MessagesRequest(MessagesInput, GenerationFields):
         if self.output_format:
             yield from self.output_format.parts("output_format")
 
-    async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await context.pool_to_run(self.model, "generation")
+    async def to_request(self, context: RequestContext) -> AnyRequest:
+        model = await context.model_to_run(
+            self.model, "generation", lambda: opening_of(self.messages)
+        )
         limits = context.limits
         limits.check("max_stop_strings", "stop_sequences", len(self.stop_sequences), "strings")
         conversation, toolbox = await context.threads.run_unless_small(self.conversation)
-        return GenerationRequest(
-            pool=pool,
-            stops=self.stops(pool.model, limits, in_chat=True),
-            answer_ends=self.answer_ends(pool.model),
-            sampling=self.sampling(pool.model),
+        return await self.chat_request(
+            context,
+            model,
+            conversation,
+            self.tool_choice.to_choice(toolbox),
+            self.constraint(limits, *self.formats()),
             max_tokens=budget(self.max_tokens, "max_tokens"),
-            input=await chat_input(
-                context,
-                pool,
-                conversation,
-                self.tool_choice.to_choice(toolbox),
-                self.constraint(limits, *self.formats()),
-            ),
         )
 
 
@@ -74,6 +70,6 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
 @router.post("/v1/messages/count_tokens", tags=["Counting"])
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
     """Count the tokens of the prompt that `/v1/messages` would build from this input."""
-    pool = context.find_pool(body.model)
+    pool = context.find_pool(body.model, lambda: opening_of(body.messages))
     conversation, _ = await context.threads.run_unless_small(body.conversation)
     return MessageTokens(input_tokens=await chat_tokens(context, pool, conversation, count))

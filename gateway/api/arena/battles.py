@@ -2,15 +2,13 @@
 
 import secrets
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, func, select, update
 
 from corral.errors import Conflict, NotFound, Unavailable, quote
-from corral.gateway.fleet.fleet import Fleet
-from corral.gateway.fleet.pool import Pool
+from corral.gateway.accounts.permissions import AllowedModels
 from corral.gateway.storage.owned import new_id
 from corral.gateway.storage.tables import battles
 
@@ -39,10 +37,15 @@ class Battle:
     winner: Winner | None = None
 
 
-def pair(fleet: Fleet, pools: Iterable[Pool]) -> Battle:
+def pair(allowed: AllowedModels) -> Battle:
     """Draw two different chat models. One with several names takes part under its first."""
+    fleet = allowed.fleet
     contestants: dict[object, Contestant] = {}
-    for pool in pools:
+    for name, entry in sorted(fleet.policy.hosted.items()):
+        if entry.arena and allowed.allows(name):
+            provider = entry.provider.url, entry.provider.model
+            contestants.setdefault(provider, Contestant(name, entry.fingerprint))
+    for pool in allowed.all():
         if pool.model.can_chat and fleet.takes_requests(pool):
             # The same revision on other workers may run on another engine, which people compare.
             workers = frozenset(link.worker.id for link in fleet.ready_links(pool))

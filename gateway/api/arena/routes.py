@@ -19,9 +19,8 @@ from corral.gateway.api.arena import battles
 from corral.gateway.api.arena.battles import Battle, Side, Winner
 from corral.gateway.api.arena.ratings import Standing, rank
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
+from corral.gateway.generation.answering import AnyRequest, prepare_generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.http.sse import generation_reply
@@ -48,7 +47,7 @@ class Leaderboard(TypedDict):
 @router.post("/arena/battles")
 async def create_battle(context: Context) -> BattleBody:
     """Draw two of the key's chat models at random, and keep their names secret."""
-    battle = battles.pair(context.services.fleet, context.models.all())
+    battle = battles.pair(context.models)
     await context.database.write(battles.add_battle, context.owner, battle)
     return _body(battle)
 
@@ -73,9 +72,9 @@ async def answer(battle_id: str, side: Side, body: ChatRequest, context: Context
     context.conceal = partial(conceal, label=label)
     contestant = battle.models[side]
 
-    async def build(context: RequestContext) -> GenerationRequest:
+    async def build(context: RequestContext) -> AnyRequest:
         request = await body.model_copy(update={"model": contestant.name}).to_request(context)
-        if contestant.fingerprint not in (None, request.pool.fingerprint):
+        if contestant.fingerprint not in (None, context.fingerprint):
             raise Conflict(f"{contestant.name} has been replaced since the battle began.")
         return request
 
@@ -96,7 +95,9 @@ async def vote(battle_id: str, body: Vote, context: Context) -> BattleBody:
 async def leaderboard(context: Context) -> Leaderboard:
     """Rate the models from everyone's votes, and list those that the key may use, best first."""
     votes = await context.database.read(battles.count_votes)
-    served = {pool.name: pool.fingerprint for pool in context.services.fleet.pools()}
+    fleet = context.services.fleet
+    served = {pool.name: pool.fingerprint for pool in fleet.pools()}
+    served |= {name: entry.fingerprint for name, entry in fleet.policy.hosted.items()}
     standings = await context.threads.run(lambda: rank(votes, served, context.models.allows))
     return Leaderboard(votes=sum(votes.values()), models=standings)
 

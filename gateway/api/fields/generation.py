@@ -1,14 +1,24 @@
 """The fields that say how to generate. Every dialect takes them, beside its own."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 from pydantic import Field
 
 from corral.errors import quote
 from corral.gateway.api.fields.constraints import ConstraintFields
-from corral.gateway.http.bodies import Int, invalid_field
+from corral.gateway.constraints.parts import Part
+from corral.gateway.fleet.hosted import Hosted
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.answering import AnyRequest
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.hosted_request import hosted_request
+from corral.gateway.generation.inputs import chat_input
+from corral.gateway.generation.request import GenerationRequest
+from corral.gateway.generation.tools import ToolChoice
+from corral.gateway.http.bodies import Int, Refused, invalid_field
 from corral.gateway.output.options import Stops
+from corral.gateway.prompt.conversation import Conversation
 from corral.gateway.prompt.model import Model
 from corral.protocol.profile import AnswerEnds
 from corral.protocol.wire import Sampling
@@ -21,6 +31,18 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Budget = Annotated[
     Int, Field(ge=-1, description="Absent, -1 or beyond the context means the rest of the context.")
 ]
+
+_AT_PROVIDERS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
+# Each has its values that change nothing.
+_NOT_AT_PROVIDERS: Refused = {
+    "top_k": (-1, 0),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    "logit_bias": ({},),
+    "stop_token_ids": ([],),
+}
 
 
 class GenerationFields(ConstraintFields):
@@ -51,6 +73,9 @@ class GenerationFields(ConstraintFields):
         "use_beam_search": (False,),
     }
 
+    scores_text_alone: ClassVar[bool] = False
+    """Whether the dialect has no place for the log-probabilities of reasoning and calls."""
+
     model: str | None = None
     stream: bool = False
     stop: str | list[str] = []
@@ -66,6 +91,50 @@ class GenerationFields(ConstraintFields):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+
+    async def chat_request(
+        self,
+        context: RequestContext,
+        model: Pool | Hosted,
+        conversation: Conversation,
+        tool_choice: ToolChoice,
+        constraint: Part | None,
+        *,
+        max_tokens: int | None,
+        n: int = 1,
+        logprobs: int | None = None,
+    ) -> AnyRequest:
+        """Return the request for a conversation's next turn, for workers or for a provider."""
+        if isinstance(model, Hosted):
+            if logprobs is not None:
+                raise model.lacks("logprobs", "logprobs")
+            return await hosted_request(
+                context,
+                model,
+                conversation,
+                tool_choice,
+                constraint,
+                sampling=self._hosted_sampling(model, context.limits),
+                n=n,
+                max_tokens=max_tokens,
+            )
+        if self.has_token_ids:
+            context.check_own_ids(model)
+        return GenerationRequest(
+            pool=model,
+            stops=self.stops(model.model, context.limits, in_chat=True),
+            answer_ends=self.answer_ends(model.model),
+            sampling=self.sampling(model.model),
+            n=n,
+            max_tokens=max_tokens,
+            logprobs=logprobs,
+            logprobs_of_text_alone=self.scores_text_alone,
+            input=await chat_input(context, model, conversation, tool_choice, constraint),
+        )
+
+    @property
+    def has_token_ids(self) -> bool:
+        return bool(self.logit_bias or self.stop_token_ids)
 
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
@@ -112,6 +181,16 @@ class GenerationFields(ConstraintFields):
             rules=default.rules,
             cutoffs=default.cutoffs,
         )
+
+    def _hosted_sampling(self, model: Hosted, limits: Limits) -> dict[str, Any]:
+        """Return the fields that every provider applies, and refuse those that one might drop."""
+        for name, harmless in _NOT_AT_PROVIDERS.items():
+            if getattr(self, name) not in (None, *harmless):
+                raise model.lacks(name, name)
+        stop = list(filter(None, self.stop_strings()))
+        limits.check("max_stop_strings", "stop", len(stop), "strings")
+        given = self.model_dump(include=_AT_PROVIDERS, exclude_none=True)
+        return given | {"stop": stop} if stop else given
 
 
 def budget(max_tokens: int | None, param: str, *, echo: bool = False) -> int | None:

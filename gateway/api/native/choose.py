@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.generation import Share
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.api.fields.output import finite, usage_body
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
@@ -69,7 +70,9 @@ async def choose(body: ChooseRequest, context: Context) -> Chosen:
     `coverage` is the share of the model's probability that the options hold together. `choice` is
     the likeliest option, or null if `coverage` is below `min_coverage`.
     """
-    pool = await context.pool_to_run(body.model, "generation")
+    pool = await context.pool_to_run(
+        body.model, "generation", lambda: opening_of(body.messages or body.prompt or "")
+    )
     context.limits.check("max_choose_options", "options", len(body.options), "items")
     question = await _tokenize(body, context, pool)
     pool.check_room(len(question.shared) + max(map(len, question.endings)), needed=1)

@@ -1,6 +1,8 @@
 """Token counts for many inputs at once. They come from the code that builds prompts."""
 
+import asyncio
 import time
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -9,6 +11,9 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import PurposeFields, longest_input
+from corral.gateway.api.fields.openings import opening_of
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.routing import Context, new_router
@@ -85,16 +90,17 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     An input is a raw prompt or a conversation. `remaining` is negative if the input is longer than
     the context.
     """
-    pool = context.find_pool(body.model)
-    purpose = body.purpose(pool.model, context)
+    pools = await _pools_of(body, context)
+    purposes = {pool.name: body.purpose(pool.model, context) for pool in pools}
     counts, unused = list[int](), set[str]()
 
     def count_some() -> Conversation | None:
         """Count for a while. Stop at a conversation with images, and return it."""
         deadline = time.monotonic() + _TURN_SECONDS
         while len(counts) < len(body.inputs) and time.monotonic() < deadline:
-            given = body.read_input(len(counts), context.limits)
+            given, pool = body.read_input(len(counts), context.limits), pools[len(counts)]
             if isinstance(given, str):
+                purpose = purposes[pool.name]
                 counts.append(count(pool.model.input_parts(given, purpose, context.limits)))
             elif given.image_parts():
                 return given
@@ -107,20 +113,35 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
         # In turns, because every input repeats the request's tools: a small body can take minutes.
         while len(counts) < len(body.inputs):
             if conversation := await context.threads.run(count_some):
-                counts.append(await chat_tokens(context, pool, conversation, count))
+                counts.append(await chat_tokens(context, pools[len(counts)], conversation, count))
     except InvalidRequest as error:
         param = f"inputs[{len(counts)}]"
         raise InvalidRequest(f"{param}: {error}", param=param) from error
     context.ignore(sorted(unused))
-    length = longest_input(pool, purpose)
-    results = [_fit(tokens, length, body.max_tokens) for tokens in counts]
-    return TokenlenReply(context_length=length, results=results)
+    lengths = [longest_input(pool, purposes[pool.name]) for pool in pools]
+    results = [_fit(tokens, lengths[at], body.max_tokens) for at, tokens in enumerate(counts)]
+    return TokenlenReply(context_length=min(lengths), results=results)
+
+
+async def _pools_of(body: TokenlenRequest, context: RequestContext) -> list[Pool]:
+    """Return each input's pool, and at least one. Behind a route, they may differ."""
+    name = context.check_name(body.model)
+    if name not in context.services.fleet.policy.routes or not body.inputs:
+        return [context.find_pool(name)] * max(len(body.inputs), 1)
+    pools = []
+    for given in body.inputs:
+        opening = partial(opening_of, given.messages if isinstance(given, Chat) else given)
+        pools.append(context.find_pool(name, opening))
+        await asyncio.sleep(0)  # There may be ten thousand.
+    return pools
 
 
 @router.post("/api/v1/token_check")
 async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckReply:
     """Count each prompt's tokens and say whether it fits in the context, as FastChat does."""
-    pools = [context.find_pool(item.model) for item in body.prompts]
+    pools = [
+        context.find_pool(item.model, partial(opening_of, item.prompt)) for item in body.prompts
+    ]
 
     def check() -> list[TokenCheck]:
         checks = []

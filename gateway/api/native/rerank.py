@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from corral.errors import ContextLengthExceeded
 from corral.gateway.api.fields.inputs import Truncation, cut_input, cut_text, read_ids
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Body, Int
@@ -91,7 +92,7 @@ class Ranking(TypedDict):
 @router.post("/v2/rerank", response_model=Ranking)
 async def rerank(body: RerankRequest, context: Context) -> Response:
     """Score how well each document answers the query, from 0 to 1, and list the best first."""
-    pool = await context.pool_to_run(body.model, "rerank")
+    pool = await context.pool_to_run(body.model, "rerank", lambda: opening_of(body.query))
     context.limits.check("max_inputs", "documents", len(body.documents), "items")
     encoder = pool.model.encoder
     purpose = encoder.purpose(body.prompt_name)

@@ -6,12 +6,14 @@ from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
 from corral.errors import Unavailable
-from corral.gateway.accounts.permissions import check_operator
+from corral.gateway.accounts.permissions import AllowedModels, check_operator
+from corral.gateway.api.fields.listings import Listing, listing_of
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.link import Link
 from corral.gateway.fleet.load import Point
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.http.routing import Context, new_router
+from corral.policy.routes import mixing_fault
 
 router = new_router("Fleet")
 
@@ -20,6 +22,11 @@ ModelState = Literal["ready", "loading", "failed", "unloaded", "unavailable"]
 
 class Health(TypedDict):
     status: str
+
+
+class RouteStatus(TypedDict):
+    to: dict[str, float]
+    fallback: list[str]
 
 
 class ModelStatus(TypedDict):
@@ -40,6 +47,9 @@ class ModelStatus(TypedDict):
     """For an adapter: the model whose workers serve it."""
     adapter_digest: str | None
     """For an adapter: the digest of its settings and weights."""
+    external: bool
+    """Whether a prompt may leave for a provider."""
+    route: RouteStatus | None
     error: str | None
     """Why the gateway cannot use the model, or why it last failed to load."""
 
@@ -78,9 +88,9 @@ async def health() -> Health:
 
 @router.get("/ready")
 async def ready(context: Context) -> Health:
-    """Answer 200 if any model has a ready worker or loads on demand, and 503 otherwise."""
+    """Answer 200 if any model has a ready worker or a provider or loads on demand, else 503."""
     fleet = context.services.fleet
-    if not any(map(fleet.takes_requests, fleet.pools())):
+    if not (fleet.policy.hosted or any(map(fleet.takes_requests, fleet.pools()))):
         raise Unavailable("No model has a ready worker.")
     return Health(status="ready")
 
@@ -90,6 +100,11 @@ async def status(context: Context) -> Status:
     """List the models that the key may use, and their workers."""
     fleet = context.services.fleet
     models = [_model(fleet, name) for name in sorted(fleet.names) if context.models.allows(name)]
+    others = sorted(filter(context.models.allows, fleet.all_names - set(fleet.names)))
+    listings = filter(None, (listing_of(context.models, name) for name in others))
+    # Commands and the UI take the first model by default, which should be no provider's.
+    for listing in sorted(listings, key=lambda each: each.is_external):
+        models.append(_without_own_workers(context.models, listing))
     workers = []
     for link in fleet.links.values():
         if names := list(filter(context.models.allows, link.worker.names)):
@@ -150,6 +165,8 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
             on_demand=False,
             base=known.base or None,
             adapter_digest=None,
+            external=False,
+            route=None,
             error=str(error),
         )
     return ModelStatus(
@@ -165,7 +182,36 @@ def _model(fleet: Fleet, name: str) -> ModelStatus:
         on_demand=known.on_demand,
         base=known.base or None,
         adapter_digest=pool.adapter.digest if pool.adapter else None,
+        external=False,
+        route=None,
         error=f"{name} failed to load: {known.error}" if known.error else None,
+    )
+
+
+def _without_own_workers(allowed: AllowedModels, listing: Listing) -> ModelStatus:
+    """Return the status of a route, or of a provider's model."""
+    fleet, behind = allowed.fleet, allowed.behind(listing.name)
+    pools = [model for model in behind if isinstance(model, Pool)]
+    workers = {link for pool in pools for link in fleet.ready_links(pool)}
+    on_demand = any(fleet.loads_on_demand(pool.name) for pool in pools)
+    state: ModelState = "unloaded" if on_demand else "unavailable"
+    route = fleet.policy.routes.get(listing.name)
+    return ModelStatus(
+        id=listing.name,
+        revision=listing.fingerprint,
+        system_fingerprint=listing.fingerprint,
+        context_length=listing.context_length,
+        kind=listing.kind,
+        chat=listing.can_chat,
+        stop_ids=[],
+        state="ready" if workers or listing.is_external else state,
+        workers=len(workers),
+        on_demand=on_demand,
+        base=None,
+        adapter_digest=None,
+        external=listing.is_external,
+        route=RouteStatus(to=route.to, fallback=route.fallback) if route else None,
+        error=mixing_fault(listing.name, (model.traits for model in behind)),
     )
 
 

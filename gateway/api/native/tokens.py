@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from corral.errors import InvalidRequest
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
 from corral.gateway.api.fields.inputs import PurposeFields
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.generation.inputs import chat_tokens
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import sized_reply
@@ -56,9 +57,10 @@ class Detokenized(TypedDict):
 @router.post("/tokenize", response_model=Tokenized)
 async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     """Return the token ids of a raw prompt, or of the chat prompt that `messages` become."""
-    pool = context.find_pool(body.model)
+    given = body.messages or body.prompt or body.content or ""
+    pool = context.find_pool(body.model, lambda: opening_of(given))
     tokenizer = pool.model.tokenizer
-    if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
+    if sum(each is not None for each in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
     purpose = body.purpose(pool.model, context)
     if body.messages is not None:
@@ -101,7 +103,7 @@ def _packed(parts: Parts) -> "array[int]":
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
     """Return the text that the token ids spell."""
-    model = context.find_pool(body.model).model
+    model = context.find_pool(body.model, has_ids=True).model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(
         prompt=await context.threads.run(lambda: decode(model.check_ids(body.tokens, "tokens")))

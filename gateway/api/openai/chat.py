@@ -5,12 +5,11 @@ from typing import Any, Literal
 from starlette.responses import Response
 
 from corral.gateway.api.fields.conversation import ChatMessage, PromptOptions
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.api.fields.output import Alternatives, alternatives, entries
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
+from corral.gateway.generation.answering import AnyRequest, Generation, prepare_generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_input
-from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.generation.tools import ToolChoice
 from corral.gateway.http.bodies import Body
 from corral.gateway.http.replies import encode
@@ -71,25 +70,21 @@ class ChatRequest(CompletionFields, PromptOptions):
             case mode:
                 return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
-    async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await context.pool_to_run(self.model, "generation")
+    async def to_request(self, context: RequestContext) -> AnyRequest:
+        model = await context.model_to_run(
+            self.model, "generation", lambda: opening_of(self.messages)
+        )
         limits = context.limits
-        return GenerationRequest(
-            pool=pool,
-            stops=self.stops(pool.model, limits, in_chat=True),
-            answer_ends=self.answer_ends(pool.model),
-            sampling=self.sampling(pool.model),
-            n=self.answer_count(limits),
+        return await self.chat_request(
+            context,
+            model,
+            await context.threads.run_unless_small(lambda: self.conversation(self.messages)),
+            self.choice_of_tools(),
+            self.constraint(limits),
             max_tokens=self.token_budget(),
+            n=self.answer_count(limits),
             logprobs=alternatives(
                 self.top_logprobs, limits, asked=self.logprobs, how="logprobs to be true"
-            ),
-            input=await chat_input(
-                context,
-                pool,
-                await context.threads.run_unless_small(lambda: self.conversation(self.messages)),
-                self.choice_of_tools(),
-                self.constraint(limits),
             ),
         )
 
@@ -152,7 +147,7 @@ class ChatWriter(ChoicesWriter):
         return chunks
 
     def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
-        return {"content": entries(tokens, self._tokenizer), "refusal": None}
+        return {"content": entries(tokens, self._generation.tokenizer), "refusal": None}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What OpenAI's chat and text completions share: their fields, and writing their choices."""
 
+import functools
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ from pydantic import Field
 from corral.errors import CorralError
 from corral.gateway.api.fields.generation import Budget, GenerationFields, budget
 from corral.gateway.api.fields.output import usage_body
-from corral.gateway.generation.run import Generation
+from corral.gateway.generation.answering import Generation
 from corral.gateway.http.bodies import Body, Int
 from corral.gateway.http.errors import openai_error
 from corral.gateway.http.replies import encode
@@ -52,23 +53,31 @@ class ChoicesWriter(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, generation: Generation, *, streams_usage: bool, model: str = "") -> None:
-        request = generation.request
         self._generation = generation
         self._streams_usage = streams_usage
-        self._tokenizer = request.pool.model.tokenizer
-        self._with_logprobs = request.logprobs is not None
-        self._head = {
+        self._with_logprobs = generation.request.logprobs is not None
+        self._secret_models_name = model
+
+    @functools.cached_property
+    def _head(self) -> dict[str, Any]:
+        """The fields of every chunk. They are made at the first, when the model is settled."""
+        model = self._generation.model
+        head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": model or request.pool.name,
+            "model": self._secret_models_name or model.name,
         }
-        if not model:  # Under another name, the model is a secret.
-            self._head["system_fingerprint"] = request.pool.fingerprint
-        # All chunks are the same but for their choice, so the rest is encoded once.
+        if not self._secret_models_name:
+            head["system_fingerprint"] = model.fingerprint
+        return head
+
+    @functools.cached_property
+    def _chunk(self) -> bytes:
+        """All chunks are the same but for their choice, so the rest is encoded once."""
         before = b'data: %b,"choices":[' % encode(self._head)[:-1]
-        after = b'],"usage":null}\n\n' if streams_usage else b"]}\n\n"
-        self._chunk = before.replace(b"%", b"%%") + b"%b" + after
+        after = b'],"usage":null}\n\n' if self._streams_usage else b"]}\n\n"
+        return before.replace(b"%", b"%%") + b"%b" + after
 
     @abstractmethod
     def whole_choice(self, answer: Delta) -> dict[str, Any]:

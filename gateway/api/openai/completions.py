@@ -7,13 +7,14 @@ from pydantic import Field
 from starlette.responses import Response
 
 from corral.gateway.api.fields.inputs import Inputs, each_input
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.api.fields.output import Alternatives, finite
 from corral.gateway.api.openai.choices import ChoicesWriter, CompletionFields
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.answering import prepare_generation
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.inputs import model_input
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import encode
 from corral.gateway.http.routing import Context, new_router
@@ -35,7 +36,13 @@ class CompletionRequest(CompletionFields):
     add_special_tokens: bool = True
 
     async def to_request(self, context: RequestContext) -> GenerationRequest:
-        pool = await context.pool_to_run(self.model, "generation")
+        first = self.prompt[0] if self.prompt and isinstance(self.prompt, list) else self.prompt
+        text = first if isinstance(first, str) else None
+        pool = await context.pool_to_run(
+            self.model, "generation", lambda: opening_of(text or str(self.prompt[:64]))
+        )
+        if self.has_token_ids or text is None:
+            context.check_own_ids(pool)
         limits = context.limits
         limits.check("max_top_logprobs", "logprobs", self.logprobs or 0)
         if self.suffix and self.echo:
@@ -118,7 +125,7 @@ class CompletionWriter(ChoicesWriter):
         return spelt
 
     def _spell(self, token_id: int) -> str:
-        spelling = self._tokenizer.bytes_of(token_id)
+        spelling = self._generation.tokenizer.bytes_of(token_id)
         try:
             return spelling.decode()
         except UnicodeDecodeError:

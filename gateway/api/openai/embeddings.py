@@ -20,7 +20,10 @@ from corral.gateway.api.fields.inputs import (
     each_input,
     longest_input,
 )
+from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.hosted_run import embed
 from corral.gateway.generation.run import evaluate
 from corral.gateway.http.bodies import Int, invalid_field
 from corral.gateway.http.replies import sized_reply
@@ -71,24 +74,44 @@ class Embeddings(TypedDict):
 @router.post("/v1/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingRequest, context: Context) -> Response:
     """Embed texts or token ids. Token ids are the model's own, and are taken as they are."""
-    pool = await context.pool_to_run(body.model, "embedding")
+    model = await context.model_to_run(body.model, "embedding")
     inputs = each_input(body.input, "input", context.limits)
-    encoder = pool.model.encoder
-    purpose = body.purpose(pool.model, context) or Purpose()
-    submits = await context.threads.run(
-        lambda: list(_submits(body, inputs, pool, purpose, context.limits))
-    )
-    tokens = sum(len(submit.prompt_ids) for submit in submits)
-    read = functools.partial(body.vector_of, truncate_dim=encoder.settings.truncate_dim)
-    vectors = await evaluate(context, pool, iter(submits), Usage(tokens), read)
+    if isinstance(model, Hosted):
+        vectors, tokens = await _from_provider(body, inputs, model, context)
+    else:
+        vectors, tokens = await _from_workers(body, inputs, model, context)
     data = (
         Embedding(object="embedding", index=index, embedding=body.spell(vector))
         for index, vector in enumerate(vectors)
     )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    reply = {"object": "list", "model": pool.name, "data": data, "usage": usage}
-    reply["system_fingerprint"] = pool.fingerprint
+    reply = {"object": "list", "model": model.name, "data": data, "usage": usage}
+    reply["system_fingerprint"] = model.fingerprint
     return sized_reply(reply, context.threads.for_size(4 * sum(map(len, vectors))))
+
+
+async def _from_workers(
+    body: EmbeddingRequest, inputs: list[str | list[int]], pool: Pool, context: RequestContext
+) -> tuple[list["array[float]"], int]:
+    """Return the vectors, and the number of tokens."""
+    purpose = body.purpose(pool.model, context) or Purpose()
+    submits = await context.threads.run(
+        lambda: list(_submits(body, inputs, pool, purpose, context.limits))
+    )
+    tokens = sum(len(submit.prompt_ids) for submit in submits)
+    read = functools.partial(body.vector_of, truncate_dim=pool.model.encoder.settings.truncate_dim)
+    return await evaluate(context, pool, iter(submits), Usage(tokens), read), tokens
+
+
+async def _from_provider(
+    body: EmbeddingRequest, inputs: list[str | list[int]], model: Hosted, context: RequestContext
+) -> tuple[list["array[float]"], int]:
+    for name in ("prompt_name", "truncate_prompt_tokens"):
+        if getattr(body, name) is not None:
+            raise model.lacks(name, name)
+    context.ignore(name for name in ("input_type", "truncation_side") if getattr(body, name))
+    # Token ids are passed on too, since LangChain sends OpenAI's models their own.
+    return await embed(context, model, inputs, body.dimensions)
 
 
 def _submits(

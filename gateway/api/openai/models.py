@@ -7,8 +7,7 @@ from fastapi import Query
 from typing_extensions import TypedDict
 
 from corral.gateway.accounts.permissions import check_operator
-from corral.gateway.fleet.fleet import Fleet
-from corral.gateway.fleet.pool import Pool
+from corral.gateway.api.fields.listings import Listing, listing_of
 from corral.gateway.http.routing import Context, new_router
 
 router = new_router("Fleet")
@@ -47,6 +46,8 @@ class ModelCard(TypedDict):
     """`text`, and `image` for a model that can see."""
     parent: str | None
     """For an adapter: its base model, as in vLLM."""
+    external: bool
+    """Whether a prompt may leave for a provider."""
     # Anthropic's fields.
     type: str
     display_name: str
@@ -79,36 +80,33 @@ async def list_models(
     before_id: str | None = None,
     client_version: Annotated[str | None, Query(description="Adds Codex's `models`.")] = None,
 ) -> ModelList:
-    """List the models that have a ready worker or load on demand, by name."""
-    fleet = context.services.fleet
-    pools = [
-        pool
-        for pool in context.models.all()
-        if fleet.takes_requests(pool)
-        and (after_id is None or pool.name > after_id)
-        and (before_id is None or pool.name < before_id)
-    ]
-    page = pools[-limit:] if limit and before_id else pools[:limit]
-    listing = ModelList(
+    """List the models and routes that take requests now, by name."""
+    allowed = context.models
+    names = sorted(filter(allowed.allows, allowed.fleet.all_names))
+    names = [name for name in names if after_id is None or name > after_id]
+    names = [name for name in names if before_id is None or name < before_id]
+    listings = (listing_of(allowed, name) for name in names)
+    listed = [each for each in listings if each and each.takes_requests]
+    page = listed[-limit:] if limit and before_id else listed[:limit]
+    reply = ModelList(
         object="list",
-        data=[_card(pool, fleet) for pool in page],
-        has_more=len(page) < len(pools),
+        data=[_card(each) for each in page],
+        has_more=len(page) < len(listed),
         first_id=page[0].name if page else None,
         last_id=page[-1].name if page else None,
     )
     if client_version is not None:
-        chats = (pool for pool in page if pool.model.can_chat)
-        listing["models"] = [catalog_entry(pool, _modalities(pool, fleet)) for pool in chats]
-    return listing
+        reply["models"] = [catalog_entry(each) for each in page if each.can_chat]
+    return reply
 
 
 @router.get("/v1/models/{model:path}")
 async def get_model(model: str, context: Context) -> ModelCard:
     """Describe one model. Answer 503 if it takes no requests now."""
-    pool = context.find_pool(model)
-    if not context.services.fleet.takes_requests(pool):
-        raise pool.unavailable()
-    return _card(pool, context.services.fleet)
+    listing = listing_of(context.models, context.check_name(model))
+    if not (listing and listing.takes_requests):
+        raise context.find_pool(model).unavailable()
+    return _card(listing)
 
 
 @router.delete("/v1/models/{model:path}")
@@ -119,42 +117,43 @@ async def forget_model(model: str, context: Context) -> DeletedModel:
     return DeletedModel(id=model, object="model", deleted=True)
 
 
-def _modalities(pool: Pool, fleet: Fleet) -> list[str]:
-    return ["text", "image"] if fleet.takes_images(pool) else ["text"]
+def _modalities(model: Listing) -> list[str]:
+    return ["text", "image"] if model.can_see else ["text"]
 
 
-def _card(pool: Pool, fleet: Fleet) -> ModelCard:
+def _card(model: Listing) -> ModelCard:
     return ModelCard(
-        id=pool.name,
+        id=model.name,
         object="model",
-        created=pool.created,
+        created=model.created,
         owned_by="corral",
-        max_model_len=pool.context_length,
-        kind=pool.model.kind,
-        input_modalities=_modalities(pool, fleet),
-        parent=pool.base if pool.adapter else None,
+        max_model_len=model.context_length,
+        kind=model.kind,
+        input_modalities=_modalities(model),
+        parent=model.parent,
+        external=model.is_external,
         type="model",
-        display_name=pool.name,
-        created_at=datetime.fromtimestamp(pool.created, UTC).isoformat(),
+        display_name=model.name,
+        created_at=datetime.fromtimestamp(model.created, UTC).isoformat(),
         lifecycle="active",
-        max_input_tokens=pool.context_length,
-        max_tokens=pool.context_length,
+        max_input_tokens=model.context_length,
+        max_tokens=model.context_length,
     )
 
 
-def catalog_entry(pool: Pool, modalities: list[str]) -> dict[str, Any]:
+def catalog_entry(model: Listing) -> dict[str, Any]:
     """Return what Codex needs to know of a chat model."""
-    thinks = pool.model.builder(with_tools=True).can_think
+    context, efforts = model.context_length, _EFFORTS if model.can_think else {}
     return {
-        "slug": pool.name,
-        "display_name": pool.name,
-        "context_window": pool.context_length,
-        "max_context_window": pool.context_length,
+        "slug": model.name,
+        "display_name": model.name,
+        "context_window": context,
+        "max_context_window": context,
         # Codex's own limit of nine tenths leaves a small context no room for a patch.
-        "auto_compact_token_limit": max(pool.context_length * 2 // 3, pool.context_length - 32_768),
-        "input_modalities": modalities,
+        "auto_compact_token_limit": max(context * 2 // 3, context - 32_768),
+        "input_modalities": _modalities(model),
         "supported_reasoning_levels": [
-            {"effort": effort, "description": about} for effort, about in _EFFORTS.items() if thinks
+            {"effort": effort, "description": about} for effort, about in efforts.items()
         ],
         "base_instructions": _INSTRUCTIONS,
         "apply_patch_tool_type": "freeform",

@@ -11,7 +11,7 @@ from corral.gateway.accounts.keys import NAME, format_time, parse_expiry
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
-from corral.policy import normal_address
+from corral.policy.people import normal_address
 
 router = new_router("People")
 

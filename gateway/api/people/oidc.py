@@ -9,7 +9,7 @@ from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.starlette_client import OAuth
 
 from corral.errors import CorralError, SignInFailed, Unavailable, first_line, quote
-from corral.policy import Oidc, normal_address
+from corral.policy.people import Oidc, normal_address
 from corral.secret_values import secret_value
 
 log = logging.getLogger(__name__)

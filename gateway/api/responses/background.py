@@ -20,8 +20,8 @@ from corral.gateway.api.responses.background_state import (
 from corral.gateway.api.responses.output import new_response, status_event
 from corral.gateway.api.responses.request import ResponsesRequest
 from corral.gateway.api.responses.store import ResponseStore, new_response_id
+from corral.gateway.generation.answering import prepare_generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.run import prepare_generation
 from corral.gateway.generation.services import Services
 from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.errors import openai_error
@@ -52,11 +52,10 @@ class BackgroundResponses:
 
     async def create(self, body: ResponsesRequest, context: RequestContext) -> dict[str, Any]:
         """Check a request as if it were to run now, and queue it. Return the response."""
-        model = context.find_pool(body.model, "generation").name
+        model = context.check_name(body.model)
         if body.store is False or not self._store.room:
             reason = "store is false" if self._store.room else "this gateway stores no responses"
             raise invalid_field("background", f"is true, but {reason}.")
-        await context.check_quotas()
         storage = self._services.settings.storage
         job = new_job(context, new_response_id(in_background=True), "response", [model])
         with self._runner.arriving(job):
@@ -75,8 +74,10 @@ class BackgroundResponses:
         self, body: ResponsesRequest, context: RequestContext, job: Job
     ) -> UnfinishedResponse:
         items = await body.items(context, self._store)
+        await context.with_fallbacks(lambda: body.find_model(items, context))
+        await context.check_quotas()
         generation = await prepare_generation(context, lambda _: body.to_request(items, context))
-        response = new_response(job.id, body.echo(generation.request), is_stored=True)
+        response = new_response(job.id, body.echo(generation), is_stored=True)
         response |= {"background": True, "status": "queued", "output": []}
         opening = status_event("created", response, 0) + status_event("queued", response, 1)
 

@@ -20,9 +20,9 @@ from corral.gateway.api.responses.background_state import (
 from corral.gateway.api.responses.input import InputItem
 from corral.gateway.api.responses.output import ResponseWriter
 from corral.gateway.api.responses.request import ResponsesRequest
+from corral.gateway.generation.answering import Generation, prepare_generation
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.request import GenerationRequest
-from corral.gateway.generation.run import Generation, prepare_generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import event_data
 from corral.gateway.jobs.attempts import Attempts
@@ -53,6 +53,8 @@ class BackgroundRun:
         progress = stored.progress()
         origin = next((each.origin for each in progress if each.origin), None)
 
+        if origin and origin.model:
+            context.stay_with(job.models[0], origin.model)
         generation = await prepare_generation(
             context, functools.partial(self._build, body, items, origin)
         )
@@ -64,7 +66,7 @@ class BackgroundRun:
 
         writer = ResponseWriter(generation, body, stored.response)
         writer.go_on_after(sent, stored.next_number)
-        if generation.request.input.checked and not body.stream:
+        if generation.on_workers.request.input.checked and not body.stream:
             await self._wait_for_check(context, generation, writer)
         await self._write(context, generation, writer, is_new=not origin)
 
@@ -76,6 +78,7 @@ class BackgroundRun:
         context: RequestContext,
     ) -> GenerationRequest:
         request = await body.to_request(items, context)
+        assert isinstance(request, GenerationRequest)  # No provider takes a background response.
         if origin and origin.fingerprint not in (None, request.pool.fingerprint):
             raise Conflict(f"{request.pool.name} was replaced by another revision in mid-answer.")
         if choose := request.input.choose_call_or_answer:
@@ -114,7 +117,7 @@ class BackgroundRun:
         is_new: bool,
     ) -> None:
         """Store the events as they come, each with the outputs that it was made from."""
-        database, job = context.database, self.job
+        database, job, run = context.database, self.job, generation.on_workers
         while True:
             number = writer.next_number
             opened = encode(writer.response()) if is_new else b""
@@ -126,8 +129,8 @@ class BackgroundRun:
             if not generation.output.unfinished:
                 break
             if events:
-                origin = _origin_of(generation.request) if is_new else None
-                progress = Progress(generation.take_recorded(), generation.usage, origin)
+                origin = _origin_of(run.request) if is_new else None
+                progress = Progress(run.take_recorded(), generation.usage, origin)
                 chunk = EventChunk(job.id, number, events, msgpack.encode(progress))
                 if is_new:
                     await database.write(mark_in_progress, job, opened, chunk)
@@ -156,4 +159,4 @@ def _read_request(stored: UnfinishedResponse) -> tuple[ResponsesRequest, dict[st
 
 def _origin_of(request: GenerationRequest) -> AnswerOrigin:
     may_call = request.input.format.tool_use is not None
-    return AnswerOrigin(may_call, request.pool.fingerprint)
+    return AnswerOrigin(may_call, request.pool.fingerprint, request.pool.name)

@@ -32,6 +32,11 @@ class AnswerOrigin(Struct):
     may_call: bool
     fingerprint: str | None = None
     """None in an answer that an earlier release began."""
+    model: str | None = None
+
+
+class _OfModel(Struct):
+    model: str
 
 
 class Progress(Struct):
@@ -134,7 +139,8 @@ class ResponseFinisher:
         size = func.length(table.c.input) + len(response) + events.scalar_subquery()
         final = {"response": response, "request": None, "expires": time.time() + self._seconds}
         connection.execute(update(table).where(table.c.id == job.id).values(size=size, **final))
-        payer = self._services.directory.payer_for_job(job.owner, job.key, job.models[0])
+        model = json.decode(response, type=_OfModel).model
+        payer = self._services.directory.payer_for_job(job.owner, job.key, job.models[0], model)
         charges = [Charge(payer, usage)] if usage else []
         self._services.accounts.store(connection, charges)
         remove_job(connection, job)

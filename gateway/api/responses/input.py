@@ -19,6 +19,7 @@ from corral.gateway.api.responses.tools import (
     custom_arguments,
     function_name,
 )
+from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.generation.truncation import messages_to_drop
@@ -171,11 +172,14 @@ class ResponsesInput(Body):
         return {param: read.get(param) or given[param] for param in (*earlier, *given)}
 
     async def conversation(
-        self, context: RequestContext, pool: Pool, items: dict[str, InputItem]
+        self, context: RequestContext, pool: Pool | Hosted, items: dict[str, InputItem]
     ) -> Conversation:
         """Return the conversation of the items, or with `truncation` of those that fit."""
         whole = await context.threads.run_unless_small(lambda: self._conversation(items))
         if self.truncation == "disabled":
+            return whole
+        if isinstance(pool, Hosted):  # It gets the whole, and refuses that if it is too long.
+            context.ignore(["truncation"])
             return whole
         params, given = list(items), list(items.values())
 

@@ -17,8 +17,8 @@ from corral.gateway.api.responses.items import (
     MessageItem,
     ReasoningItem,
 )
-from corral.gateway.api.responses.request import ResponsesRequest
-from corral.gateway.generation.run import Generation
+from corral.gateway.api.responses.request import ResponsesRequest, of_model
+from corral.gateway.generation.answering import Generation
 from corral.gateway.http.replies import encode
 from corral.gateway.http.sse import named_event
 from corral.gateway.output.delta import Delta
@@ -73,7 +73,6 @@ class ResponseWriter:
         self._encodes_reasoning = body.encodes_reasoning
         self._generation = generation
         self._keep = keep
-        self._tokenizer = generation.request.pool.model.tokenizer
         self._head, self._id = head, head["id"]
         self._sections = Sections()
         self._items: list[Item] = []
@@ -122,8 +121,9 @@ class ResponseWriter:
         """Return the response object as it stands now."""
         end, usage = self._sections.end, self._generation.usage
         output = [item.body() for item in self._items]
-        response = self._head | {"status": "in_progress", "output": output}
-        response["system_fingerprint"] = self._generation.request.pool.fingerprint
+        response = self._head | of_model(self._generation)
+        response |= {"status": "in_progress", "output": output}
+        response["system_fingerprint"] = self._generation.model.fingerprint
         # Agents give up on an incomplete response, but tell the model of a broken call.
         if end.finish == "length" and not end.is_models_slip:
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
@@ -143,8 +143,8 @@ class ResponseWriter:
                 self._items.append(self._new_item(section))
                 yield from self._items[-1].opened()
             elif what == "grew":
-                logprobs = [Raw(encode(entry)) for entry in entries(tokens, self._tokenizer)]
-                yield from self._items[-1].grew(logprobs)
+                scored = entries(tokens, self._generation.tokenizer) if tokens else ()
+                yield from self._items[-1].grew([Raw(encode(entry)) for entry in scored])
             else:
                 yield from self._items[-1].closed()
 

@@ -5,12 +5,14 @@ from typing import Any
 
 from corral.gateway.api.fields.constraints import FlatFormat
 from corral.gateway.api.fields.generation import GenerationFields, budget
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.api.fields.output import Alternatives, alternatives
 from corral.gateway.api.responses.input import InputItem, ResponsesInput
 from corral.gateway.api.responses.tools import ResponsesToolChoice
+from corral.gateway.fleet.hosted import Hosted
+from corral.gateway.fleet.pool import Pool
+from corral.gateway.generation.answering import AnyRequest, Generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.inputs import chat_input
-from corral.gateway.generation.request import GenerationRequest
 from corral.gateway.http.bodies import Body
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -28,6 +30,8 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         "messages": (),
         "moderation": (),
     }
+
+    scores_text_alone = True
 
     text: TextOptions = TextOptions()
     tool_choice: ResponsesToolChoice = "auto"
@@ -47,17 +51,26 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         known = (_LOGPROBS, _ENCRYPTED_CONTENT)
         yield from (f"include.{name}" for name in self.include if name not in known)
 
-    async def to_request(
+    async def find_model(
         self, items: dict[str, InputItem], context: RequestContext
-    ) -> GenerationRequest:
-        pool = await context.pool_to_run(self.model, "generation")
+    ) -> Pool | Hosted:
+        def opening() -> str:
+            return opening_of(items.values())
+
+        if self.background:
+            return await context.pool_to_run(self.model, "generation", opening, what="background")
+        return await context.model_to_run(self.model, "generation", opening)
+
+    async def to_request(self, items: dict[str, InputItem], context: RequestContext) -> AnyRequest:
+        model = await self.find_model(items, context)
         limits = context.limits
         limits.check("max_inputs", "metadata", len(self.metadata), "entries")
-        return GenerationRequest(
-            pool=pool,
-            stops=self.stops(pool.model, limits, in_chat=True),
-            answer_ends=self.answer_ends(pool.model),
-            sampling=self.sampling(pool.model),
+        return await self.chat_request(
+            context,
+            model,
+            await self.conversation(context, model, items),
+            self.tool_set.choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            self.constraint(limits, *self.text.format.parts("text.format")),
             max_tokens=budget(self.max_output_tokens, "max_output_tokens"),
             logprobs=alternatives(
                 self.top_logprobs,
@@ -65,17 +78,9 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
                 asked=_LOGPROBS in self.include,
                 how=f"{_LOGPROBS} in include",
             ),
-            logprobs_of_text_alone=True,
-            input=await chat_input(
-                context,
-                pool,
-                await self.conversation(context, pool, items),
-                self.tool_set.choice(self.tool_choice, parallel=self.parallel_tool_calls),
-                self.constraint(limits, *self.text.format.parts("text.format")),
-            ),
         )
 
-    def echo(self, request: GenerationRequest) -> dict[str, Any]:
+    def echo(self, generation: Generation) -> dict[str, Any]:
         """Return the fields in which a response repeats how it was asked for."""
         form = self.text.format.model_dump(by_alias=True, exclude_unset=True)
         same = {"instructions", "max_output_tokens", "metadata", "previous_response_id"}
@@ -83,9 +88,17 @@ class ResponsesRequest(ResponsesInput, GenerationFields):
         return {
             **self.model_dump(include=same),
             **self.model_dump(include={"tool_choice"}, exclude_none=True),
-            "model": request.pool.name,
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
+            **of_model(generation),
             "text": {"format": {"name": "response"} | form if "schema" in form else form},
             "tools": [tool.echo() for tool in self.tools if not tool.is_hosted],
         }
+
+
+def of_model(generation: Generation) -> dict[str, Any]:
+    """Return those fields of a response that change with a fallback."""
+    sampling = generation.request.sampling
+    return {
+        "model": generation.model.name,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+    }

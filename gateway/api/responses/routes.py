@@ -8,6 +8,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from corral.errors import InvalidRequest, quote
+from corral.gateway.api.fields.openings import opening_of
 from corral.gateway.api.fields.output import list_body
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.input import ResponsesInput
@@ -20,8 +21,8 @@ from corral.gateway.api.responses.store import (
     item_id,
     new_response_id,
 )
+from corral.gateway.generation.answering import prepare_generation
 from corral.gateway.generation.inputs import chat_tokens
-from corral.gateway.generation.run import prepare_generation
 from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, from_app_state, new_router
@@ -64,7 +65,7 @@ async def create_response(
 
 async def respond(body: ResponsesRequest, context: Context, store: ResponseStore) -> Response:
     """Generate a response for the request that waits for it."""
-    context.find_pool(body.model, "generation")
+    context.check_name(body.model)
     if body.store and not store.room:
         raise invalid_field("store", "is true, but this gateway stores no responses.")
     items = await body.items(context, store)
@@ -78,7 +79,7 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
     # A batch's responses would push all others out of the key's room.
     is_stored = not context.is_job if body.store is None else body.store
     generation = await prepare_generation(context, functools.partial(body.to_request, items))
-    head = new_response(new_response_id(), body.echo(generation.request), is_stored=is_stored)
+    head = new_response(new_response_id(), body.echo(generation), is_stored=is_stored)
     writer = ResponseWriter(generation, body, head, keep if is_stored else None)
     return await generation_reply(generation, writer, stream=body.stream)
 
@@ -86,8 +87,9 @@ async def respond(body: ResponsesRequest, context: Context, store: ResponseStore
 @router.post("/v1/responses/input_tokens", tags=["Counting"])
 async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> InputTokens:
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
-    pool = context.find_pool(body.model)
+    context.check_name(body.model)
     items = await body.items(context, store)
+    pool = context.find_pool(body.model, lambda: opening_of(items.values()))
     conversation = await body.conversation(context, pool, items)
     tokens = await chat_tokens(context, pool, conversation, count)
     return InputTokens(object="response.input_tokens", input_tokens=tokens)

@@ -5,8 +5,8 @@ import contextlib
 import json
 
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
+from corral.gateway.generation.answering import prepare_generation
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.run import prepare_generation
 from corral.gateway.generation.services import Services
 from corral.gateway.http.replies import encode
 from corral.settings import GatewaySettings

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from corral.policy import Price
+from corral.policy.models import Price
 from corral.quotas import parse_quotas
 from harness.processes import run, wait_until
 from tests.support import models

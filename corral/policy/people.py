@@ -1,19 +1,15 @@
-"""The part of a cluster file that gateways apply: who may sign in, teams, and prices.
-
-Whatever runs the file reports it to the controller, which passes it on as it is. It holds no
-secret, only the names of variables.
-"""
+"""The `sign_in` and `teams` of a cluster file."""
 
 import ipaddress
 import re
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from corral.errors import quote
-from corral.quotas import NANO, BudgetText, QuotaText
-from corral.secret_values import check_reference
+from corral.policy.fields import Secret, Section, Text, Texts, Url, listed
+from corral.quotas import BudgetText, QuotaText
 
 GROUP = "group:"
 """What a member begins with if it is one of the sign-in provider's groups."""
@@ -42,15 +38,6 @@ def _member(text: str) -> str:
     raise ValueError(f'has {quote(text)}, which is not an address, "*@DOMAIN" or "group:NAME"')
 
 
-def _web_address(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
-        raise ValueError("should be a URL such as https://example.com, with no query")
-    if "@" in parts.netloc:
-        raise ValueError("should have no user or password")
-    return url
-
-
 def _encrypted(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
@@ -77,24 +64,8 @@ def _team_name(name: str) -> str:
     return name
 
 
-def listed(value: Any) -> Any:
-    """Let one value stand for a list of it."""
-    return value if isinstance(value, list) else [value]
-
-
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(listed)]
-Secret = Annotated[str, AfterValidator(check_reference)]
-Url = Annotated[str, AfterValidator(_web_address)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 TeamName = Annotated[str, AfterValidator(_team_name)]
-PerMillion = Annotated[float, Field(ge=0, le=10**7)]
-
-
-class Section(BaseModel):
-    """A mapping in a cluster file."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
 
 
 class Oidc(Section):
@@ -133,41 +104,6 @@ class Team(Quotas):
 
     members: Annotated[list[Annotated[str, AfterValidator(_member)]], BeforeValidator(listed)] = []
     models: Texts | None = None
-    """None allows all."""
+    """None allows all but providers' models, and so does `*`."""
     admin: bool = False
     each: Quotas = Quotas()
-
-
-class Price(Section):
-    """What a million tokens cost. Cached and output tokens cost as input does, unless given."""
-
-    input: PerMillion
-    cached: PerMillion | None = None
-    output: PerMillion | None = None
-
-    def cost(self, prompt_tokens: int, output_tokens: int = 0, cached_tokens: int = 0) -> int:
-        """Return a cost in billionths. The cached tokens are among those of the prompt."""
-        cached = self.input if self.cached is None else self.cached
-        output = self.input if self.output is None else self.output
-        per_million = (prompt_tokens - cached_tokens) * self.input
-        per_million += cached_tokens * cached + output_tokens * output
-        return round(per_million * (NANO // 10**6))
-
-
-class Policy(Section):
-    """All that gateways are told of a cluster file, beside its models."""
-
-    sign_in: SignIn = SignIn()
-    teams: dict[TeamName, Team] = {}
-    prices: dict[str, Price] = {}
-    """By the name of the model."""
-
-    @property
-    def secrets(self) -> list[str]:
-        """The `env:NAME` of each secret that gateways need for it."""
-        oidc = self.sign_in.oidc
-        return [oidc.client_secret] if oidc and oidc.client_secret else []
-
-    def beside_models_of(self, earlier: "Policy") -> "Policy":
-        """Return the policy for the time in which an earlier file's models still serve."""
-        return self.model_copy(update={"prices": earlier.prices | self.prices})
