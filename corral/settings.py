@@ -257,6 +257,10 @@ class StorageSettings:
     lease_seconds: Annotated[
         float, Flag("Seconds after which a dead gateway's jobs are taken over.", minimum=1)
     ] = 10
+    max_chats: Annotated[int, Flag("Stored chats of one person.", minimum=0)] = 10_000
+    max_chat_bytes: Annotated[
+        int, Flag("Room for each person's chats and their attachments.", minimum=0)
+    ] = 2**30
 
     @property
     def has_database(self) -> bool:

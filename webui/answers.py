@@ -70,7 +70,7 @@ class Answer:
         start, first = time.perf_counter(), 0.0
         figures: list[str] = []
         ending: list[str] = []
-        stream = self._visitor.gateway.stream(self._path, self._request, api_key=self._visitor.key)
+        stream = self._visitor.stream(self._path, self._request)
         try:
             async with contextlib.aclosing(stream) as events:
                 async for event in events:

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import gradio as gr
 from fastapi import FastAPI
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import RedirectResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,10 +16,12 @@ from corral.runtime.threads import ThreadPools
 from corral.settings import AccessSettings
 from corral.webui.access import behind_door
 from corral.webui.choose import choose_tab
+from corral.webui.credentials import may_be_signed_in
 from corral.webui.katex import katex_tags
 from corral.webui.page import Page, component
 from corral.webui.parsers import Parsers
 from corral.webui.routes import script_routes
+from corral.webui.sign_in import relay_routes
 from corral.webui.tokens import tokens_tab
 
 # This content security policy makes the browser refuse to load anything from another host.
@@ -37,7 +39,9 @@ async def ui_app(
     app = FastAPI(openapi_url=None)
     app.mount(f"{own}/static", StaticFiles(directory=str(static)))
     app.mount(own, script_routes(threads))
-    if path != "/":
+    if path == "/":
+        app.include_router(relay_routes(gateway))
+    else:
         # Relative, so that it also holds behind a proxy that adds a prefix.
         app.add_route("/", lambda _: RedirectResponse(f"{path.strip('/')}/"))
     gr.mount_gradio_app(
@@ -60,6 +64,9 @@ async def ui_app(
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.append("content-security-policy", _POLICY)
+                if may_be_signed_in(Headers(scope=scope)):
+                    # Another site could frame the page, and steer the person's clicks.
+                    headers.append("content-security-policy", "frame-ancestors 'self'")
                 if scope["path"].startswith(f"{own}/"):
                     headers["cache-control"] = "no-cache"  # Or an upgrade would mix old scripts in.
             await send(message)

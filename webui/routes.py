@@ -1,4 +1,4 @@
-"""The routes that the page's scripts call. Each passes the visitor's key to the gateway.
+"""The routes that the page's scripts call. Each passes the visitor's credentials to the gateway.
 
 They are not Gradio events, because Gradio reloads the page when an event loses its connection.
 """
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from corral.client.gateway import Body, takes_requests
 from corral.errors import CorralError, InvalidRequest
 from corral.runtime.threads import ThreadPools
-from corral.webui import choose, fitting, fleet, markup, tokens
+from corral.webui import account, chats, choose, fitting, fleet, markup, tokens
 from corral.webui.access import refusal
 from corral.webui.answers import Answer
 from corral.webui.routing import frame_stream, new_router
@@ -30,8 +30,9 @@ _router = new_router()
 def script_routes(threads: ThreadPools) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.threads = threads
-    for router in (_router, tokens.router, fitting.router, choose.router, fleet.router):
-        app.include_router(router)
+    app.include_router(_router)
+    for module in (tokens, fitting, choose, fleet, chats, account):
+        app.include_router(module.router)
     app.add_exception_handler(CorralError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     return app
@@ -64,7 +65,7 @@ class Vote(BaseModel):
 
 @_router.post("/status")
 async def status(visitor: Asker) -> dict[str, Any]:
-    """Return the models that generate, and the trouble to show at the top of the page."""
+    """Return the models that generate, who asks, and the trouble to show at the page's top."""
     known = (await visitor.get("/status"))["models"]
     models = [
         {"id": model["id"], "isUsable": takes_requests(model)}
@@ -72,7 +73,13 @@ async def status(visitor: Asker) -> dict[str, Any]:
         if model["kind"] == "generation"
     ]
     has_model = any(model["isUsable"] for model in models)
-    return {"models": models, "trouble": "" if has_model else NO_MODEL, "needsKey": False}
+    return {
+        "models": models,
+        "trouble": "" if has_model else NO_MODEL,
+        "needsKey": False,
+        "person": visitor.person,
+        "via": visitor.via,
+    }
 
 
 @_router.post("/answer")

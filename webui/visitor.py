@@ -1,15 +1,16 @@
-"""Calls the gateway with one visitor's key."""
+"""Calls the gateway with one visitor's credentials."""
 
 import asyncio
 import json
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from corral.client.errors import ConnectionBroken
-from corral.client.gateway import Body, GatewayClient
-from corral.errors import CorralError, Unavailable
+from corral.client.gateway import Body, GatewayClient, HeaderList
+from corral.errors import CorralError, Unauthorized, Unavailable
 from corral.runtime.json_limits import check_values
 from corral.settings import Limits
 from corral.webui.errors import explain
@@ -29,20 +30,34 @@ class Visitor:
     """The gateway as one visitor sees it."""
 
     gateway: GatewayClient
-    key: str | None
+    credentials: HeaderList
     parsers: Parsers
     tenant: str = ""
     """The name under which they take turns with others."""
     limits: Limits = field(default_factory=Limits)
+    person: str = ""
+    """Their address, if a sign-in or their key gives one."""
+    via: str | None = None
+    """What proves them: "session", "proxy" or "key", or None if the gateway asks for nothing."""
+
+    @property
+    def is_signed_in(self) -> bool:
+        return self.via in ("session", "proxy")
 
     async def post(self, path: str, body: Body) -> Any:
-        return await self.gateway.call(path, body, api_key=self.key)
+        return await self.call("POST", path, body)
+
+    async def call(self, method: str, path: str, body: Body | None = None) -> Any:
+        return await self.gateway.call(path, body, headers=self.credentials, method=method)
+
+    def stream(self, path: str, body: Body) -> AsyncGenerator[Any]:
+        return self.gateway.stream(path, body, headers=self.credentials)
 
     async def get(self, path: str, seconds: float = READ_SECONDS) -> Any:
         """Return what a quick route says. A gateway that hangs counts as one that is away."""
         try:
             async with asyncio.timeout(seconds):
-                return await self.gateway.call(path, api_key=self.key)
+                return await self.call("GET", path)
         except TimeoutError as error:
             raise ConnectionBroken(f"{path} did not answer in time.") from error
 
@@ -62,7 +77,9 @@ class Visitor:
             raise CorralError(f"{what} is not valid JSON: {error}.") from error
 
     def explain(self, error: CorralError) -> str:
-        return explain(error, has_key=bool(self.key))
+        if self.is_signed_in and error.code == Unauthorized.code:
+            return "You are no longer signed in. Sign in again at the top of the page."
+        return explain(error, has_key=self.via == "key")
 
 
 async def visitor_of(request: Request) -> Visitor:

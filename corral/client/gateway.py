@@ -5,9 +5,9 @@ import io
 import json
 import urllib.request
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -17,6 +17,15 @@ from corral.client.sse import EventReader
 from corral.errors import CorralError, first_line
 
 Body = dict[str, Any]
+HeaderList = Sequence[tuple[str, str]]
+
+
+class RawReply(NamedTuple):
+    """A reply as the gateway sent it."""
+
+    status: int
+    headers: Sequence[tuple[bytes, bytes]]
+    content: bytes
 
 
 class GatewayClient:
@@ -70,33 +79,37 @@ class GatewayClient:
         path: str,
         body: Body | None = None,
         *,
-        api_key: str | None = None,
-        method: str = "GET",
+        headers: HeaderList = (),
+        method: str | None = None,
     ) -> Any:
-        """Return the JSON reply to a POST of `body`, or without one, to `method`."""
-        async with self._request(
-            method if body is None else "POST", path, body, api_key
-        ) as response:
+        """Return a route's JSON reply. The method is POST with a body, and GET without one."""
+        method = method or ("GET" if body is None else "POST")
+        async with self._request(method, path, body, headers) as response:
             return json.loads(await response.read())
+
+    async def relay(self, method: str, path: str, headers: HeaderList) -> RawReply:
+        """Pass on a browser's request that has no body, and return the reply whatever it is."""
+        async with self._exchange(method, path, None, headers) as response:
+            return RawReply(response.status, response.raw_headers, await response.read())
 
     async def upload(self, name: str, content: bytes, purpose: str) -> str:
         """Store a file at the gateway, and return its id."""
         form = aiohttp.FormData({"purpose": purpose})
         form.add_field("file", io.BytesIO(content), filename=name)
-        async with self._request("POST", "/v1/files", form, None) as response:
+        async with self._request("POST", "/v1/files", form) as response:
             return str(json.loads(await response.read())["id"])
 
     async def download(self, file_id: str) -> bytes:
         """Return the content of a file that the gateway stores."""
-        async with self._request("GET", f"/v1/files/{file_id}/content", None, None) as response:
+        async with self._request("GET", f"/v1/files/{file_id}/content", None) as response:
             return await response.read()
 
     async def stream(
-        self, path: str, body: Body, *, api_key: str | None = None
+        self, path: str, body: Body, *, headers: HeaderList = ()
     ) -> AsyncGenerator[Any]:
         """Yield the events of a reply to a body that asks for a stream. Closing this cancels it."""
         reader = EventReader()
-        async with self._request("POST", path, body, api_key) as response:
+        async with self._request("POST", path, body, headers) as response:
             async for received in response.content.iter_any():
                 for event in reader.feed(received):
                     if event.get("error"):
@@ -107,24 +120,33 @@ class GatewayClient:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, method: str, path: str, body: Body | aiohttp.FormData | None, api_key: str | None
+        self, method: str, path: str, body: Body | aiohttp.FormData | None, headers: HeaderList = ()
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Like `_exchange`, but a reply that is no success is an error too."""
+        async with self._exchange(method, path, body, headers) as response:
+            if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise await self._failure(response)
+            yield response
+
+    @contextlib.asynccontextmanager
+    async def _exchange(
+        self, method: str, path: str, body: Body | aiohttp.FormData | None, headers: HeaderList
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and turn whatever fails, in the block too, into a `CorralError`."""
         if self._session.closed:
             raise ConnectionBroken(f"The client of {self.url} is closed.")
-        # A user and password in the URL take the header that the key would go in.
-        key = "" if self._url_has_login else (api_key or self._api_key or "").strip()
+        headers = headers or bearer(self._api_key)
+        if self._url_has_login:  # A user and password take the header that a key would go in.
+            headers = [(name, value) for name, value in headers if name != "authorization"]
         try:
             async with self._session.request(
                 method,
                 self.url + path,
                 data=_as_json(body) if isinstance(body, dict) else body,
-                headers={"authorization": f"Bearer {key}"} if key else None,
+                headers=headers,
                 allow_redirects=False,
             ) as response:
                 self._responses.add(response)
-                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    raise await self._failure(response)
                 yield response
         except aiohttp.ClientSSLError as error:
             raise Unreachable(
@@ -153,6 +175,12 @@ class GatewayClient:
         return UnexpectedReply(
             self.url, f"HTTP {response.status}: {reason or response.reason or ''}"
         )
+
+
+def bearer(key: str | None) -> HeaderList:
+    """Return the header that carries a key, if there is one."""
+    key = (key or "").strip()
+    return [("authorization", f"Bearer {key}")] if key else []
 
 
 def _as_json(body: Body) -> aiohttp.BytesIOPayload:

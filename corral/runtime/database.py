@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
@@ -116,6 +117,8 @@ class Database(Queries):
         }
         self._transactions: set[asyncio.Task[Any]] = set()
         self._failing: set[str] = set()
+        self.is_wipe_due = False
+        """Whether SQLite's log still holds something that was deleted for good."""
 
     @property
     def exists(self) -> bool:
@@ -170,6 +173,10 @@ class Database(Queries):
                 task.cancel()
         return task.result()
 
+    async def wipe_log(self) -> None:
+        """Remove the copies of deleted rows from SQLite's log. If that fails, it stays due."""
+        await asyncio.wait([self._start(self._wipe_log())], timeout=_TIMEOUT_SECONDS)
+
     async def aclose(self) -> None:
         if self._engine:
             if self._transactions:
@@ -184,6 +191,14 @@ class Database(Queries):
             self._is_open = False
             raise
         self._is_open = True
+
+    async def _wipe_log(self) -> None:
+        if not (self._file and self._engine):
+            return
+        async with self.between_writes():
+            self.is_wipe_due = True
+            with contextlib.suppress(sqlite3.Error, SQLAlchemyError, OSError):
+                self.is_wipe_due = not await self._file.wipe_log(self._engine)
 
     async def _check_open(self) -> None:
         if not self._engine:

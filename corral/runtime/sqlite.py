@@ -57,6 +57,15 @@ class SqliteFile:
         self._check_identity()
         return result
 
+    async def wipe_log(self, engine: AsyncEngine) -> bool:
+        """Move the log into the file and empty it. Return False if a reader still needs it."""
+        async with engine.connect() as connection:
+            # SQLAlchemy's own connection would begin a transaction, in which this cannot run.
+            driver: Any = (await connection.get_raw_connection()).driver_connection
+            rows = await driver.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
+        is_busy = rows[0][0]
+        return not is_busy
+
     def _create_privately(self, *_: Any) -> None:
         if self._identity is None:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -71,6 +80,7 @@ class SqliteFile:
             connection.execute("PRAGMA auto_vacuum = FULL")
         connection.execute("PRAGMA journal_mode = WAL")  # Readers pass the writer.
         connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
+        connection.execute("PRAGMA secure_delete = ON")  # Freed pages are filled with zeros.
 
     def _begin(self, connection: Connection) -> None:
         if not connection.get_execution_options()["writes"]:

@@ -40,6 +40,8 @@ async def keep_up(services: Services, save_responses: Callable[[], Awaitable[Non
     async def check_and_sweep() -> None:
         await services.database.open()  # A newer gateway may have migrated it meanwhile.
         await sweep(services.database.for_job())
+        if services.database.is_wipe_due:
+            await services.database.wipe_log()
 
     try:
         await asyncio.gather(_repeat(save, _SAVE_SECONDS), _repeat(check_and_sweep, _SWEEP_SECONDS))

@@ -156,6 +156,33 @@ battles = Table(
     Column("fingerprint_b", Name),
 )
 
+# A chat's times are the browser's, in milliseconds. `deleted` is when it was put in the trash.
+# The large columns come last, so that SQLite need not read through them for a list.
+chats = Table(
+    "chats",
+    metadata,
+    Column("owner", Name, primary_key=True),
+    Column("id", Name, primary_key=True),
+    Column("revision", BigInteger, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("updated", Double, nullable=False),
+    Column("deleted", Double),
+    Column("padding", LargeBinary, nullable=False),
+    Column("title", Name, nullable=False),
+    Column("words", Name, nullable=False),
+    Column("document", LargeBinary, nullable=False),
+)
+chat_attachments = Table(
+    "chat_attachments",
+    metadata,
+    Column("owner", Name, primary_key=True),
+    Column("chat_id", Name, primary_key=True),
+    Column("id", Name, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("padding", LargeBinary, nullable=False),
+    Column("document", LargeBinary, nullable=False),
+)
+
 # Things whose parts are still to be removed.
 discarded = Table("discarded", metadata, Column("id", Name, primary_key=True))
 

@@ -1,5 +1,5 @@
 // The Arena tab: two hidden models answer, and a vote reveals them. The gateway holds their names.
-import { button, fill, h, notice } from "./dom.js";
+import { button, fill, h, modal, notice } from "./dom.js";
 import { call, retryAfter, watchKey } from "./server.js";
 import { SIDES, Sides } from "./sides.js";
 import { kept } from "./storage.js";
@@ -38,15 +38,8 @@ class ArenaTab {
       this.sides.clear("The battle was cleared.", () => (this.battle = battle));
     });
     this.board = h("div.leaderboard");
-    const dialog = h("dialog.board-dialog", { ariaLabel: "Leaderboard" });
-    // Not `closedBy`, with which the second click of a double click would close it again.
-    dialog.onclick = ({ clientX, clientY, detail }) => {
-      const { left, right, top, bottom } = dialog.getBoundingClientRect();
-      const isOutside = clientX < left || clientX > right || clientY < top || clientY > bottom;
-      if (detail && isOutside) dialog.close();
-    };
+    const dialog = modal("Leaderboard", this.board);
     watchKey(() => dialog.close());
-    fill(dialog, h("h2.heading", {}, "Leaderboard", button("Close", () => dialog.close())), this.board);
     const showBoard = button("Leaderboard", () => {
       dialog.showModal();
       this.loadBoard();

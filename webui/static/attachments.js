@@ -1,6 +1,6 @@
 // Reads the files that are attached to a message, and shows them.
 import { h, iconButton } from "./dom.js";
-import { readText } from "./server.js";
+import { readText, retryAfter } from "./server.js";
 import { files } from "./storage.js";
 
 const MAX_MEGABYTES = 20;
@@ -26,11 +26,19 @@ export function dataUrl(file) {
   });
 }
 
+async function showImage(image, file) {
+  try {
+    image.src = await files.read(file);
+  } catch (error) {
+    retryAfter(error, () => image.isConnected && showImage(image, file));
+  }
+}
+
 /** Return the element that lists files. With `onRemove`, each has a button for that. */
 export function fileList(attached = [], onRemove = undefined) {
   const items = attached.map((file) => {
     const shown = file.kind === "image" ? h("img", { alt: file.name }) : h("span", {}, file.name);
-    if (file.kind === "image") files.read(file).then((url) => (shown.src = url), console.warn);
+    if (file.kind === "image") showImage(shown, file);
     const remover = onRemove && iconButton("close", `Remove ${file.name}`, () => onRemove(file));
     return h("div.attachment", {}, shown, remover);
   });

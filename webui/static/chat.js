@@ -7,12 +7,16 @@ import { editor } from "./editor.js";
 import * as leases from "./leases.js";
 import { withTail, withVersion } from "./messages.js";
 import { Meter } from "./meter.js";
+import { person } from "./person.js";
 import { ModelPicker } from "./picker.js";
 import { SettingsForm } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { drafts, kept } from "./storage.js";
+import * as sync from "./sync.js";
 import { Transcript } from "./transcript.js";
 import { download } from "./transfer.js";
+
+const WHERE_KEPT = person ? "Your chats are kept on the server, for you alone." : "Chats are kept in this browser only.";
 
 export function mount(element) {
   const tab = new ChatTab();
@@ -26,15 +30,19 @@ class ChatTab {
   /** The open editor, as {edit, role, node}. */
   #editing;
   #isAnsweredElsewhere = false;
+  /** The id of the conversation that was asked for last. An earlier one may arrive after it. */
+  #wanted;
 
   constructor() {
     this.#build();
-    conversations.emptyOldTrash();
-    const last = conversations.load(kept.get("open"));
-    const chat = last && !last.deleted ? last : conversations.all().find((each) => !each.deleted);
-    if (chat && kept.get("open") !== "") this.open(chat);
+    sync.emptyOldTrash().then(() => this.sidebar.show());
+    const chat = conversations.load(conversations.toOpen()?.id);
+    if (chat) this.open(chat);
     else this.open(conversations.blank(), kept.get("model"));
-    conversations.watch((id) => this.followOtherTab(id));
+    conversations.watch((ids, forkId) => {
+      if (forkId) this.followFork(ids[0], forkId);
+      else this.followOtherTab(ids.includes(this.chat.id) ? this.chat.id : ids[0]);
+    });
     leases.watch(() => {
       if (leases.isElsewhere(this.chat.id) !== this.#isAnsweredElsewhere) this.followOtherTab(this.chat.id);
     });
@@ -51,7 +59,7 @@ class ChatTab {
         this.composer.box.focus();
       },
       onOpen: (id) => this.openStored(id),
-      onAmend: (id, changes) => this.amend(id, changes),
+      onAmend: (id, changes) => sync.withWhole(id, () => this.amend(id, changes)),
     });
     this.picker = new ModelPicker("Model", (model, isChosen) => {
       if (isChosen) {
@@ -61,7 +69,7 @@ class ChatTab {
       this.measure();
     });
     this.settings = new SettingsForm((settings) => this.change({ settings }));
-    this.transcript = new Transcript("Conversation", "Ask anything. Chats are kept in this browser only.", {
+    this.transcript = new Transcript("Conversation", `Ask anything. ${WHERE_KEPT}`, {
       onRetry: (at) => this.retry(at),
       onEdit: (at) => this.beginEdit(at),
       onVersion: (at, position) => {
@@ -91,7 +99,8 @@ class ChatTab {
       iconButton("export", "Export", () => download(this.chat).catch((error) => toast(error.message))),
       iconButton("settings", "Settings", toggle("with-settings")),
     );
-    const middle = h("div.chat-main", {}, bar, this.transcript.node, this.composer.node, this.meter.node);
+    const parts = [bar, this.transcript.node, sync.trouble, this.composer.node, this.meter.node];
+    const middle = h("div.chat-main", {}, parts);
     const title = h("h2.heading", {}, "This chat's settings", iconButton("close", "Close", toggle("with-settings")));
     const shade = h("div.shade", { onclick: () => this.node.classList.remove("list-toggled", "with-settings") });
     const aside = h("aside.chat-settings", {}, title, this.settings.node);
@@ -105,16 +114,21 @@ class ChatTab {
   }
 
   openStored(id) {
-    const chat = this.find(id);
-    if (chat) return this.open(chat);
-    toast("That chat has been deleted for good.");
-    this.sidebar.show();
+    this.#wanted = id;
+    sync.withWhole(id, () => {
+      if (this.#wanted !== id) return;
+      const chat = this.find(id);
+      if (chat) return this.open(chat);
+      toast("That chat has been deleted for good.");
+      this.sidebar.show();
+    });
   }
 
   /** Show a conversation. A new one without a model gets `suggested`, if that can be used. */
   open(chat, suggested = this.picker.value || kept.get("model")) {
     if (this.chat && this.chat !== chat && isEmpty(this.chat)) conversations.remove(this.chat.id);
     this.chat = chat;
+    this.#wanted = chat.id;
     if (!chat.model || isEmpty(chat)) {
       this.picker.suggest(chat.model ?? suggested);
       chat.model = undefined;
@@ -129,7 +143,7 @@ class ChatTab {
   followOtherTab(id) {
     const theirs = id === this.chat.id && conversations.load(id);
     if (theirs?.deleted) {
-      toast("Another tab has moved this chat to Deleted.");
+      toast(`Another ${person ? "tab or device" : "tab"} has moved this chat to Deleted.`);
       this.amend(id, { deleted: theirs.deleted });
       return;
     }
@@ -142,6 +156,18 @@ class ChatTab {
     }
     if (id === this.chat.id) this.draw();
     else this.sidebar.show();
+  }
+
+  /** Go on under the id that our version has got, because another device has gone on with the chat. */
+  followFork(id, forkId) {
+    for (const chat of [this.chat, ...this.running.keys()]) {
+      if (chat.id === id) chat.id = forkId;
+    }
+    if (this.chat.id === forkId) {
+      kept.set("open", forkId);
+      this.composer.open(forkId);
+    }
+    this.draw();
   }
 
   draw() {

@@ -35,6 +35,7 @@ const ICONS = {
   key: "M11 12a4 4 0 1 1-8 0 4 4 0 0 1 8 0h10v4M17 12v3",
   menu: "M4 6h16M4 12h16M4 18h16",
   next: "M10 6l6 6-6 6",
+  person: "M16 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M4 21a8 6 0 0 1 16 0",
   previous: "M14 6l-6 6 6 6",
   restore: "M9 5L4 10l5 5M4 10h11a5 5 0 0 1 0 10h-3",
   retry: "M19 8a8 8 0 1 0 1 5M20 3v5h-5",
@@ -56,6 +57,19 @@ export function iconButton(name, label, onclick, properties = {}) {
 export const button = (label, onclick, kind = "plain") => h(`button.action.${kind}`, { onclick }, label);
 
 export const notice = (message) => message && h("p.notice", { role: "alert" }, message);
+
+/** Make a dialog, which a click beside it closes. */
+export function modal(title, ...children) {
+  const dialog = h("dialog.board-dialog", { ariaLabel: title });
+  // Not `closedBy`, with which the second click of a double click would close it again.
+  dialog.onclick = ({ target, clientX, clientY, detail }) => {
+    const { left, right, top, bottom } = dialog.getBoundingClientRect();
+    const isOutside = clientX < left || clientX > right || clientY < top || clientY > bottom;
+    if (detail && isOutside && target === dialog) dialog.close();
+  };
+  fill(dialog, h("h2.heading", {}, title, button("Close", () => dialog.close())), ...children);
+  return dialog;
+}
 
 /** A button that opens the browser's file dialog, and the hidden input behind it. */
 export function filePicker(opener, onFiles, properties = {}) {

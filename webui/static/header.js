@@ -1,7 +1,9 @@
-// The top of the page: the banner, and the API key, which is this component's value.
+// The top of the page: the banner, the sign-in, and the API key, which is this component's value.
+import { AccountPanel, signOut } from "./account.js";
 import { guardDoubleClicks } from "./clicks.js";
-import { button, fill, h, icon, notice } from "./dom.js";
-import { key, status, watchStatus } from "./server.js";
+import { button, fill, h, icon, notice, toast } from "./dom.js";
+import { person } from "./person.js";
+import { authUrl, key, status, watchStatus } from "./server.js";
 import { files } from "./storage.js";
 import { keepTabs } from "./tabs.js";
 
@@ -11,16 +13,28 @@ export function mount(element, props) {
   const remember = h("input", { type: "checkbox" });
   const opener = h("button.action.plain.key-button", { ariaLabel: "Key" });
   opener.innerHTML = `${icon("key")}<span>Key</span>`;
+  const formButton = (...parts) => Object.assign(button(...parts), { type: "button" });
+  const enter = formButton("Sign in", signIn, "primary");
+  const leave = formButton("Sign out", () => signOut().catch((error) => toast(error.message)));
+  const useKey = button("Use this key", null, "primary");
   const form = h(
     "form.key-form",
     { hidden: true },
+    enter,
+    leave,
     box,
     h("label.check", {}, remember, "Remember on this device"),
-    button("Use this key", null, "primary"),
-    Object.assign(button("Forget the key", () => use("")), { type: "button" }),
+    useKey,
+    formButton("Forget the key", () => use("")),
   );
-  const title = h("div.title-bar", {}, h("h1", {}, "Corral"), opener);
-  element.append(banner, form, title);
+  const panel = new AccountPanel();
+  const who = h("span");
+  const account = h("button.action.plain.key-button.account-button", { ariaLabel: "Account" });
+  account.innerHTML = icon("person");
+  account.append(who);
+  account.onclick = () => panel.open();
+  const title = h("div.title-bar", {}, h("h1", {}, "Corral"), h("div.buttons", {}, opener, account));
+  element.append(banner, form, title, panel.node);
 
   async function use(value) {
     props.value = box.value = value;
@@ -42,9 +56,16 @@ export function mount(element, props) {
   let neededKey = false;
   watchStatus(() => {
     if (banner.textContent !== status.trouble) fill(banner, notice(status.trouble));
-    if (status.needsKey || neededKey) showForm(status.needsKey);
-    neededKey = status.needsKey;
-    opener.hidden = !(status.needsKey || key.get());
+    const hasNoTeam = status.code === "not_in_team";
+    const needsKey = status.needsKey || hasNoTeam;
+    if (needsKey || neededKey) showForm(needsKey);
+    neededKey = needsKey;
+    opener.hidden = !(needsKey || key.get());
+    enter.hidden = !status.canSignIn || hasNoTeam;
+    leave.hidden = Boolean(key.get()) || !(person || hasNoTeam);
+    useKey.className = `action ${enter.hidden ? "primary" : "plain"}`;
+    account.hidden = needsKey || !status.person;
+    who.textContent = status.person ?? "";
     props.value = key.get(); // Another tab may have changed it.
   });
 
@@ -55,4 +76,11 @@ export function mount(element, props) {
   guardDoubleClicks();
   keepTabs();
   files.removeUnused();
+}
+
+function signIn() {
+  key.set(""); // It would be used in place of the session.
+  const url = authUrl("sign-in");
+  url.searchParams.set("next", location.pathname);
+  location.assign(url);
 }

@@ -1,4 +1,4 @@
-// Calls the routes of routes.py with the visitor's key, and follows the fleet's status.
+// Calls the routes of routes.py with the visitor's key or session, and follows the fleet's status.
 import { toast, withdrawToast } from "./dom.js";
 
 const KEY = "corral.v1.key";
@@ -32,6 +32,52 @@ export const key = {
   },
 };
 
+/** Return the address of a step of the gateway's sign-in, which stands beside /ui or in the UI's root. */
+export function authUrl(step) {
+  const page = new URL("../../", import.meta.url).href;
+  return new URL(`auth/${step}`, page.replace(/\/ui\/$/, "/"));
+}
+
+let actingAs;
+
+/** Have the server refuse this page's calls once someone other than `person` is signed in. */
+export function actAs(person) {
+  actingAs = person;
+}
+
+function headersFor(route) {
+  const headers = { "content-type": "application/json", "x-corral-key": encodeURIComponent(key.get()) };
+  if (actingAs !== undefined && route !== "status") headers["x-corral-person"] = encodeURIComponent(actingAs);
+  return headers;
+}
+
+let hasSignIn;
+
+/** Return whether the gateway signs people in by itself. It is asked until it has answered once. */
+async function canSignIn() {
+  const asking = { signal: AbortSignal.timeout(STATUS_MS) };
+  hasSignIn ??= await fetch(authUrl("methods"), asking)
+    .then((response) => response.json())
+    .then((methods) => methods.oidc)
+    .catch(() => undefined);
+  return Boolean(hasSignIn);
+}
+
+async function refusalOf(response) {
+  const { error, ...status } = await response.json().catch(() => ({}));
+  const isTooLarge = response.status === 413 && status.code !== "storage_full";
+  if (isTooLarge) return new Error("That is too large to send. Remove an attachment.");
+  if (!error) return new NoServer();
+  let message = error;
+  if (status.needsKey && !key.get()) {
+    if (actingAs) message = "You are no longer signed in. What you have typed is kept until you sign in again.";
+    else if (await canSignIn()) message = "Sign in at the top of the page, or enter an API key there.";
+  }
+  const isRefused = response.status === 401 || response.status === 403;
+  const isPassing = response.status !== 400;
+  return Object.assign(new Error(message), { isPassing, status: { trouble: message, isRefused, ...status } });
+}
+
 function noServer(error) {
   throw error.name === "AbortError" ? error : new NoServer();
 }
@@ -39,16 +85,12 @@ function noServer(error) {
 async function post(route, body, signal) {
   const response = await fetch(new URL(`../${route}`, import.meta.url), {
     method: "POST",
-    headers: { "content-type": "application/json", "x-corral-key": encodeURIComponent(key.get()) },
+    headers: headersFor(route),
     body: body instanceof Blob ? body : JSON.stringify(body),
     signal,
   }).catch(noServer);
   if (response.ok) return response;
-  if (response.status === 413) throw new Error("That is too large to send. Remove an attachment.");
-  const { error, ...status } = await response.json().catch(() => ({}));
-  if (!error) throw new NoServer();
-  const isPassing = response.status !== 400;
-  throw Object.assign(new Error(error), { isPassing, status: { trouble: error, ...status } });
+  throw await refusalOf(response);
 }
 
 /** Return a route's reply, or throw an error whose message is for the visitor. */
@@ -75,8 +117,11 @@ export async function* frames(route, body, signal) {
   }
 }
 
-/** The last known models and need for a key, and what is wrong now. */
+/** The last known models and need for a key, and what is wrong now. `person` and `via` are as in /me. */
 export const status = { models: [], trouble: "", needsKey: false, isOnline: false };
+
+export const isSignedIn = () => status.via === "session" || status.via === "proxy";
+
 const watchers = [];
 const keyWatchers = [];
 const retries = [];
@@ -120,8 +165,9 @@ async function refresh() {
   const mine = ++newest;
   noteKey(); // Another tab may have changed it too.
   const news = await call("status", {}, AbortSignal.timeout(STATUS_MS)).catch((error) => error.status ?? OFFLINE);
+  if (news.isRefused || news.via === "key") news.canSignIn = await canSignIn();
   if (mine !== newest) return; // It was asked with an older key.
-  Object.assign(status, { isOnline: true }, news);
+  Object.assign(status, { isOnline: true, isRefused: false, code: undefined }, news);
   watchers.forEach((watcher) => watcher());
   if (news.models) retries.splice(0).forEach((retry) => retry());
 }

@@ -2,28 +2,41 @@
 import * as conversations from "./conversations.js";
 import { button, filePicker, fill, h, iconButton, toast } from "./dom.js";
 import { inAllVersions } from "./messages.js";
-import { drafts } from "./storage.js";
+import { person } from "./person.js";
+import * as remote from "./remote.js";
+import { drafts, kept } from "./storage.js";
+import * as sync from "./sync.js";
 import { download, read } from "./transfer.js";
+
+const SEARCH_PAUSE_MS = 200;
 
 export class Sidebar {
   #openId;
+  #searchTimer;
+  /** The ids of the chats that the server has found for the last search. */
+  #foundRemotely = new Set();
 
   /** `onAmend(id, changes)` renames, deletes or restores a conversation. */
   constructor({ onNew, onOpen, onAmend }) {
     Object.assign(this, { onNew, onOpen, onAmend });
     this.search = h("input.field", { type: "search", placeholder: "Search", ariaLabel: "Search chats" });
-    this.search.oninput = () => this.show();
+    this.search.oninput = () => (person ? this.#searchSoon() : this.show());
     this.list = h("ul.chats");
     this.deleted = h("ul.chats");
     const note = h("p.remark", {}, `These go for good after ${conversations.DAYS_IN_TRASH} days.`);
     this.trash = h("details.trash", {}, h("summary", {}, "Deleted"), note, this.deleted);
     const importer = filePicker(button("Import"), (files) => this.#import(files), { accept: ".json" });
     const exportAll = () =>
-      download(conversations.all().filter((chat) => !chat.deleted)).catch((error) => toast(error.message));
+      sync
+        .allWhole()
+        .then(download)
+        .catch((error) => toast(error.message));
+    this.offer = h("div.offer");
     this.node = h(
       "nav.chat-list",
       { ariaLabel: "Conversations" },
       button("New chat", onNew, "primary"),
+      this.offer,
       this.search,
       h("div.lists", {}, this.list, this.trash),
       h("div.buttons", {}, importer, button("Export all", exportAll)),
@@ -34,12 +47,47 @@ export class Sidebar {
     this.#openId = openId;
     if (this.list.querySelector("input")) return; // A new list would end the renaming.
     const words = folded(this.search.value).split(/\s+/).filter(Boolean);
-    const found = conversations.all().filter((chat) => !words.length || mentions(chat, words));
+    const isFound = (chat) => !words.length || this.#foundRemotely.has(chat.id) || mentions(chat, words);
+    const found = conversations.all().filter(isFound);
     const [live, deleted] = [false, true].map((is) => found.filter((chat) => Boolean(chat.deleted) === is));
     const none = h("li.remark", {}, words.length ? "No chat has these words." : "There are no chats yet.");
     fill(this.list, live.length ? live.map((chat) => this.#row(chat)) : none);
     fill(this.deleted, deleted.map((chat) => this.#deletedRow(chat)));
     this.trash.hidden = !deleted.length;
+    this.#drawOffer();
+  }
+
+  /** Have the server search too, as most chats have not been fetched. */
+  #searchSoon() {
+    const text = this.search.value;
+    const search = async () => {
+      const found = text.trim() ? await remote.search(text).catch((error) => toast(error.message)) : undefined;
+      if (text !== this.search.value) return;
+      this.#foundRemotely = found ?? new Set();
+      this.show();
+    };
+    clearTimeout(this.#searchTimer);
+    this.#searchTimer = setTimeout(search, text.trim() ? SEARCH_PAUSE_MS : 0);
+  }
+
+  /** Offer to bring in the chats that this browser holds from before the sign-in. */
+  #drawOffer() {
+    const count = kept.get("offer-declined") ? 0 : sync.inBrowser().length;
+    this.offer.hidden = !count;
+    if (!count || this.offer.dataset.count === String(count)) return;
+    this.offer.dataset.count = count;
+    const accept = button("Bring in", async () => {
+      accept.disabled = true;
+      await sync.bringIn().catch((error) => toast(`Not every chat was brought in. ${error.message}`));
+      accept.disabled = false;
+      this.show();
+    });
+    const decline = button("Not now", () => {
+      kept.set("offer-declined", true);
+      this.show();
+    });
+    const text = `This browser holds ${count} ${count === 1 ? "chat" : "chats"} from before you signed in.`;
+    fill(this.offer, h("p.remark", {}, text), h("div.buttons", {}, accept, decline));
   }
 
   #row(chat) {
@@ -65,8 +113,9 @@ export class Sidebar {
 
   #deletedRow(chat) {
     const title = conversations.titleOf(chat);
-    const removeForGood = () => {
-      if (confirm(`Delete "${title}" for good?`)) conversations.remove(chat.id);
+    const removeForGood = async () => {
+      if (!confirm(`Delete "${title}" for good?`)) return;
+      await sync.removeForGood(chat.id).catch((error) => toast(`The chat was not deleted. ${error.message}`));
       this.show();
     };
     return h(
@@ -79,8 +128,10 @@ export class Sidebar {
   }
 
   #restore({ id }) {
-    this.onAmend(id, { deleted: undefined });
-    this.onOpen(id);
+    sync.withWhole(id, () => {
+      this.onAmend(id, { deleted: undefined });
+      this.onOpen(id);
+    });
   }
 
   #rename(chat, row, title) {

@@ -1,11 +1,15 @@
 // What the browser keeps besides conversations: whatever was typed, and attached files.
 import { newId, toast } from "./dom.js";
+import * as visitor from "./person.js";
 
-const PREFIX = "corral.v1.kept.";
+const PREFIX = `${visitor.PREFIX}kept.`;
+// A person's files have their prefix before the id. Those from before any sign-in have none.
+const FILE_PREFIX = visitor.person && visitor.PREFIX;
 const DAY = 86_400_000;
 
 /** Store a value as JSON. Return whether there was room, and say so if not. */
 export function write(storage, key, value) {
+  if (visitor.isLeaving && visitor.isLeftOver(key)) return true;
   try {
     storage.setItem(key, JSON.stringify(value));
     return true;
@@ -18,7 +22,7 @@ export function write(storage, key, value) {
 /** The JSON of the values for which even this tab's own storage had no room. */
 const unsaved = new Map();
 addEventListener("beforeunload", (event) => {
-  if (unsaved.size) event.preventDefault();
+  if (unsaved.size && !visitor.isLeaving) event.preventDefault();
 });
 
 /** Values that outlast a reload. A tab reads its own, and a new tab those that were set last. */
@@ -70,27 +74,50 @@ async function transact(mode, query) {
   });
 }
 
+const getFile = (key) => transact("readonly", (store) => store.get(key));
+
+const putFile = (id, data) => transact("readwrite", (store) => store.put(data, FILE_PREFIX + id));
+
 /** Attached files, as text or data URLs. They are in IndexedDB, as one photo fills localStorage. */
 export const files = {
   /** Store a file, and return what a message keeps of it. `kind` is "image" or "text". */
   async add(name, kind, data) {
     const id = `${Date.now()}-${newId()}`;
-    await transact("readwrite", (store) => store.put(data, id));
+    await putFile(id, data);
     return { id, name, kind };
   },
 
+  /** Return a file's data, or nothing if neither this browser nor the server has it. */
+  find: async (id) => (await getFile(FILE_PREFIX + id)) ?? files.findElsewhere?.(id),
+
   async read({ id, name }) {
-    const data = await transact("readonly", (store) => store.get(id));
-    if (data === undefined) throw new Error(`This browser no longer has ${name}. Edit its message.`);
-    return data;
+    const data = await files.find(id);
+    if (data !== undefined) return data;
+    const cause = visitor.person ? `${name} has not reached the server.` : `This browser no longer has ${name}.`;
+    throw Object.assign(new Error(`${cause} Edit its message.`), { isPassing: Boolean(visitor.person) });
   },
 
-  /** Remove the files that nothing refers to. A new one may be in another tab's draft. */
-  async removeUnused() {
-    const stored = [...Object.values(localStorage), ...Object.values(sessionStorage)].join();
-    for (const id of await transact("readonly", (store) => store.getAllKeys())) {
-      if (parseInt(id) < Date.now() - DAY && !stored.includes(id)) {
-        await transact("readwrite", (store) => store.delete(id));
+  /** Give the person a copy of files that were attached before anyone signed in. */
+  async copyFromBrowser(attached) {
+    for (const { id } of attached) {
+      const data = await getFile(id);
+      if (data !== undefined) await putFile(id, data);
+    }
+  },
+
+  /**
+   * Remove the files of people who have left, and those that nothing refers to.
+   * A new one may be in another tab's draft, so it goes only if it is among the `released`.
+   */
+  async removeUnused(released = [], prefix = FILE_PREFIX) {
+    const isOurs = ([key]) => visitor.isPersonal(key) === Boolean(prefix);
+    const entries = [...Object.entries(localStorage), ...Object.entries(sessionStorage)];
+    const stored = entries.filter(isOurs).join();
+    const isUnused = (id) =>
+      (parseInt(id) < Date.now() - DAY || released.some((file) => file.id === id)) && !stored.includes(id);
+    for (const key of await transact("readonly", (store) => store.getAllKeys())) {
+      if (visitor.isLeftOver(key) || (key.startsWith(prefix) && isUnused(key.slice(prefix.length)))) {
+        await transact("readwrite", (store) => store.delete(key));
       }
     }
   },
