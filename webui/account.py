@@ -1,7 +1,7 @@
 """What the Account panel shows: a person's limits, their usage with its cost, and their keys."""
 
 import asyncio
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,11 +9,11 @@ from pydantic import BaseModel
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.chats import Id
+from corral.webui.errors import duration
 from corral.webui.routing import new_router
 from corral.webui.visitor import Asker, Visitor
 
 _USAGE_DAYS = 30
-_PERIODS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 router = new_router()
 
@@ -78,7 +78,7 @@ def _limit_row(limit: dict[str, Any]) -> tuple[object, ...]:
         whose[limit["of"]],
         _money(left) if limit["unit"] == "budget" else int(left),
         markup.bar(left / (limit["limit"] or 1)),
-        _duration(limit["renews_in"]),
+        duration(limit["renews_in"]),
     )
 
 
@@ -111,16 +111,5 @@ def _money(amount: float) -> str:
     return f"{amount:,.2f}"
 
 
-def _duration(seconds: float | None) -> str:
-    if not seconds:
-        return "–"
-    for name, length in _PERIODS:
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {name}s"
-    return f"{seconds:.0f} s"
-
-
-def _date(seconds: float | None) -> str:
-    if seconds is None:
-        return "never"
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
+def _date(time: str | None) -> str:
+    return f"{datetime.fromisoformat(time):%Y-%m-%d %H:%M}" if time else "never"

@@ -27,6 +27,16 @@ _REWORDINGS = {
     r", which is only for echo.*": "; use at least 1, or leave it empty.",
     r"(?<=has not answered yet\.)": " Press Retry under it, or ask something else.",
 }
+_RENEWAL = re.compile(r"(?<=It renews in )(\d+) s\b")
+_PERIODS = (("days", 86400), ("hours", 3600), ("minutes", 60))
+
+
+def duration(seconds: int) -> str:
+    """Return a time span in the largest unit of which it has at least two."""
+    for name, length in _PERIODS:
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {name}"
+    return f"{seconds} s"
 
 
 def is_lost_connection(error: CorralError) -> bool:
@@ -37,7 +47,7 @@ def explain(error: CorralError, *, has_key: bool = True) -> str:
     """Return what the page says about an error. It stays true after the cause has passed."""
     if is_lost_connection(error):
         return "The gateway did not answer. Try again."
-    message = str(error)
+    message = _RENEWAL.sub(lambda found: duration(int(found[1])), str(error))
     for pattern, words in _REWORDINGS.items():
         message = re.sub(pattern, words, message)
     match error:

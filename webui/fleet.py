@@ -21,7 +21,7 @@ async def report(visitor: Asker) -> dict[str, Any]:
     history, fleet, usage, batches = await asyncio.gather(
         _history(visitor),
         _section(visitor, "Models", _draw_fleet, "/status"),
-        _section(visitor, "Usage", _draw_usage, f"/usage?by=day,key&since={_USAGE_DAYS - 1}d"),
+        _section(visitor, "Usage", _draw_usage, f"/usage?by=day,person,key&since={_USAGE_DAYS - 1}d"),
         _section(visitor, "Batches", _draw_batches, "/v1/batches", "/status"),
     )
     return {"history": history, "fleet": fleet, "usage": usage, "batches": batches}
@@ -82,13 +82,19 @@ def _state(model: dict[str, Any]) -> markup.Html:
 def _draw_usage(usage: dict[str, Any]) -> str:
     counts = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
     rows = [
-        (row["day"], row["key"] or "anyone", *(row[name] for name in counts))
+        (row["day"], _caller(row), *(row[name] for name in counts))
         for row in sorted(usage["rows"], key=lambda row: row["day"], reverse=True)
     ]
     headings = ["Day", "Person", "Requests", "Prompt tokens", "Of them cached", "Answer tokens"]
     return markup.table(headings, rows) + markup.remark(
         f"These are the last {_USAGE_DAYS} days, in UTC. Only an admin key sees other people's."
     )
+
+
+def _caller(row: dict[str, Any]) -> str:
+    if row["person"] and row["key"]:
+        return f"{row['person']} ({row['key']})"
+    return str(row["person"] or row["key"] or "anyone")
 
 
 def _draw_batches(listing: dict[str, Any], status: dict[str, Any]) -> str:

@@ -60,8 +60,12 @@ function reload() {
 
 /** End the session, if there is one. */
 export async function endSession() {
-  const response = await fetch(authUrl("sign-out"), { method: "POST", redirect: "manual" }).catch(() => {});
-  if (!response?.ok) throw new Error("The server could not sign you out. Try again.");
+  const reply = await fetch(authUrl("sign-out"), { method: "POST" })
+    .then((response) => response.json())
+    .catch(() => ({}));
+  // The cookie goes even if the database is away.
+  const isOut = reply.signed_out || reply.error?.code === "store_unavailable";
+  if (!isOut) throw new Error("The server could not sign you out. Try again.");
 }
 
 /** Remove the person's text from this browser. Their other tabs then do the same. */

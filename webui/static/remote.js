@@ -40,7 +40,7 @@ function learn(id, chat) {
   if (!chat) {
     summaries.delete(id);
     wholes.delete(id);
-  } else if (!(wholes.get(id)?.revision > chat.revision)) {
+  } else {
     summaries.set(id, { id, revision: chat.revision });
     wholes.set(id, chat);
   }
@@ -72,26 +72,31 @@ async function opened(chat) {
 
 /** Fetch a chat, and return a copy of it, or nothing if the server has none. */
 export async function get(id) {
-  const chat = await ask("get-chat", { id }).catch(unlessMissing);
-  learn(id, chat && (await opened(chat)));
+  const before = wholes.get(id);
+  const stored = await ask("get-chat", { id }).catch(unlessMissing);
+  const chat = stored && (await opened(stored));
+  if (wholes.get(id) === before) learn(id, chat); // Otherwise another tab's word is newer.
   return load(id);
 }
 
 /** Catch up with the server's list, and with each chat that has been fetched. */
 export async function refresh() {
-  // Another tab may store a chat meanwhile, which the list then lacks.
+  const before = new Map(summaries);
+  // The list is older than what another tab has said while it was on its way.
+  const isOvertaken = (id) => summaries.get(id) !== before.get(id);
   const gone = new Set(summaries.keys());
   const changed = [];
   try {
     for (const summary of (await ask("list-chats", {})).data) {
       const { id, revision } = summary;
       gone.delete(id);
-      if (summaries.get(id)?.revision >= revision) continue;
+      if (isOvertaken(id) || summaries.get(id)?.revision === revision) continue;
       if (wholes.has(id)) await get(id);
       else summaries.set(id, summary);
       changed.push(id);
     }
     for (const id of gone) {
+      if (isOvertaken(id)) continue;
       learn(id, undefined);
       changed.push(id);
     }
