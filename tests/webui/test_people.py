@@ -1,7 +1,9 @@
 """People sign in, at a real provider or a real nginx, and have their chats on every device."""
 
+import contextlib
 import json
 import re
+import sqlite3
 import uuid
 
 import httpx
@@ -17,7 +19,6 @@ from harness.processes import Process, free_port, wait_until
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.forks import Forked
-from tests.support.lasting import sql
 from tests.support.people import ADMIN_KEY, PRICES, PROXY_KEY, TEAMS, as_person, team_gateway, write_keys
 from tests.support.scripted import last_prompt
 from tests.webui.browsing import (
@@ -130,6 +131,17 @@ def questions_on_server(team):
     return sorted([turn["content"] for turn in chat["messages"][::2]] for chat in chats)
 
 
+@contextlib.contextmanager
+def failing_database(team):
+    path = team.database.removeprefix("sqlite:///")
+    with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
+        database.execute("ALTER TABLE chats RENAME TO away")
+        try:
+            yield
+        finally:
+            database.execute("ALTER TABLE away RENAME TO chats")
+
+
 def rename(page, title):
     titles(page).first.hover()
     button(page, "Rename").first.click()
@@ -188,6 +200,8 @@ def test_a_new_person_does_the_same_behind_nginx(served, visit):
             return visit(url, "smol", key=None, http_credentials=login, extra_http_headers=forged)
 
         page = check_a_first_day(url, login["username"], open_browser)
+        page.route("**/corral/status", lambda route: route.fulfill(status=401), times=2)
+        expect(page.locator(".banner")).to_contain_text("Reload the page to sign in again")
         button(page, "Sign out").click()
         expect(page.get_by_role("status")).to_contain_text("proxy still knows you")
         assert not re.search("Flamingo|colour|kim", page.evaluate(ON_DEVICE))
@@ -231,12 +245,15 @@ def test_signing_out_leaves_nothing_in_any_tab(team, visit):
     expect(page.locator(".composer .attachment")).to_be_visible()
     send(page, "Private question")
     box(page).fill("Private draft")
+    choose_files(page, ATTACH, unsent_txt=b"Private attachment")
+    expect(page.locator(".composer .attachment")).to_be_visible()
     twin = second_tab(page)
     open_tab(twin, "Compare")
     send(twin, "Private comparison", BOTH)
     open_tab(twin, "Tokens")
     box(twin, "Text to split").fill("Private text")
-    assert len(set(re.findall(r"Private \w+", twin.evaluate(ON_DEVICE)))) >= 4
+    held = set(re.findall(r"Private (\w+)", twin.evaluate(ON_DEVICE)))
+    assert held >= {"draft", "attachment", "comparison", "text"}
 
     button(page, "Account").click()
     button(page, "Sign out").click()
@@ -265,8 +282,9 @@ def test_the_browsers_chats_are_brought_in_once_and_only_by_choice(team, visit):
     expect(box(page)).to_have_value("Draft")
     expect(button(page, "Bring in")).to_be_hidden()
     assert stored_chats(page) == [] and questions_on_server(team) == [["Earlier"]]
-    assert sql(team.database, f"SELECT id FROM chat_attachments WHERE owner LIKE '%{team.ann}%'")
-    assert page.evaluate(ON_DEVICE).count("Flamingos") == 1  # The person's own copy.
+    assert "Flamingos" not in page.evaluate(ON_DEVICE)
+    page.reload()
+    assert b"Flamingos" in download(page, "Export")
 
 
 def test_the_door_keeps_people_apart_and_other_sites_out(team):
@@ -351,6 +369,19 @@ def test_chats_that_were_never_opened_here_are_found_exported_and_deleted(team, 
 
 
 @pytest.mark.full
+def test_a_long_list_is_drawn_a_part_at_a_time(team, visit):
+    chats = [{"id": f"c{n}", "revision": 1, "title": f"Chat {n}", "updated": -n} for n in range(450)]
+    page = device(team, visit)
+    page.route("**/corral/list-chats", lambda route: route.fulfill(json={"data": chats}))
+    catch_up(page)
+    expect(titles(page)).to_have_count(200)
+    for count in (400, 450):
+        button(page, "Show more").click(delay=500)
+        expect(titles(page)).to_have_count(count)
+    expect(button(page, "Show more")).to_be_hidden()
+
+
+@pytest.mark.full
 def test_an_image_follows_its_chat_and_a_second_tab_splits_nothing(team, visit):
     page = device(team, visit)
     team.engine.stall_after = 1
@@ -393,6 +424,7 @@ def test_a_full_store_a_lost_reply_and_a_failing_database_lose_nothing(team, vis
     button(page.get_by_role("dialog"), "Close").click()
     for title in ("aaa", "bbb"):
         delete(page, title)
+        expect(page.locator(".trash")).to_be_visible()
         empty_trash(page)
         expect(page.locator(".trash")).to_be_hidden()
     wait_until_sent(page)
@@ -401,12 +433,9 @@ def test_a_full_store_a_lost_reply_and_a_failing_database_lose_nothing(team, vis
     page.route("**/corral/put-chat", lambda route: (route.fetch(), route.abort()), times=1)
     send(page, "two")
     expect(alerts(page)).to_contain_text("kept on this device")
-    sql(team.database, "ALTER TABLE chats RENAME TO away")
-    try:
+    with failing_database(team):
         send(page, "three")
         expect(alerts(page)).to_contain_text("The database failed")
-    finally:
-        sql(team.database, "ALTER TABLE away RENAME TO chats")
     wait_until_sent(page)
     assert questions_on_server(team) == [["ccc"], ["one", "two", "three"]]
 

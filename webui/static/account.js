@@ -70,6 +70,7 @@ export class AccountPanel {
       maker.disabled = true;
       if (await this.#make(name.value.trim(), expires.value)) name.value = "";
       maker.disabled = false;
+      this.#secret.scrollIntoView({ block: "nearest" });
     };
     return h("form.new-key", { onsubmit }, name, expires, maker);
   }

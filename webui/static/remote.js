@@ -140,6 +140,7 @@ export async function putAttachments(chat) {
     if (data === undefined) continue; // The device that has it is still to upload it.
     await ask("put-attachment", { id, attachment: file.id, data: data.toWellFormed() }, UPLOAD_MS);
     stored.add(file.id);
+    attachments.set(file.id, data);
   }
 }
 

@@ -8,6 +8,7 @@ const OFFLINE = {
   trouble: "This page cannot reach its server, and will keep trying. What you type is kept.",
   isOnline: false,
 };
+const AT_PROXY = "Your sign-in has ended. Reload the page to sign in again. What you have typed is kept.";
 
 export class NoServer extends Error {
   message = "The page could not reach its server. Try again.";
@@ -67,11 +68,13 @@ async function refusalOf(response) {
   const { error, ...status } = await response.json().catch(() => ({}));
   const isTooLarge = response.status === 413 && status.code !== "storage_full";
   if (isTooLarge) return new Error("That is too large to send. Remove an attachment.");
+  const isProxysLogin = actingAs && !error && (response.type === "opaqueredirect" || response.status === 401);
+  if (isProxysLogin) return Object.assign(new Error(AT_PROXY), { isPassing: true, status: { trouble: AT_PROXY } });
   if (!error) return new NoServer();
   let message = error;
   if (status.needsKey && !key.get()) {
     if (actingAs) message = "You are no longer signed in. What you have typed is kept until you sign in again.";
-    else if (await canSignIn()) message = "Sign in at the top of the page, or enter an API key there.";
+    else if (await canSignIn()) message = "Sign in, or enter an API key.";
   }
   const isRefused = response.status === 401 || response.status === 403;
   const isPassing = response.status !== 400;
@@ -87,6 +90,7 @@ async function post(route, body, signal) {
     method: "POST",
     headers: headersFor(route),
     body: body instanceof Blob ? body : JSON.stringify(body),
+    redirect: actingAs ? "manual" : "follow",
     signal,
   }).catch(noServer);
   if (response.ok) return response;

@@ -9,9 +9,12 @@ import * as sync from "./sync.js";
 import { download, read } from "./transfer.js";
 
 const SEARCH_PAUSE_MS = 200;
+// The server holds more chats than could be drawn again at each key press.
+const ROWS_AT_ONCE = person ? 200 : Infinity;
 
 export class Sidebar {
   #openId;
+  #rowCount = ROWS_AT_ONCE;
   #searchTimer;
   /** The ids of the chats that the server has found for the last search. */
   #foundRemotely = new Set();
@@ -51,10 +54,19 @@ export class Sidebar {
     const found = conversations.all().filter(isFound);
     const [live, deleted] = [false, true].map((is) => found.filter((chat) => Boolean(chat.deleted) === is));
     const none = h("li.remark", {}, words.length ? "No chat has these words." : "There are no chats yet.");
-    fill(this.list, live.length ? live.map((chat) => this.#row(chat)) : none);
-    fill(this.deleted, deleted.map((chat) => this.#deletedRow(chat)));
+    fill(this.list, live.length ? this.#rows(live, (chat) => this.#row(chat)) : none);
+    fill(this.deleted, this.#rows(deleted, (chat) => this.#deletedRow(chat)));
     this.trash.hidden = !deleted.length;
     this.#drawOffer();
+  }
+
+  #rows(chats, draw) {
+    const showMore = () => {
+      this.#rowCount += ROWS_AT_ONCE;
+      this.show();
+    };
+    const more = chats.length > this.#rowCount && h("li", {}, button("Show more", showMore));
+    return [...chats.slice(0, this.#rowCount).map(draw), more];
   }
 
   /** Have the server search too, as most chats have not been fetched. */

@@ -51,6 +51,7 @@ async function push(id) {
   conversations.rebase(id, stored);
   await remote.putAttachments(stored);
   conversations.endSending(chat);
+  await files.removeUnused(remote.filesOf(chat));
 }
 
 /** Join our changes with what the server has now. Return the id under which they are to be sent. */
@@ -204,6 +205,7 @@ async function bringOne(id) {
     sessionStorage.removeItem(key);
   }
   await files.removeUnused(attached, "");
+  await files.removeUnused(attached);
 }
 
 /** Fetch the list, and the chat that the page will open. */

@@ -4,6 +4,7 @@ import contextlib
 import random
 import sqlite3
 import subprocess
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,9 +25,9 @@ def api():
 
 
 @pytest.fixture
-def ann(api, request):
+def ann(api):
     """A person whom no other test knows."""
-    return as_person(api, request.node.originalname).http
+    return as_person(api, uuid.uuid4().hex).http
 
 
 def ids(person, **query):
