@@ -18,7 +18,7 @@ from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
 from corral.gateway.api.native import account, choose, counting, docs, rerank, status, tokens
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
-from corral.gateway.api.people import keys, sign_in
+from corral.gateway.api.people import chats, keys, sign_in
 from corral.gateway.api.responses import routes as responses
 from corral.gateway.api.responses.background import BackgroundResponses
 from corral.gateway.api.responses.request import ResponsesRequest
@@ -57,6 +57,7 @@ _APIS = (
     arena,
     sign_in,
     keys,
+    chats,
     docs,
 )
 

@@ -50,7 +50,9 @@ def nginx(gateway, proxy_key, *addresses):
     with tempfile.TemporaryDirectory() as folder:
         users, config = Path(folder, "users"), Path(folder, "nginx.conf")
         users.write_text("".join(f"{address}:{{PLAIN}}{PASSWORD}\n" for address in addresses))
-        site = SITE.safe_substitute(listen=listen, gateway=gateway, users=users, proxy_key=proxy_key)
+        site = SITE.safe_substitute(
+            listen=listen, gateway=gateway, users=users, proxy_key=proxy_key
+        )
         paths = "".join(f"{kind}_temp_path {folder}/{kind};\n" for kind in _TEMPORARY)
         config.write_text(
             f"daemon off; master_process off; pid {folder}/pid; events {{}}\n"

@@ -21,7 +21,9 @@ async def report(visitor: Asker) -> dict[str, Any]:
     history, fleet, usage, batches = await asyncio.gather(
         _history(visitor),
         _section(visitor, "Models", _draw_fleet, "/status"),
-        _section(visitor, "Usage", _draw_usage, f"/usage?by=day,person,key&since={_USAGE_DAYS - 1}d"),
+        _section(
+            visitor, "Usage", _draw_usage, f"/usage?by=day,person,key&since={_USAGE_DAYS - 1}d"
+        ),
         _section(visitor, "Batches", _draw_batches, "/v1/batches", "/status"),
     )
     return {"history": history, "fleet": fleet, "usage": usage, "batches": batches}

@@ -21,7 +21,9 @@ def relay_routes(gateway: GatewayClient) -> APIRouter:
         own = {"x-forwarded-proto": request.url.scheme, "x-forwarded-host": request.url.netloc}
         headers += [(name, value) for name, value in own.items() if name not in request.headers]
         try:
-            reply = await gateway.relay(request.method, f"/auth/{step}?{request.url.query}", headers)
+            reply = await gateway.relay(
+                request.method, f"/auth/{step}?{request.url.query}", headers
+            )
         except CorralError as error:
             return PlainTextResponse(explain(error), 503)
         response = Response(reply.content, reply.status)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, inspect, text
 from corral import __version__
 from corral.errors import SetupError
 
-VERSIONS = ("1", "2", "3", "4")
+VERSIONS = ("1", "2", "3", "4", "5")
 """The revisions in `migrations/versions`. With this list, Alembic is imported only to migrate."""
 
 _MIGRATION_LOCK = int.from_bytes(b"corral")

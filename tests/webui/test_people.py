@@ -19,7 +19,15 @@ from harness.processes import Process, free_port, wait_until
 from tests.support import models
 from tests.support.dialogues import assistant, user
 from tests.support.forks import Forked
-from tests.support.people import ADMIN_KEY, PRICES, PROXY_KEY, TEAMS, as_person, team_gateway, write_keys
+from tests.support.people import (
+    ADMIN_KEY,
+    PRICES,
+    PROXY_KEY,
+    TEAMS,
+    as_person,
+    team_gateway,
+    write_keys,
+)
 from tests.support.scripted import last_prompt
 from tests.webui.browsing import (
     BOTH,
@@ -48,11 +56,12 @@ pytestmark = pytest.mark.slow
 
 ATTACH = "Attach images or text files"
 ON_DEVICE = """async () => {
-  const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+  const done = (asked) => new Promise((resolve) => (asked.onsuccess = () => resolve(asked.result)));
   const database = await done(indexedDB.open("corral.v1.files"));
   const store = () => database.transaction("files").objectStore("files");
   const files = [await done(store().getAllKeys()), await done(store().getAll())];
-  return JSON.stringify([{ ...localStorage }, { ...sessionStorage }, files, document.body.innerText]);
+  const values = [{ ...localStorage }, { ...sessionStorage }];
+  return JSON.stringify([values, files, document.body.innerText]);
 }"""
 
 
@@ -161,8 +170,12 @@ def check_a_first_day(url, address, open_browser):
 
     button(page, "Account").click()
     panel = page.get_by_role("dialog", name="Account")
-    expect(panel).to_contain_text(re.compile(f"{address}.*Budget: 200.*Shared by staff199\\.", re.S))
-    expect(panel.locator("#account-usage tr", has_text="smol")).to_contain_text(re.compile(r"0\.\d+$"))
+    expect(panel).to_contain_text(
+        re.compile(f"{address}.*Budget: 200.*Shared by staff199\\.", re.S)
+    )
+    expect(panel.locator("#account-usage tr", has_text="smol")).to_contain_text(
+        re.compile(r"0\.\d+$")
+    )
     box(page, "Name of the key").fill("laptop")
     button(page, "Make a key").click()
     key = panel.locator(".secret code").inner_text()
@@ -370,7 +383,9 @@ def test_chats_that_were_never_opened_here_are_found_exported_and_deleted(team, 
 
 @pytest.mark.full
 def test_a_long_list_is_drawn_a_part_at_a_time(team, visit):
-    chats = [{"id": f"c{n}", "revision": 1, "title": f"Chat {n}", "updated": -n} for n in range(450)]
+    chats = [
+        {"id": f"c{n}", "revision": 1, "title": f"Chat {n}", "updated": -n} for n in range(450)
+    ]
     page = device(team, visit)
     page.route("**/corral/list-chats", lambda route: route.fulfill(json={"data": chats}))
     catch_up(page)

@@ -27,7 +27,9 @@ class StoredChat:
     document: bytes
 
 
-def list_chats(connection: Connection, owner: str, words: Sequence[str]) -> Sequence[Row[Any]]:
+def list_chats(
+    connection: Connection, owner: str, words: Sequence[str]
+) -> Sequence[Row[*tuple[Any, ...]]]:
     """Return the chats that have all these words, newest first and without their text."""
     query = select(chats.c.id, chats.c.revision, chats.c.title, chats.c.updated, chats.c.deleted)
     query = query.where(chats.c.owner == owner)
@@ -36,7 +38,7 @@ def list_chats(connection: Connection, owner: str, words: Sequence[str]) -> Sequ
     return connection.execute(query.order_by(chats.c.updated.desc(), chats.c.id)).all()
 
 
-def get_chat(connection: Connection, owner: str, chat_id: str) -> Row[Any]:
+def get_chat(connection: Connection, owner: str, chat_id: str) -> Row[int, bytes]:
     query = select(chats.c.revision, chats.c.document).where(_is_chat(owner, chat_id))
     row = connection.execute(query).first()
     if not row:
@@ -152,8 +154,7 @@ def _check_count(connection: Connection, owner: str, limit: int) -> None:
     count = connection.execute(select(func.count()).where(chats.c.owner == owner)).scalar_one()
     if count >= limit:
         raise StorageFull(
-            f"You have {count} chats, and the limit is {limit} (--max-chats). "
-            "Delete some for good."
+            f"You have {count} chats, and the limit is {limit} (--max-chats). Delete some for good."
         )
 
 

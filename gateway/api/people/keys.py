@@ -8,6 +8,8 @@ from corral.errors import RouteForbidden, quote
 from corral.gateway.accounts import credentials
 from corral.gateway.accounts.credentials import Credential
 from corral.gateway.accounts.keys import NAME, format_time, parse_expiry
+from corral.gateway.accounts.teams import PERSON
+from corral.gateway.api.people import chat_store
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
@@ -85,8 +87,11 @@ async def revoke_key(key_id: str, context: Context) -> Deleted:
 
 
 @router.delete("/people/{address:path}")
-async def revoke_person(address: str, context: Context) -> Deleted:
-    """For admins: end a person's sessions, revoke their keys, and forget their groups."""
+async def revoke_person(address: str, context: Context, erase: bool = False) -> Deleted:
+    """For admins: end a person's sessions, revoke their keys, and forget their groups.
+
+    With `erase`, their chats are deleted for good too.
+    """
     if not context.caller.is_admin:
         raise RouteForbidden("Only an admin may revoke a person's sessions and keys.")
     person = normal_address(address)
@@ -94,6 +99,9 @@ async def revoke_person(address: str, context: Context) -> Deleted:
         raise invalid_field("address", f"should be an e-mail address; it was {quote(address)}.")
     await context.database.write(credentials.revoke_all, person)
     await context.services.directory.people.catch_up()
+    if erase:
+        await context.database.write(chat_store.delete_all_chats, PERSON + person)
+        await context.services.database.wipe_log()
     return Deleted(id=person, deleted=True)
 
 
