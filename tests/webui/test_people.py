@@ -177,14 +177,14 @@ def check_a_first_day(url, address, open_browser):
         re.compile(r"0\.\d+$")
     )
     box(page, "Name of the key").fill("laptop")
-    button(page, "Make a key").click()
+    button(page, "Make a key").dblclick()
     key = panel.locator(".secret code").inner_text()
     client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
     answer = client.chat.completions.create(model="smol", messages=[user("Hi")], max_tokens=2)
     assert answer.usage.completion_tokens == 2
     button(panel, "Close").click()
     button(page, "Account").click()
-    expect(panel.locator("#keys")).to_contain_text("laptop")
+    expect(panel.locator("#keys tbody tr")).to_have_text([re.compile("laptop")])
     assert key not in page.content() + page.evaluate(ON_DEVICE)
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Revoke").click()
@@ -277,6 +277,7 @@ def test_signing_out_leaves_nothing_in_any_tab(team, visit):
     assert questions_on_server(team) == [["Private question"]]
 
 
+@pytest.mark.full
 def test_the_browsers_chats_are_brought_in_once_and_only_by_choice(team, visit):
     page = visit(team.page, key=None)
     enter_key(page, ADMIN_KEY)

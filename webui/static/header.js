@@ -17,24 +17,24 @@ export function mount(element, props) {
   const enter = formButton("Sign in", signIn, "primary");
   const leave = formButton("Sign out", () => signOut().catch((error) => toast(error.message)));
   const useKey = button("Use this key", null, "primary");
-  const form = h(
-    "form.key-form",
-    { hidden: true },
-    enter,
-    leave,
+  const keyParts = [
     box,
     h("label.check", {}, remember, "Remember on this device"),
     useKey,
     formButton("Forget the key", () => use("")),
-  );
+  ];
+  const form = h("form.key-form", { hidden: true });
   const panel = new AccountPanel();
   const who = h("span");
   const account = h("button.action.plain.key-button.account-button", { ariaLabel: "Account" });
   account.innerHTML = icon("person");
   account.append(who);
-  account.onclick = () => panel.open();
-  const title = h("div.title-bar", {}, h("h1", {}, "Corral"), h("div.buttons", {}, opener, account));
-  element.append(banner, form, title, panel.node);
+  account.onclick = () => {
+    element.append(panel.node);
+    panel.open();
+  };
+  const openers = h("div.buttons");
+  element.append(banner, form, h("div.title-bar", {}, h("h1", {}, "Corral"), openers));
 
   async function use(value) {
     props.value = box.value = value;
@@ -61,10 +61,11 @@ export function mount(element, props) {
     if (needsKey || neededKey) showForm(needsKey);
     neededKey = needsKey;
     opener.hidden = !(needsKey || key.get());
-    enter.hidden = !status.canSignIn || hasNoTeam;
-    leave.hidden = Boolean(key.get()) || !(person || hasNoTeam);
-    useKey.className = `action ${enter.hidden ? "primary" : "plain"}`;
-    account.hidden = needsKey || !status.person;
+    const mayEnter = status.canSignIn && !hasNoTeam;
+    const mayLeave = !key.get() && (person || hasNoTeam);
+    fill(form, mayEnter && enter, mayLeave && leave, keyParts);
+    useKey.className = `action ${mayEnter ? "plain" : "primary"}`;
+    fill(openers, opener, !needsKey && status.person && account);
     who.textContent = status.person ?? "";
     props.value = key.get(); // Another tab may have changed it.
   });
