@@ -34,6 +34,7 @@ from harness.cluster import Cluster, ready
 from harness.processes import Process, free_port, memory_growth, wait_until
 from tests.support import models
 from tests.support.forks import Forked
+from tests.support.routes import OPEN_PATHS, SIGN_IN_PATHS
 from tests.support.scripted import ScriptedEngine
 from tests.webui.browsing import ui_for
 
@@ -187,7 +188,7 @@ def test_with_a_key_every_route_but_the_page_needs_a_caller(served, routes):
                 open_to_all.add(path)
     page = "/", "/config", "/theme.css", "/favicon.ico", "/manifest.json", "/assets/x", "/static/x"
     page = {f"/ui{path}" for path in (*page, "/corral/static/chat.js")}
-    assert open_to_all == {"/health", "/ready", *page}
+    assert open_to_all == {*OPEN_PATHS, *SIGN_IN_PATHS, *page}
     with pytest.raises(InvalidStatus, match="403"):
         connect(link)
 

@@ -25,10 +25,12 @@ def things_of(ann):
     background = ann.ok("/v1/responses", input=PRIVATE, background=True)["id"]
     battle = ann.http.post("/arena/battles").raise_for_status().json()["id"]
     ann.http.put("/chats/her-chat", json={"title": PRIVATE, "messages": []}).raise_for_status()
+    attachment = "/chats/her-chat/attachments/her-chat"
+    ann.http.put(attachment, json={"data": PRIVATE}).raise_for_status()
     files = [batch.input_file_id, batch.output_file_id]
     ids = [key.made["id"], batch.id, *files, response, background, battle, "her-chat"]
     paths = ["/keys", "/chats/her-chat", "/v1/files", "/v1/batches", f"/v1/responses/{response}"]
-    return ids, [*paths, f"/arena/battles/{battle}"]
+    return ids, [*paths, attachment, f"/arena/battles/{battle}"]
 
 
 def attempts(ids):
@@ -72,12 +74,14 @@ def test_no_route_leaks_a_persons_things():
             for other in [bob] if is_admins else [bob, root]:
                 reply = other.http.request(method, path, json=body)
                 assert reply.status_code < 500 and PRIVATE not in reply.text, path
-                is_about_hers = any(each in path for each in ids if each != "her-chat")
+                if path.startswith("/chats/"):
+                    continue  # Each person chooses their own ids here, so any id is theirs to use.
+                is_about_hers = any(each in path for each in ids)
                 if is_about_hers or (method, path) in [("POST", "/v1/batches")]:
                     assert not reply.is_success, path
-                if method == "GET" and reply.is_success and "her-chat" not in path:
-                    assert not any(each in reply.text for each in ids[:-1]), path
-                    assert "ann@" not in reply.text or path == "/chats/ann@example.com", path
+                if method == "GET" and reply.is_success:
+                    assert not any(each in reply.text for each in ids), path
+                    assert "ann@" not in reply.text, path
                 if path == "/v1/responses":
                     assert not reply.is_success
 
