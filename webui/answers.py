@@ -88,6 +88,8 @@ class Answer:
                             f"{speed:.1f} tokens/s",
                             f"first token in {first - start:.2f} s",
                         ]
+                        if event["model"] != self._request.get("model"):  # A route has chosen it.
+                            figures.insert(0, f"by {event['model']}")
         except CorralError as error:
             is_cut = first and is_lost_connection(error)
             cause = "The gateway went away in the middle of the answer." if is_cut else None

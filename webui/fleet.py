@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
+from corral.client.gateway import describe_workers
 from corral.errors import CorralError
 from corral.webui import markup
 from corral.webui.routing import new_router
@@ -56,7 +57,8 @@ async def _history(visitor: Visitor) -> list[dict[str, Any]]:
 
 def _draw_fleet(status: dict[str, Any]) -> str:
     models = [
-        (m["id"], _state(m), m["kind"], m["context_length"], m["workers"]) for m in status["models"]
+        (m["id"], _state(m), m["kind"], m["context_length"], describe_workers(m))
+        for m in status["models"]
     ]
     columns = ("id", "model", "engine", "state", "running", "waiting")
     workers = [(*(each[name] for name in columns), _hits(each)) for each in status["workers"]]

@@ -68,7 +68,7 @@ async def status(visitor: Asker) -> dict[str, Any]:
     """Return the models that generate, who asks, and the trouble to show at the page's top."""
     known = (await visitor.get("/status"))["models"]
     models = [
-        {"id": model["id"], "isUsable": takes_requests(model)}
+        {"id": model["id"], "isUsable": takes_requests(model), "isExternal": model["external"]}
         for model in sorted(known, key=lambda model: not model["chat"])  # The first is the default.
         if model["kind"] == "generation"
     ]

@@ -171,8 +171,10 @@ def test_the_files_for_newcomers_are_valid(tmp_path):
     as_in_ollama, _, as_in_litellm = blocks("migrating.md", "yaml")
     first_file, further_model, people, open_gateway = blocks(WALK_THROUGH, "yaml")
     last_file = open_gateway + first_file[first_file.index("ui:") :] + further_model + people
-    of_people = blocks("people.md", "yaml")[0]
-    for text, count in ((as_in_ollama, 2), (as_in_litellm, 2), (last_file, 3), (of_people, 1)):
+    files = [(as_in_ollama, 2), (as_in_litellm, 2), (last_file, 3)]
+    for page, count in (("people.md", 1), ("routes.md", 3), ("providers.md", 1)):
+        files.append((blocks(page, "yaml")[0], count))
+    for text, count in files:
         (tmp_path / "file.yaml").write_text(text)
         assert len(read_cluster_file(tmp_path / "file.yaml").models) == count
 

@@ -3,6 +3,8 @@ import { fill, h } from "./dom.js";
 import { status, watchStatus } from "./server.js";
 import { kept } from "./storage.js";
 
+const labelOf = (model) => (model.isExternal ? `${model.id} (external)` : model.id);
+
 export class ModelPicker {
   #name = "";
   #drawn = "";
@@ -43,7 +45,7 @@ export class ModelPicker {
   #draw() {
     // Once shown, a model stays, so that nobody talks to another one by surprise.
     const value = (this.#name = this.value);
-    const labels = new Map(status.models.filter((m) => m.isUsable).map((m) => [m.id, m.id]));
+    const labels = new Map(status.models.filter((m) => m.isUsable).map((m) => [m.id, labelOf(m)]));
     if (!labels.has(value)) {
       const isKnown = status.models.some((model) => model.id === value);
       const why = isKnown ? " (no ready worker)" : status.models.length ? " (not served)" : "";

@@ -33,6 +33,7 @@ def opening_of(given: str | Iterable[Turn]) -> str:
 
 
 def _texts(content: str | Sequence[Any] | None) -> list[str]:
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    return [part.text or "" for part in content]
+    if isinstance(content, str):
+        return [content]
+    parts: Iterable[Any] = content or []
+    return [part.text or "" for part in parts]

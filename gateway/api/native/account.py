@@ -113,7 +113,7 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
     """
     first, last = _day(since, "since"), _day(until, "until")
     services = context.services
-    groups = _groups(by or ("person,key,model" if services.directory.policy.teams else "key,model"))
+    groups = _groups(by or "key,model")
     if first and last and first > last:
         raise invalid_field("since", f"is {first}, which is after until, {last}.")
     if services.database.exists:
