@@ -70,7 +70,7 @@ class Answer:
         start, first = time.perf_counter(), 0.0
         figures: list[str] = []
         ending: list[str] = []
-        stream = self._visitor.gateway.stream(self._path, self._request, api_key=self._visitor.key)
+        stream = self._visitor.stream(self._path, self._request)
         try:
             async with contextlib.aclosing(stream) as events:
                 async for event in events:
@@ -88,6 +88,8 @@ class Answer:
                             f"{speed:.1f} tokens/s",
                             f"first token in {first - start:.2f} s",
                         ]
+                        if event["model"] != self._request.get("model"):  # A route has chosen it.
+                            figures.insert(0, f"by {event['model']}")
         except CorralError as error:
             is_cut = first and is_lost_connection(error)
             cause = "The gateway went away in the middle of the answer." if is_cut else None
