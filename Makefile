@@ -84,11 +84,11 @@ $(BIN)/uv:
 
 $(VENV)/run.stamp: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing Corral and PyTorch into $(VENV)"
-	@$(INSTALL) --compile-bytecode --python $(VENV) --constraint constraints.txt --editable '.[hf,ui]' openai
+	@$(INSTALL) --compile-bytecode --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,documents]' openai
 	@touch $@
 
 $(VENV)/dev.stamp: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,ray,redis,postgres,otel,dev]'
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,documents,ray,redis,postgres,otel,dev]'
 	@touch $@
 
 $(VENV)/node.stamp: Makefile | $(BIN)/uv

@@ -188,6 +188,10 @@ class Limits:
     max_inputs: Annotated[int, Flag("Messages or inputs in a request.", minimum=1)] = 10_000
     max_images: Annotated[int, Flag("Images in a conversation.", minimum=0)] = 500
     max_image_pixels: Annotated[int, Flag("Width times height of an image.", minimum=1)] = 2**27
+    max_documents: Annotated[int, Flag("Documents in a conversation.", minimum=0)] = 100
+    max_document_bytes: Annotated[int, Flag("Size of a document's file.", minimum=1)] = 2**26
+    max_document_pages: Annotated[int, Flag("Pages of a PDF.", minimum=1)] = 2000
+    max_document_seconds: Annotated[float, Flag("CPU time to read a document.", minimum=0)] = 60
     max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
     max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
     max_reply_tokens: Annotated[
@@ -224,7 +228,8 @@ class ImageSettings:
     """From where a gateway fetches the images that requests give by URL."""
 
     image_host: Annotated[
-        list[str], Flag("HOST or HOST:PORT from which images are fetched. May repeat.")
+        list[str],
+        Flag("HOST or HOST:PORT from which images and documents are fetched. May repeat."),
     ] = field(default_factory=list)
     image_timeout: Annotated[float, Flag("Seconds to fetch one image.", minimum=0)] = 10
 

@@ -33,7 +33,7 @@ setup_commands:
   # A new machine may still be installing its updates, and Ubuntu's own pip refuses to install.
   - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-dev python3-venv
   - python3 -m venv ~/env && ~/env/bin/pip install --quiet uv
-  - ~/env/bin/uv pip install --python ~/env "$HOME/corral[vllm,hf,ui,ray,redis]" boto3
+  - ~/env/bin/uv pip install --python ~/env "$HOME/corral[vllm,hf,ui,documents,ray,redis]" boto3
   - grep -q '~/env/bin' ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
 worker_setup_commands:
   - ~/env/bin/flashinfer download-kernels --mode minimal

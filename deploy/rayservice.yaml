@@ -29,6 +29,7 @@ spec:
           resources: {'node:__internal_head__': 0.001}
         user_config:
           names: [ibm-granite/granite-4.0-350m]
+          policy: '{}'
           declared: []
     - name: corral-gateway
       route_prefix: null

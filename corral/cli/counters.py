@@ -61,12 +61,14 @@ class LocalCounter:
         return cls(model, Model(read_profile(model, settings)))
 
     def count(self, inputs: list[Any]) -> list[int]:
+        from corral.gateway.accounts.callers import ANYONE
         from corral.gateway.api.native.counting import TokenlenRequest, tokenlen
         from corral.gateway.generation.context import RequestContext
         from corral.gateway.http.bodies import read_body
 
         request, _ = read_body(json.dumps({"inputs": inputs}).encode(), TokenlenRequest, Limits())
-        reply = self._loop.run(tokenlen(request, RequestContext(self._services, "count")))
+        context = RequestContext(self._services, "count", caller=ANYONE)
+        reply = self._loop.run(tokenlen(request, context))
         return [result["count"] for result in reply["results"]]
 
     def close(self) -> None:

@@ -182,12 +182,14 @@ class Dispatcher:
             self._state = _State.AWAITING_LOAD
             self._deadline = None
             self._fleet.waiting.add(self._pool.name, 1)
+            self._fleet.waiting.sleepers.add(self._wake)
 
     def _end_wait_for_load(self) -> None:
         if self._state is _State.AWAITING_LOAD:
             self._state = _State.ADMITTED
             self._deadline = None
             self._fleet.waiting.add(self._pool.name, -1)
+            self._fleet.waiting.sleepers.discard(self._wake)
 
     def _must_wait_for_load(self) -> bool:
         """Return whether a worker must be started first. Raise if waiting would be in vain."""

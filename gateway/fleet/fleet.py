@@ -245,7 +245,7 @@ class Fleet:
             if link := self.links.get(worker.id):
                 link.worker = worker
             else:
-                link = self.links[worker.id] = Link(worker)
+                link = self.links[worker.id] = Link(worker, self.waiting.wake_all)
                 self._tasks.create_task(self._maintain_link(link))
         self._reindex()
 

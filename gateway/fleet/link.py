@@ -31,8 +31,9 @@ _BIG_STEP_BYTES = 2**16
 class Link:
     """A WebSocket connection to one worker, which carries all this gateway's sequences for it."""
 
-    def __init__(self, worker: WorkerInfo) -> None:
+    def __init__(self, worker: WorkerInfo, on_connected: Callable[[], None]) -> None:
         self.worker = worker
+        self._on_connected = on_connected
         self.load = Load()
         self.prompt_tokens = self.cached_tokens = 0
         """Totals over the sequences that this gateway has sent."""
@@ -134,7 +135,9 @@ class Link:
 
     def _deliver(self, step: wire.Step) -> None:
         self.load, self.draining = step.load, step.draining
-        self.connected, self._has_failed = True, False
+        if not self.connected:
+            self.connected, self._has_failed = True, False
+            self._on_connected()
         self.last_active = time.monotonic()
         for output in step.outputs:
             self.cached_tokens += output.cached_tokens

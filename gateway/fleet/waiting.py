@@ -18,6 +18,12 @@ class WaitingRequests:
         self._id = f"g-{secrets.token_hex(4)}"
         self._counts = Counter[str]()
         self._wakers: list[asyncio.Event] = []
+        self.sleepers: set[asyncio.Event] = set()
+        """An event for each waiting request, by which it learns of a new worker at once."""
+
+    def wake_all(self) -> None:
+        for sleeper in self.sleepers:
+            sleeper.set()
 
     def count(self, name: str) -> int:
         return self._counts[name]

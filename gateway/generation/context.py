@@ -25,7 +25,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.sequence import Timeline
 from corral.gateway.generation.choice import ModelChoice
 from corral.gateway.generation.services import Services
-from corral.gateway.prompt.conversation import LoadedImage
+from corral.gateway.prompt.conversation import Content, LoadedImage
 from corral.gateway.providers.client import ProviderCall
 from corral.protocol.profile import Kind
 from corral.runtime.database import Queries
@@ -42,7 +42,9 @@ _MAX_NAME_LENGTH = 200
 class RequestContext:
     """Who sent a request, and what it has started. Whoever makes one must `close` it."""
 
-    def __init__(self, services: Services, request_id: str, *, job_id: str = "") -> None:
+    def __init__(
+        self, services: Services, request_id: str, *, caller: Caller = STRANGER, job_id: str = ""
+    ) -> None:
         self.services = services
         self.limits = services.settings.limits
         self.request_id = request_id
@@ -51,7 +53,7 @@ class RequestContext:
         self.is_job = bool(job_id)
         """It runs with no client attached, on what live requests leave."""
         self.arrived = time.monotonic()
-        self.caller: Caller = STRANGER
+        self.caller = caller
         self.credential: Credential | None = None
         """The session or the person's own key that has proved the caller, if one has."""
         self.model = ""
@@ -64,6 +66,8 @@ class RequestContext:
         """The bytes of its body, and of the stored text and the images that it refers to."""
         self.images: dict[str, dict[str, LoadedImage]] = {}
         """The images that it has loaded, by revision and URL."""
+        self.documents: dict[tuple[str, bool], Content] = {}
+        """Its documents' contents, by their place and by whether the model can see."""
         self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None

@@ -12,6 +12,7 @@ from corral.gateway.constraints.outline import outline
 from corral.gateway.constraints.parts import Criterion, Part, Schema
 from corral.gateway.fleet.hosted import Hosted
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.documents import with_documents
 from corral.gateway.generation.tools import ToolChoice, allowed_calls
 from corral.gateway.images.sources import data_url, is_data_url
 from corral.gateway.output.options import AnswerFormat
@@ -89,6 +90,7 @@ async def hosted_request(
     schemas += [constraint] if constraint else []
     await _check_schemas(context, schemas)
 
+    conversation = await with_documents(context, conversation, can_see=True)
     image_urls = await _image_urls(context, conversation)
     messages = await context.threads.run_unless_small(
         functools.partial(bodies.messages_of, conversation, image_urls)

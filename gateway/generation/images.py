@@ -5,17 +5,22 @@ from dataclasses import replace
 from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
+from corral.gateway.generation.documents import with_documents
 from corral.gateway.images.sources import is_data_url
 from corral.gateway.prompt.conversation import Conversation, ImagePart, LoadedImage
 
 
-async def with_images(
+async def with_files(
     context: RequestContext, pool: Pool, conversation: Conversation, *, must_fit: bool = False
 ) -> Conversation:
-    """Return the conversation with its images loaded. A request loads each URL once.
+    """Return the conversation with its documents read and its images loaded.
 
-    With `must_fit`, no further image is loaded once those before it have filled the context.
+    A request loads each URL once. With `must_fit`, no further image is loaded once those before it
+    have filled the context.
     """
+    if not conversation.has_files:
+        return conversation
+    conversation = await with_documents(context, conversation, can_see=pool.model.can_see)
     if not (parts := conversation.image_parts()):
         return conversation
     if not pool.model.can_see:

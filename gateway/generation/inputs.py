@@ -11,7 +11,7 @@ from corral.gateway.constraints.outline import ChatTurn, outline
 from corral.gateway.constraints.parts import Part
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.images import with_images
+from corral.gateway.generation.images import with_files
 from corral.gateway.generation.request import ModelInput
 from corral.gateway.generation.run import evaluate
 from corral.gateway.generation.tools import ToolChoice, allowed_calls
@@ -37,7 +37,7 @@ async def chat_tokens(
     context: RequestContext, pool: Pool, conversation: Conversation, gather: Callable[[Parts], T]
 ) -> T:
     """Return what `gather` makes of a conversation's prompt, such as its ids or their count."""
-    return await _encode(context, pool, await with_images(context, pool, conversation), gather)
+    return await _encode(context, pool, await with_files(context, pool, conversation), gather)
 
 
 async def chat_prompt(context: RequestContext, pool: Pool, conversation: Conversation) -> Prompt:
@@ -45,7 +45,7 @@ async def chat_prompt(context: RequestContext, pool: Pool, conversation: Convers
     model = pool.model
     if conversation.image_parts():
         await context.check_quotas()
-    conversation = await with_images(context, pool, conversation, must_fit=True)
+    conversation = await with_files(context, pool, conversation, must_fit=True)
     ids = await _encode(context, pool, conversation, pool.gather)
     prompt = Prompt(ids, conversation.ending == "continued")
     if not conversation.images:

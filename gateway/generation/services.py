@@ -6,6 +6,7 @@ from collections import Counter
 from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.directory import Directory
 from corral.gateway.constraints.pool import CompilerPool
+from corral.gateway.documents.loader import DocumentLoader
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.load import FleetGauges, LoadHistory
 from corral.gateway.generation.job_memory import JobMemory
@@ -38,6 +39,7 @@ class Services:
         self.history = LoadHistory(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
+        self.documents = DocumentLoader(settings.limits)
         self.providers = ProviderClient()
         self.threads = ThreadPools()
         self.job_threads = ThreadPools()
@@ -48,6 +50,7 @@ class Services:
         self.job_threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
+        await self.documents.aclose()
         await self.providers.aclose()
         await self.accounts.aclose()
         await self.database.aclose()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from corral.errors import InvalidRequest
 from corral.gateway.fleet.pool import Pool
 from corral.gateway.generation.context import RequestContext
-from corral.gateway.generation.images import with_images
+from corral.gateway.generation.images import with_files
 from corral.gateway.prompt.conversation import Conversation, Message
 from corral.gateway.prompt.model import Parts
 
@@ -34,7 +34,7 @@ async def messages_to_drop(
 
     async def fits_without(group_count: int) -> bool:
         kept = await context.threads.run_unless_small(lambda: without(group_count))
-        kept = await with_images(context, pool, kept)
+        kept = await with_files(context, pool, kept)
         return await context.threads.run(
             lambda: _has_at_most(limit, pool.model.chat_parts(kept, context.limits))
         )
@@ -71,7 +71,7 @@ async def messages_to_drop(
 
 
 async def _image_tokens(context: RequestContext, pool: Pool, conversation: Conversation) -> int:
-    if not (images := (await with_images(context, pool, conversation)).loaded_images()):
+    if not (images := (await with_files(context, pool, conversation)).loaded_images()):
         return 0
     encode = pool.model.tokenizer.encode
     return await context.threads.run(lambda: sum(len(encode(each.expansion)) for each in images))

@@ -46,9 +46,9 @@ def anthropic_error(error: CorralError) -> dict[str, Any]:
 
 
 def error_reply(error: CorralError, path: str, headers: Headers) -> Response:
-    """Return the error in the request's dialect. Both dialects have `/v1/models`."""
-    lists_for_anthropic = path.startswith("/v1/models") and "anthropic-version" in headers
-    is_anthropic = path.startswith("/v1/messages") or lists_for_anthropic
+    """Return the error in the request's dialect. Both dialects have models and files."""
+    is_shared = path.startswith(("/v1/models", "/v1/files"))
+    is_anthropic = path.startswith("/v1/messages") or (is_shared and "anthropic-version" in headers)
     body = anthropic_error(error) if is_anthropic else openai_error(error)
     reply = json_reply(body, error.status)
     if error.retry_after:

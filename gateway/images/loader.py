@@ -30,7 +30,7 @@ class ImageLoader:
 
     def __init__(self, settings: ImageSettings, limits: Limits) -> None:
         self._limits = limits
-        self._fetcher = Fetcher(settings)
+        self.fetcher = Fetcher(settings)
         self._slots = FairSemaphore(_HELPERS, per_tenant=_HELPERS_PER_TENANT)
         self._helpers = Helpers(
             "corral.gateway.images.reader", str(limits.max_image_pixels), patience=_PATIENCE_SECONDS
@@ -63,7 +63,7 @@ class ImageLoader:
         await self._helpers.aclose()
 
     async def _download(self, url: str, room: int) -> bytes:
-        data = await self._fetcher.fetch(url, room)
+        data = await self.fetcher.fetch(url, room)
         if len(data) > room:
             raise InvalidRequest(
                 f"with it, the request has more than {self._limits.max_body_bytes} bytes "

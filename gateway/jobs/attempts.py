@@ -77,6 +77,7 @@ class Attempts:
             # Only its bill is still needed, and these hold its prompt.
             context.dispatchers.clear()
             context.images.clear()
+            context.documents.clear()
             # A provider's word on when to come back counts. Corral's own is only for clients.
             asked = (context.provider_call and context.error and context.error.retry_after) or 0
             await asyncio.sleep(max(pause * random.uniform(0.5, 1), min(asked, _MAX_ASKED_SECONDS)))
@@ -84,11 +85,10 @@ class Attempts:
 
     def _new_context(self) -> RequestContext:
         job, services = self._job, self._services
-        context = RequestContext(services, secrets.token_hex(12), job_id=job.id)
         caller = services.directory.of_owner(job.owner, job.key)
         if not caller:
             raise LeaseLost  # It waits for its owner to get their rights back, or for its end.
-        context.caller = caller
+        context = RequestContext(services, secrets.token_hex(12), caller=caller, job_id=job.id)
         context.trace({})
         return context
 

@@ -18,8 +18,8 @@ from corral.gateway.generation.services import Services
 from corral.gateway.http.bodies import refuse_half_pairs
 from corral.gateway.jobs.batch_output import encode_result, line_error
 from corral.gateway.jobs.batch_state import Batch, LineError, save_batch
-from corral.gateway.jobs.files import read_file
 from corral.gateway.jobs.leases import Job, hold, set_models
+from corral.gateway.storage.files import read_file
 from corral.gateway.storage.tables import batch_lines, insert
 
 _LINES_AT_ONCE = 500

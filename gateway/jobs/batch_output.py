@@ -11,8 +11,8 @@ from corral.errors import CommitUnconfirmed, StoreUnavailable
 from corral.gateway.generation.services import Services
 from corral.gateway.http.replies import encode
 from corral.gateway.jobs.batch_state import Batch, LineError, Status, read_results, save_batch
-from corral.gateway.jobs.files import FileWriter
 from corral.gateway.jobs.leases import Job, hold, remove_job
+from corral.gateway.storage.files import FileWriter
 from corral.gateway.storage.sweeping import discard_parts
 
 _LINES_AT_ONCE = 200

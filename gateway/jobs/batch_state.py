@@ -7,9 +7,9 @@ from msgspec import Struct, field, json
 from sqlalchemy import Connection, Row, case, func, insert, select, update
 
 from corral.errors import Conflict, InvalidRequest, NotFound, quote
-from corral.gateway.jobs.files import find_file
 from corral.gateway.jobs.leases import Job, LeaseLost, add_job, seize
 from corral.gateway.output.stream import Usage
+from corral.gateway.storage.files import find_file
 from corral.gateway.storage.owned import ListPage, check_room, list_page, owned_by
 from corral.gateway.storage.tables import batch_lines, batches
 from corral.settings import FREE_BYTES, StorageSettings

@@ -18,6 +18,17 @@ class ImagePart:
 
 
 @dataclass(frozen=True, slots=True)
+class DocumentPart:
+    """A file as a request gives it: by a data URL or another, or by the id of a stored one."""
+
+    param: str
+    url: str = field(default="", repr=False)
+    file_id: str = ""
+    title: str = ""
+    context: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class LoadedImage:
     """An image's file, and what stands for it in a prompt."""
 
@@ -29,26 +40,36 @@ class LoadedImage:
     """What the model's processor puts in its place."""
 
 
-Content = str | tuple[str | ImagePart, ...]
-"""A tuple holds at least one image, no empty text, and no two texts in a row."""
+ContentItem = str | ImagePart | DocumentPart
+Content = str | tuple[ContentItem, ...]
+"""A tuple holds at least one file, no empty text, and no two texts in a row.
+
+Documents have become texts and images by the time that a prompt is built.
+"""
 
 
-def parts_of(content: Content) -> tuple[str | ImagePart, ...]:
+def parts_of(content: Content) -> tuple[ContentItem, ...]:
     return (content,) if isinstance(content, str) else content
 
 
-def join_contents(separator: str, contents: Iterable[Content | ImagePart]) -> Content:
+def join_contents(separator: str, contents: Iterable[Content | ContentItem]) -> Content:
     """Join contents. The separator goes only between texts: a template sets images apart itself."""
-    parts: list[str | ImagePart] = []
+    parts: list[ContentItem] = []
     for content in contents:
         parts += content if isinstance(content, tuple) else [content]
-    joined: list[str | ImagePart] = []
+    joined: list[ContentItem] = []
     for are_texts, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
         run = list(group)
         joined += [separator.join(map(str, run))] if are_texts else run
-    if any(isinstance(part, ImagePart) for part in joined):
+    if not all(isinstance(part, str) for part in joined):
         return tuple(filter(None, joined))
     return "".join(map(str, joined))
+
+
+def as_document(contents: Iterable[ContentItem], **about: str) -> Content:
+    """Return contents between the tags that set a document apart, each on a line of its own."""
+    lines = [f"<{name}>{value}</{name}>" for name, value in about.items() if value]
+    return join_contents("\n", ["<document>", *lines, *contents, "</document>"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +100,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        """The content without its images."""
+        """The content without its files."""
         return "".join(part for part in parts_of(self.content) if isinstance(part, str))
 
     def image_parts(self) -> list[ImagePart]:
@@ -157,6 +178,14 @@ class Conversation:
     """Tools that only messages describe. One replaces a listed tool of the same name."""
     images: Mapping[str, LoadedImage] = field(default_factory=dict)
     """The messages' images by URL, once they are loaded."""
+
+    @property
+    def has_files(self) -> bool:
+        return not all(isinstance(message.content, str) for message in self.messages)
+
+    def document_parts(self) -> list[DocumentPart]:
+        mixed = (each.content for each in self.messages if not isinstance(each.content, str))
+        return [part for content in mixed for part in content if isinstance(part, DocumentPart)]
 
     def image_parts(self) -> list[ImagePart]:
         mixed = (message for message in self.messages if not isinstance(message.content, str))

@@ -64,7 +64,7 @@ def _content(content: Content, image_urls: Mapping[str, str]) -> str | list[Json
     for part in parts_of(content):
         if isinstance(part, str):
             parts.append({"type": "text", "text": part})
-        else:
+        elif isinstance(part, ImagePart):
             parts.append({"type": "image_url", "image_url": {"url": image_urls[part.url]}})
     return parts
 

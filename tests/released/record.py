@@ -193,7 +193,7 @@ class Recorder:
             button(page, "Delete").click()
 
             browsing.set_up(page, System_prompt="Be brief.", Temperature="0.25")
-            browsing.choose_files(page, "Attach images or text files", a_txt=b"Flamingo")
+            browsing.choose_files(page, "Attach files", a_txt=b"Flamingo")
             expect(button(page, "Remove a.txt")).to_be_visible()
             send(page, "Which colour?")
             engine.will_say("<think>Private.</think>Pink 🦩")

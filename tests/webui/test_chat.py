@@ -213,16 +213,16 @@ def test_text_stays_text_code_is_highlighted_and_formulas_are_typeset(site, page
     assert was_asked(site.engine, user(f"  <i>{hostile}"), assistant(reply), user("More"))
 
 
-def test_a_text_file_as_windows_saves_it_is_attached_and_a_document_is_refused(site, page):
+def test_a_text_file_as_windows_saves_it_is_attached_and_an_archive_is_refused(site, page):
     choose_files(
         page,
-        "Attach images or text files",
+        "Attach files",
         notes_txt="Café\r\n🦩".encode("utf-16"),
-        report_pdf=b"%PDF-1.7",
+        report_zip=b"PK\x03\x04",
         old_txt="Café".encode("cp1252"),
     )
     expect(alerts(page)).to_contain_text(
-        re.compile(r"report\.pdf.* not text.*old\.txt.*Save the file as UTF-8\.$")
+        re.compile(r"report\.zip.* not text.*old\.txt.*Save the file as UTF-8\.$")
     )
     page.reload()
     expect(button(page, "Remove notes.txt")).to_be_visible()
@@ -233,7 +233,7 @@ def test_a_text_file_as_windows_saves_it_is_attached_and_a_document_is_refused(s
 
 def test_an_image_reaches_a_model_that_sees_and_comes_back_from_one_that_does_not(site, page):
     image = file_of(picture())
-    choose_files(page, "Attach images or text files", disc_png=image)
+    choose_files(page, "Attach files", disc_png=image)
     expect(button(page, "Remove disc.png")).to_be_visible()
     submit(page, "What is this?")
     expect(alerts(page)).to_contain_text("An attachment is an image, and smol takes only text")
@@ -249,7 +249,7 @@ def test_an_image_reaches_a_model_that_sees_and_comes_back_from_one_that_does_no
 
 def test_exports_import_again_and_a_wrong_file_is_explained(site, page, visit):
     set_up(page, System_prompt="Be brief.", Max_tokens="77")
-    choose_files(page, "Attach images or text files", a_txt=b"Attached")
+    choose_files(page, "Attach files", a_txt=b"Attached")
     expect(button(page, "Remove a.txt")).to_be_visible()
     site.engine.will_say("<think>Hm.</think>Done")
     send(page, "First")
@@ -334,7 +334,7 @@ def test_an_editor_keeps_its_focus_and_its_caret_when_an_answer_ends(site, page)
 
 
 def test_other_versions_and_files_names_are_searched_and_exported(site, page):
-    choose_files(page, "Attach images or text files", budget_txt=b"Attached")
+    choose_files(page, "Attach files", budget_txt=b"Attached")
     expect(button(page, "Remove budget.txt")).to_be_visible()
     site.engine.will_say("Walrus")
     send(page, "One")

@@ -62,7 +62,7 @@ class DoubleClicker:
 
 
 def press_all_in_a_chat(site, page, press):
-    press("Attach images or text files")
+    press("Attach files")
     page.locator(".chat input[type=file]").last.set_input_files(
         {"name": "a.txt", "mimeType": "text/plain", "buffer": b"a"}
     )

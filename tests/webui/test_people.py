@@ -54,7 +54,7 @@ from tests.webui.browsing import (
 
 pytestmark = pytest.mark.slow
 
-ATTACH = "Attach images or text files"
+ATTACH = "Attach files"
 ON_DEVICE = """async () => {
   const done = (asked) => new Promise((resolve) => (asked.onsuccess = () => resolve(asked.result)));
   const database = await done(indexedDB.open("corral.v1.files"));

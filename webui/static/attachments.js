@@ -5,7 +5,10 @@ import { files } from "./storage.js";
 
 const MAX_MEGABYTES = 20;
 
-/** Store an image or a text file, and return what a message keeps of it. */
+// The gateway reads these, or says in which format to save them.
+const DOCUMENT = /\.(pdf|docx?|xls[xmb]?|ods|odt|pptx?|rtf)$/i;
+
+/** Store an image, a document or a text file, and return what a message keeps of it. */
 export async function attach(file) {
   if (file.size > MAX_MEGABYTES * 2 ** 20) {
     throw new Error(`${file.name} is too large to attach. The limit is ${MAX_MEGABYTES} MB.`);
@@ -13,6 +16,9 @@ export async function attach(file) {
   if (!file.size) throw new Error(`${file.name} is empty.`);
   if (file.type.startsWith("image/") && file.type !== "image/svg+xml") {
     return files.add(file.name, "image", await dataUrl(file));
+  }
+  if (DOCUMENT.test(file.name) || file.type === "application/pdf") {
+    return files.add(file.name, "document", await dataUrl(file));
   }
   return files.add(file.name, "text", await readText(file));
 }

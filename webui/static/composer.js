@@ -27,7 +27,7 @@ export class Composer {
     this.stop = iconButton("stop", "Stop", onStop, { className: "icon-button round", hidden: true });
     this.notices = h("div");
     this.list = h("div");
-    const attacher = filePicker(iconButton("attach", "Attach images or text files"), (chosen) =>
+    const attacher = filePicker(iconButton("attach", "Attach files"), (chosen) =>
       this.#attach(chosen),
     );
     const row = h("div.input-row", {}, attacher, this.box, this.send, this.stop);

@@ -39,9 +39,9 @@ const FILE = /^<file name=(".*")>\n([^]*)\n<\/file>$/;
 
 async function partOf(file) {
   const data = await files.read(file);
-  return file.kind === "image"
-    ? { type: "image_url", image_url: { url: data } }
-    : { type: "text", text: `<file name=${JSON.stringify(file.name)}>\n${data}\n</file>` };
+  if (file.kind === "image") return { type: "image_url", image_url: { url: data } };
+  if (file.kind === "document") return { type: "file", file: { filename: file.name, file_data: data } };
+  return { type: "text", text: `<file name=${JSON.stringify(file.name)}>\n${data}\n</file>` };
 }
 
 /** Return a message's content as the API takes it: its files first, and then its text. */
@@ -55,9 +55,10 @@ export async function contentOf({ content, files = [] }) {
 export async function fromContent(content) {
   if (typeof content === "string") return { content };
   const [texts, attached] = [[], []];
-  for (const { text, image_url: image } of content) {
+  for (const { text, image_url: image, file: document } of content) {
     const file = text?.match(FILE);
     if (image) attached.push(await files.add("image", "image", image.url));
+    else if (document) attached.push(await files.add(document.filename ?? "file", "document", document.file_data));
     else if (file) attached.push(await files.add(JSON.parse(file[1]), "text", file[2]));
     else texts.push(text);
   }

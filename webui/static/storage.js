@@ -80,7 +80,7 @@ const putFile = (id, data) => transact("readwrite", (store) => store.put(data, F
 
 /** Attached files, as text or data URLs. They are in IndexedDB, as one photo fills localStorage. */
 export const files = {
-  /** Store a file, and return what a message keeps of it. `kind` is "image" or "text". */
+  /** Store a file, and return what a message keeps of it. `kind` is "image", "document" or "text". */
   async add(name, kind, data) {
     const id = `${Date.now()}-${newId()}`;
     await putFile(id, data);

@@ -38,7 +38,11 @@ export async function download(chats) {
 }
 
 const isText = (value) => typeof value === "string";
-const isPart = (part) => (part?.image_url ? /^data:image\//.test(part.image_url.url) : isText(part?.text));
+
+function isPart(part) {
+  if (part?.image_url) return /^data:image\//.test(part.image_url.url);
+  return part?.file ? isText(part.file.file_data) && isText(part.file.filename ?? "") : isText(part?.text);
+}
 
 /** Return what keeps a value from being imported, if anything. */
 function problemOf(chat) {

@@ -11,12 +11,19 @@ from corral.gateway.api.fields.content import (
     IMAGE_TYPES,
     ContentPart,
     ImageUrl,
+    as_data_url,
     image_part,
     read_text,
 )
 from corral.gateway.api.fields.encoded_reasoning import decode_reasoning
 from corral.gateway.http.bodies import Body, invalid_field
-from corral.gateway.prompt.conversation import Content, ImagePart, join_contents
+from corral.gateway.prompt.conversation import (
+    Content,
+    DocumentPart,
+    ImagePart,
+    as_document,
+    join_contents,
+)
 
 _ANY_ROLE = ("user", "assistant", "system", "tool")
 # For each type of block: its required fields, and the roles whose content may hold it.
@@ -46,6 +53,7 @@ _ONLY_FOR = {
     "tool": ("tool_addition", "tool_removal"),
     "refusal": ("refusal",),
 }
+_FILE_SOURCES = {"base64": "data", "url": "url", "file": "file_id"}
 # What only Anthropic's servers write or read, beside the results of their tools.
 _HOSTED = frozenset(
     {"server_tool_use", "mcp_tool_use", "mcp_tool_listing"}
@@ -60,6 +68,7 @@ class Source(Body):
     media_type: str | None = None
     data: str | None = None
     url: str | None = None
+    file_id: str | None = None
     content: str | list[ContentPart] | None = None
 
     def image(self, block_param: str) -> ImagePart:
@@ -71,15 +80,22 @@ class Source(Body):
             )
         if not (given := getattr(self, field)):
             raise invalid_field(f"{param}.{field}", "is required.")
-        is_url = field == "url" or given.startswith("data:")
-        return ImagePart(given if is_url else f"data:;base64,{given}", block_param)
+        return ImagePart(given if field == "url" else as_data_url(given), block_param)
+
+    def file(self, block_param: str, **about: str) -> DocumentPart:
+        field = _FILE_SOURCES[self.type]
+        if not (given := getattr(self, field)):
+            raise invalid_field(f"{block_param}.source.{field}", "is required.")
+        if field == "file_id":
+            return DocumentPart(block_param, file_id=given, **about)
+        return DocumentPart(block_param, given if field == "url" else as_data_url(given), **about)
 
     def text(self, param: str) -> str:
         if self.type not in ("text", "content"):
             raise invalid_field(
                 f"{param}.type",
-                f"is {quote(self.type)}, but a document must be text: its source is "
-                'of the type "text" or "content".',
+                f"is {quote(self.type)}; a document's is one of "
+                f"{quote(['text', 'content', *_FILE_SOURCES])}.",
             )
         field = "data" if self.type == "text" else "content"
         if (content := getattr(self, field)) is None:
@@ -159,13 +175,15 @@ class Block(Body):
         if self.type not in _TYPES:
             raise invalid_field(
                 f"{param}.type",
-                f"is {quote(self.type)}; only text, images, text documents, thinking "
+                f"is {quote(self.type)}; only text, images, documents, thinking "
                 "and tool use are supported.",
             )
         required, roles = _TYPES[self.type]
         for field in required:
             if field not in self.model_fields_set:
                 raise invalid_field(f"{param}.{field}", "is required.")
+        if isinstance(self.source, Source) and self.source.type in _FILE_SOURCES:
+            roles = ("user", "tool")  # A page of it may become an image.
         if role not in roles:
             holder = "tool result" if role == "tool" else f"{role} message"
             raise invalid_field(param, f"is a {self.type} block, which no {holder} takes.")
@@ -208,12 +226,15 @@ class Block(Body):
         content = self._content(toolbox, param)
         if isinstance(content, str):
             return content
-        place = next(part.param for part in content if isinstance(part, ImagePart))
-        raise invalid_field(place, f"is an image, which no {self.type} takes.")
+        file = next(part for part in content if not isinstance(part, str))
+        kind = "an image" if isinstance(file, ImagePart) else "a file"
+        raise invalid_field(file.param, f"is {kind}, which no {self.type} takes.")
 
-    def _document(self, toolbox: Toolbox, param: str) -> str:
+    def _document(self, toolbox: Toolbox, param: str) -> Content:
         about = {"title": self.title, "context": self.context}
         if self.type == "document" and isinstance(self.source, Source):
+            if self.source.type in _FILE_SOURCES:
+                return (self.source.file(param, **about),)
             text = self.source.text(f"{param}.source")
         elif self.type == "search_result" and isinstance(self.source, str):
             about["source"], text = self.source, self._text(toolbox, param)
@@ -221,8 +242,7 @@ class Block(Body):
             raise invalid_field(
                 f"{param}.source", "is an object in a document, and a string in a search result."
             )
-        lines = [f"<{name}>{value}</{name}>" for name, value in about.items() if value]
-        return "\n".join(["<document>", *lines, text, "</document>"])
+        return as_document([text], **about)
 
 
 def checked(blocks: list[Block], role: str, param: str) -> dict[str, Block]:

@@ -95,14 +95,14 @@ async def tokenlen(body: TokenlenRequest, context: Context) -> TokenlenReply:
     counts, unused = list[int](), set[str]()
 
     def count_some() -> Conversation | None:
-        """Count for a while. Stop at a conversation with images, and return it."""
+        """Count for a while. Stop at a conversation with files, and return it."""
         deadline = time.monotonic() + _TURN_SECONDS
         while len(counts) < len(body.inputs) and time.monotonic() < deadline:
             given, pool = body.read_input(len(counts), context.limits), pools[len(counts)]
             if isinstance(given, str):
                 purpose = purposes[pool.name]
                 counts.append(count(pool.model.input_parts(given, purpose, context.limits)))
-            elif given.image_parts():
+            elif given.has_files:
                 return given
             else:
                 counts.append(count(pool.model.chat_parts(given, context.limits)))

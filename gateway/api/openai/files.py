@@ -1,6 +1,7 @@
 """OpenAI's files: the input and the output of batches."""
 
 import contextlib
+import mimetypes
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -15,17 +16,18 @@ from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import invalid_field
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
-from corral.gateway.jobs import files
+from corral.gateway.storage import files
 from corral.gateway.storage.owned import ListPage, check_room
 
 router = new_router("OpenAI")
 
 _SECONDS, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
 _MAX_NAME = 1024
+_PURPOSES = ["batch", "user_data", "assistants"]
 _FORM = {
     "type": "object",
     "required": ["file", "purpose"],
-    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PURPOSES}},
 }
 
 
@@ -34,13 +36,14 @@ _FORM = {
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 async def upload_file(request: Request, context: Context) -> Response:
-    """Store a batch's input: JSON Lines, with one request in each."""
+    """Store a batch's input, or a document that messages can name by its id."""
     database, storage = context.database, context.services.settings.storage
     # Refuses before the file is sent, if the database is away or the key's room is gone.
     await database.read(check_room, context.owner, 0, storage.max_storage_bytes)
     async with _form(request) as form:
         upload, seconds = _upload(form, context), _lifetime(form, storage.file_seconds)
-        writer = files.FileWriter(database, context.owner, upload.filename or "", "batch")
+        purpose = _purpose(form, request)
+        writer = files.FileWriter(database, context.owner, upload.filename or "", purpose)
 
         def begin(connection: Connection) -> None:
             check_room(connection, context.owner, upload.size or 0, storage.max_storage_bytes)
@@ -120,8 +123,6 @@ def _upload(form: FormData, context: RequestContext) -> UploadFile:
     upload, limit = form.get("file"), context.services.settings.storage.max_file_bytes
     if not isinstance(upload, UploadFile):
         raise invalid_field("file", "is required, as a whole part with a file name.")
-    if (purpose := form.get("purpose")) != "batch":
-        raise invalid_field("purpose", f"should be batch; it was {quote(purpose)}.")
     if (upload.size or 0) > limit:
         raise BodyTooLarge(
             f"file has {upload.size} bytes; the limit is {limit} (--max-file-bytes).", param="file"
@@ -129,6 +130,14 @@ def _upload(form: FormData, context: RequestContext) -> UploadFile:
     if len(upload.filename or "") > _MAX_NAME:
         raise invalid_field("file", f"has a name of more than {_MAX_NAME} characters.")
     return upload
+
+
+def _purpose(form: FormData, request: Request) -> str:
+    # Anthropic's clients send none, and upload only documents.
+    purpose = form.get("purpose", "user_data" if "anthropic-version" in request.headers else None)
+    if purpose not in _PURPOSES:
+        raise invalid_field("purpose", f"should be batch or user_data; it was {quote(purpose)}.")
+    return str(purpose)
 
 
 def _lifetime(form: FormData, longest: int) -> int:
@@ -152,4 +161,8 @@ def _file_body(row: Row[Any]) -> dict[str, Any]:
         "filename": row.name,
         "purpose": row.purpose,
         "status": "processed",
+        # Anthropic's fields.
+        "type": "file",
+        "size_bytes": row.size,
+        "mime_type": mimetypes.guess_type(row.name)[0] or "application/octet-stream",
     }

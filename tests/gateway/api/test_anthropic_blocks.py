@@ -122,8 +122,8 @@ def test_text_documents_are_shown_with_their_titles(scripted):
         assert places == sorted(places)
 
 
-def test_a_pdf_is_refused_and_citations_are_named(scripted):
-    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBE"}}
+def test_an_unknown_source_is_refused_and_citations_are_named(scripted):
+    pdf = {"type": "document", "source": {"type": "pdf", "data": "JVBE"}}
     error = scripted.refusal(PATH, messages=[user([pdf])])
     assert "messages[0].content[0].source.type" in error["message"]
     cited = {"source": {"type": "text", "data": "a"}, "citations": {"enabled": True}}

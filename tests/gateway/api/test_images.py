@@ -253,7 +253,7 @@ def test_what_is_no_host_cannot_be_listed(listed):
         ([user([{"type": "image_url"}])], "messages[0].content[0].image_url"),
         ([user([block(RED)])], 'an image is an "image_url"'),
         ([{"role": "system", "content": [block(RED)]}], "goes directly in a user's message"),
-        ([user([{"type": "input_audio"}])], "only text and images"),
+        ([user([{"type": "input_audio"}])], "only text, images and files"),
     ],
 )
 def test_other_refusals_name_their_cause(api, messages, cause):

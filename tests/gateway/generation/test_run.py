@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 
+from corral.gateway.accounts.callers import ANYONE
 from corral.gateway.api.openai.chat import ChatRequest, ChatWriter
 from corral.gateway.generation.answering import prepare_generation
 from corral.gateway.generation.context import RequestContext
@@ -21,7 +22,7 @@ def test_a_request_without_http_gets_the_routes_reply_and_is_billed(scripted):
             watching = asyncio.create_task(services.fleet.watch([scripted.controller]))
             while not any(link.ready for link in services.fleet.links.values()):
                 await asyncio.sleep(0.01)
-            with contextlib.closing(RequestContext(services, "line-1")) as context:
+            with contextlib.closing(RequestContext(services, "line-1", caller=ANYONE)) as context:
                 body = ChatRequest.model_validate(fields)
                 generation = await prepare_generation(context, body.to_request)
                 reply = await ChatWriter(generation, streams_usage=False).whole()

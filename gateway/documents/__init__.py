@@ -1,0 +1,1 @@
+"""Turns the files in a conversation into text, in helper processes."""

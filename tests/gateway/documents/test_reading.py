@@ -1,0 +1,187 @@
+"""What becomes of a file's bytes."""
+
+import io
+import zipfile
+
+import docx
+import openpyxl
+import pytest
+import typst
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from PIL import Image
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfbase import cidfonts, pdfmetrics
+
+from corral.gateway.documents.messages import DocumentRefusal, Picture, ReadRequest
+from corral.gateway.documents.reader import answer
+from harness.documents import drawn, font_folder, scan
+
+
+def read(data, max_pages=10, max_pictures=None, max_bytes=2**20):
+    return answer(ReadRequest(data, max_pages, max_pictures, max_bytes))
+
+
+def lines_of(data):
+    return [line for line in "\n".join(read(data).parts).splitlines() if "page" not in line[:6]]
+
+
+def writing(*placed):
+    return lambda canvas: [canvas.drawString(*each) for each in placed]
+
+
+def saved(document):
+    file = io.BytesIO()
+    document.save(file)
+    return file.getvalue()
+
+
+def test_a_page_is_read_from_its_top_and_its_left_whatever_was_drawn_first():
+    right = [(320, 700 - 12 * row, f"Right {row}") for row in range(12)]
+    left = [(50, 694 - 12 * row, f"Left {row}") for row in range(14)]
+    pdf = drawn(writing((50, 30, "Footer"), *right, *left, (50, 800, "Header")))
+    assert lines_of(pdf) == ["Header", *(each[2] for each in (*left, *right)), "Footer"]
+
+
+def test_columns_whose_lines_are_not_level_stay_whole():
+    left = [(50, 700 - 22 * row, f"Left {row}") for row in range(20)]
+    right = [(320, 689 - 22 * row, f"Right {row}") for row in range(20)]
+    assert lines_of(drawn(writing(*left, *right))) == [each[2] for each in (*left, *right)]
+
+
+def test_a_table_of_long_cells_is_not_taken_for_columns():
+    rows = [[f"The task number {row} of the spring", f"Done by the team {row}"] for row in range(6)]
+    cells = [
+        (x, 700 - 14 * row, rows[row][at]) for row in range(6) for at, x in enumerate((50, 320))
+    ]
+    assert lines_of(drawn(writing(*cells))) == [" | ".join(row) for row in rows]
+
+
+def test_scripts_that_run_leftward_are_in_the_order_of_typing():
+    lines = [
+        "مرحبا بالعالم، لا شيء في السلام 2024.",
+        "Mixed שלום עולם text.",
+        "אני אוהב Open Source מאוד.",
+    ]
+    source = f"""#set text(font: "DejaVu Sans")
+#text(lang: "ar")[{lines[0]}]\n\n{lines[1]}\n\n#set text(lang: "he")\n{lines[2]}"""
+    pdf = typst.compile(source.encode(), font_paths=[font_folder()], ignore_system_fonts=True)
+    assert lines_of(pdf) == lines
+
+
+def test_japanese_and_turned_text_are_whole():
+    pdfmetrics.registerFont(cidfonts.UnicodeCIDFont("HeiseiMin-W3"))
+
+    def japanese(canvas):
+        canvas.setFont("HeiseiMin-W3", 12)
+        canvas.drawString(50, 700, "フラミンゴは片足で立ちます。")
+
+    def turned(canvas):
+        canvas.rotate(90)
+        writing((100, -100, "First of the wide page"), (100, -115, "Second of it"))(canvas)
+
+    expected = ["フラミンゴは片足で立ちます。", "First of the wide page", "Second of it"]
+    assert lines_of(drawn(japanese, turned)) == expected
+
+
+def test_filled_fields_comments_and_unread_images_are_not_skipped_silently():
+    def form(canvas):
+        canvas.drawString(50, 700, "Name")
+        canvas.setFont("Helvetica", 9)
+        canvas.acroForm.textfield(name="surname", value="Lopez", x=100, y=690)
+        canvas.textAnnotation("Check this", Rect=(10, 10, 40, 40))
+        canvas.drawImage(ImageReader(Image.new("RGB", (9, 9), "red")), 50, 50, 40, 40)
+
+    pdf = drawn(form)
+    assert lines_of(pdf)[:3] == ["Name", "[Field surname: Lopez]", "[Comment: Check this]"]
+    assert "images, which are not shown" in lines_of(pdf)[3] and read(pdf).has_unread_images
+
+
+def test_a_scan_is_a_picture_or_a_refusal_and_a_blank_page_is_neither():
+    pdf = drawn(
+        writing((50, 700, "Typed")), writing(), scan, lambda canvas: canvas.circle(99, 99, 50)
+    )
+    assert "page 3 has no text" in read(pdf).reason
+    assert "more than 1 of its pages" in read(pdf, max_pictures=1).reason
+    parts = read(pdf, max_pictures=2).parts
+    assert parts[3:6] == ['<page number="2">', "</page>", '<page number="3">']
+    pictures = [Image.open(io.BytesIO(part.jpeg)) for part in parts if isinstance(part, Picture)]
+    assert [picture.height for picture in pictures] == [1600, 1600]
+
+
+def test_word_keeps_what_would_be_printed():
+    document = docx.Document()
+    document.sections[0].header.paragraphs[0].text = "Draft"
+    document.add_heading("Größe", 1)
+    for item in ("One", "Two"):
+        document.add_paragraph(item, "List Number")
+    changes = [
+        "<w:r><w:t>Pay </w:t></w:r>",
+        '<w:del w:id="1" w:author="a"><w:r><w:delText>10</w:delText></w:r></w:del>',
+        '<w:ins w:id="2" w:author="a"><w:r><w:t>20</w:t></w:r></w:ins>',
+        "<w:sdt><w:sdtContent><w:r><w:t> euros</w:t></w:r></w:sdtContent></w:sdt>",
+    ]
+    paragraph = document.add_paragraph()
+    for change in changes:
+        paragraph._p.append(parse_xml(f"<w:p {nsdecls('w')}>{change}</w:p>")[0])
+    document.add_comment(paragraph.runs[0], "Too much?")
+    for cell, text in zip(document.add_table(1, 3).rows[0].cells, ["a\nb", "", "鳥"], strict=True):
+        cell.text = text
+    last = document.add_paragraph("End")
+    last.runs[0]._r.insert(0, parse_xml(f"<w:lastRenderedPageBreak {nsdecls('w')}/>"))
+    assert read(saved(document)).parts[0].splitlines() == [
+        "[Header: Draft]",
+        '<page number="1">',
+        *("# Größe", "1. One", "2. Two", "Pay [Comment 0]20 euros", "a b |  | 鳥"),
+        *("</page>", '<page number="2">', "End", "</page>"),
+        "[Comment 0: Too much?]",
+    ]
+
+
+def test_each_sheet_is_csv():
+    book = openpyxl.Workbook()
+    book.active.title = "Birds & co"
+    for row in (["Name", "Count"], [], ["Greater, rosy", 680]):
+        book.active.append(row)
+    book.create_sheet("More").append([1.5])
+    assert read(saved(book)).parts[0].splitlines() == [
+        *('<sheet name="Birds &amp; co">', "Name,Count", '"Greater, rosy",680', "</sheet>"),
+        *('<sheet name="More">', "1.5", "</sheet>"),
+    ]
+    book.active["B2"] = "=1+1"
+    assert "cell B2: its formula has no saved value" in read(saved(book)).reason
+
+
+def archive(**members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, content in members.items():
+            zipped.writestr(name.replace("_", "/") + ".xml", content)
+    return file.getvalue()
+
+
+PAGE = writing((50, 700, "Text"))
+COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: drawn(PAGE, encrypt="secret"), "locked with a password"),
+        (lambda: drawn(PAGE)[:-200], "damaged"),
+        (lambda: b"%PDF-1.7 nothing %%EOF", "damaged"),
+        (lambda: drawn(*[PAGE] * 11), "11 pages, and the limit is 10"),
+        (lambda: b"x" * (2**20 + 1), "more than 1048576 bytes"),
+        (lambda: b"", "empty"),
+        (lambda: b"caf\xe9", "neither a document nor UTF-8"),
+        (lambda: COMPOUND_FILE + "EncryptedPackage".encode("utf-16-le"), "locked with a password"),
+        (lambda: COMPOUND_FILE + "WordDocument".encode("utf-16-le"), "Save it as .docx"),
+        (lambda: saved(docx.Document())[:-100], "damaged"),
+        (lambda: saved(docx.Document()), "has no text"),
+        (lambda: archive(word_document="<broken"), "damaged"),
+        (lambda: archive(ppt_presentation=""), "save it as a PDF"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_its_cause(make, reason):
+    refusal = read(make())
+    assert isinstance(refusal, DocumentRefusal) and reason in refusal.reason
