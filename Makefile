@@ -48,7 +48,7 @@ test-all: $(TEST_NEEDS) $(VENV)/agents.stamp  ## Every test
 quick: $(VENV)/dev.stamp  ## The tests that load no real weights
 	$(IN_PARALLEL) -m "not slow and not full" $(ARGS)
 
-bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral against its peers
+bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp programs  ## Corral against its peers
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.people
 	$(BIN)/python -m benchmarks.routes
@@ -59,6 +59,7 @@ bench: $(VENV)/dev.stamp $(VENV)/vllm.stamp $(VENV)/router.stamp  ## Corral agai
 	$(BIN)/python -m benchmarks.hybrids
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.speech
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.burst
 
@@ -83,11 +84,11 @@ $(BIN)/uv:
 
 $(VENV)/run.stamp: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing Corral and PyTorch into $(VENV)"
-	@$(INSTALL) --compile-bytecode --python $(VENV) --constraint constraints.txt --editable '.[hf,ui]' openai
+	@$(INSTALL) --compile-bytecode --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,audio]' openai
 	@touch $@
 
 $(VENV)/dev.stamp: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,ray,redis,postgres,otel,dev]'
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[hf,ui,audio,ray,redis,postgres,otel,dev]'
 	@touch $@
 
 $(VENV)/node.stamp: Makefile | $(BIN)/uv
@@ -114,7 +115,7 @@ endif
 $(VENV)/gpu.stamp: pyproject.toml | $(BIN)/uv
 	@nvidia-smi -L || { echo "make gpu-check needs an NVIDIA GPU and its driver." >&2; exit 1; }
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(GPU)
-	$(INSTALL) --python $(GPU) --editable '.[hf,vllm,redis,postgres,otel,dev]'
+	$(INSTALL) --python $(GPU) --editable '.[hf,vllm,audio,redis,postgres,otel,dev]'
 	@touch $@
 
 $(VENV)/router.stamp: | $(BIN)/uv
@@ -124,7 +125,7 @@ $(VENV)/router.stamp: | $(BIN)/uv
 
 # Debian's packages, where we may install them. Elsewhere the tests that need one say so.
 programs:
-	@missing=$$(for name in redis-server chromium sqlite3 ip:iproute2 pg_ctlcluster:postgresql /usr/sbin/pgbouncer:pgbouncer /usr/sbin/nginx:nginx-light prometheus $(MORE_PROGRAMS); do \
+	@missing=$$(for name in redis-server chromium espeak-ng sqlite3 ip:iproute2 pg_ctlcluster:postgresql /usr/sbin/pgbouncer:pgbouncer /usr/sbin/nginx:nginx-light prometheus $(MORE_PROGRAMS); do \
 	    command -v $${name%:*} >/dev/null || echo $${name#*:}; done); \
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; fi

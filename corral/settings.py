@@ -188,6 +188,7 @@ class Limits:
     max_inputs: Annotated[int, Flag("Messages or inputs in a request.", minimum=1)] = 10_000
     max_images: Annotated[int, Flag("Images in a conversation.", minimum=0)] = 500
     max_image_pixels: Annotated[int, Flag("Width times height of an image.", minimum=1)] = 2**27
+    max_audio_seconds: Annotated[int, Flag("Length of a recording.", minimum=1)] = 8 * 3600
     max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
     max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
     max_reply_tokens: Annotated[

@@ -14,7 +14,7 @@ RUN userdel ubuntu
 
 FROM ${DEVICE}
 ARG DEVICE
-ARG EXTRAS=hf,ui,ray,redis,postgres,otel
+ARG EXTRAS=hf,ui,audio,ray,redis,postgres,otel
 ARG PIP_NO_CACHE_DIR=1
 # Triton compiles with gcc at run time, and KubeRay's probes call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from corral import __version__
 from corral.gateway.api.anthropic import routes as anthropic
 from corral.gateway.api.arena import routes as arena
+from corral.gateway.api.audio import routes as audio
 from corral.gateway.api.native import account, choose, counting, docs, rerank, status, tokens
 from corral.gateway.api.openai import batches, chat, completions, embeddings, files, models
 from corral.gateway.api.people import chats, keys, sign_in
@@ -46,6 +47,7 @@ _APIS = (
     anthropic,
     embeddings,
     rerank,
+    audio,
     choose,
     tokens,
     counting,

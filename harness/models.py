@@ -11,6 +11,7 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WHISPER = "openai/whisper-tiny"
 GPT2 = "distilbert/distilgpt2"
 
 

@@ -16,6 +16,8 @@ from corral.errors import CorralError, SetupError, first_line
 
 _NOT_CHUNKS = "The reply is not a stream of OpenAI's chat chunks."
 
+_OTHER_KINDS = ("embedding", "rerank", "transcription")
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -77,7 +79,7 @@ async def first_model(client: GatewayClient) -> str:
     try:
         async with client:
             models = (await client.call("/v1/models"))["data"]
-        chats = (model for model in models if model.get("kind") not in ("embedding", "rerank"))
+        chats = (model for model in models if model.get("kind") not in _OTHER_KINDS)
         return str(next(chats)["id"])
     except (Unreachable, ConnectionBroken) as error:
         raise SetupError(

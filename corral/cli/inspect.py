@@ -100,12 +100,15 @@ def _report(name: str, settings: WorkerSettings) -> dict[str, Any]:
             "example": replies.example,
         }
     image_refusal = _image_refusal(name, model) if model.can_see else None
+    modalities = ["audio"] if model.speech else ["text"]
+    if model.can_see and not image_refusal:
+        modalities.append("image")
     return {
         "model": name,
         "servable": refusal is None,
         "refusal": refusal,
         "kind": profile.kind,
-        "input_modalities": ["text", "image"] if model.can_see and not image_refusal else ["text"],
+        "input_modalities": modalities,
         "image_refusal": image_refusal,
         "revision": profile.revision,
         "sources": profile.sources,

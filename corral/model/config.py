@@ -7,7 +7,13 @@ from corral.model.sentence_config import MODEL_FILE, read_transformer_config
 from corral.protocol.profile import Kind
 from corral.settings import ProfileSettings
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+)
 # The other two are usual in multimodal models that come with their own code.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
@@ -19,12 +25,14 @@ def stated_text_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read_kind(checkpoint: Checkpoint) -> Kind:
-    """Return whether the model generates, embeds or reranks.
+    """Return whether the model generates, embeds, reranks or transcribes.
 
     It reranks if its head gives one number for a text. Else it embeds if sentence-transformers
     saved it, or if it has no head that generates.
     """
     config = checkpoint.read_json("config.json")
+    if _architecture(config) == "WhisperForConditionalGeneration":
+        return "transcription"
     if _is_saved_cross_encoder(checkpoint) or _has_one_label(config):
         return "rerank"
     if checkpoint.has("modules.json"):

@@ -17,6 +17,7 @@ from corral.model.identity import digest
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.processor import processor_files
 from corral.model.sentence_config import read_encoder_settings
+from corral.model.speech import read_speech_tokens
 from corral.model.template import Budget, Template
 from corral.model.tokenizer import Tokenizer, load_tokenizer
 from corral.model.weights import adapter_refusal
@@ -131,6 +132,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         processor_files=files,
         image_template=image_template,
         encoder=read_encoder_settings(checkpoint, kind, chosen.source if chosen else None, loaded),
+        speech=read_speech_tokens(checkpoint, tokenizer) if kind == "transcription" else None,
     )
 
 

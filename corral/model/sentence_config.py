@@ -116,7 +116,7 @@ def read_encoder_settings(
 
     The tokenizer is that of transformers.
     """
-    if kind == "generation":
+    if kind not in ("embedding", "rerank"):
         return EncoderSettings()
     model, first = read_model_config(checkpoint, kind), read_transformer_config(checkpoint)
     prompts = model.get("prompts") or {}

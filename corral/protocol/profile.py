@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from corral.protocol.wire import Sampling
 
-Kind = Literal["generation", "embedding", "rerank"]
+Kind = Literal["generation", "embedding", "rerank", "transcription"]
 Side = Literal["left", "right"]
 
 # The context length of a model that states none, as recurrent models do.
@@ -42,6 +42,24 @@ class EncoderSettings(Struct, frozen=True, omit_defaults=True):
     """Whether an input that is cut keeps what the template writes after the text."""
     truncation_side: Side = "right"
     """The side of a text that a cut drops."""
+
+
+class SpeechTokens(Struct, frozen=True):
+    """The control tokens of a Whisper model. All ids above `no_timestamps` are timestamps."""
+
+    start: int
+    end: int
+    """All ids below it are text."""
+    previous: int
+    """Opens the text that comes before the recording."""
+    no_speech: int
+    no_timestamps: int
+    tasks: dict[str, int]
+    languages: dict[str, int]
+    """By their codes. A model for English alone has neither these nor tasks."""
+    language_names: dict[str, str]
+    max_first_timestamp: int | None
+    """In steps from the window's start."""
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -81,3 +99,4 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The processor's chat template, if it is not the tokenizer's. It is for chats with images."""
     answer_ends: AnswerEnds = AnswerEnds()
     encoder: EncoderSettings = EncoderSettings()
+    speech: SpeechTokens | None = None

@@ -1,4 +1,4 @@
-"""What a gateway and a worker say to each other: token ids and images' files, never text."""
+"""What a gateway and a worker say to each other: token ids and media, never text."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,6 +6,9 @@ from typing import Literal
 from msgspec import Struct, msgpack
 
 LINK_PATH = "/link"
+
+SAMPLE_RATE = 16_000
+WINDOW_SECONDS = 30
 
 BAN = -1e4
 """The bias that rules a token out. It is finite, so that a constraint can still insist on one."""
@@ -78,6 +81,15 @@ class Image(Struct, frozen=True):
     """The encoded file. On a link it is empty if the worker has it; see `SentImages`."""
 
 
+class Audio(Struct, frozen=True):
+    """One window of a recording."""
+
+    samples: bytes
+    """Mono, in 16 bits, at `SAMPLE_RATE`, and for no longer than `WINDOW_SECONDS`."""
+    language_at: int | None = None
+    """The place in the prompt at which the worker puts the language that it detects."""
+
+
 class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     """Start one sequence. It gets exactly one output with `finish` set."""
 
@@ -110,6 +122,8 @@ class Submit(Struct, frozen=True, omit_defaults=True, tag=True):
     task: str | None = None
     """For an embedder: `query` or `document`, by which it may choose its layers."""
     images: tuple[Image, ...] = ()
+    audio: Audio | None = None
+    """For a speech model. The answer comes in one piece, so a lost window is simply sent again."""
     is_batch: bool = False
     """It runs only on the capacity that live requests leave."""
     trace_context: dict[str, str] = {}
@@ -127,6 +141,14 @@ class Logprob(Struct, frozen=True, array_like=True):
 
     value: float
     alternatives: list[tuple[int, float]]
+
+
+class Detection(Struct, frozen=True, array_like=True):
+    """What a speech model makes of a window before it writes anything."""
+
+    no_speech: float
+    """The probability that nobody speaks."""
+    language_id: int | None
 
 
 # A gateway sets `lost` when a link ends. It sends a `paused` sequence again: one whose client fell
@@ -152,6 +174,8 @@ class Output(Struct, omit_defaults=True, gc=False):
     """On the first output: how long it waited at the worker, or None if the engine cannot tell."""
     embedding: bytes = b""
     """float32. A reranker's is its one logit."""
+    detection: Detection | None = None
+    """On a window's first output."""
     finish: Finish | None = None
     error: str = ""
 

@@ -17,6 +17,8 @@ from corral.settings import FREE_BYTES, GatewaySettings
 _MIN_BYTES_PER_SECOND = 2**14
 # Bounds the room that uploads take in the folder for temporary files.
 _FILES_AT_ONCE = 16
+# These keep their room until they are transcribed, and must be enough to fill workers' batches.
+_RECORDINGS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class BodyLimits:
     timeout: float = GatewaySettings.body_timeout
     is_file: bool = False
     """It is a form with a file, which its route writes to disk as it comes."""
+    is_recording: bool = False
+    """The file's route takes long to answer, so it takes turns apart from other uploads."""
 
 
 class Uploads:
@@ -37,6 +41,9 @@ class Uploads:
 
     def __init__(self, buffered: Counter[str]) -> None:
         self._file_slots = FairSemaphore(_FILES_AT_ONCE, per_tenant=_FILES_AT_ONCE // 2)
+        self._recording_slots = FairSemaphore(
+            _RECORDINGS_AT_ONCE, per_tenant=_RECORDINGS_AT_ONCE // 2
+        )
         self._by_tenant = buffered
 
     async def receive(
@@ -70,7 +77,8 @@ class Uploads:
         """Wait for the tenant's turn, and yield a `receive` for a form with a file."""
         arrival = _Arrival(headers, receive, limits)
         arrival.check_size()
-        async with self._file_slots.turn(tenant):
+        slots = self._recording_slots if limits.is_recording else self._file_slots
+        async with slots.turn(tenant):
             arrival.restart_clock()
             yield arrival.receive
 
@@ -100,11 +108,14 @@ class _Arrival:
         self._clock = asyncio.get_running_loop().time
         self.restart_clock()
         self.size = 0
+        self._is_whole = False
 
     def restart_clock(self) -> None:
         self._began = self._clock()
 
     async def receive(self) -> Message:
+        if self._is_whole:
+            return await self._receive()  # Only a disconnect can come, at any time.
         self.check_size()
         timeout = self._limits.timeout
         due = min(self._clock(), self._began + self.size / _MIN_BYTES_PER_SECOND) + timeout
@@ -120,6 +131,7 @@ class _Arrival:
             raise ClientDisconnect
         self.size += len(message.get("body", b""))
         self.check_size()
+        self._is_whole = not message.get("more_body")
         return message
 
     def check_size(self) -> None:

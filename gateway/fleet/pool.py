@@ -14,7 +14,9 @@ _USES: dict[Kind, str] = {
     "generation": "generates text, not {wanted}",
     "embedding": "makes embeddings; use /v1/embeddings",
     "rerank": "ranks documents; use /v1/rerank",
+    "transcription": "transcribes recordings; use /v1/audio/transcriptions",
 }
+_WANTED = {"embedding": "embeddings", "rerank": "scores", "transcription": "transcripts"}
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,7 @@ class Pool:
     def check_kind(self, kind: Kind) -> None:
         """Refuse a request for another kind of model."""
         if kind != self.model.kind:
-            use = _USES[self.model.kind].format(
-                wanted="embeddings" if kind == "embedding" else "scores"
-            )
+            use = _USES[self.model.kind].format(wanted=_WANTED.get(kind))
             if (kind, self.model.kind) == ("rerank", "generation"):
                 use += ". If it is a reranker, serve a copy that CrossEncoder has saved"
             raise InvalidRequest(f"The model {self.name} {use}.", param="model")

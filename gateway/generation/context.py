@@ -76,6 +76,8 @@ class RequestContext:
         self.dispatchers: list[Dispatcher] = []
         self.provider_call: ProviderCall | None = None
         self.provider_has_begun = False
+        self.needs_no_worker = False
+        """Its model's answer is known without one, as for a silent recording."""
         self._ignored_by_all: dict[str, None] = {}
 
     @property
@@ -122,7 +124,7 @@ class RequestContext:
     @property
     def has_begun(self) -> bool:
         """Whether a worker or a provider has begun to answer."""
-        return self.provider_has_begun or bool(self.worker_id)
+        return self.provider_has_begun or self.needs_no_worker or bool(self.worker_id)
 
     @property
     def has_fallback(self) -> bool:

@@ -78,7 +78,7 @@ class WorkerRun:
         if context.timeline.span:
             context.timeline.span.set_attributes(self.request.span_attributes())
         demand = self.request.demand()
-        self._dispatcher = await _dispatch(context, pool, self.output.usage, demand, submits, feed)
+        self._dispatcher = await dispatch(context, pool, self.output.usage, demand, submits, feed)
         await self.wait()
 
     def _record(self, index: int, output: Output) -> bool | Interruption:
@@ -103,7 +103,7 @@ class WorkerRun:
                 self._recorded.clear()
             if self.request.sampling.seed is None and not self._can_seed():
                 submit = replace(submit, sampling=replace(submit.sampling, seed=None))
-            self._dispatcher.add(index, _addressed(self._context, self.request.pool, submit))
+            self._dispatcher.add(index, addressed(self._context, self.request.pool, submit))
             return
         else:
             reason = "max_tokens and the context leave no room to generate it again."
@@ -138,13 +138,13 @@ async def evaluate(
         return True
 
     demand = Demand(usage.total_tokens, one_answer=min(usage.total_tokens, pool.context_length))
-    dispatcher = await _dispatch(context, pool, usage, demand, submits, keep)
+    dispatcher = await dispatch(context, pool, usage, demand, submits, keep)
     while await dispatcher.deliver():
         pass
     return [results[index] for index in range(len(results))]
 
 
-async def _dispatch(
+async def dispatch(
     context: RequestContext,
     pool: Pool,
     usage: Usage,
@@ -158,7 +158,7 @@ async def _dispatch(
     await context.bill.open(context.payer, usage, demand)
     dispatcher = Dispatcher(
         pool,
-        (_addressed(context, pool, submit) for submit in submits),
+        (addressed(context, pool, submit) for submit in submits),
         feed,
         fleet=services.fleet,
         settings=services.settings,
@@ -170,7 +170,7 @@ async def _dispatch(
     return dispatcher
 
 
-def _addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
+def addressed(context: RequestContext, pool: Pool, submit: Submit) -> Submit:
     """Return a submit with its tenant, its adapter, and the salt that keeps their cache apart."""
     salt = "" if context.services.settings.share_cache else context.caller.cache_salt
     salt += pool.adapter.digest if pool.adapter else ""

@@ -5,6 +5,7 @@ from collections import Counter
 
 from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.directory import Directory
+from corral.gateway.audio.recording import RecordingLoader
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.fleet.fleet import Fleet
 from corral.gateway.fleet.load import FleetGauges, LoadHistory
@@ -38,6 +39,7 @@ class Services:
         self.history = LoadHistory(self.fleet)
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
+        self.recordings = RecordingLoader(settings.limits)
         self.providers = ProviderClient()
         self.threads = ThreadPools()
         self.job_threads = ThreadPools()
@@ -48,6 +50,7 @@ class Services:
         self.job_threads.close()
         await self.compilers.aclose()
         await self.images.aclose()
+        await self.recordings.aclose()
         await self.providers.aclose()
         await self.accounts.aclose()
         await self.database.aclose()

@@ -28,6 +28,7 @@ from corral.runtime.uploads import BodyLimits
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_IGNORED_HEADER = 2000
 _FILE_UPLOAD = "POST", "/v1/files"
+_RECORDING_UPLOADS = ("POST", "/v1/audio/transcriptions"), ("POST", "/v1/audio/translations")
 _CLIENT_LEFT = 499
 _CANCEL_AGAIN_SECONDS = 0.1
 _CONTEXT = "corral.context"
@@ -76,7 +77,9 @@ class RequestMiddleware:
             context.trace(headers)
         try:
             async with self._door.enter(scope, headers, receive) as entry:
-                if entry.body is None:
+                if (scope["method"], scope["path"]) in _RECORDING_UPLOADS:
+                    await self._serve_until_disconnect(scope, entry.receive, receive, reply)
+                elif entry.body is None:
                     await self._app(scope, entry.receive, reply.send)
                 else:
                     context.size = len(entry.body)
@@ -97,6 +100,8 @@ class RequestMiddleware:
         await authenticate(context, scope["path"], headers)
         is_file = (scope["method"], scope["path"]) == _FILE_UPLOAD
         limits = self._file_limits if is_file else self._body_limits
+        if (scope["method"], scope["path"]) in _RECORDING_UPLOADS:
+            limits = replace(self._file_limits, is_recording=True)
         if context.caller is STRANGER:  # The routes that need no key take no body.
             limits = replace(limits, max_bytes=0, flag="this route takes none")
         return Sender(context.tenant, context.caller is not ANYONE, limits)
@@ -130,9 +135,19 @@ class RequestMiddleware:
         """Run the app, and cancel it if the client leaves, whatever it is waiting for."""
         task, cancels = asyncio.current_task(), 0
         assert task
+        has_body = asyncio.Event()
+        if (scope["method"], scope["path"]) not in _RECORDING_UPLOADS:
+            has_body.set()
+
+        async def receive_part() -> Message:
+            message = await receive_body()
+            if not message.get("more_body"):
+                has_body.set()
+            return message
 
         async def watch() -> None:
             nonlocal cancels
+            await has_body.wait()
             await receive()  # The body is read, so only a disconnect can come.
             # Python 3.11's `wait_for`, which libraries use, can swallow a cancellation.
             while not reply.complete:
@@ -142,7 +157,7 @@ class RequestMiddleware:
 
         watcher = asyncio.create_task(watch())
         try:
-            await self._app(scope, receive_body, reply.send)
+            await self._app(scope, receive_part, reply.send)
         except asyncio.CancelledError:
             if cancels and task.cancelling() == cancels:
                 raise ClientDisconnect from None

@@ -31,6 +31,7 @@ class Model:
         self.can_chat = bool(profile.chat_template) and self.kind == "generation"
         self.tokenizer = load_tokenizer(profile.tokenizer)
         self.encoder = Encoder(profile)
+        self.speech = profile.speech
         self.stop_ids = frozenset(profile.stop_ids)
         self.stop_strings = tuple(profile.stop_strings)
         self.sampling = profile.sampling

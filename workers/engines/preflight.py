@@ -63,8 +63,13 @@ class Preflight:
         )
 
     def _check_small_files(self, profile: Profile) -> None:
-        from corral.workers.engines.hf.models.checks import check_generator, check_pooler
+        from corral.workers.engines.hf.models.checks import (
+            check_generator,
+            check_pooler,
+            check_transcriber,
+        )
 
         check_settings(self._checkpoint, profile, "hf")
-        check = check_generator if profile.kind == "generation" else check_pooler
+        checks = {"generation": check_generator, "transcription": check_transcriber}
+        check = checks.get(profile.kind, check_pooler)
         check(self._checkpoint, self._settings.profile)

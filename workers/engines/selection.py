@@ -59,6 +59,10 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
         from corral.workers.engines.vllm.engine import VllmEngine
 
         return VllmEngine(checkpoint, profile, settings)
+    if profile.kind == "transcription":
+        from corral.workers.engines.hf.speech.engine import SpeechEngine
+
+        return SpeechEngine(checkpoint, profile, settings)
     if profile.kind != "generation":
         from corral.workers.engines.hf.pooling import PoolingEngine
 
@@ -71,6 +75,11 @@ def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSett
 def check_settings(checkpoint: Checkpoint, profile: Profile, engine: str) -> None:
     """Refuse a checkpoint with a setting that the engine would not apply."""
     if profile.kind == "generation":
+        check_generation_config(checkpoint)
+        return
+    if profile.kind == "transcription":
+        if engine != "hf":
+            raise SetupError(f"The {engine} engine serves no speech model. Use --engine hf.")
         check_generation_config(checkpoint)
         return
     check_encoder(checkpoint, profile)
@@ -105,7 +114,9 @@ def is_installed(engine: str) -> bool:
 
 
 def _needs_hf(checkpoint: Checkpoint, profile: Profile) -> bool:
-    """Return whether the model is an embedder or a reranker that only the HF engine runs."""
+    """Return whether the model is one that only the HF engine runs."""
+    if profile.kind == "transcription":
+        return True
     if profile.kind == "generation" or not is_installed("hf"):
         return False
     try:

@@ -28,6 +28,11 @@ def choose_tokens(logits: Tensor, rows: Rows) -> Tensor:
     prepare the next step.
     """
     penalize(logits, rows)
+    return draw_tokens(logits, rows)
+
+
+def draw_tokens(logits: Tensor, rows: Rows) -> Tensor:
+    """Like `choose_tokens`, for logits that have had their penalties. It leaves them unchanged."""
     drawn = [row for row, each in rows.items() if not each.submit.sampling.is_greedy]
     tokens = _argmax(logits)
     # A few rows at a time stay in a CPU's cache, and within the memory that vLLM leaves on a GPU.

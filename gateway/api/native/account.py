@@ -71,6 +71,7 @@ async def me(
     request_limits = asdict(settings.limits)
     request_limits["max_buffered_bytes"] = settings.max_buffered_bytes
     request_limits["body_timeout"] = settings.body_timeout
+    request_limits["max_file_bytes"] = settings.storage.max_file_bytes
     return Me(
         person=caller.person or None,
         teams=caller.teams,

@@ -1,7 +1,5 @@
 """OpenAI's files: the input and the output of batches."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Request
@@ -9,10 +7,11 @@ from sqlalchemy import Connection, Row
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response, StreamingResponse
 
-from corral.errors import BodyTooLarge, InvalidRequest, StoreUnavailable, quote
+from corral.errors import StoreUnavailable, quote
 from corral.gateway.api.fields.output import list_body
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import invalid_field
+from corral.gateway.http.forms import file_form, uploaded_file
 from corral.gateway.http.replies import json_reply
 from corral.gateway.http.routing import Context, new_router
 from corral.gateway.jobs import files
@@ -38,7 +37,7 @@ async def upload_file(request: Request, context: Context) -> Response:
     database, storage = context.database, context.services.settings.storage
     # Refuses before the file is sent, if the database is away or the key's room is gone.
     await database.read(check_room, context.owner, 0, storage.max_storage_bytes)
-    async with _form(request) as form:
+    async with file_form(request, "file and purpose", _MAX_NAME) as form:
         upload, seconds = _upload(form, context), _lifetime(form, storage.file_seconds)
         writer = files.FileWriter(database, context.owner, upload.filename or "", "batch")
 
@@ -98,34 +97,11 @@ async def _find(context: RequestContext, file_id: str) -> Row[Any]:
     return await context.database.read(files.find_file, context.owner, file_id, "file_id")
 
 
-@contextlib.asynccontextmanager
-async def _form(request: Request) -> AsyncIterator[FormData]:
-    """Receive a form. Starlette keeps its file on disk."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise InvalidRequest("The body must be multipart/form-data, with file and purpose.")
-    try:
-        form = await request.form(max_files=1, max_fields=16, max_part_size=_MAX_NAME)
-    except ValueError as error:
-        raise InvalidRequest(f"The body is not valid multipart/form-data: {error}.") from error
-    except OSError as error:
-        raise StoreUnavailable(f"The gateway cannot hold the file: {error.strerror}.") from error
-    try:
-        yield form
-    finally:
-        await form.close()
-
-
 def _upload(form: FormData, context: RequestContext) -> UploadFile:
     context.ignore(name for name in form if name not in ("file", "purpose", _SECONDS, _ANCHOR))
-    upload, limit = form.get("file"), context.services.settings.storage.max_file_bytes
-    if not isinstance(upload, UploadFile):
-        raise invalid_field("file", "is required, as a whole part with a file name.")
+    upload = uploaded_file(form, context.services.settings.storage.max_file_bytes)
     if (purpose := form.get("purpose")) != "batch":
         raise invalid_field("purpose", f"should be batch; it was {quote(purpose)}.")
-    if (upload.size or 0) > limit:
-        raise BodyTooLarge(
-            f"file has {upload.size} bytes; the limit is {limit} (--max-file-bytes).", param="file"
-        )
     if len(upload.filename or "") > _MAX_NAME:
         raise invalid_field("file", f"has a name of more than {_MAX_NAME} characters.")
     return upload

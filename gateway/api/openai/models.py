@@ -118,6 +118,8 @@ async def forget_model(model: str, context: Context) -> DeletedModel:
 
 
 def _modalities(model: Listing) -> list[str]:
+    if model.kind == "transcription":
+        return ["audio"]
     return ["text", "image"] if model.can_see else ["text"]
 
 

@@ -42,7 +42,8 @@ def check_generator(checkpoint: Checkpoint, settings: ProfileSettings) -> tuple[
             raise checkpoint.untrusted_code_refusal()
     raise SetupError(
         f"{checkpoint.model} is a {architecture}, which the hf engine cannot run. "
-        "Pass a decoder-only language model, an embedding model or a reranker with one label."
+        "Pass a decoder-only language model, an embedding model, a reranker with one label, "
+        "or Whisper."
     )
 
 
@@ -59,6 +60,18 @@ def check_pooler(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
                 f"{checkpoint.model} lacks {own_config}, which its modules.json names. "
                 "Download or copy the model again, with its folders."
             )
+    return config
+
+
+def check_transcriber(checkpoint: Checkpoint, settings: ProfileSettings) -> Any:
+    """Return the config of a Whisper model."""
+    config = _read_config(checkpoint, settings)
+    if getattr(config, "quantization_config", None):
+        raise SetupError(f"{checkpoint.model} is quantized. Serve the model that it was made from.")
+    if not any(map(checkpoint.has, ("preprocessor_config.json", "processor_config.json"))):
+        raise SetupError(
+            f"{checkpoint.model} has no preprocessor_config.json. Save its processor beside it."
+        )
     return config
 
 

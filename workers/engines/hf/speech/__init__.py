@@ -1,0 +1,1 @@
+"""Runs Whisper models on windows of recordings, in continuous batches."""
