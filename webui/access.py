@@ -125,6 +125,14 @@ class _Visitors:
         limits = BodyLimits(
             max_bytes, max_buffered_bytes=given["max_buffered_bytes"], timeout=given["body_timeout"]
         )
+        if scope["path"].endswith("/transcript"):
+            limits = replace(
+                limits,
+                max_bytes=given["max_file_bytes"],
+                flag="--max-file-bytes",
+                is_file=True,
+                is_recording=True,
+            )
         return self._sender(visitor.tenant, limits)
 
     def _sender(self, tenant: str, limits: BodyLimits) -> Sender:

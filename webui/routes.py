@@ -14,7 +14,7 @@ from starlette.responses import Response
 from corral.client.gateway import Body, takes_requests
 from corral.errors import CorralError, InvalidRequest
 from corral.runtime.threads import ThreadPools
-from corral.webui import account, chats, choose, fitting, fleet, markup, tokens
+from corral.webui import account, chats, choose, fitting, fleet, markup, recordings, tokens
 from corral.webui.access import refusal
 from corral.webui.answers import Answer
 from corral.webui.routing import frame_stream, new_router
@@ -31,7 +31,7 @@ def script_routes(threads: ThreadPools) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.threads = threads
     app.include_router(_router)
-    for module in (tokens, fitting, choose, fleet, chats, account):
+    for module in (tokens, fitting, choose, fleet, chats, account, recordings):
         app.include_router(module.router)
     app.add_exception_handler(CorralError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)

@@ -105,7 +105,7 @@ class GatewayClient:
             return await response.read()
 
     async def stream(
-        self, path: str, body: Body, *, headers: HeaderList = ()
+        self, path: str, body: Body | aiohttp.FormData, *, headers: HeaderList = ()
     ) -> AsyncGenerator[Any]:
         """Yield the events of a reply to a body that asks for a stream. Closing this cancels it."""
         reader = EventReader()

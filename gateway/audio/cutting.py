@@ -33,6 +33,13 @@ _INAUDIBLE = 10
 # A voice rises and falls by far more than these 4 dB, and hum or hiss by less.
 _ABOVE_BACKGROUND = 2.5
 
+_PITCH_FFT = 1024
+_FREQUENCIES = np.fft.rfftfreq(_PITCH_FFT, 1 / SAMPLE_RATE)
+_HARMONICS = (_FREQUENCIES > 150) & (_FREQUENCIES < 2000)
+_PERIODS = slice(SAMPLE_RATE // 400, SAMPLE_RATE // 60)
+# Noises reach about 0.23, and speech 0.3 even under a noise that is louder than itself.
+_PERIODIC = 0.27
+
 
 def cut_windows(samples: BinaryIO, count: int) -> list[Window]:
     """Return the windows of `count` samples. A recording that fits in one is left whole."""
@@ -40,12 +47,13 @@ def cut_windows(samples: BinaryIO, count: int) -> list[Window]:
     sounds = np.flatnonzero(_has_sound(powers))
     if not len(sounds):
         return []
-    if len(powers) <= _WINDOW:
-        return [Window(0, count, min(int(sounds[-1] + 1) * _FRAME, count))]
-    return [
-        Window(*(min(int(frame) * _FRAME, count) for frame in frames))
-        for frames in _spans(powers, sounds)
-    ]
+    is_clip = len(powers) <= _WINDOW
+    windows = []
+    for frames in [(0, _WINDOW, sounds[-1] + 1)] if is_clip else _spans(powers, sounds):
+        start, end, sound_end = (min(int(frame) * _FRAME, count) for frame in frames)
+        samples.seek(2 * start)
+        windows.append(Window(start, end, sound_end, _has_pitch(samples.read(2 * (end - start)))))
+    return windows
 
 
 def _powers(samples: BinaryIO) -> Powers:
@@ -65,6 +73,22 @@ def _has_sound(powers: Powers) -> NDArray[np.bool_]:
     levels = _around(powers, _SYLLABLE).mean(axis=1)
     background = _around(levels, 2 * _NEARBY + 1).min(axis=1)
     return np.asarray(levels > np.maximum(background * _ABOVE_BACKGROUND, _INAUDIBLE))
+
+
+def _has_pitch(data: bytes) -> bool:
+    """Return whether three frames in a row repeat themselves at the period of a voice."""
+    block = np.pad(np.frombuffer(data, "<i2"), (0, 4 * _FRAME))
+    frames = sliding_window_view(block, 2 * _FRAME)[::_FRAME]
+    # Two seconds at a time, since speech shows itself in the first of them.
+    for first in range(0, len(frames) - 2, _NEARBY):
+        tapered = frames[first : first + _NEARBY + 2] * np.hanning(2 * _FRAME)
+        # With magnitudes in place of powers, a rumble's few frequencies do not pass for a pitch.
+        spectrum = np.abs(np.fft.rfft(tapered, _PITCH_FFT)) * _HARMONICS
+        correlation = np.fft.irfft(spectrum)
+        is_periodic = correlation[:, _PERIODS].max(axis=1) > _PERIODIC * correlation[:, 0]
+        if sliding_window_view(is_periodic, 3).all(axis=1).any():
+            return True
+    return False
 
 
 def _spans(powers: Powers, sounds: NDArray[np.intp]) -> Iterator[tuple[int, int, int]]:

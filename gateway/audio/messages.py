@@ -18,6 +18,8 @@ class Window(Struct, frozen=True, array_like=True):
     end: int
     sound_end: int
     """From here to the end, it is quiet."""
+    has_pitch: bool
+    """Whether any of it has a pitch, as a vowel has and a click or a rustle has not."""
 
 
 class Decoded(Struct, frozen=True, tag=True):

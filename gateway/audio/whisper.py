@@ -24,6 +24,8 @@ _SAMPLES_PER_SEEK = 160
 _NO_SPEECH = 0.6
 _LOW_LOGPROB = -1.0
 _REPETITIVE = 2.4
+# A sound without a pitch is a noise, unless the model is sure that someone whispers.
+_NO_SPEECH_WITHOUT_PITCH = 0.1
 
 
 @dataclass(frozen=True)
@@ -151,10 +153,11 @@ class Answer:
 
     @property
     def is_invented(self) -> bool:
-        """Whether the model heard no speech, and is not sure of what it wrote all the same."""
-        return not is_speech(self._no_speech) and (
-            self._logprob < _LOW_LOGPROB or self.is_repetitive
-        )
+        """Whether the model has written words for a window in which nobody seems to speak."""
+        window = self._attempt.window
+        if is_speech(window, self._no_speech):
+            return False
+        return not window.has_pitch or self._logprob < _LOW_LOGPROB or self.is_repetitive
 
     @property
     def is_repetitive(self) -> bool:
@@ -209,5 +212,5 @@ class Answer:
         return min(window.start + steps * SAMPLES_PER_TOKEN, window.end)
 
 
-def is_speech(no_speech: float) -> bool:
-    return no_speech <= _NO_SPEECH
+def is_speech(window: Window, no_speech: float) -> bool:
+    return no_speech <= (_NO_SPEECH if window.has_pitch else _NO_SPEECH_WITHOUT_PITCH)

@@ -59,6 +59,18 @@ class Transcription:
         self._model = model
         self._options = options
         self._recording = recording
+        self._upcoming = deque(recording.windows)
+        self._parts = deque[_Part]()
+        """The windows that have been sent and not yet returned by `more`, in order."""
+        self._running: dict[int, _Part] = {}
+        self._retries: list[_Part] = []
+        self._sent = 0
+        self._detecting: _Part | None = None
+        """The window for whose language the later ones wait."""
+        self._language_id: int | None = None
+        """That of the windows still to be sent, once it is known."""
+        self._written_in: int | None = None
+        """The language of the first segment."""
 
     @property
     def is_done(self) -> bool:
@@ -70,7 +82,7 @@ class Transcription:
 
     @property
     def language(self) -> str:
-        return self._format.language_name(self._language_id)
+        return self._format.language_name(self._written_in)
 
     async def start(self) -> None:
         """Return once a worker has begun, by when any refusal has been raised."""
@@ -87,6 +99,8 @@ class Transcription:
         for segment in segments:
             segment.id = len(self.segments)
             self.segments.append(segment)
+        if segments and self._written_in is None:
+            self._written_in = part.attempt.language_id
         self._charge_up_to(part.attempt.window.end)
         return segments
 
@@ -94,14 +108,13 @@ class Transcription:
         context, windows = self._context, self._recording.windows
         self._pool = await context.pool_to_run(self._model, "transcription", what="transcription")
         self._format = WhisperFormat(self._pool.name, self._pool.model, self._options)
-        self._language_id = self._format.language_id
+        self._language_id = self._written_in = self._format.language_id
+        # Another model may have been sent windows, though it has begun none.
         self._upcoming = deque(windows)
-        self._parts = deque[_Part]()
-        """The windows that have been sent and not yet returned by `more`, in order."""
-        self._running: dict[int, _Part] = {}
-        self._retries: list[_Part] = []
+        self._parts.clear()
+        self._running.clear()
         self._sent = 0
-        self._detecting: _Part | None = None
+        self._detecting = None
 
         self.usage = Usage(self.audio_tokens + len(self._format.prompt_ids))
         room = self._pool.context_length
@@ -168,7 +181,7 @@ class Transcription:
         if part is self._detecting:
             self._detecting = None
             part.attempt = replace(part.attempt, language_id=detection.language_id)
-            if is_speech(detection.no_speech) or not self._upcoming:
+            if is_speech(part.attempt.window, detection.no_speech):
                 self._language_id = detection.language_id
 
     def _take(self, part: _Part, answer: Answer) -> Attempt | None:
@@ -186,7 +199,7 @@ class Transcription:
         reached = max(reached, window.start + _LEAST_PROGRESS)
         if window.sound_end - reached < _SHORTEST_REST:
             return None
-        rest = Window(reached, window.end, window.sound_end)
+        rest = Window(reached, window.end, window.sound_end, window.has_pitch)
         return replace(attempt, window=rest, temperature=self._options.temperature)
 
 

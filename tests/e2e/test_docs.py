@@ -29,6 +29,7 @@ RUNS_AND_ENDS = ("corral bench", "corral choose", "corral count", "corral inspec
 # Its commands build on one another, so one test follows them in order.
 WALK_THROUGH = "team.md"
 ARENA = "arena.md"  # It needs two chat models.
+SPEECH = "speech.md"  # test_speech.py runs its examples.
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
@@ -42,7 +43,7 @@ def shell_lines(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != ARENA]
+    "page", [page for page in PAGES if blocks(page, "python") and page not in (ARENA, SPEECH)]
 )
 def test_python_examples_run(page, granite):
     """A page's examples go on from one another, with the README's client."""

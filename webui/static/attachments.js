@@ -1,12 +1,18 @@
 // Reads the files that are attached to a message, and shows them.
 import { h, iconButton } from "./dom.js";
-import { readText, retryAfter } from "./server.js";
+import { readText, retryAfter, transcribe } from "./server.js";
 import { files } from "./storage.js";
 
 const MAX_MEGABYTES = 20;
 
-/** Store an image or a text file, and return what a message keeps of it. */
+// Browsers label TypeScript as video, and have no label for some recordings.
+const RECORDING = /\.(3gp|aac|ac3|aiff?|amr|au|avi|caf|flac|flv|m4[abv]|mk[av]|mov|mp[34]|mpe?g|mpga|og[agv]|opus|wav|web[am]|wm[av])$/i;
+
+export const isRecording = (file) => RECORDING.test(file.name);
+
+/** Store an image, a text file or a recording's transcript, and return what a message keeps of it. */
 export async function attach(file) {
+  if (isRecording(file) && file.size) return files.add(file.name, "text", await transcribe(file));
   if (file.size > MAX_MEGABYTES * 2 ** 20) {
     throw new Error(`${file.name} is too large to attach. The limit is ${MAX_MEGABYTES} MB.`);
   }

@@ -1,5 +1,5 @@
 // The input for a message, with its attachments and one button that sends or stops.
-import { attach, fileList } from "./attachments.js";
+import { attach, fileList, isRecording } from "./attachments.js";
 import { filePicker, fill, fitHeight, h, iconButton, isSubmit, notice } from "./dom.js";
 import { watchKey, watchRecovery } from "./server.js";
 import { drafts } from "./storage.js";
@@ -101,6 +101,7 @@ export class Composer {
     this.#reading++;
     for (const file of chosen) {
       try {
+        if (isRecording(file)) this.say(`${file.name} is being transcribed.`);
         const attached = await attach(file);
         this.#change(name, (draft) => ({ ...draft, files: [...draft.files, attached] }));
       } catch (error) {

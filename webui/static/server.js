@@ -104,6 +104,16 @@ export async function call(route, body = {}, signal = undefined) {
 
 export const readText = (file) => call(`text?name=${encodeURIComponent(file.name)}`, file);
 
+/** Return a recording's transcript. The model is found first, to spare an upload in vain. */
+export async function transcribe(file) {
+  const query = new URLSearchParams({ name: file.name });
+  query.set("model", await call(`speech-model?${query}`));
+  for await (const { error, text } of frames(`transcript?${query}`, file)) {
+    if (error) throw new Error(error);
+    if (text) return text;
+  }
+}
+
 /** Yield the frames of a reply, up to the one that has `end`. */
 export async function* frames(route, body, signal) {
   const reader = (await post(route, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();

@@ -95,7 +95,12 @@ class SlottedWhisper:
         mask: Tensor | None = None,
     ) -> Tensor:
         queries = self._split_heads(attention.q_proj(hidden))
-        mixed = scaled_dot_product_attention(queries, keys, values, mask)
+        if queries.is_cpu and mask is None:
+            # For a few queries, torch's fused kernel is the slower one, and by far in 16 bits.
+            scores = (queries * attention.scaling) @ keys.mT
+            mixed = scores.softmax(-1) @ values
+        else:
+            mixed = scaled_dot_product_attention(queries, keys, values, mask)
         output: Tensor = attention.out_proj(mixed.transpose(1, 2).flatten(2))
         return output
 
