@@ -23,9 +23,11 @@ _SAMPLES_PER_SEEK = 160
 # The thresholds of Whisper's own decoder.
 _NO_SPEECH = 0.6
 _LOW_LOGPROB = -1.0
-_REPETITIVE = 2.4
 # A sound without a pitch is a noise, unless the model is sure that someone whispers.
 _NO_SPEECH_WITHOUT_PITCH = 0.1
+# Whisper's own 2.4 is also met by Hindi, and by anyone who repeats a sentence.
+_LOOP_COMPRESSION = 4
+_MAX_TOKENS_PER_SECOND = 12
 
 
 @dataclass(frozen=True)
@@ -157,11 +159,15 @@ class Answer:
         window = self._attempt.window
         if is_speech(window, self._no_speech):
             return False
-        return not window.has_pitch or self._logprob < _LOW_LOGPROB or self.is_repetitive
+        return not window.has_pitch or self._logprob < _LOW_LOGPROB or self.is_loop
 
     @property
-    def is_repetitive(self) -> bool:
-        return self._compression > _REPETITIVE
+    def is_loop(self) -> bool:
+        """Whether it repeats itself for longer than anyone could have in that time."""
+        window = self._attempt.window
+        most = _MAX_TOKENS_PER_SECOND * (window.end - window.start) / SAMPLE_RATE
+        is_too_long = self.is_cut_short or len(self._ids) > most
+        return is_too_long and self._compression > _LOOP_COMPRESSION
 
     def read(self) -> tuple[list[Segment], int]:
         """Return the segments, and the sample up to which they cover the window.

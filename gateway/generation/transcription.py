@@ -189,7 +189,7 @@ class Transcription:
         attempt, window = part.attempt, part.attempt.window
         if answer.is_invented:
             return None
-        if answer.is_repetitive and attempt.temperature < 1:
+        if answer.is_loop and attempt.temperature < 1:
             warmer = min(round(attempt.temperature + _TEMPERATURE_STEP, 2), 1.0)
             return replace(attempt, temperature=warmer)
         if answer.is_cut_short and not attempt.has_times:

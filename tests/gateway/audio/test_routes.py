@@ -124,6 +124,9 @@ def test_a_window_that_repeats_itself_is_tried_again_warmer(api):
     api.engine.writes = lambda submit: [" Yes." * (1 if submit.sampling.temperature > 0.3 else 50)]
     assert send(api, CLIP).json()["text"] == "Yes."
     assert [submit.sampling.temperature for submit in api.engine.submits] == [0, 0.2, 0.4]
+    refrain = " We shall not be moved, we shall not be moved." * 8
+    api.engine.writes = lambda submit: [refrain if not submit.sampling.temperature else "Other"]
+    assert send(api, humming(29)).json()["text"] == refrain.strip()
 
 
 def test_silence_needs_no_worker_and_doubtful_words_are_dropped(api, stream):
