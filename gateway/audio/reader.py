@@ -3,6 +3,7 @@
 It is a process because decoders read untrusted files, and take seconds over a long one.
 """
 
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -136,7 +137,10 @@ def _answer(line: bytes) -> Any:
     except av.FFmpegError as error:
         answer = Refusal(f"it is damaged ({error.strerror})")
     except OSError as error:
-        answer = Refusal(str(error.strerror), is_files_fault=False)
+        if error.errno == errno.EINVAL:  # A seek to a place that cannot be.
+            answer = Refusal("it is damaged")
+        else:
+            answer = Refusal(str(error.strerror), is_files_fault=False)
     return msgspec.to_builtins(answer)
 
 

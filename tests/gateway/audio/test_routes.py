@@ -1,10 +1,11 @@
 """The routes for recordings, in front of an engine that writes what it is told."""
 
+import contextlib
 import importlib.util
 import json
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
-import httpx
 import pytest
 
 from corral.gateway.output.text import Decoder
@@ -184,19 +185,16 @@ def test_keys_quotas_and_prices_apply(api):
 
 def test_a_client_that_leaves_stops_its_windows_of_which_few_were_sent(api, stream):
     api.engine.is_paused = True
-    form = {
-        "files": {"file": file_of(humming(600))},
-        "data": {"model": "whisper", "stream": stream},
-    }
-    if stream:
-        with api.http.stream("POST", TRANSCRIBE, **form) as response:
-            wait_until(lambda: len(api.engine.submits) >= 16)
-            assert next(response.iter_lines()) == ": keep-alive"
-    else:
-        with pytest.raises(httpx.ReadTimeout):
-            api.http.post(TRANSCRIBE, **form, timeout=httpx.Timeout(60, read=3))
-    wait_until(lambda: api.engine.submits and api.load() == (0, 0))
-    assert len(api.engine.submits) <= 16
+    files, data = {"file": file_of(humming(600))}, {"model": "whisper", "stream": stream}
+    request = api.http.build_request("POST", TRANSCRIBE, files=files, data=data)
+    with contextlib.closing(HTTPConnection(request.url.host, request.url.port)) as connection:
+        connection.request("POST", TRANSCRIBE, request.read(), dict(request.headers))
+        wait_until(lambda: api.load()[0] >= 16)
+        if stream:
+            with connection.getresponse() as response:
+                assert response.readline() == b": keep-alive\n"
+    wait_until(lambda: api.load() == (0, 0))
+    assert len(api.engine.submits) == 16
     assert all(submit.id in api.engine.cancelled for submit in api.engine.submits)
 
 
