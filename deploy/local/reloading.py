@@ -143,6 +143,9 @@ class Reloader:
             declarer.publish(earlier)
             raise
         declarer.publish(policy)
+        has_standby = cluster.standby and not self._flags.get("no_standby")
+        on_demand = [plan for plan in plans if has_standby and not plan.scaling.min]
+        supervisor.standby.prepare_for(plan.launches[0] for plan in on_demand)
         self._cluster = cluster
         self._left_out = left_out
         self._retry_at = time.monotonic() + _RETRY_SECONDS if left_out else math.inf

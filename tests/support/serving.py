@@ -16,6 +16,10 @@ class Served(FleetApi):
         super().__init__(process.wait_for(r"ready at (\S+)/v1")[1], "m")
         self.process, self.path = process, path
 
+    def standbys(self):
+        family = psutil.Process(self.process.popen.pid).children()
+        return [each for each in family if "standby" in each.cmdline()]
+
     def file_errors(self):
         return self.http.get("/status").json()["file_errors"]
 
