@@ -11,7 +11,7 @@ from tests.webui.browsing import alerts, button, choose_files, send
 ATTACH = "Attach images or text files"
 
 
-def test_a_recording_is_attached_as_its_transcript_once_a_model_can_make_one(site, page):
+def test_a_recording_is_attached_as_its_transcript_once_a_model_can_make_one(site, page, tmp_path):
     recording = file_of(humming(2))
     choose_files(page, ATTACH, call_wav=recording)
     expect(alerts(page)).to_contain_text("call.wav is a recording, and no model that you may use")
@@ -20,11 +20,15 @@ def test_a_recording_is_attached_as_its_transcript_once_a_model_can_make_one(sit
     whisper = add_whisper(site, "whisper")
     site.model, site.engine = default
     try:
-        # The silent one is larger than any other attachment, or any JSON body, may be.
-        quiet = file_of(silence(1100))
-        choose_files(page, ATTACH, call_wav=recording, bad_mp3=b"Not a sound", quiet_wav=quiet)
-        expect(alerts(page)).to_contain_text("bad.mp3 cannot be transcribed: it is damaged")
+        # This is larger than any other attachment, or any JSON body, may be.
+        quiet = tmp_path / "quiet.wav"
+        quiet.write_bytes(file_of(silence(1100)))
+        with page.expect_file_chooser() as dialog:
+            button(page, ATTACH).click()
+        dialog.value.set_files(quiet)
         expect(alerts(page)).to_contain_text("No speech was found in quiet.wav.")
+        choose_files(page, ATTACH, call_wav=recording, bad_mp3=b"Not a sound")
+        expect(alerts(page)).to_contain_text("bad.mp3 cannot be transcribed: it is damaged")
         expect(button(page, "Remove call.wav")).to_be_visible()
         send(page, "Sum this up")
         assert '<file name="call.wav">\nHello there.\n</file>\nSum this up<' in last_prompt(site)
