@@ -9,8 +9,8 @@ from typing import Literal
 
 from corral.workers.engines.hub_kernels import block_hub_kernels
 
-Part = Literal["torch", "generation", "pooling"]
-"""What every worker with weights imports, or one half of the HF engine."""
+Part = Literal["torch", "generation", "pooling", "speech"]
+"""What every worker with weights imports, or one part of the HF engine."""
 
 # vLLM is not among them, because importing it may look at the GPUs, which are not yet chosen.
 _MODULES: dict[Part, tuple[str, ...]] = {
@@ -26,6 +26,10 @@ _MODULES: dict[Part, tuple[str, ...]] = {
     # One architecture brings what all of them share.
     "generation": ("corral.workers.engines.hf.engine", "transformers.models.llama.modeling_llama"),
     "pooling": ("corral.workers.engines.hf.pooling",),
+    "speech": (
+        "corral.workers.engines.hf.speech.engine",
+        "transformers.models.whisper.modeling_whisper",
+    ),
 }
 _CUDA_DRIVER = "libcuda.so.1"
 _CUDA_ERROR_NOT_INITIALIZED = 3

@@ -146,6 +146,8 @@ def _imports(launch: Launch, declaration: Declaration | None) -> Imports | None:
         part = "torch"
     elif declaration.description.profile.kind == "generation":
         part = "generation"
+    elif declaration.description.profile.kind == "transcription":
+        part = "speech"
     else:
         part = "pooling"
     return Imports(frozenset([part]), launch.settings.profile.trust_remote_code)
