@@ -192,6 +192,7 @@ class Limits:
     max_document_bytes: Annotated[int, Flag("Size of a document's file.", minimum=1)] = 2**26
     max_document_pages: Annotated[int, Flag("Pages of a PDF.", minimum=1)] = 2000
     max_document_seconds: Annotated[float, Flag("CPU time to read a document.", minimum=0)] = 60
+    max_audio_seconds: Annotated[int, Flag("Length of a recording.", minimum=1)] = 8 * 3600
     max_n: Annotated[int, Flag("Answers to one prompt.", minimum=1)] = 128
     max_top_logprobs: Annotated[int, Flag("Alternatives for one token.", minimum=0)] = 20
     max_reply_tokens: Annotated[

@@ -5,6 +5,7 @@ from collections import Counter
 
 from corral.gateway.accounts.billing import Accounts
 from corral.gateway.accounts.directory import Directory
+from corral.gateway.audio.recording import RecordingLoader
 from corral.gateway.constraints.pool import CompilerPool
 from corral.gateway.documents.loader import DocumentLoader
 from corral.gateway.fleet.fleet import Fleet
@@ -40,6 +41,7 @@ class Services:
         self.compilers = CompilerPool(settings.limits)
         self.images = ImageLoader(settings.images, settings.limits)
         self.documents = DocumentLoader(settings.limits)
+        self.recordings = RecordingLoader(settings.limits)
         self.providers = ProviderClient()
         self.threads = ThreadPools()
         self.job_threads = ThreadPools()
@@ -51,6 +53,7 @@ class Services:
         await self.compilers.aclose()
         await self.images.aclose()
         await self.documents.aclose()
+        await self.recordings.aclose()
         await self.providers.aclose()
         await self.accounts.aclose()
         await self.database.aclose()
