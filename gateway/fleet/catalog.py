@@ -94,6 +94,9 @@ class Revisions:
     def is_loading(self) -> bool:
         return bool(self._loading)
 
+    def is_settled(self, revision: str) -> bool:
+        return revision in self.models or revision in self.faults
+
     def keep_only(self, revisions: Collection[str]) -> None:
         """Start loading those of the revisions that are new, and free all others."""
         self.models = {key: model for key, model in self.models.items() if key in revisions}

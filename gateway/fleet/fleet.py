@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _POLL_SECONDS = 0.02
+_ARRIVAL_SECONDS = 10
 _NO_POLICY = Policy()
 
 
@@ -38,6 +39,7 @@ class Fleet:
         self.closed = False
         self.waiting = WaitingRequests()
         self._links_by_name: dict[str, list[Link]] = {}
+        self._arrivals_due = 0.0
         self._catalog = Catalog()
         self._offered: dict[str, ModelInfo] = {}
         self._controllers: dict[str, ControllerClient] = {}
@@ -122,6 +124,14 @@ class Fleet:
             with contextlib.suppress(Unavailable):
                 pools.append(self.pool(name))
         return pools
+
+    async def wait_for_arrivals(self, name: str) -> None:
+        """Wait for the models behind a name that have only just come, until they can be used."""
+        while time.monotonic() < self._arrivals_due:
+            paths = paths_from(self.policy.routes, name)
+            if not any(self._is_arriving(path[-1]) for path in paths):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     def has_settled(self, names: Collection[str]) -> bool:
         """Return whether these names are known, and no profile is still being loaded."""
@@ -210,6 +220,16 @@ class Fleet:
     def _controllers_with(self, revision: str) -> list[ControllerClient]:
         return [self._controllers[address] for address in self._catalog.controllers_with(revision)]
 
+    def _is_arriving(self, name: str) -> bool:
+        """Return whether a model lacks only its profile, or the first link to a ready worker."""
+        known = self.known.get(name)
+        if not known:
+            return False
+        states = {link.state for link in self._links_by_name.get(known.base or name, ())}
+        if "ready" in states:
+            return False
+        return "connecting" in states or not self._revisions.is_settled(known.revision)
+
     def _has_caught_up(self) -> bool:
         catalog = self._catalog
         return (
@@ -241,6 +261,7 @@ class Fleet:
 
     def _apply_snapshot(self, controller: str, snapshot: Snapshot) -> None:
         self._catalog.update(controller, snapshot)
+        self._arrivals_due = time.monotonic() + _ARRIVAL_SECONDS
         for worker in snapshot.workers:
             if link := self.links.get(worker.id):
                 link.worker = worker
@@ -279,6 +300,6 @@ class Fleet:
     def _usable(self, model: ModelInfo) -> ModelInfo:
         """Return a name's entry, or its earlier one until the new revision's profile is loaded."""
         revisions = self._revisions
-        is_settled = model.revision in revisions.models or model.revision in revisions.faults
+        is_settled = revisions.is_settled(model.revision)
         earlier = self.known.get(model.name, model)
         return earlier if not is_settled and earlier.revision in revisions.models else model

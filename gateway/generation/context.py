@@ -140,9 +140,12 @@ class RequestContext:
         self.model = (name or "")[:_MAX_NAME_LENGTH]
         return self.models.check(name)
 
-    def find_pool(self, name: str | None, opening: Opening = str, *, has_ids: bool = False) -> Pool:
+    async def find_pool(
+        self, name: str | None, opening: Opening = str, *, has_ids: bool = False
+    ) -> Pool:
         """Return the pool whose tokens a name has, which is the one that would be asked first."""
         name = self.check_name(name)
+        await self.services.fleet.wait_for_arrivals(name)
         model = self._note(self.models.candidates(name, opening)[0].name)
         if isinstance(model, Hosted):
             raise model.lacks("counting tokens")
@@ -160,6 +163,7 @@ class RequestContext:
         """
         if not self.choice:
             name = self.check_name(name)
+            await self.services.fleet.wait_for_arrivals(name)
             self.models.check_mixing(name, kind)
             self._choose(name, self.models.candidates(name, opening, own_only=needs_ids))
         assert self.choice

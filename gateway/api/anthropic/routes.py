@@ -70,6 +70,6 @@ async def create_message(body: MessagesRequest, context: Context) -> Response:
 @router.post("/v1/messages/count_tokens", tags=["Counting"])
 async def count_tokens(body: MessagesInput, context: Context) -> MessageTokens:
     """Count the tokens of the prompt that `/v1/messages` would build from this input."""
-    pool = context.find_pool(body.model, lambda: opening_of(body.messages))
+    pool = await context.find_pool(body.model, lambda: opening_of(body.messages))
     conversation, _ = await context.threads.run_unless_small(body.conversation)
     return MessageTokens(input_tokens=await chat_tokens(context, pool, conversation, count))

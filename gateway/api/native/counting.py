@@ -127,11 +127,11 @@ async def _pools_of(body: TokenlenRequest, context: RequestContext) -> list[Pool
     """Return each input's pool, and at least one. Behind a route, they may differ."""
     name = context.check_name(body.model)
     if name not in context.services.fleet.policy.routes or not body.inputs:
-        return [context.find_pool(name)] * max(len(body.inputs), 1)
+        return [await context.find_pool(name)] * max(len(body.inputs), 1)
     pools = []
     for given in body.inputs:
         opening = partial(opening_of, given.messages if isinstance(given, Chat) else given)
-        pools.append(context.find_pool(name, opening))
+        pools.append(await context.find_pool(name, opening))
         await asyncio.sleep(0)  # There may be ten thousand.
     return pools
 
@@ -140,7 +140,8 @@ async def _pools_of(body: TokenlenRequest, context: RequestContext) -> list[Pool
 async def token_check(body: TokenCheckRequest, context: Context) -> TokenCheckReply:
     """Count each prompt's tokens and say whether it fits in the context, as FastChat does."""
     pools = [
-        context.find_pool(item.model, partial(opening_of, item.prompt)) for item in body.prompts
+        await context.find_pool(item.model, partial(opening_of, item.prompt))
+        for item in body.prompts
     ]
 
     def check() -> list[TokenCheck]:

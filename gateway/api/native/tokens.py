@@ -58,7 +58,7 @@ class Detokenized(TypedDict):
 async def tokenize(body: TokenizeRequest, context: Context) -> Response:
     """Return the token ids of a raw prompt, or of the chat prompt that `messages` become."""
     given = body.messages or body.prompt or body.content or ""
-    pool = context.find_pool(body.model, lambda: opening_of(given))
+    pool = await context.find_pool(body.model, lambda: opening_of(given))
     tokenizer = pool.model.tokenizer
     if sum(each is not None for each in (body.prompt, body.content, body.messages)) != 1:
         raise InvalidRequest("Give exactly one of prompt, content and messages.", param="prompt")
@@ -103,7 +103,8 @@ def _packed(parts: Parts) -> "array[int]":
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
     """Return the text that the token ids spell."""
-    model = context.find_pool(body.model, has_ids=True).model
+    pool = await context.find_pool(body.model, has_ids=True)
+    model = pool.model
     decode = Decoder(model.tokenizer).decode
     return Detokenized(
         prompt=await context.threads.run(lambda: decode(model.check_ids(body.tokens, "tokens")))

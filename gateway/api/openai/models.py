@@ -105,7 +105,8 @@ async def get_model(model: str, context: Context) -> ModelCard:
     """Describe one model. Answer 503 if it takes no requests now."""
     listing = listing_of(context.models, context.check_name(model))
     if not (listing and listing.takes_requests):
-        raise context.find_pool(model).unavailable()
+        pool = await context.find_pool(model)
+        raise pool.unavailable()
     return _card(listing)
 
 

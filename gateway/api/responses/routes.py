@@ -89,7 +89,7 @@ async def input_tokens(body: ResponsesInput, context: Context, store: Store) -> 
     """Count the tokens of the prompt that `/v1/responses` would build from this input."""
     context.check_name(body.model)
     items = await body.items(context, store)
-    pool = context.find_pool(body.model, lambda: opening_of(items.values()))
+    pool = await context.find_pool(body.model, lambda: opening_of(items.values()))
     conversation = await body.conversation(context, pool, items)
     tokens = await chat_tokens(context, pool, conversation, count)
     return InputTokens(object="response.input_tokens", input_tokens=tokens)

@@ -1,6 +1,8 @@
 """Routes and their fallbacks."""
 
+import asyncio
 import logging
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -9,6 +11,7 @@ import pytest
 
 from corral.policy import Policy
 from corral.policy.routes import Route, Traits, draw
+from corral.protocol.controller_client import ControllerClient
 from harness.api import Api
 from harness.batches import batch_when, chat_body, lines_of, results_in, start_batch
 from harness.cluster import metric
@@ -16,6 +19,7 @@ from harness.processes import wait_until
 from tests.support import models
 from tests.support.dialogues import user
 from tests.support.providers import Refusal
+from tests.support.scripted import Stack
 
 SPLIT = {"to": {"smol": 50, "short": 50}}
 LONG = "word " * 100
@@ -229,3 +233,19 @@ def test_a_background_response_follows_a_route_and_pays_for_its_model(routed):
     wait_until(lambda: api.client.responses.retrieve(made.id).status == "completed")
     assert api.client.responses.retrieve(made.id).model == "v2" and not routed.mock.requests
     assert requests_to_v2() == before + 1
+
+
+def test_a_request_waits_for_the_profile_of_a_model_that_has_just_come(monkeypatch):
+    fetch, is_fetching = ControllerClient.profile, threading.Event()
+
+    async def fetch_slowly(client, revision):
+        is_fetching.set()
+        await asyncio.sleep(0.5)
+        return await fetch(client, revision)
+
+    monkeypatch.setattr(ControllerClient, "profile", fetch_slowly)
+    with Stack() as api, ThreadPoolExecutor() as pool:
+        api.add("new", models.profile(models.SMOL), wait=False)
+        assert is_fetching.wait(30)
+        counted = pool.submit(api.ok, "/tokenize", messages=[user("Hi")])
+        assert api.chat().usage.prompt_tokens == counted.result()["count"]
