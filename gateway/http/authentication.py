@@ -123,7 +123,7 @@ def _enter_by_proxy(context: RequestContext, key: Key | None, headers: Headers) 
             f"A proxy key needs a person, and the header {sign_in.header} {problem}."
         )
     groups = None
-    if sign_in.groups_header and sign_in.groups_header in headers:
+    if sign_in.groups_header:  # Proxies leave out a header that would be empty.
         listed = _header_text(headers, sign_in.groups_header).split(",")
         groups = tuple(name.strip() for name in listed if name.strip())
     context.caller = _refused(key=key.name, person=address)

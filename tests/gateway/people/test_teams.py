@@ -123,6 +123,15 @@ def test_a_proxy_gives_groups_only_in_the_header_that_the_file_names(api):
     assert key.http.get("/me").status_code == 403
 
 
+def test_a_proxy_that_leaves_out_the_groups_says_that_there_are_none(api):
+    teams = TEAMS | {"ops": {"members": ["group:ops"], "admin": True}}
+    api.apply(teams=teams, sign_in={"groups_header": "X-Forwarded-Groups"})
+    key = with_new_key(as_person(api, "oda", **{"x-forwarded-groups": "ops"}))
+    assert me(key)["admin"]
+    assert not me(as_person(api, "oda"))["admin"]
+    assert not me(key)["admin"]
+
+
 def test_a_key_of_the_file_has_its_teams_models_but_not_its_admin_rights(api):
     assert me(as_key(api, "of-staff"))["models"] == ["smol"]
     of_ops = me(as_key(api, "of-ops"))
