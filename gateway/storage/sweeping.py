@@ -38,6 +38,13 @@ def withdraw(connection: Connection, job_ids: Collection[str]) -> None:
         discard(connection, tables.background_responses, job_id)
 
 
+def expire_all(connection: Connection, owner: str) -> None:
+    """End an owner's jobs, and have their files, batches and responses expire now."""
+    connection.execute(delete(jobs).where(jobs.c.owner == owner))
+    for table in (*_WITH_PARTS, tables.responses):
+        connection.execute(table.update().where(table.c.owner == owner).values(expires=0))
+
+
 def remove_parts(connection: Connection, thing_id: str) -> bool:
     """Remove the last parts of a thing. Return whether it had any."""
     for table in _PARTS:

@@ -13,6 +13,7 @@ from corral.gateway.api.people import chat_store
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.storage.sweeping import expire_all
 from corral.policy.people import normal_address
 
 router = new_router("People")
@@ -90,7 +91,7 @@ async def revoke_key(key_id: str, context: Context) -> Deleted:
 async def revoke_person(address: str, context: Context, erase: bool = False) -> Deleted:
     """For admins: end a person's sessions, revoke their keys, and forget their groups.
 
-    With `erase`, their chats are deleted for good too.
+    With `erase`, their chats, files, jobs and stored responses are deleted too.
     """
     if not context.caller.is_admin:
         raise RouteForbidden("Only an admin may revoke a person's sessions and keys.")
@@ -100,6 +101,7 @@ async def revoke_person(address: str, context: Context, erase: bool = False) -> 
     await context.database.write(credentials.revoke_all, person)
     await context.services.directory.people.catch_up()
     if erase:
+        await context.database.write(expire_all, PERSON + person)
         await context.database.write(chat_store.delete_all_chats, PERSON + person)
         await context.services.database.wipe_log()
     return Deleted(id=person, deleted=True)

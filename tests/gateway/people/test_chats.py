@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.batches import batch_when, chat_body, lines_of, start_batch
 from harness.processes import wait_until
 from tests.support.dialogues import user
 from tests.support.lasting import sql
@@ -171,6 +172,22 @@ def test_an_admin_erases_a_persons_chats_only_by_asking_for_it(api):
     api.http.delete("/people/leaver@example.com?erase=true").raise_for_status()
     assert (ids(leaver), ids(other)) == ([], ["c"])
     assert b"Farewell" not in stored_bytes(api)
+
+
+def test_the_next_holder_of_an_erased_address_finds_no_file_job_or_response(api):
+    leaver, other = (with_new_key(as_person(api, name)) for name in ("mover", "stayer"))
+    lines = lines_of([chat_body("smol", max_tokens=2)])
+    kept = batch_when(other.client, start_batch(other.client, lines))
+    batch_when(leaver.client, start_batch(leaver.client, lines))
+    responses = [leaver.ok("/v1/responses", input="Hi", background=each) for each in (False, True)]
+    start_batch(leaver.client, lines_of([chat_body("smol", max_tokens=2)] * 1000))
+
+    api.http.delete("/people/mover@example.com?erase=true").raise_for_status()
+    heir = as_person(api, "mover").http
+    assert [heir.get(path).json()["data"] for path in ("/v1/files", "/v1/batches")] == [[], []]
+    assert [heir.get(f"/v1/responses/{each['id']}").status_code for each in responses] == [404, 404]
+    assert sql(api.database, "SELECT id FROM jobs") == []
+    assert other.client.files.content(kept.output_file_id).text
 
 
 @pytest.mark.full
