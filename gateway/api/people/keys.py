@@ -1,5 +1,6 @@
 """People make, list and revoke their own keys. Admins see and revoke everyone's."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from typing_extensions import TypedDict
@@ -20,14 +21,15 @@ router = new_router("People")
 
 
 class NewKey(Body):
-    # A key that silently lacked such a limit would be wider than its maker thinks.
-    refused = dict.fromkeys(
-        ("models", "requests", "tokens", "budget", "max_budget", "duration", "person"), ()
-    )
-
     name: str
     expires: str | None = None
     """A duration such as `30d`, a date, or an ISO time."""
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        # If a limit were ignored, the key would be wider than its maker thinks.
+        for name in self.model_extra or {}:
+            raise invalid_field(name, "is not supported. A key takes only name and expires.")
+        return iter(())
 
 
 class KeyBody(TypedDict):

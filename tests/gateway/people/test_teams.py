@@ -196,7 +196,8 @@ def test_bad_and_too_many_keys_are_refused(api):
     assert "letters, digits" in refusal(name="=1+1\x1b")
     assert "has passed" in refusal(name="a", expires="2001-01-01")
     assert "duration such as" in refusal(name="a", expires="soon")
-    assert "models is not supported" in refusal(name="a", models=["smol"])
+    for field in ("models", "team", "admin", "expires_in"):
+        assert f"{field} is not supported" in refusal(name="a", **{field: "any"})
     for name in "abc":
         with_new_key(fay, name)
     assert "You have a key named a" in refusal(name="a")
