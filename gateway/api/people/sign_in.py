@@ -55,7 +55,6 @@ async def sign_in(request: Request, context: Context, next: str = "") -> Respons
     if next and not _OWN_PATH.fullmatch(next):
         raise invalid_field("next", f"should be a path on this site; it was {quote(next)}.")
     provider, site = _provider(request, context), _site(request, context)
-    # Or the provider would sign the last person in again, without a question.
     asks_again = _SIGNED_OUT_COOKIE in request.cookies
     try:
         url, attempt = await provider.begin(f"{site}/auth/callback", asks_again=asks_again)
@@ -79,7 +78,9 @@ async def callback(
             raise SignInFailed(f"The provider did not sign you in. It said {quote(error)}.")
         secret = await _begin_session(context, provider, f"{site}/auth/callback", code, kept)
     except CorralError as failure:
-        return _page(context.fail(failure))
+        refusal = _page(context.fail(failure))
+        _ask_next_time(refusal, site)
+        return refusal
     reply = RedirectResponse(kept.destination, 303)
     seconds = context.services.directory.policy.sign_in.session_seconds
     _set_cookie(reply, site, SESSION_COOKIE, secret, seconds)
@@ -101,7 +102,7 @@ async def sign_out(request: Request, context: Context) -> Response:
     except CorralError as error:
         reply = error_reply(context.fail(error), request.url.path, request.headers)
     _set_cookie(reply, site, SESSION_COOKIE, "", 0)
-    _set_cookie(reply, site, _SIGNED_OUT_COOKIE, "1", 366 * 86400)
+    _ask_next_time(reply, site)
     return reply
 
 
@@ -115,9 +116,8 @@ async def _begin_session(
     address, names = await provider.finish(redirect_uri, code, Attempt(*kept.attempt))
     groups = Groups(names, time.time())
     if directory.people.groups_of(address).time:
-        directory.people.note_groups(
-            address, groups
-        )  # Their keys follow, even if they are refused.
+        # Their keys follow the new groups, even if this sign-in is refused.
+        directory.people.note_groups(address, groups)
     context.caller = directory.admit(address, names)
     expires = time.time() + directory.policy.sign_in.session_seconds
     session, secret = Credential.new("session", address, "", expires)
@@ -158,6 +158,11 @@ def _read_attempt(request: Request, state: str) -> _Kept:
             "This sign-in is too old, or did not begin in this browser and at this address. "
             "Sign in again."
         ) from None
+
+
+def _ask_next_time(reply: Response, site: str) -> None:
+    """Have the provider ask who is there. It would sign in the last account without a question."""
+    _set_cookie(reply, site, _SIGNED_OUT_COOKIE, "1", 366 * 86400)
 
 
 def _set_cookie(reply: Response, site: str, name: str, value: str, seconds: int) -> None:

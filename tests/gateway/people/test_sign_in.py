@@ -77,6 +77,15 @@ def test_whoever_is_not_believed_or_in_no_team_gets_no_session(api, claims, caus
     assert not sql(api.database, "SELECT * FROM people WHERE address LIKE 'eve%'")
 
 
+def test_whoever_was_refused_can_choose_another_account(api):
+    api.provider.add("at-home", email="fay@example.org")
+    api.provider.add("fay")
+    browser, refusal = sign_in(api.url, "at-home")
+    assert refusal.status_code == 403
+    sign_in(api.url, "fay", browser)
+    assert browser.get("/me").json().get("person") == "fay@example.com"
+
+
 def test_a_callback_works_once_and_only_in_the_browser_that_began_it(api):
     api.provider.add("bob")
     _, reply = sign_in(api.url, "bob")
