@@ -75,6 +75,13 @@ class AllowedModels:
             return self.candidates(name, opening)
         return [Candidate(path[-1], grant) for path in paths if (grant := self._grant(path))]
 
+    def grants_in_use(self) -> list[Grant]:
+        """Return the caller's first grant, and each further one that pays for some model."""
+        routes, grants = self.fleet.policy.routes, self.caller.grants
+        paths = (path for name in self.fleet.all_names for path in paths_from(routes, name))
+        paying = {*grants[:1], *map(self._grant, paths)}
+        return [grant for grant in grants if grant in paying]
+
     def check(self, name: str | None) -> str:
         """Return the name, or the only one if none is given. Refuse one that is not allowed."""
         name = self._only_name() if name is None else name

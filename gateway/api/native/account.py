@@ -88,7 +88,7 @@ async def me(
 
 async def _limits(context: RequestContext) -> list[Limit]:
     balances = []
-    for grant in context.caller.grants:
+    for grant in context.models.grants_in_use():
         for allowance in grant.allowances:
             balances += (await context.services.accounts.of(allowance).check()).balances
     return [
@@ -114,7 +114,9 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
     """
     first, last = _day(since, "since"), _day(until, "until")
     services = context.services
-    groups = _groups(by or "key,model")
+    # Two people's keys may have one name, which a key of the file may have too.
+    default = "person,key,model" if services.directory.policy.teams else "key,model"
+    groups = _groups(by or default)
     if first and last and first > last:
         raise invalid_field("since", f"is {first}, which is after until, {last}.")
     if services.database.exists:

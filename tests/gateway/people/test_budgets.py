@@ -11,7 +11,7 @@ from corral.quotas import parse_quotas
 from harness.processes import run, wait_until
 from tests.support import models
 from tests.support.lasting import as_key
-from tests.support.people import PRICES, as_person, team_gateway, with_new_key
+from tests.support.people import ADMIN_KEY, PRICES, as_person, team_gateway, with_new_key
 
 # One token of prompt at 1,000 for a million, and four of answer at 2,000.
 COST = 0.009
@@ -125,6 +125,27 @@ def test_the_first_team_that_has_the_model_pays(api):
     ask(person), ask(person, "free")
     rows = usage(person, "team,model")
     assert [(row["team"], row["model"]) for row in rows] == [("one", "free"), ("two", "smol")]
+
+
+def test_a_person_is_shown_no_limit_of_a_team_that_never_pays_for_them(api):
+    def shown(**first):
+        members = {"members": ["both@example.org"]}
+        teams = {"one": members | first, "two": members | {"budget": "5/day"}}
+        api.apply(teams=teams, prices=PRICES)
+        return list(left(as_person(api, "both@example.org")))
+
+    assert shown() == shown(models=["smol", "free"]) == []
+    assert shown(models=["free"]) == [("team", "budget")]
+
+
+def test_usage_keeps_peoples_keys_of_one_name_apart(api):
+    name, *people = new_team(api)
+    for person in people:
+        ask(with_new_key(person, name)).raise_for_status()
+    printed = run("usage", "--json", "--url", api.url, "--api-key", ADMIN_KEY).stdout
+    rows = json.loads(printed)["rows"]
+    counts = {row["person"]: row["requests"] for row in rows if row["key"] == name}
+    assert counts == {f"a@{name}.example": 1, f"b@{name}.example": 1}
 
 
 def test_keys_of_the_file_have_budgets_and_count_towards_their_team(api):
