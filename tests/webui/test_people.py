@@ -382,6 +382,16 @@ def test_chats_that_were_never_opened_here_are_found_exported_and_deleted(team, 
     expect(page.locator(".trash")).to_be_hidden()
 
 
+def test_a_programs_own_fields_neither_break_the_page_nor_delete_the_chat(team, visit):
+    theirs = {"files": {"count": 1}, "others": ["Ibises?"], "error": {"code": 7}}
+    chat = {"deleted": True, "messages": [user("Herons?") | theirs, assistant("Grey.") | theirs]}
+    team.chats.put("/chats/a", json=chat).raise_for_status()
+    page = device(team, visit)
+    expect(turns(page)).to_contain_text(["Herons?", "Grey."])
+    send(page, "Storks?")
+    wait_until(lambda: questions_on_server(team) == [["Herons?", "Storks?"]])
+
+
 @pytest.mark.full
 def test_a_long_list_is_drawn_a_part_at_a_time(team, visit):
     chats = [

@@ -7,6 +7,25 @@ import { files } from "./storage.js";
 
 export const hasText = (message) => Boolean(message.content || message.reasoning_content);
 
+const isText = (value) => typeof value === "string";
+const isListOf = (isItem) => (value) => Array.isArray(value) && value.every(isItem);
+const hasKnownShape = ([name, value]) => !Object.hasOwn(SHAPES, name) || SHAPES[name](value);
+const isMessage = (message) => isText(message?.content) && Object.entries(message).every(hasKnownShape);
+
+const SHAPES = {
+  role: isText,
+  reasoning_content: isText,
+  model: isText,
+  figures: isText,
+  error: isText,
+  files: isListOf((file) => [file?.id, file?.name, file?.kind].every(isText)),
+  others: isListOf((tail) => isListOf(isMessage)(tail) && tail.length > 0),
+  position: Number.isInteger,
+};
+
+/** Return a message without the fields that another program uses for something else. */
+export const withKnownShapes = (message) => Object.fromEntries(Object.entries(message ?? {}).filter(hasKnownShape));
+
 /** Return every version of the messages from `at` on, in their order. */
 function versions(messages, at) {
   const { others = [], position = 0 } = messages[at];

@@ -1,6 +1,6 @@
 // What this tab knows of a signed-in person's chats on the server, and the calls that change them.
 // It is held in memory only. Each chat has a summary, and is fetched whole when it is needed.
-import { fromContent, inAllVersions } from "./messages.js";
+import { fromContent, inAllVersions, withKnownShapes } from "./messages.js";
 import { person } from "./person.js";
 import { call } from "./server.js";
 import { files } from "./storage.js";
@@ -63,11 +63,14 @@ async function opened(chat) {
   for (const message of Array.isArray(chat.messages) ? chat.messages : []) {
     const content = message?.content ?? "";
     const isReadable = typeof content === "string" || Array.isArray(content);
-    messages.push({ role: "user", ...message, ...(await fromContent(isReadable ? content : String(content))) });
+    const read = await fromContent(isReadable ? content : String(content));
+    messages.push({ role: "user", ...withKnownShapes(message), ...read });
   }
   const title = typeof chat.title === "string" ? chat.title : undefined;
   const updated = typeof chat.updated === "number" ? chat.updated : (summaries.get(chat.id)?.updated ?? 0);
-  return { version: 1, ...chat, title, updated, messages };
+  // Any other value would pass for a time long ago, and the chat would go for good.
+  const deleted = typeof chat.deleted === "number" && chat.deleted > 0 ? chat.deleted : undefined;
+  return { version: 1, ...chat, title, updated, deleted, messages };
 }
 
 /** Fetch a chat, and return a copy of it, or nothing if the server has none. */
