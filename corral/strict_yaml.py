@@ -218,6 +218,8 @@ def _syntax_error(error: yaml.YAMLError, text: str) -> YamlError:
     if "\t" in lines[line - 1]:
         return YamlError(line, "not valid YAML: it has a tab. Indent with spaces.")
     problem = f"not valid YAML: {getattr(error, 'problem', 'a stray character')}."
+    if getattr(error, "context", None) == "while scanning an alias":
+        problem += " Put quotes around a value that begins with *."
     for number in range(line, 0, -1):
         if "\N{NBSP}" in lines[number - 1]:
             problem += f" Line {number} has a no-break space; type a plain one."

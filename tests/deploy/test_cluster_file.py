@@ -94,6 +94,7 @@ def apps_of(tmp_path):
             "line 3: issuer should begin with https://",
         ),
         (MODEL + "\tcpus: 1\n", "line 3: not valid YAML"),
+        (MODEL + "teams: {all: {members: [*@example.com]}}", "line 3: .* Put quotes around"),
         (MODEL + "    lora: {a/b: ./x}\n", "two models named a/b"),
         (MODEL + "    name: one, two\n", r"write several as \[one, two\]"),
         (MODEL + "    lora: [./x]\n", "line 3: lora should be a valid dictionary"),
