@@ -15,7 +15,6 @@ from tests.support import installs, models
 from tests.support.scripted import Stack
 from tests.support.tiers import repeats
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Triton reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 if sys.platform != "linux":  # Only Linux has Triton, and only there is `gcc` sure to be GNU's.

@@ -80,7 +80,6 @@ def _options(
 
 def main() -> NoReturn:
     """Run the command line, and print a `CorralError` as a message with exit code 2."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # At the default threshold of 700, garbage collection takes a tenth of torch's import time.
     gc.set_threshold(20_000)

@@ -5,6 +5,8 @@ import json
 import re
 import socket
 import stat
+import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -308,3 +310,9 @@ def test_a_servers_own_name_lets_no_page_of_another_port_in():
     policy.check(Headers({"host": host, "origin": f"http://{host}"}))
     with pytest.raises(OriginForbidden):
         policy.check(Headers({"host": host, "origin": "http://localhost"}))
+
+
+def test_any_process_that_imports_corral_sends_no_telemetry_to_the_hub():
+    code = "import corral.deploy, huggingface_hub.constants as c; print(c.HF_HUB_DISABLE_TELEMETRY)"
+    printed = subprocess.check_output([sys.executable, "-c", code], env={}, text=True)
+    assert printed == "True\n"

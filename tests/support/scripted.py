@@ -136,6 +136,9 @@ class ScriptedEngine:
 class Stack(Api):
     """Runs on a thread of its own, so that tests can use ordinary clients."""
 
+    # Alembic has global state, so two gateways of one process must not migrate at once.
+    _starting = threading.Lock()
+
     def __init__(self, settings=None):
         private, public = listen(), listen()
         super().__init__(public.url)
@@ -155,10 +158,11 @@ class Stack(Api):
         self._thread.start()
 
     async def _serve(self, private, public, settings):
-        async with (
-            running_controller(private, ControllerSettings()),
-            running_gateway(public, [self.controller], settings, self._stop) as self._fleet,
-        ):
+        async with contextlib.AsyncExitStack() as running:
+            await running.enter_async_context(running_controller(private, ControllerSettings()))
+            gateway = running_gateway(public, [self.controller], settings, self._stop)
+            with self._starting:
+                self._fleet = await running.enter_async_context(gateway)
             await self._stop.wait()
 
     def apply(self, **sections):
