@@ -69,6 +69,8 @@ def _advice(fault: Fault) -> str:
         return _instead_of(key, list(_section_at(fault.location[:-1]).model_fields))
     if (key, fault.value) == ("replicas", "0"):
         return "To load on demand, write {min: 0, max: 1}."
+    if key == "members" and isinstance(fault.value, dict):
+        return 'Write a group as "group:NAME", with no space.'
     return ""
 
 

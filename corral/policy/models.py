@@ -1,8 +1,9 @@
 """What gateways need to know of a cluster file's models: their prices, and their providers."""
 
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from corral.policy.fields import Secret, Section, Text, Url
 from corral.quotas import NANO
@@ -26,10 +27,16 @@ class Price(Section):
         return round(per_million * (NANO // 10**6))
 
 
+def _base_url(url: str) -> str:
+    if urlsplit(url).path.rstrip("/").endswith(("/chat/completions", "/embeddings")):
+        raise ValueError("should end before /chat/completions or /embeddings")
+    return url
+
+
 class Provider(Section):
     """An OpenAI-compatible API, and one of its models."""
 
-    url: Url
+    url: Annotated[Url, AfterValidator(_base_url)]
     """What comes before `/chat/completions`."""
     model: Text
     key: Secret | None = None

@@ -107,6 +107,13 @@ def apps_of(tmp_path):
         (MODEL + "port: 1\n", "Did you mean port under gateway?"),
         (MODEL + "    name: [a, m]\n  - {model: c/d, name: [b, m]}\n", "only for copies"),
         ("", "needs models"),
+        (MODEL + "teams: {a: {members: [*@example.com]}}\n", "line 3: .* put it in quotes"),
+        (MODEL + "teams: {a: {members: [a@example.com], models: [*]}}\n", "put it in quotes"),
+        (MODEL + "teams: {a: {members: [group: ml]}}\n", '"group:NAME", with no space'),
+        (
+            MODEL + "  - {name: p, provider: {url: https://h/v1/chat/completions, model: m}}\n",
+            "line 3: url should end before /chat/completions",
+        ),
         (MODEL + "gateway: {host: 0.0.0.0, keys:k.yaml}\n", "line 3: keys needs a space after"),
         (MODEL + "gateway: {api_key:hunter2}\n", "line 3: api_key needs a space after"),
         (MODEL + "gateway:\n  api_key:hunter2\n", "line 3: gateway should be a mapping"),
