@@ -1,6 +1,7 @@
 """Reads a stream of server-sent events in OpenAI's style."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 
@@ -10,7 +11,8 @@ class EventReader:
     It splits bytes, not text, because `splitlines` also breaks at U+2028 and the like.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, decode: Callable[[bytearray], Any] = json.loads) -> None:
+        self._decode = decode
         self._pending = bytearray()
         self.done = False
 
@@ -22,4 +24,4 @@ class EventReader:
         *lines, self._pending = self._pending.split(b"\n")
         payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
         self.done |= b"[DONE]" in payloads
-        return [json.loads(payload) for payload in payloads if payload != b"[DONE]"]
+        return [self._decode(payload) for payload in payloads if payload and payload != b"[DONE]"]

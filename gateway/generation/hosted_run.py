@@ -72,7 +72,8 @@ class ProviderRun:
         estimate = request.prompt_bytes // BYTES_IN_A_TOKEN
         self.output = ProviderStream(request.n, request.format.tool_use, estimate)
         self._context = context
-        self._events = EventReader()
+        # Unlike Python's, this decoder refuses half a character, which no reply could hold.
+        self._events = EventReader(json.decode)
         self._call: ProviderCall
         self._fault: CorralError | None = None
 
@@ -146,12 +147,12 @@ class ProviderRun:
 
     async def _finish(self) -> None:
         """End the answers, unless the stream was cut or one of them breaks a schema."""
-        reasons, request = self.output.finish_reasons, self.request
-        if "content_filter" in reasons:
+        request = self.request
+        if self.output.is_filtered:
             raise InvalidOutput(
                 f"The content filter of {self.model.name}'s provider cut the answer."
             )
-        if "error" in reasons or not all(reasons):
+        if not self.output.is_finished:
             raise self._call.failure("ended its stream before the answer was whole")
         endings = self.output.end()
         for last, whole in endings:

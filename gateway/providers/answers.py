@@ -1,5 +1,6 @@
 """Reads a provider's chunks into deltas, in the order and form that workers' answers have."""
 
+import re
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,12 @@ from corral.gateway.providers.signatures import with_signature
 BYTES_IN_A_TOKEN = 4
 """For the estimate of a usage that the provider has not told."""
 
+# The finish reasons of an answer that may be passed on. Any other means that it was broken off.
+_ENDED = {"stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence"}
+_AT_LIMIT = {"length", "max_tokens", "model_length"}
+# Gemini gives its own names, alone or after `content_filter:`.
+_FILTERED = re.compile(r"content_filter|safety|recitation|blocklist|prohibited_content|spii")
+
 
 class _Function(Struct):
     name: str | None = None
@@ -26,7 +33,7 @@ class _Function(Struct):
 class _CallPart(Struct):
     index: int | None = None
     id: str | None = None
-    function: _Function = msgspec.field(default_factory=_Function)
+    function: _Function | None = None
     extra_content: dict[str, dict[str, Any]] | None = None
 
 
@@ -83,11 +90,20 @@ class _AnswerReader:
         self._index = index
         tools = use.tools.values() if use else ()
         self._names = {alias: tool.name for tool in tools for alias in tool.names}
+        self._is_parallel = not use or use.parallel
         self._texts: list[str] = []
         self._calls: list[_Call] = []
         self._late = Delta(index)
-        self.finish_reason = ""
+        self._finish_reason = ""
         self._stop_string: str | None = None
+
+    @property
+    def is_filtered(self) -> bool:
+        return bool(_FILTERED.search(self._finish_reason))
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finish_reason in _ENDED or self._finish_reason in _AT_LIMIT
 
     def feed(self, choice: _Choice) -> Delta:
         part, delta = choice.delta or choice.message or _Part(), Delta(self._index)
@@ -100,17 +116,20 @@ class _AnswerReader:
             self._add(piece)
         if self._calls and self._calls[0].name and self._calls[0].arguments:
             delta.calls += self._unsent(self._calls[0])
-        self.finish_reason = choice.finish_reason or self.finish_reason
+        if choice.finish_reason:
+            self._finish_reason = choice.finish_reason.lower()
         if isinstance(choice.stop_reason, str):
             self._stop_string = choice.stop_reason
         return delta
 
     def end(self) -> Delta:
         """Return the rest of the answer, with its finish."""
-        is_cut = self.finish_reason == "length"
+        is_cut = self._finish_reason in _AT_LIMIT
+        if not self._is_parallel:
+            del self._calls[1:]  # Not every provider heeds `parallel_tool_calls`.
         delta = Delta(self._index, late=self._late or None, stop_string=self._stop_string)
         for call in self._calls:
-            if not (call.arguments or is_cut):
+            if not ("".join(call.arguments).strip() or is_cut):
                 call.arguments.append("{}")
             if call.name or not is_cut:
                 delta.calls += self._unsent(call)
@@ -128,18 +147,18 @@ class _AnswerReader:
         return Delta(self._index, "".join(self._texts), calls=calls)
 
     def _add(self, piece: _CallPart) -> None:
-        call = self._call_of(piece)
-        call.name = call.name or piece.function.name or ""
-        if piece.function.arguments:
-            call.arguments.append(piece.function.arguments)
+        function = piece.function or _Function()
+        call = self._call_of(piece, function)
+        call.name = call.name or function.name or ""
+        if function.arguments:
+            call.arguments.append(function.arguments)
         if signature := (piece.extra_content or {}).get("google", {}).get("thought_signature"):
             call.signature = str(signature)
 
-    def _call_of(self, piece: _CallPart) -> _Call:
+    def _call_of(self, piece: _CallPart, function: _Function) -> _Call:
         """Return the call that a piece goes on with, or begins. Some providers number none."""
         last = next((each for each in reversed(self._calls) if each.index == piece.index), None)
-        has_new_id = last and piece.id and last.given_id and piece.id != last.given_id
-        if not last or has_new_id or (piece.function.name and last.name and _is_whole(last)):
+        if not last or _begins_another(last, piece, function):
             last = _Call(piece.index, piece.id)
             self._calls.append(last)
         return last
@@ -158,6 +177,20 @@ class _AnswerReader:
             call.id = with_signature(call.id, call.signature) if call.signature else call.id
         arguments, call.sent = "".join(call.arguments[call.sent :]), len(call.arguments)
         return [ToolCall(call.id, call.name, arguments)]
+
+
+def _begins_another(last: _Call, piece: _CallPart, function: _Function) -> bool:
+    """Return whether a piece with the last call's index belongs to a new call."""
+    if piece.id and last.given_id and piece.id != last.given_id:
+        return True
+    if not (function.name and last.name):
+        return False
+    # Some repeat the name in every piece, even in an empty last one.
+    is_numbered = piece.id or piece.index is not None
+    opens_arguments = (function.arguments or "").lstrip().startswith("{")
+    if is_numbered and function.name == last.name and not opens_arguments:
+        return False
+    return _is_whole(last)
 
 
 def _is_whole(call: _Call) -> bool:
@@ -186,9 +219,14 @@ class ProviderStream:
         self._is_estimate = True
 
     @property
-    def finish_reasons(self) -> list[str]:
-        """The provider's own for each answer, or "" for one that has none yet."""
-        return [reader.finish_reason for reader in self._readers]
+    def is_filtered(self) -> bool:
+        """Whether the provider's content filter has stopped an answer."""
+        return any(reader.is_filtered for reader in self._readers)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the provider has ended each answer in the usual way."""
+        return all(reader.is_finished for reader in self._readers)
 
     def feed(self, data: Any) -> None:
         """Read a chunk or a whole completion, or raise `ValueError` if it is neither."""
@@ -223,8 +261,8 @@ class ProviderStream:
 
     def _estimate(self, part: _Part) -> None:
         texts = [part.content, part.refusal, part.reasoning_content or part.reasoning]
-        texts += [call.function.arguments for call in part.tool_calls or ()]
-        self._bytes += sum(len(text.encode(errors="replace")) for text in texts if text)
+        texts += [call.function.arguments for call in part.tool_calls or () if call.function]
+        self._bytes += sum(len(text.encode()) for text in texts if text)
         if self._is_estimate:
             self.usage.completion_tokens = -(-self._bytes // BYTES_IN_A_TOKEN)
 

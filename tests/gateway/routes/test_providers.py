@@ -76,6 +76,7 @@ def test_reasoning_text_and_calls_come_back_in_every_dialect(api, stream):
     reply = [
         {"choices": [], "prompt_filter_results": []},  # Azure's first chunk.
         b": OPENROUTER PROCESSING\n\n",
+        b"data: \n\n",
         *(
             chunk(reasoning="Let me "),
             chunk(reasoning_content="see."),
@@ -191,6 +192,27 @@ def test_a_broken_or_unknown_call_is_never_passed_off_as_whole(api):
     assert "which it was not offered" in ask(api, tools=TOOLS).text
 
 
+def cities_called(api, pieces, **fields):
+    api.mock.will([*pieces, chunk("tool_calls"), DONE])
+    (choice,) = completion(api, False, tools=TOOLS, **fields).choices
+    assert choice.finish_reason == "tool_calls"
+    return [json.loads(each.function.arguments).get("city") for each in choice.message.tool_calls]
+
+
+def test_a_repeated_name_begins_a_call_only_with_new_arguments(api):
+    repeated = [call(each, "weather", id="c") for each in ('{"city":', '"A"}', "")]
+    assert cities_called(api, [*repeated, chunk(tool_calls=[{"function": None, "index": 0}])]) == [
+        "A"
+    ]
+    assert cities_called(api, [call('{"city":"A"}', "weather")] * 2) == ["A", "A"]
+    assert cities_called(api, [call(" ", "weather")]) == [None]
+
+
+def test_only_one_call_comes_back_if_only_one_may(api):
+    both = [call('{"city":"A"}', "weather"), call('{"city":"B"}', "weather", 1)]
+    assert cities_called(api, both, parallel_tool_calls=False) == ["A"]
+
+
 def test_geminis_calls_keep_their_signatures_and_its_thoughts_are_counted(api):
     signed = {"google": {"thought_signature": "c2ln+/=="}}
     calls = [call('{"city":"A"}', "weather", None, id="", extra_content=signed)]
@@ -255,6 +277,8 @@ def test_a_field_that_a_model_refuses_is_renamed_or_named_as_ignored(api):
         (Refusal(200, b"not json"), 502, "no chat completion"),
         ([chunk(role="assistant"), {"error": {"code": 429, "message": "Busy"}}], 429, "Busy"),
         ([CUT], 502, "broke off"),
+        ([chunk(content="\ud83d")], 502, "no chat completion"),
+        ([{"error": {"message": "\ud83d"}}], 502, "no chat completion"),
     ],
 )
 def test_its_errors_come_back_in_the_callers_dialect(
@@ -299,6 +323,22 @@ def test_a_cut_stream_is_an_error_and_never_a_whole_answer(api, stream, ending):
         message(api, stream)
     with pytest.raises((openai.APIError, RuntimeError)):
         response(api, stream)
+
+
+@pytest.mark.parametrize(
+    ("reason", "outcome"),
+    [
+        ("STOP", '"stop"'),
+        ("MAX_TOKENS", '"length"'),
+        ("SAFETY", "invalid_output"),
+        ("content_filter: RECITATION", "invalid_output"),
+        ("function_call_filter: MALFORMED_FUNCTION_CALL", "provider_failed"),
+        ("abort", "provider_failed"),
+    ],
+)
+def test_an_answer_is_whole_only_if_its_finish_reason_says_so(api, reason, outcome):
+    api.mock.will(saying("Half of", finish=reason))
+    assert outcome in ask(api).text
 
 
 def test_a_provider_that_is_away_or_silent_is_passed_over(api):
