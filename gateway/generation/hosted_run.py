@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import json
 
 from corral.client.sse import EventReader
-from corral.errors import ContextLengthExceeded, CorralError, InvalidOutput, InvalidRequest
+from corral.errors import CorralError, InvalidOutput, InvalidRequest
 from corral.gateway.accounts.quotas import Demand
 from corral.gateway.fleet.dispatch import Flush
 from corral.gateway.fleet.hosted import Hosted
@@ -129,21 +129,21 @@ class ProviderRun:
         context, body, provider = self._context, self.request.body, self.model.entry.provider
         renamed = context.services.providers.takes_completion_tokens
         if (provider.url, provider.model) in renamed:
-            bodies.mend(body, "max_completion_tokens")
+            bodies.rename_max_tokens(body)
         while True:
             encoded = await context.threads.run_unless_small(lambda: json.encode(body))
             try:
-                return await self._call.send("/chat/completions", encoded)
+                await self._call.send("/chat/completions", encoded)
+                break
             except InvalidRequest as refusal:
-                if isinstance(refusal, ContextLengthExceeded):
-                    raise
-                changed = bodies.mend(body, str(refusal))
+                changed = bodies.mend(body, refusal)
                 if not changed:
                     raise
-            if changed == "max_tokens":
-                renamed.add((provider.url, provider.model))
             if changed == "reasoning_effort":
                 context.ignore([self.request.effort_param])
+        # Only now, because a refusal may merely quote that name from a client's request.
+        if "max_completion_tokens" in body:
+            renamed.add((provider.url, provider.model))
 
     async def _finish(self) -> None:
         """End the answers, unless the stream was cut or one of them breaks a schema."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from corral.errors import ContextLengthExceeded, InvalidRequest
 from corral.gateway.constraints.calls import ToolUse
 from corral.gateway.constraints.parts import Schema
 from corral.gateway.prompt.conversation import (
@@ -125,14 +126,28 @@ def reasoning_effort(thinking: Thinking) -> str | None:
     return next((effort for most, effort in _EFFORTS_BY_BUDGET if thinking.budget <= most), "high")
 
 
-def mend(body: Json, refusal: str) -> str | None:
+def rename_max_tokens(body: Json) -> None:
+    if "max_tokens" in body:
+        body["max_completion_tokens"] = body.pop("max_tokens")
+
+
+def mend(body: Json, error: InvalidRequest) -> str | None:
     """Change what a provider has refused, if the request means the same without it.
 
-    Return the field that was changed, or None. No field is changed twice.
+    Return the field that was changed, or None. No field is changed twice in the same way.
     """
+    refusal = str(error)
+    if isinstance(error, ContextLengthExceeded) or "_tokens is too large" in refusal:
+        # The provider's own limit is the lower one, unless the prompt alone is too long.
+        limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
+        return limit if body.pop(limit, None) else None
     if "max_tokens" in body and "max_completion_tokens" in refusal:
-        body["max_completion_tokens"] = body.pop("max_tokens")
+        rename_max_tokens(body)
         return "max_tokens"
+    # The gateway passes on only one call in any case.
+    if "parallel_tool_calls" in body and "parallel_tool_calls" in refusal:
+        del body["parallel_tool_calls"]
+        return "parallel_tool_calls"
     if "reasoning_effort" in body and ("reasoning" in refusal or "think" in refusal):
         del body["reasoning_effort"]
         return "reasoning_effort"

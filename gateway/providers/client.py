@@ -176,7 +176,11 @@ def _explanation(reply: Any) -> tuple[str, str]:
     error = reply.get("error", reply) if isinstance(reply, dict) else {}
     if not isinstance(error, dict):
         return "", str(error)
-    return f"{error.get('code')} {error.get('type')}", str(error.get("message") or "")
+    message = str(error.get("message") or "")
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):  # Where OpenRouter has the cause.
+        message += f": {metadata['raw']}"
+    return f"{error.get('code')} {error.get('type')}", message
 
 
 def _seconds_in(retry_after: str | None) -> int | None:

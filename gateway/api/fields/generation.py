@@ -32,7 +32,8 @@ Budget = Annotated[
     Int, Field(ge=-1, description="Absent, -1 or beyond the context means the rest of the context.")
 ]
 
-_AT_PROVIDERS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
+_AT_PROVIDERS = {"temperature", "top_p", "seed"}
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
 # Each has its values that change nothing.
 _NOT_AT_PROVIDERS: Refused = {
     "top_k": (-1, 0),
@@ -189,7 +190,9 @@ class GenerationFields(ConstraintFields):
                 raise model.lacks(name, name)
         stop = list(filter(None, self.stop_strings()))
         limits.check("max_stop_strings", "stop", len(stop), "strings")
-        given = self.model_dump(include=_AT_PROVIDERS, exclude_none=True)
+        # Many clients always send penalties of 0, and Gemini refuses even those.
+        penalties = {name for name in _PENALTIES if getattr(self, name)}
+        given = self.model_dump(include=_AT_PROVIDERS | penalties, exclude_none=True)
         return given | {"stop": stop} if stop else given
 
 

@@ -128,6 +128,7 @@ def test_the_provider_gets_its_own_key_and_only_what_was_asked_for(api):
     ]
     headers = {"x-api-key": "both", "cookie": "a=b", "x-forwarded-email": "a@example.com"}
     body = {"model": "hosted", "messages": history, "temperature": 0, "stop": "x", "user": "ann"}
+    body["frequency_penalty"] = 0
     api.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status()
     (sent,), (headers,) = api.mock.requests, api.mock.headers
     assert headers["authorization"] == f"Bearer {KEY}"
@@ -249,6 +250,34 @@ def test_a_field_that_a_model_refuses_is_renamed_or_named_as_ignored(api):
     assert reply.is_success and reply.headers["x-corral-ignored"] == "reasoning_effort"
     ask(api, max_tokens=8)
     assert [each.get("max_completion_tokens") for each in api.mock.requests] == [None, 7, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("field", "words"),
+    [
+        ("parallel_tool_calls", "Unsupported parameter: 'parallel_tool_calls'"),
+        ("max_tokens", "max_tokens is too large: 32000"),
+        ("max_tokens", "The maximum context length is 8192, and you requested 32009"),
+    ],
+)
+def test_a_refused_limit_that_holds_anyway_is_left_out(api, field, words):
+    api.mock.will(Refusal(400, {"error": {"message": words}}))
+    assert ask(api, tools=TOOLS, parallel_tool_calls=False, max_tokens=32000).is_success
+    refused, taken = api.mock.requests
+    assert refused.keys() - taken.keys() == {field}
+
+
+def test_a_refusal_that_quotes_a_request_changes_no_other(api):
+    api.mock.will(*[Refusal(400, {"error": {"message": "Bad name: max_completion_tokens"}})] * 2)
+    assert ask(api, max_tokens=7).status_code == 400
+    assert ask(api, max_tokens=8).is_success and api.mock.requests[-1]["max_tokens"] == 8
+
+
+def test_the_cause_that_openrouter_wraps_is_read(api):
+    error = {"message": "Provider returned error", "metadata": {"raw": "prompt is too long"}}
+    api.mock.will(Refusal(400, {"error": error}))
+    error = ask(api).json()["error"]
+    assert error["code"] == "context_length_exceeded" and "is too long" in error["message"]
 
 
 @pytest.mark.parametrize("path", DIALECTS)
