@@ -177,7 +177,7 @@ class WorkerFailed(CorralError):
 
 
 class ProviderFailed(WorkerFailed):
-    """A provider could not be reached, or did not give a whole answer."""
+    """A provider did not give a whole answer."""
 
     code = "provider_failed"
 
@@ -188,6 +188,13 @@ class Unavailable(CorralError):
     status = 503
     code = "model_unavailable"
     retry_after = 2
+
+
+class ProviderUnreachable(Unavailable):
+    """No connection to a provider could be made. The request is not the cause, so a job waits."""
+
+    status = ProviderFailed.status
+    code = ProviderFailed.code
 
 
 class ModelReplaced(Unavailable):

@@ -267,8 +267,7 @@ class RequestContext:
             self.provider_call.close()
 
     def _choose(self, asked: str, candidates: list[Candidate]) -> None:
-        # A job has time, and may have a million lines that a provider would charge for.
-        self.choice = ModelChoice(asked, candidates, waits_if_full=self.is_job)
+        self.choice = ModelChoice(asked, candidates, is_job=self.is_job)
         self._ignored_by_all = dict(self.ignored)
 
     def _note(self, name: str) -> Pool | Hosted:

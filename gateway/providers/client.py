@@ -21,6 +21,7 @@ from corral.errors import (
     InvalidRequest,
     Overloaded,
     ProviderFailed,
+    ProviderUnreachable,
     SetupError,
     Unavailable,
 )
@@ -83,7 +84,7 @@ class ProviderCall:
 
     async def send(self, path: str, body: bytes) -> None:
         """Post a body, and return when the reply begins. Raise if that is a refusal."""
-        with self._explaining_failures("could not be reached"):
+        with self._explaining_failures("did not answer"):
             try:
                 response = await self._post(path, body)
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientConnectionResetError):
@@ -164,6 +165,10 @@ class ProviderCall:
         except aiohttp.SocketTimeoutError:
             seconds = self._provider.timeout
             raise self.failure(f"was silent for {seconds:g} seconds, its timeout") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise ProviderUnreachable(
+                f"The provider of {self._name} could not be reached ({type(error).__name__})."
+            ) from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             # Only the type, because a library's message may hold the request's headers.
             raise self.failure(f"{problem} ({type(error).__name__})") from None

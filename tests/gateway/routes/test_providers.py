@@ -380,6 +380,18 @@ def test_a_provider_that_is_away_or_silent_is_passed_over(api):
     assert ask(api, model="prod").json()["model"] == "v2"
 
 
+@pytest.mark.parametrize("first", ["hosted", "short"])
+def test_a_batch_waits_for_a_provider_that_is_away(api, first):
+    prod = {"to": first, "fallback": ["hosted"]}
+    away = {"provider": {"url": f"http://127.0.0.1:{free_port()}/v1", "model": "m"}}
+    api.route(hosted={"hosted": away}, prod=prod)
+    too_long = {"model": "prod", "messages": [user("word " * 100)]}
+    batch = start_batch(api.client, lines_of([too_long]))
+    wait_until(lambda: "could not be reached" in api.http.get(f"/v1/batches/{batch.id}").text)
+    api.route(prod=prod)
+    assert batch_when(api.client, batch).request_counts.completed == 1
+
+
 def test_a_client_that_leaves_ends_the_call_and_pays_an_estimate(api):
     api.mock.will([chunk(content="x" * 400), HANG])
     before = spent(api)
