@@ -57,6 +57,7 @@ async def embed(
     try:
         vectors, tokens = await context.threads.for_size(len(content)).run_unless_small(read)
     except ValueError as error:
+        context.bill.waive()
         raise call.failure(f"sent what cannot be used: {error}") from None
     context.provider_has_begun = True
     usage.prompt_tokens = tokens or usage.prompt_tokens

@@ -268,15 +268,16 @@ class ProviderStream:
 
     def _take_usage(self, given: _Usage) -> None:
         usage, self._is_estimate = self.usage, False
-        usage.prompt_tokens = prompt = _count(given.prompt_tokens)
-        written = _count(given.completion_tokens)
+        usage.prompt_tokens = prompt = token_count(given.prompt_tokens)
+        written = token_count(given.completion_tokens)
         # Gemini charges for thoughts, and has them only in the total.
-        usage.completion_tokens = max(written, _count(given.total_tokens) - prompt)
+        usage.completion_tokens = max(written, token_count(given.total_tokens) - prompt)
         cached = (given.prompt_tokens_details or {}).get("cached_tokens")
-        usage.cached_tokens = min(_count(cached), prompt)
+        usage.cached_tokens = min(token_count(cached), prompt)
         reasoning = (given.completion_tokens_details or {}).get("reasoning_tokens")
-        usage.reasoning_tokens = _count(reasoning) or usage.completion_tokens - written
+        usage.reasoning_tokens = token_count(reasoning) or usage.completion_tokens - written
 
 
-def _count(value: object) -> int:
+def token_count(value: object) -> int:
+    """Return a provider's figure as one that can be charged and stored."""
     return min(max(value, 0), 2**31) if isinstance(value, int) else 0

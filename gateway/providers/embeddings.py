@@ -1,19 +1,22 @@
 """Reads a provider's embeddings."""
 
 import base64
+import math
 from array import array
 
 from msgspec import Struct, json
 
+from corral.gateway.providers.answers import token_count
+
 
 class _Embedding(Struct):
     embedding: list[float] | str
-    index: int = 0
-    """Gemini leaves out a zero."""
+    index: int | None = None
+    """Gemini leaves out a zero, and others all."""
 
 
 class _Usage(Struct):
-    prompt_tokens: int = 0
+    prompt_tokens: int | None = None
 
 
 class _Reply(Struct):
@@ -29,8 +32,10 @@ def read_embeddings(
     Some providers drop an input, or pay no heed to `dimensions`.
     """
     reply = json.decode(content, type=_Reply)
-    ordered = sorted(reply.data, key=lambda each: each.index)
-    if [each.index for each in ordered] != list(range(count)):
+    ordered = sorted(reply.data, key=lambda each: each.index or 0)
+    places = [each.index or 0 for each in ordered]
+    is_unnumbered = all(each.index is None for each in ordered)
+    if len(ordered) != count or not (is_unnumbered or places == list(range(count))):
         raise ValueError(f"not one vector for each of the {count} inputs")
     vectors = []
     for each in ordered:
@@ -38,4 +43,6 @@ def read_embeddings(
         vectors.append(array("f", base64.b64decode(given) if isinstance(given, str) else given))
     if any(len(vector) != (dimensions or len(vectors[0])) for vector in vectors):
         raise ValueError("vectors of another size than was asked for")
-    return vectors, max(reply.usage.prompt_tokens, 0) if reply.usage else 0
+    if not all(vector and math.isfinite(sum(vector)) for vector in vectors):
+        raise ValueError("a vector that is empty or not finite")
+    return vectors, token_count(reply.usage and reply.usage.prompt_tokens)

@@ -453,6 +453,22 @@ def test_embeddings_come_back_in_order_or_not_at_all(api):
     assert "vectors differ" in api.refusal("/v1/embeddings", model="prod", input="a")["message"]
 
 
+def test_embeddings_cost_only_what_can_be_used_and_stored(api):
+    def tokens():
+        rows = api.http.get("/usage?by=model").json()["rows"]
+        return sum(row["prompt_tokens"] for row in rows if row["model"] == "vectors")
+
+    before = tokens()
+    for vector in ([], [1e39]):
+        api.mock.will(Refusal(200, {"data": [{"embedding": vector}]}))
+        api.refusal("/v1/embeddings", 502, model="vectors", input="a")
+    unnumbered = [{"embedding": [1]}, {"embedding": [2], "index": None}]
+    api.mock.will(Refusal(200, {"data": unnumbered, "usage": {"prompt_tokens": 2**80}}))
+    made = api.client.embeddings.create(model="vectors", input=["a", "b"])
+    assert [each.embedding for each in made.data] == [[1], [2]]
+    wait_until(lambda: tokens() == before + 2**31)
+
+
 def test_it_is_marked_as_external_and_enters_the_arena_only_if_its_entry_says_so(api):
     cards = {card["id"]: card for card in api.http.get("/v1/models").json()["data"]}
     assert [name for name in cards if cards[name]["external"]] == ["hosted", "vectors"]
