@@ -1,6 +1,7 @@
 """The state of one request, from its arrival to its end."""
 
 import logging
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
@@ -154,10 +155,16 @@ class RequestContext:
         return model
 
     async def model_to_run(
-        self, name: str | None, kind: Kind, opening: Opening = str, *, needs_ids: bool = False
+        self,
+        name: str | None,
+        kind: Kind,
+        opening: Opening | None = None,
+        *,
+        needs_ids: bool = False,
     ) -> Pool | Hosted:
         """Return the model that is to answer now. A route is resolved at the first call.
 
+        Without an `opening`, the request is part of no conversation, and is drawn by itself.
         A spent quota is refused here if the request is large. A small one is quicker to prepare
         than the quota is to ask twice.
         """
@@ -165,6 +172,7 @@ class RequestContext:
             name = self.check_name(name)
             await self.services.fleet.wait_for_arrivals(name)
             self.models.check_mixing(name, kind)
+            opening = opening or secrets.token_hex
             self._choose(name, self.models.candidates(name, opening, own_only=needs_ids))
         assert self.choice
         model = self._note(self.choice.current.name)
@@ -174,7 +182,12 @@ class RequestContext:
         return model
 
     async def pool_to_run(
-        self, name: str | None, kind: Kind, opening: Opening = str, *, what: str = "this route"
+        self,
+        name: str | None,
+        kind: Kind,
+        opening: Opening | None = None,
+        *,
+        what: str = "this route",
     ) -> Pool:
         """Like `model_to_run`, for `what` no provider can do."""
         model = await self.model_to_run(name, kind, opening, needs_ids=True)

@@ -110,6 +110,15 @@ def test_a_conversation_stays_with_one_model_in_every_dialect_and_count(routed):
     assert seen == {"smol", "short"}
 
 
+def test_one_callers_embeddings_are_shared_out(routed):
+    copy = routed.mock.entry("text-embedding-3")
+    routed.route(hosted={"hosted": copy}, prod={"to": {"hosted": 1, "vectors": 1}})
+    routed.mock.will(*[Refusal(200, {"data": [{"embedding": [1]}]})] * 30)
+    api = client(routed)
+    seen = {api.ok("/v1/embeddings", input=f"Text {n}")["model"] for n in range(30)}
+    assert seen == {"hosted", "vectors"}
+
+
 def test_token_ids_go_only_where_they_mean_the_same(routed):
     routed.route(prod=SPLIT)
     api = client(routed)
