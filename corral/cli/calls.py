@@ -27,8 +27,10 @@ def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:
 
 
 def default_model(client: GatewayClient) -> str:
-    """Return the model to use when the user names none."""
-    for model in call(client, "/status")["models"]:
-        if takes_requests(model) and model["kind"] == "generation":
+    """Return the model to use when the user names none. It is external only if all are."""
+    models = [each for each in call(client, "/status")["models"] if each["kind"] == "generation"]
+    own = [model for model in models if not model.get("external")]
+    for model in own or models:
+        if takes_requests(model):
             return str(model["id"])
     raise SetupError(f"{client.url} has no ready model. `corral status` shows its workers.")

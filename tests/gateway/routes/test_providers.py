@@ -12,9 +12,12 @@ import anthropic
 import openai
 import pytest
 
+from corral.cli.calls import client_for, default_model
+from corral.errors import SetupError
 from harness.api import Api
 from harness.batches import batch_when, chat_body, lines_of, results_in, start_batch
 from harness.processes import free_port, wait_until
+from tests.support import models
 from tests.support.dialogues import user
 from tests.support.people import as_person
 from tests.support.providers import CUT, DONE, HANG, KEY, Refusal, call, chunk, saying, usage
@@ -487,3 +490,17 @@ def test_it_is_marked_as_external_and_enters_the_arena_only_if_its_entry_says_so
     assert not is_drawn()
     api.route(hosted={"hosted": api.mock.entry() | {"arena": True}})
     assert is_drawn()
+
+
+def test_a_command_takes_no_provider_in_place_of_a_model_that_is_down(stack):
+    hosted = {"hosted": {"provider": {"url": "http://127.0.0.1:1/v1", "model": "m"}}}
+    stack.apply(hosted=hosted)
+    client = client_for(stack.url, None)
+    assert default_model(client) == "hosted"
+    engine = stack.add("own", models.profile(models.SMOL))
+    stack.apply(hosted=hosted, routes={"prod": {"to": "own", "fallback": ["hosted"]}})
+    assert default_model(client) == "own"
+    engine.stop()
+    wait_until(lambda: not stack.workers())
+    with pytest.raises(SetupError, match="has no ready model"):
+        default_model(client)
