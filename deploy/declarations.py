@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -131,6 +131,8 @@ class Declarer:
         self.policy = Policy()
         """The latest that was given to `publish`."""
         self._in_force = Policy()
+        self._coming: Collection[str] = ()
+        """The names of the models that are being loaded for it."""
         self._policy_text, self._policy_time = "", 0.0
         self._controller = controller
         self._id = f"d-{secrets.token_hex(4)}"
@@ -138,9 +140,9 @@ class Declarer:
         self._to_forget: set[str] = set()
         self._checked_workers: set[str] = set()
 
-    def publish(self, policy: Policy) -> None:
-        """Have gateways apply this policy. A route waits for the models that are new to it."""
-        self.policy = policy
+    def publish(self, policy: Policy, coming: Collection[str] = ()) -> None:
+        """Have gateways apply this policy. A name waits for the models that are new to it."""
+        self.policy, self._coming = policy, coming
         self._advance_policy()
 
     def forget(self, names: Iterable[str]) -> None:
@@ -202,7 +204,9 @@ class Declarer:
         workers, models = self._snapshot.workers, self._snapshot.models
         ready = {name for each in workers if each.state == "ready" for name in each.names}
         answering = {each.name for each in models if each.on_demand or each.base in ready}
-        self._in_force = self.policy.as_far_as_ready(self._in_force, ready | answering)
+        self._in_force = self.policy.as_far_as_ready(
+            self._in_force, ready | answering, self._coming
+        )
         text = self._in_force.model_dump_json(exclude_defaults=True)
         if text != self._policy_text:
             self._policy_text, self._policy_time = text, time.time()

@@ -53,7 +53,8 @@ class ClusterModels:
     async def configure(self, config: dict[str, Any]) -> None:
         """Publish the config's policy, and read its models. If one fails, none of them changes."""
         # A Ray that an earlier release deployed has no policy.
-        self._declarer.publish(Policy.model_validate_json(config.get("policy", "{}")))
+        policy = Policy.model_validate_json(config.get("policy", "{}"))
+        self._declarer.publish(policy, coming=config["names"])
         async with self._reading:
             self._config, self.errors = config, []
             results = await asyncio.gather(*map(self._read, config["declared"]))

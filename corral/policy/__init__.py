@@ -5,11 +5,14 @@ secret, only the names of variables.
 """
 
 from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 from corral.policy.fields import Section
 from corral.policy.models import HostedEntry, Price
 from corral.policy.people import SignIn, Team, TeamName
 from corral.policy.routes import Route, Traits, mixing_fault, paths_from
+
+T = TypeVar("T")
 
 
 class Policy(Section):
@@ -32,23 +35,24 @@ class Policy(Section):
     def with_people_of(self, other: "Policy") -> "Policy":
         return self.model_copy(update={"sign_in": other.sign_in, "teams": other.teams})
 
-    def as_far_as_ready(self, earlier: "Policy", ready: Collection[str]) -> "Policy":
-        """Return this policy, but with a route as it was until its new models are ready."""
+    def as_far_as_ready(
+        self, earlier: "Policy", ready: Collection[str], coming: Collection[str] = ()
+    ) -> "Policy":
+        """Return this policy, but with each name as it was until its new models are ready.
 
-        def models_of(policy: Policy, route: str) -> set[str]:
-            return {path[-1] for path in paths_from(policy.routes, route, with_fallbacks=False)}
-
-        waiting = {}
-        for name in self.routes.keys() & earlier.routes.keys():
-            new = models_of(self, name) - models_of(earlier, name)
-            if any(model not in ready and model not in self.hosted for model in new):
-                waiting[name] = earlier.routes[name]
+        `coming` has the names of the file's own models, which may have been routes' or providers'.
+        """
+        in_use = {*earlier.routes, *earlier.hosted, *ready} & {*self.routes, *coming}
+        usable = {*ready, *self.hosted}
+        waiting = {name for name in in_use if not self._new_models(name, earlier) <= usable}
         if not waiting:
             return self
+        # Whatever a waiting name has led through stays too.
+        changed = {*self.routes, *usable} - waiting
         policy = self.model_copy()
-        policy.routes = self.routes | waiting
+        policy.routes = _without(earlier.routes, changed) | _without(self.routes, waiting)
+        policy.hosted = _without(earlier.hosted, changed) | self.hosted
         policy.prices = earlier.prices | self.prices
-        policy.hosted = earlier.hosted | self.hosted
         return policy
 
     def mixing_faults(self, local: Mapping[str, Traits]) -> dict[str, str]:
@@ -62,3 +66,15 @@ class Policy(Section):
             if fault := mixing_fault(route, (traits[name] for name in names if name in traits)):
                 faults[route] = fault
         return faults
+
+    def _new_models(self, name: str, earlier: "Policy") -> set[str]:
+        """Return the models that a name leads to, but for those that it led to as a route."""
+        known = earlier._members(name) if name in earlier.routes else set()
+        return self._members(name) - known
+
+    def _members(self, name: str) -> set[str]:
+        return {path[-1] for path in paths_from(self.routes, name, with_fallbacks=False)}
+
+
+def _without(entries: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+    return {name: entry for name, entry in entries.items() if name not in names}

@@ -136,7 +136,8 @@ class Reloader:
         # A retry applies the last good file again, and must not undo a later one's teams.
         policy = cluster.policy.with_people_of(earlier)
         # Models that are on their way out keep their prices.
-        declarer.publish(policy.model_copy(update={"prices": earlier.prices | policy.prices}))
+        interim = policy.model_copy(update={"prices": earlier.prices | policy.prices})
+        declarer.publish(interim, coming={name for plan in plans for name in plan.names})
         try:
             await supervisor.apply(plans, limit, may_fail)
         except BaseException:

@@ -53,6 +53,23 @@ def test_a_route_stays_as_it_was_until_its_new_model_is_ready():
     assert later.as_far_as_ready(waiting, {"v2"}) is later
 
 
+@pytest.mark.parametrize("after", ["route", "model"])
+@pytest.mark.parametrize("before", ["route", "provider", "model"])
+def test_a_name_answers_as_before_until_what_it_becomes_is_ready(before, after):
+    hosted = {"provider": {"url": "https://api.example.com/v1", "model": "m"}}
+    earlier = {
+        "route": Policy(routes={"prod": Route(to="inner"), "inner": Route(to="v1")}),
+        "provider": Policy(hosted={"prod": hosted}),
+        "model": Policy(),
+    }[before]
+    ready = {"prod" if before == "model" else "v1"}
+    new = "v2" if after == "route" else "prod"
+    later = Policy(routes={"prod": Route(to="v2")} if after == "route" else {})
+    waiting = later.as_far_as_ready(earlier, ready, [new])
+    assert waiting == later.as_far_as_ready(waiting, ready, [new]) == earlier
+    assert later.as_far_as_ready(waiting, {*ready, new}, [new]) is later
+
+
 def test_a_route_mixes_neither_kinds_nor_embedders_whose_vectors_differ():
     models = [("a", "embedding", "1"), ("copy", "embedding", "1"), ("b", "embedding", "2")]
     traits = {each[0]: Traits(*each) for each in [*models, ("chat", "generation", "3")]}
