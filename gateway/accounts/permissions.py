@@ -124,7 +124,8 @@ class AllowedModels:
         names = [
             name for name in names if name not in self.fleet.names or not self.fleet.fault(name)
         ] or names
-        if len(names) != 1:
+        # A provider's model may be the only one just because the others are not read yet.
+        if len(names) != 1 or names[0] in self.fleet.policy.hosted:
             raise InvalidRequest(f"model is required. {_served(names)}", param="model")
         return names[0]
 

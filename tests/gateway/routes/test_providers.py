@@ -492,6 +492,12 @@ def test_it_is_marked_as_external_and_enters_the_arena_only_if_its_entry_says_so
     assert is_drawn()
 
 
+def test_a_request_without_a_model_goes_to_no_provider(routed):
+    routed.route(teams={"remote": {"members": ["ann@example.com"], "models": ["hosted"]}})
+    reply = ask(as_person(routed, "ann"), model=None)
+    assert "model is required" in reply.text and not routed.mock.requests
+
+
 def test_a_command_takes_no_provider_in_place_of_a_model_that_is_down(stack):
     hosted = {"hosted": {"provider": {"url": "http://127.0.0.1:1/v1", "model": "m"}}}
     stack.apply(hosted=hosted)
