@@ -22,7 +22,6 @@ _MERGE, _NULL = f"{_STANDARD_TAG}merge", f"{_STANDARD_TAG}null"
 _KEY = re.compile(r"[\w./-]{1,32}")
 # What is left of 1.800, or of 128,009 between brackets.
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}\.\d00|0\d\d")
-_BARE_STAR = re.compile(r"[\s\[,]\*(?!\w)")
 _NUMBER = re.compile(r"-?[\d.]{1,20}")
 
 
@@ -218,8 +217,6 @@ def _syntax_error(error: yaml.YAMLError, text: str) -> YamlError:
     line = min(mark.line + 1, len(lines)) if mark else 1
     if "\t" in lines[line - 1]:
         return YamlError(line, "not valid YAML: it has a tab. Indent with spaces.")
-    if _BARE_STAR.search(lines[line - 1]):
-        return YamlError(line, "a value begins with *, so put it in quotes.")
     problem = f"not valid YAML: {getattr(error, 'problem', 'a stray character')}."
     if getattr(error, "context", None) == "while scanning an alias":
         problem += " Put quotes around a value that begins with *."

@@ -33,7 +33,9 @@ _NAMED_SECTIONS: dict[object, type[BaseModel]] = {"teams": Team, "routes": Route
 def read_cluster_file(path: Path) -> ClusterFile:
     """Read and check a cluster file. An error names the line that is wrong."""
     try:
-        document = YamlDocument(decode(path.read_bytes()), free_form=["engine_args"])
+        text = decode(path.read_bytes())
+        # To refuse a team whose last member was removed would leave them their access.
+        document = YamlDocument(text, free_form=["engine_args"], may_be_empty=["members"])
         cluster = document.validate(ClusterFile, advice=_advice, is_secret=_is_secret)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error

@@ -106,6 +106,12 @@ def seize(connection: Connection, job_id: str) -> Job | None:
     return row and _job(row)
 
 
+def seize_all(connection: Connection, owner: str) -> None:
+    """Make all of an owner's jobs overdue, so that they end with the results that they have."""
+    for job_id in connection.scalars(select(jobs.c.id).where(jobs.c.owner == owner)).all():
+        seize(connection, job_id)
+
+
 def set_models(connection: Connection, job: Job, models: list[str]) -> None:
     """Say which models a job needs, now that it has read its file."""
     changed = update(jobs).where(jobs.c.id == job.id)

@@ -108,8 +108,7 @@ def apps_of(tmp_path):
         (MODEL + "port: 1\n", "Did you mean port under gateway?"),
         (MODEL + "    name: [a, m]\n  - {model: c/d, name: [b, m]}\n", "only for copies"),
         ("", "needs models"),
-        (MODEL + "teams: {a: {members: [*@example.com]}}\n", "line 3: .* put it in quotes"),
-        (MODEL + "teams: {a: {members: [a@example.com], models: [*]}}\n", "put it in quotes"),
+        (MODEL + "teams: {a: {members: [a@example.com], models: [*]}}\n", "Put quotes around"),
         (MODEL + "teams: {a: {members: [group: ml]}}\n", '"group:NAME", with no space'),
         (
             MODEL + "  - {name: p, provider: {url: https://h/v1/chat/completions, model: m}}\n",
@@ -256,3 +255,9 @@ def test_the_ui_on_ray_is_told_who_may_reach_it(apps_of):
     apps = apps_of(f"{MODEL}ui: true\ngateway: {{no_auth: true, allowed_host: llm.example}}\n")
     for app in apps[1:3]:
         assert {"--no-auth", "--allowed-host=llm.example"} <= set(app["args"]["flags"])
+
+
+def test_a_team_whose_last_member_is_removed_has_none(tmp_path):
+    path = tmp_path / "fleet.yaml"
+    path.write_text(MODEL + "teams:\n  ops:\n    members:\n    admin: true\n")
+    assert read_cluster_file(path).teams["ops"].members == []

@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from sqlalchemy import Connection, exists, select
 from typing_extensions import TypedDict
 
-from corral.errors import RouteForbidden, quote
+from corral.errors import NotFound, RouteForbidden, quote
 from corral.gateway.accounts import credentials
 from corral.gateway.accounts.credentials import Credential
 from corral.gateway.accounts.keys import NAME, format_time, parse_expiry
 from corral.gateway.accounts.teams import PERSON
+from corral.gateway.api.fields.jobs import Runner
 from corral.gateway.api.people import chat_store
 from corral.gateway.generation.context import RequestContext
 from corral.gateway.http.bodies import Body, invalid_field
 from corral.gateway.http.routing import Context, new_router
+from corral.gateway.jobs.leases import seize_all
+from corral.gateway.storage import tables
 from corral.gateway.storage.sweeping import expire_all
 from corral.policy.people import normal_address
 
@@ -90,8 +94,10 @@ async def revoke_key(key_id: str, context: Context) -> Deleted:
 
 
 @router.delete("/people/{address:path}")
-async def revoke_person(address: str, context: Context, erase: bool = False) -> Deleted:
-    """For admins: end a person's sessions, revoke their keys, and forget their groups.
+async def revoke_person(
+    address: str, context: Context, runner: Runner, erase: bool = False
+) -> Deleted:
+    """For admins: end a person's sessions and jobs, revoke their keys, and forget their groups.
 
     With `erase`, their chats, files, jobs and stored responses are deleted too.
     """
@@ -100,13 +106,25 @@ async def revoke_person(address: str, context: Context, erase: bool = False) -> 
     person = normal_address(address)
     if not person:
         raise invalid_field("address", f"should be an e-mail address; it was {quote(address)}.")
+    if not await context.database.read(_is_known, person):
+        raise NotFound(f"Nobody has used Corral as {person}.", param="address")
     await context.database.write(credentials.revoke_all, person)
+    await context.database.write(seize_all, PERSON + person)
+    runner.note_cancelled()
     await context.services.directory.people.catch_up()
     if erase:
         await context.database.write(expire_all, PERSON + person)
         await context.database.write(chat_store.delete_all_chats, PERSON + person)
         await context.services.database.wipe_log()
     return Deleted(id=person, deleted=True)
+
+
+def _is_known(connection: Connection, address: str) -> bool:
+    """Return whether anything is stored for a person. One whom a proxy names may have no row."""
+    owned = (table for table in tables.metadata.sorted_tables if "owner" in table.c)
+    traces = [table.c.owner == PERSON + address for table in owned]
+    traces.append(tables.people.c.address == address)
+    return any(connection.scalar(select(exists().where(trace))) for trace in traces)
 
 
 def _whose(context: RequestContext) -> str | None:

@@ -174,6 +174,16 @@ def test_an_admin_erases_a_persons_chats_only_by_asking_for_it(api):
     assert b"Farewell" not in stored_bytes(api)
 
 
+def test_a_revoked_persons_batch_ends_and_a_mistyped_address_is_refused(api):
+    leaver = as_person(api, "batcher")
+    lines = lines_of([chat_body("smol", max_tokens=2)] * 5000)
+    started = start_batch(with_new_key(leaver).client, lines)
+    assert api.http.delete("/people/bacther@example.com").status_code == 404
+    api.http.delete("/people/batcher@example.com").raise_for_status()
+    ended = batch_when(with_new_key(leaver).client, started)
+    assert ended.status == "expired" and ended.request_counts.completed < 5000
+
+
 def test_the_next_holder_of_an_erased_address_finds_no_file_job_or_response(api):
     leaver, other = (with_new_key(as_person(api, name)) for name in ("mover", "stayer"))
     lines = lines_of([chat_body("smol", max_tokens=2)])
