@@ -6,6 +6,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from corral.errors import InvalidRequest
+from corral.model.gguf.names import default_name
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -107,7 +108,7 @@ class EngineSettings:
 
     engine: Annotated[
         Literal["auto", "hf", "vllm", "remote", "synthetic"],
-        Flag("auto is vllm if it is installed and has a GPU, else hf."),
+        Flag("auto is vllm if it is installed and has a GPU, else hf. For GGUF it is llama.cpp."),
     ] = "auto"
     remote_url: Annotated[
         str | None, Flag("For the remote engine: the root of a vLLM or llama.cpp server.")
@@ -173,7 +174,7 @@ class WorkerSettings:
     def names_of(self, model: str) -> list[str]:
         """Return the names to serve a model under. FastChat's --model-names lists with commas."""
         names = [name.strip() for listed in self.name for name in listed.split(",")]
-        return [name for name in names if name] or [model]
+        return [name for name in names if name] or [default_name(model)]
 
 
 @dataclass(frozen=True)

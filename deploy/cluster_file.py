@@ -16,6 +16,7 @@ from corral.deploy.sections import (
     UiSection,
 )
 from corral.errors import CorralError, SetupError
+from corral.model.gguf.names import is_gguf_file, split_tag
 from corral.model.named_templates import FORMATS
 from corral.policy.models import Price, Provider
 from corral.policy.people import Oidc, Quotas, SignIn, Team
@@ -129,6 +130,7 @@ def _resolve_paths(cluster: ClusterFile, folder: Path) -> None:
     for model in cluster.local_models:
         if model.chat_template and model.chat_template not in FORMATS:
             model.chat_template = resolved(model.chat_template)
-        model.model = resolved_if_folder(model.model)
+        is_file = not split_tag(model.model)[1] and is_gguf_file(str(folder / model.model))
+        model.model = resolved(model.model) if is_file else resolved_if_folder(model.model)
         for name, source in model.lora.items():
             model.lora[name] = resolved_if_folder(source)

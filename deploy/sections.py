@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from corral.errors import quote
+from corral.model.gguf.names import default_name, names_gguf
 from corral.policy import Policy
 from corral.policy.fields import Secret, Section, Text, Texts, listed
 from corral.policy.models import HostedEntry, Price, Provider
@@ -175,7 +176,7 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
         """
         flags: dict[str, Any] = self.flags()
         engine_args = dict(self.engine_args)
-        holds_weights = self.engine not in WEIGHTLESS_ENGINES
+        holds_weights = self.engine not in WEIGHTLESS_ENGINES and not names_gguf(self.model)
         if holds_weights and self.gpus > 1:
             flags["engine"] = "vllm"
             engine_args.setdefault("tensor_parallel_size", int(self.gpus) // self.other_ranks)
@@ -183,9 +184,8 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
             share = round(self.gpus * USABLE_GPU_MEMORY, 3)
             engine_args.setdefault("gpu_memory_utilization", share)
         engine = flags.get("engine", "auto")
-        if "lora" in self.model_fields_set and (
-            engine == "vllm" or (engine == "auto" and auto_may_be_vllm)
-        ):
+        may_be_vllm = engine == "vllm" or (engine == "auto" and auto_may_be_vllm)
+        if "lora" in self.model_fields_set and holds_weights and may_be_vllm:
             flags["enable_lora"] = True
         flags["engine_arg"] = [
             f"{key}={value if isinstance(value, str) else json.dumps(value)}"
@@ -210,7 +210,9 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
             raise ValueError("needs model, or a provider")
         elif "arena" in self.model_fields_set:
             raise ValueError("has arena, which is only for a provider's model")
-        self.name = self.name or [self.provider.model if self.provider else self.model]
+        self.name = self.name or [
+            self.provider.model if self.provider else default_name(self.model)
+        ]
         if with_comma := [name for name in self.all_names if "," in name]:
             raise ValueError(
                 f"has a comma in the name {quote(with_comma[0])}; write several as [one, two]"
@@ -225,6 +227,8 @@ class ModelSection(_WorkerFlags):  # type: ignore[misc, valid-type]
             raise ValueError("has a remote_key but no remote_url")
         if self.remote_url and self.lora:
             raise ValueError("has adapters, which the remote engine cannot apply")
+        if self.lora and names_gguf(self.model):
+            raise ValueError("has adapters, which cannot be applied to a GGUF file")
         if self.gpus > 1 and (self.engine == "hf" or not self.gpus.is_integer()):
             raise ValueError(
                 f"has {self.gpus:g} gpus; above 1, that must be a whole number, and the engine vllm"

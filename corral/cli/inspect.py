@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def inspect(
     settings: ProfileSettings,
     engine: EngineSettings,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Show a model's profile, a sample prompt, and whether a worker here could serve it."""

@@ -13,6 +13,7 @@ import uvloop
 from corral.cli.flags import Port, parse_url
 from corral.cli.terminal import stop_on_signal
 from corral.errors import SetupError
+from corral.model.gguf.names import check_distinct_names, default_name
 from corral.protocol.cluster_token import adopt_token
 from corral.runtime.child import tell_parent
 from corral.settings import (
@@ -82,7 +83,8 @@ def gateway(
     controllers = [] if tokenizer and not controller else controller_urls(controller)
     listener = listen(port, server, is_guarded=may_listen_anywhere(settings))
     block_torch_import(profile)
-    offered = {name: Model(read_profile(name, profile)) for name in tokenizer or ()}
+    check_distinct_names(tokenizer or [])
+    offered = {default_name(name): Model(read_profile(name, profile)) for name in tokenizer or ()}
 
     async def run(stop: Stop) -> None:
         from corral.gateway.app import running_gateway
@@ -99,7 +101,7 @@ def gateway(
 def worker(
     settings: WorkerSettings,
     server: ServerSettings,
-    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A hub id, a folder or a GGUF file.")] = None,
     model_path: Annotated[str | None, typer.Option(help="FastChat's spelling of MODEL.")] = None,
     controller: Controllers = None,
     port: Port = 0,
@@ -115,7 +117,7 @@ def worker(
     from corral.model.reading import read_model
     from corral.model.tokenizer import keeping_tokenizers
     from corral.runtime.server import listen_for_cluster
-    from corral.workers.engines.selection import check_installed, create_engine
+    from corral.workers.engines.selection import check_can_run, create_engine
     from corral.workers.sentinel import Sentinel
     from corral.workers.worker import run_worker
 
@@ -124,7 +126,7 @@ def worker(
     model = model or model_path or ""
     settings = replace(settings, name=settings.names_of(model))
     controllers = controller_urls(controller)
-    check_installed(settings.engine)
+    check_can_run(model, settings)
     if settings.engine.engine in WEIGHTLESS_ENGINES:
         block_torch_import(settings.profile)
     url = parse_url(advertise, "--advertise") if advertise else ""

@@ -10,6 +10,7 @@ from corral.cli.flags import Port
 from corral.cli.printing import show
 from corral.cli.terminal import set_up_logging, stop_on_signal
 from corral.errors import SetupError
+from corral.model.gguf.names import check_distinct_names
 from corral.settings import (
     DEFAULT_MODEL,
     GatewaySettings,
@@ -35,7 +36,9 @@ def serve(
     server: ServerSettings,
     model: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Hub ids or folders, or a cluster file. Default: {DEFAULT_MODEL}."),
+        typer.Argument(
+            help=f"Hub ids, folders or GGUF files, or a cluster file. Default: {DEFAULT_MODEL}."
+        ),
     ] = None,
     model_path: Annotated[
         str | None, typer.Option("--model-path", "--model", help="Other spellings of MODEL.")
@@ -84,9 +87,11 @@ def _cluster_of(
 ) -> "ClusterFile":
     """Return the cluster file that the models on the command line stand for."""
     from corral.deploy.sections import ClusterFile, ModelSection
-    from corral.workers.engines.selection import check_installed
+    from corral.workers.engines.selection import check_can_run
 
-    check_installed(worker.engine)
+    check_distinct_names(models)
+    for model in models:
+        check_can_run(model, worker)
     single = [name for name in _OF_ONE_MODEL if flags.get(name)]
     if single and len(models) > 1:
         raise SetupError(

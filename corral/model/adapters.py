@@ -63,6 +63,8 @@ def open_adapter(name: str, source: str) -> tuple[Adapter, Lora, Checkpoint]:
     """Fetch and read an adapter. Return its description, its content and its files."""
     try:
         files = Checkpoint.open(source)
+        if files.gguf:
+            raise SetupError("Corral reads PEFT's adapters, and none in a GGUF file.")
         if files.commit:
             _download(source, files.commit)
         lora = read_lora(files.folder)

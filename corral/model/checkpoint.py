@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from corral.errors import SetupError, first_line
 from corral.model import hub
+from corral.model.gguf.files import GgufFiles
+from corral.model.gguf.names import choose_file, is_gguf_file, models_among, names_gguf, split_tag
 from corral.settings import ProfileSettings
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model*")
+_OF_A_CHECKPOINT = (".safetensors", ".bin", "tokenizer.json", "tokenizer.model", "vocab.json")
 _DEFAULTS = ProfileSettings()
 
 
@@ -30,10 +33,28 @@ class Checkpoint:
     folder: Path
     commit: str | None
     """The hub's commit, or None for a folder of the user's."""
+    gguf: GgufFiles | None = None
+    """The model's files, if it is in that format. The folder's other files then do not count."""
 
     @classmethod
     def open(cls, model: str, settings: ProfileSettings = _DEFAULTS) -> "Checkpoint":
         """Find the model and fetch all but its weights."""
+        if is_gguf_file(model):
+            if settings.revision:
+                raise SetupError(f"--revision is for a model from the hub, and {model} is a file.")
+            files = GgufFiles.at(Path(model).expanduser())
+            return cls(model, files.folder, commit=None, gguf=files)
+        model, tag = split_tag(model)
+        checkpoint = cls._open_folder(model, settings)
+        sizes = checkpoint.file_sizes()
+        is_checkpoint = any(name.endswith(_OF_A_CHECKPOINT) for name in sizes)
+        if not tag and (is_checkpoint or not models_among(sizes)):
+            return checkpoint
+        name, repository = choose_file(model, sizes, tag), model if checkpoint.commit else None
+        return replace(checkpoint, gguf=GgufFiles.among(sizes, name, checkpoint.folder, repository))
+
+    @classmethod
+    def _open_folder(cls, model: str, settings: ProfileSettings) -> "Checkpoint":
         if (folder := Path(model).expanduser()).is_dir():
             if settings.revision:
                 raise SetupError(
@@ -41,7 +62,9 @@ class Checkpoint:
                 )
             return cls(model, folder, commit=None)
         if folder.exists() or model.startswith(("/", ".", "~")):
-            raise SetupError(f"{model} is not a folder. Pass a model's folder or its hub id.")
+            raise SetupError(
+                f"{model} is not a folder. Pass a model's folder, a GGUF file or a hub id."
+            )
         patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
         try:
             with disable_progress_bars():
@@ -56,7 +79,7 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         """Return whether a file is on this machine."""
-        return (self.folder / name).is_file()
+        return not self.gguf and (self.folder / name).is_file()
 
     def file_sizes(self) -> dict[str, int]:
         """Return the bytes of each file by its name, including files not yet downloaded."""
@@ -119,9 +142,20 @@ class Checkpoint:
         )
 
     def _parse(self, name: str, default: object) -> object:
+        if self.gguf:
+            return default
         try:
             return json.loads((self.folder / name).read_bytes())
         except FileNotFoundError:
             return default
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot read {name} of {self.model}: {error}.") from error
+
+
+def is_gguf(model: str, settings: ProfileSettings) -> bool:
+    """Return whether a model is in GGUF files. The hub is asked only if its id suggests so."""
+    if names_gguf(model):
+        return True
+    if "gguf" in model.lower() or Path(model).expanduser().is_dir():
+        return Checkpoint.open(model, settings).gguf is not None
+    return False

@@ -1,10 +1,15 @@
 """Downloads from the Hugging Face hub, and does without it for a model that is cached."""
 
+import contextlib
+import io
+from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
+from typing import IO, Any
 
-from huggingface_hub import RepoFile, constants, get_cached_repo_tree, snapshot_download
+from huggingface_hub import RepoFile, constants, get_cached_repo_tree, get_session, hf_hub_url, hf_raise_for_status, snapshot_download
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from corral.errors import SetupError, first_line
 
@@ -21,6 +26,40 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
         raise SetupError(_explain(model, revision, error)) from error
     return Path(folder)
+
+
+@contextlib.contextmanager
+def streaming(model: str, commit: str, name: str) -> Iterator[IO[bytes]]:
+    """Open a file on the hub, and download no more of it than is read."""
+    url = hf_hub_url(model, name, revision=commit)
+    try:
+        with get_session().stream(
+            "GET", url, headers=build_hf_headers(), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        ) as response:
+            hf_raise_for_status(response)
+            yield io.BufferedReader(_Chunks(response.iter_bytes()))
+    except SetupError:
+        raise
+    except Exception as error:  # The hub's client lets those of its HTTP library through.
+        raise SetupError(_explain(model, None, error)) from error
+
+
+class _Chunks(io.RawIOBase):
+    """A file whose bytes come from an iterator."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size] = rest[:size]
+        self._rest = rest[size:]
+        return size
 
 
 def cached_snapshots(model: str, revision: str | None) -> list[Path]:

@@ -16,9 +16,11 @@ from corral.protocol.profile import Profile
 from corral.settings import EngineSettings, json_or_text
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_WEIGHT_ENDINGS = (".safetensors", ".bin")
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".gguf")
 # All other arguments decide only how fast a model runs, or how its floating-point numbers round.
 _ARGUMENTS_THAT_CHANGE_ANSWERS = {
+    "cache_type_k",
+    "cache_type_v",
     "calculate_kv_scales",
     "disable_sliding_window",
     "hf_config_path",
@@ -32,7 +34,7 @@ _ARGUMENTS_THAT_CHANGE_ANSWERS = {
     "quantization",
     "quantization_config",
 }
-_USUAL_VALUES = {"auto", "null", "None", "bfloat16", "float16", "hf", "pt", "safetensors"}
+_USUAL_VALUES = {"auto", "null", "None", "bfloat16", "float16", "f16", "hf", "pt", "safetensors"}
 
 
 def digest(content: object) -> str:
@@ -53,6 +55,9 @@ def weight_sources(checkpoint: Checkpoint, *, with_code: bool) -> dict[str, str]
 
     A hub model's weights need not be downloaded for this. A folder's are read once.
     """
+    if checkpoint.gguf:  # A file is the same model under any name.
+        ids = _file_ids(checkpoint, set(checkpoint.gguf.sizes))
+        return {"weights": digest([ids[name] for name in checkpoint.gguf.sizes])}
     names = set(checkpoint.file_sizes())
     small = checkpoint.folder.rglob("*.json")
     names |= {path.relative_to(checkpoint.folder).as_posix() for path in small}
@@ -109,14 +114,18 @@ def _once_each(names: set[str]) -> set[str]:
 
 
 def _files_digest(checkpoint: Checkpoint, names: set[str]) -> str:
-    """Return a digest of files by the ids that the hub gives them, or would give them."""
+    return digest(_file_ids(checkpoint, names))
+
+
+def _file_ids(checkpoint: Checkpoint, names: set[str]) -> dict[str, str]:
+    """Return the ids that the hub gives to files, or would give them."""
     listed = hub.listed_files(checkpoint.model, checkpoint.commit) if checkpoint.commit else []
     large = {name for name in names if name.endswith(_WEIGHT_ENDINGS)}
     ids = {file.path: file.blob_id for file in listed if file.path in large}
     unlisted = sorted(names - ids.keys())
     with ThreadPoolExecutor() as threads:
         found = threads.map(_blob_id, (checkpoint.folder / name for name in unlisted))
-        return digest(ids | dict(zip(unlisted, found, strict=True)))
+        return ids | dict(zip(unlisted, found, strict=True))
 
 
 def _blob_id(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from corral.errors import InvalidRequest, SetupError
 from corral.model.checkpoint import Checkpoint
@@ -13,6 +13,9 @@ from corral.model.generation_config import (
     read_generation_config,
     stated_stop_ids,
 )
+from corral.model.gguf import metadata
+from corral.model.gguf.header import Header
+from corral.model.gguf.tokenizer import build_tokenizer
 from corral.model.identity import digest
 from corral.model.named_templates import ChosenTemplate, choose_template
 from corral.model.processor import processor_files
@@ -59,6 +62,8 @@ def read_profile(model: str, settings: ProfileSettings) -> Profile:
 
 
 def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
+    if checkpoint.gguf:
+        return _build_gguf_profile(checkpoint.gguf.header, settings)
     # It imports transformers, which gateways that get their profiles from a controller never need.
     from corral.model.tokenizer_loading import read_tokenizer
 
@@ -91,8 +96,7 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
     declared = checkpoint.read_json("tokenizer_config.json").get("response_template")
     format_stops = chosen.stops if chosen else ()
 
-    stop_ids: dict[int, list[str]] = {}
-    for origin, ids in {
+    stated_ends = {
         "tokenizer": loaded.eos_token_id,
         "config.json": config.get("eos_token_id"),
         "generation_config.json": (
@@ -100,12 +104,8 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
             if checkpoint.has("generation_config.json")
             else None
         ),
-        "chat template": list(_end_of_turn_ids(chosen, tokens, tokenizer)) if chosen else None,
-        "--stop-id": _checked_stop_ids(settings.stop_id, tokenizer),
-    }.items():
-        for token_id in dict.fromkeys(ids if isinstance(ids, list) else [ids]):
-            if isinstance(token_id, int) and 0 <= token_id < len(tokenizer):
-                stop_ids.setdefault(token_id, []).append(origin)
+    }
+    stop_ids = _stop_ids(stated_ends, chosen, tokens, tokenizer, settings)
 
     sources = _sources(checkpoint, settings, override)
     sources |= {name: digest(content) for name, content in tokenizer_sources.items()}
@@ -132,6 +132,63 @@ def build_profile(checkpoint: Checkpoint, settings: ProfileSettings) -> Profile:
         image_template=image_template,
         encoder=read_encoder_settings(checkpoint, kind, chosen.source if chosen else None, loaded),
     )
+
+
+def _build_gguf_profile(header: Header, settings: ProfileSettings) -> Profile:
+    override = choose_template(settings.chat_template) if settings.chat_template else None
+    metadata.check_generates(header)
+    definition = build_tokenizer(header).to_str()
+    tokenizer = load_tokenizer(definition)
+    tokens = metadata.template_tokens(header) | _text_start(tokenizer)
+
+    own = header.get("tokenizer.chat_template", str)
+    chosen = override or (ChosenTemplate(own, "checkpoint") if own else None)
+    tool_template = None if override else header.get("tokenizer.chat_template.tool_use", str)
+    if tool_template:
+        Template(tool_template, tokens, "tool_use template")  # Refused here, not at every gateway.
+    format_stops = chosen.stops if chosen else ()
+    stated_ends = {
+        "GGUF file": metadata.stated_ends(header),
+        "its name": metadata.named_ends(header, tokenizer.marker_ids),
+    }
+    sources = {metadata.GGUF_SOURCE: digest(header.metadata)}
+    sources |= _override_sources(settings, override)
+    return Profile(
+        revision=digest(sources),
+        sources=sources,
+        kind="generation",
+        lowercase=False,
+        tokenizer=definition,
+        context_length=metadata.context_length(header),
+        chat_template=chosen.source if chosen else None,
+        tool_template=tool_template,
+        template_origin=chosen.origin if chosen else None,
+        template_tokens=tokens,
+        tool_format=settings.tool_format,
+        stop_ids=_stop_ids(stated_ends, chosen, tokens, tokenizer, settings),
+        stop_strings=[stop for stop in format_stops if stop not in tokenizer.marker_ids],
+        sampling=metadata.default_sampling(header),
+    )
+
+
+def _stop_ids(
+    stated: Mapping[str, object],
+    chosen: ChosenTemplate | None,
+    tokens: dict[str, str],
+    tokenizer: Tokenizer,
+    settings: ProfileSettings,
+) -> dict[int, list[str]]:
+    """Return the ids that files state, and the template's and the flags', with their origins."""
+    stop_ids: dict[int, list[str]] = {}
+    for origin, ids in {
+        **stated,
+        "chat template": list(_end_of_turn_ids(chosen, tokens, tokenizer)) if chosen else None,
+        "--stop-id": _checked_stop_ids(settings.stop_id, tokenizer),
+    }.items():
+        for token_id in dict.fromkeys(ids if isinstance(ids, list) else [ids]):
+            if isinstance(token_id, int) and 0 <= token_id < len(tokenizer):
+                stop_ids.setdefault(token_id, []).append(origin)
+    return stop_ids
 
 
 def _check_is_checkpoint(checkpoint: Checkpoint) -> None:
@@ -193,6 +250,11 @@ def _sources(
     for name in (*_SOURCE_FILES, *found):
         if (path := checkpoint.folder / name).exists():
             sources[name] = digest(path.read_bytes())
+    return sources | _override_sources(settings, override)
+
+
+def _override_sources(settings: ProfileSettings, override: ChosenTemplate | None) -> dict[str, str]:
+    sources = {}
     if override:
         sources["--chat-template"] = digest([override.source, override.stops])
     if settings.tool_format:

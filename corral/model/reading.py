@@ -32,6 +32,8 @@ class ModelFiles:
 
     def adapters(self, settings: WorkerSettings) -> tuple[Adapter, ...]:
         """Describe a worker's adapters, or raise why they cannot be served."""
+        if self.checkpoint.gguf and settings.adapters.lora:
+            raise SetupError("A GGUF file takes no adapters (--lora).")
         adapters = describe_adapters(settings.adapters.lora, self.checkpoint, self.profile)
         if taken := [adapter.name for adapter in adapters if adapter.name in settings.name]:
             raise SetupError(f"{taken[0]} is the name of both the model and an adapter.")

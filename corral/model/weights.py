@@ -50,7 +50,7 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     if not names:
         raise SetupError(
             f"{checkpoint.model} has no weights (model.safetensors, pytorch_model.bin, or an index "
-            "of either). Corral serves checkpoints in the format of transformers, not GGUF or ONNX."
+            "of either). Corral serves no ONNX, and a GGUF file only if you name that file."
         )
     if missing := [name for name in names if name not in sizes]:
         remedy = "Try another --revision" if checkpoint.commit else "Download or copy it again"

@@ -18,3 +18,11 @@ def available_bytes() -> int:
         # The rest of its use is cached files, which make way.
         available = min(available, limit - int(stats["anon"]) - int(stats["shmem"]))
     return max(available, 0)
+
+
+def total_bytes() -> int:
+    """Return all of the machine's memory, or its container's if that is less."""
+    total: int = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return total

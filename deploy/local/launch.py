@@ -12,6 +12,7 @@ from corral.deploy.local.placement import Gpu, GpuDemand, Placement, place
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint
 from corral.model.config import stated_text_config
+from corral.model.gguf.metadata import memory_bytes
 from corral.model.weights import find_weights
 from corral.settings import WEIGHTLESS_ENGINES, WorkerSettings
 from corral.workers.engines.base import parse_engine_args
@@ -111,15 +112,19 @@ def plan_launches(specs: list[WorkerSpec], *, may_change: bool = False) -> list[
 
     threads, launches = _threads_each(specs), [list[Launch]() for _ in specs]
     for index, replica in workers:
-        spec = specs[index]
+        spec, is_gguf = specs[index], sizes[index].is_gguf
         if placement := placements.get((index, replica)):
-            launch, weight_bytes = _placed(spec, placement, visible), 0
+            launch = _placed(spec, placement, visible, takes_share=not is_gguf)
+            # llama.cpp may have been built for no GPU.
+            weight_bytes = sizes[index].on_cpu if is_gguf else 0
         else:
             hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.gpus == 0 else {}
             launch = Launch(spec.model, spec.settings, spec.env | hidden)
             weight_bytes = sizes[index].on_cpu
         own_threads = threads if spec.holds_weights else None
-        own_bytes = _TORCH_WORKER_BYTES if spec.holds_weights else _LIGHT_WORKER_BYTES
+        own_bytes = (
+            _TORCH_WORKER_BYTES if spec.holds_weights and not is_gguf else _LIGHT_WORKER_BYTES
+        )
         launches[index].append(
             replace(launch, memory_bytes=own_bytes + weight_bytes, threads=own_threads)
         )
@@ -132,12 +137,17 @@ class _Sizes:
 
     stored: int = 0
     on_cpu: int = 0
+    is_gguf: bool = False
+    """If so, both sizes include the cache, which llama.cpp takes whole at its start."""
 
     @classmethod
     def of(cls, spec: WorkerSpec) -> "_Sizes":
         """Find the sizes without downloading the weights."""
         try:
             checkpoint = Checkpoint.open(spec.model, spec.settings.profile)
+            if checkpoint.gguf:
+                size = memory_bytes(checkpoint.gguf, spec.settings.engine.max_context)
+                return cls(size, size, is_gguf=True)
             stored, config = find_weights(checkpoint).size, stated_text_config(checkpoint)
         except SetupError:
             return cls()  # The worker reports what is wrong, unless its download repairs it.
@@ -148,10 +158,11 @@ class _Sizes:
 
 def _sizes_of(specs: list[WorkerSpec]) -> list[_Sizes]:
     """Return the sizes of each model. A checkpoint is looked up once, as that may ask the hub."""
-    known: dict[tuple[str, str | None, str], _Sizes] = {}
+    known: dict[tuple[object, ...], _Sizes] = {}
     sizes = []
     for spec in specs:
-        key = spec.model, spec.settings.profile.revision, spec.settings.engine.dtype
+        engine = spec.settings.engine
+        key = spec.model, spec.settings.profile.revision, engine.dtype, engine.max_context
         if spec.holds_weights and key not in known:
             known[key] = _Sizes.of(spec)
         sizes.append(known[key] if spec.holds_weights else _Sizes())
@@ -195,6 +206,8 @@ def _demand(spec: WorkerSpec, replica: int, sizes: _Sizes, visible: list[Gpu]) -
     given = parse_engine_args(engine.engine_arg)
     shards = math.prod(_parallel_size(given, kind) for kind in ("tensor", "pipeline"))
     copies = math.prod(_parallel_size(given, kind) for kind in ("data", "prefill_context"))
+    if sizes.is_gguf:  # llama.cpp spreads the layers over the GPUs that it sees.
+        shards = max(int(spec.gpus or 1), 1)
     return GpuDemand(
         spec.model,
         shards * copies,
@@ -205,7 +218,9 @@ def _demand(spec: WorkerSpec, replica: int, sizes: _Sizes, visible: list[Gpu]) -
     )
 
 
-def _placed(spec: WorkerSpec, placement: Placement, visible: list[Gpu]) -> Launch:
+def _placed(
+    spec: WorkerSpec, placement: Placement, visible: list[Gpu], *, takes_share: bool
+) -> Launch:
     """Express a placement as a worker's settings and environment, and log it."""
     engine, env = spec.settings.engine, dict(spec.env)
     if len(placement.gpus) < len(visible):
@@ -213,7 +228,7 @@ def _placed(spec: WorkerSpec, placement: Placement, visible: list[Gpu]) -> Launc
     if engine.device.startswith("cuda:"):
         engine = replace(engine, device="cuda")  # It is the only GPU that the worker sees.
     where = ", ".join(f"cuda:{visible.index(gpu)}" for gpu in placement.gpus)
-    if placement.memory_share:
+    if placement.memory_share and takes_share:
         share = parse_engine_args(engine.engine_arg).get("gpu_memory_utilization")
         if share is None:
             # A given cache size wins over the share in both engines. It is set even then, because

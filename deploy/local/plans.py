@@ -12,6 +12,8 @@ from corral.deploy.local.replicas import ModelPlan
 from corral.deploy.scaling import must_fit
 from corral.deploy.sections import ModelSection
 from corral.errors import SetupError
+from corral.model.gguf.metadata import GGUF_SOURCE
+from corral.model.gguf.names import default_name
 from corral.runtime.waiting import gather_or_cancel
 from corral.secret_values import secret_value
 from corral.settings import (
@@ -26,8 +28,14 @@ from corral.settings import (
     from_flat,
 )
 from corral.workers.engines.hf.options import HfOptions
+from corral.workers.engines.remote.gguf_options import USED_FLAGS
 from corral.workers.engines.remote.options import read_options
-from corral.workers.engines.selection import check_installed, is_installed
+from corral.workers.engines.selection import (
+    check_installed,
+    check_llama_cpp,
+    is_installed,
+    runs_on_llama_cpp,
+)
 from corral.workers.preloading import Part
 
 # A remote engine loads nothing, so these flags of the command are not for it.
@@ -82,7 +90,7 @@ class Planner:
         self, section: ModelSection, running: ModelPlan | None, is_optional: bool, is_saved: bool
     ) -> tuple[ModelSection, WorkerSpec, Declaration | None] | SetupError:
         try:
-            spec = _spec(section, self.defaults)
+            spec = await asyncio.to_thread(_spec, section, self.defaults)  # It may ask the hub.
             declaration = running.declaration if running else None
             if self.is_file and (is_saved or not declaration):
                 declaration = await _declaration(section, spec, declaration)
@@ -103,9 +111,15 @@ def _spec(section: ModelSection, defaults: Mapping[str, Any]) -> WorkerSpec:
     elif "cpus" in section.model_fields_set:
         own.setdefault("threads", max(int(section.cpus), 1))
     own["engine_arg"] = [*defaults.get("engine_arg", ()), *own["engine_arg"]]
-    names = [] if section.name == [section.model] else section.name
+    names = [] if section.name == [default_name(section.model)] else section.name
     settings = from_flat(WorkerSettings, {**defaults, **own, "name": names})
-    _check_engine(settings)
+    if runs_on_llama_cpp(section.model, settings):
+        unused = _OF_LOADING - USED_FLAGS
+        defaults = {name: value for name, value in defaults.items() if name not in unused}
+        settings = from_flat(WorkerSettings, {**defaults, **own, "name": names})
+        check_llama_cpp(settings)
+    else:
+        _check_engine(settings)
     env = _remote_env(settings, section.remote_key)
     return WorkerSpec(section.model, settings, section.scaling.min, section.scaling.max, gpus, env)
 
@@ -140,6 +154,8 @@ def _imports(launch: Launch, declaration: Declaration | None) -> Imports | None:
     """Return what can be imported ahead for a worker. One without weights must not hold torch."""
     engine = launch.settings.engine.engine
     if not declaration or engine in WEIGHTLESS_ENGINES:
+        return None
+    if GGUF_SOURCE in declaration.description.profile.sources:
         return None
     part: Part
     if engine == "vllm" or (engine == "auto" and launch.gpus and is_installed("vllm")):

@@ -26,7 +26,7 @@ def plan(tmp_path, monkeypatch):
     async def describe(arguments, env):
         plan.reads += 1
         kind = "embedding" if arguments[-1].endswith("embedder") else "generation"
-        return SimpleNamespace(profile=SimpleNamespace(kind=kind))
+        return SimpleNamespace(profile=SimpleNamespace(kind=kind, sources={}))
 
     def plan(*sections, running=(), **flags):
         (tmp_path / "fleet.yaml").write_text(yaml.safe_dump({"models": list(sections)}))

@@ -1,5 +1,6 @@
 """A Hugging Face hub on loopback, with one model whose commits a test makes."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -51,7 +52,7 @@ class Hub(ThreadingHTTPServer):
 def _entry(name, content):
     """A file as the hub lists it. Git holds a pointer in place of weights."""
     entry, stored = {"type": "file", "path": name, "size": len(content)}, content
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         oid = hashlib.sha256(content).hexdigest()
         spec = "https://git-lfs.github.com/spec/v1"
         stored = f"version {spec}\noid sha256:{oid}\nsize {len(content)}\n".encode()
@@ -88,7 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # A client may want only the start.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

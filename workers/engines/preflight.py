@@ -28,8 +28,10 @@ class Preflight:
         self._early_refusal: str | None = None
         self.needs_torch = False
         """If not, the caller may block torch before it builds the profile."""
+        is_weightless = settings.engine.engine in WEIGHTLESS_ENGINES
+        self._loads_weights = not (checkpoint.gguf or is_weightless)
         try:
-            if settings.engine.engine not in WEIGHTLESS_ENGINES:
+            if self._loads_weights:
                 weights = find_weights(checkpoint)
                 check_intact(checkpoint, weights)
                 check_installed(settings.engine)
@@ -42,7 +44,7 @@ class Preflight:
         if self._early_refusal:
             return self._early_refusal
         try:
-            if self.needs_torch or self._settings.engine.engine in WEIGHTLESS_ENGINES:
+            if self.needs_torch or not self._loads_weights:
                 create_engine(self._checkpoint, profile, self._settings).check()
             else:
                 self._check_small_files(profile)

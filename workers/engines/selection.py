@@ -5,13 +5,15 @@ import logging
 import os
 
 from corral.errors import SetupError
-from corral.model.checkpoint import Checkpoint
+from corral.model.checkpoint import Checkpoint, is_gguf
 from corral.model.encoder_checks import check_encoder, check_for_vllm
 from corral.model.generation_config import check_generation_config
 from corral.protocol.profile import Profile
-from corral.settings import EngineSettings, WorkerSettings
+from corral.settings import WEIGHTLESS_ENGINES, EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
 from corral.workers.engines.hub_kernels import block_hub_kernels
+from corral.workers.engines.remote.gguf_options import read_gguf_options
+from corral.workers.engines.remote.llama_process import find_program
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,38 @@ def check_installed(settings: EngineSettings) -> None:
         _require("hf" if settings.engine == "auto" else settings.engine)
 
 
+def runs_on_llama_cpp(model: str, settings: WorkerSettings) -> bool:
+    """Return whether a worker starts a `llama-server` for the model."""
+    return settings.engine.engine not in WEIGHTLESS_ENGINES and is_gguf(model, settings.profile)
+
+
+def check_can_run(model: str, settings: WorkerSettings) -> None:
+    """Refuse a model whose engine is not installed, before its weights are downloaded."""
+    if runs_on_llama_cpp(model, settings):
+        check_llama_cpp(settings)
+    else:
+        check_installed(settings.engine)
+
+
+def check_llama_cpp(settings: WorkerSettings) -> None:
+    """Refuse settings that a GGUF file cannot be run with, and a machine that cannot run one."""
+    _check_remote_url(settings.engine)
+    if settings.engine.engine != "auto":
+        raise SetupError(
+            f"The {settings.engine.engine} engine runs no GGUF file. "
+            "Leave out --engine, and llama.cpp runs it."
+        )
+    read_gguf_options(settings)
+    find_program()
+
+
 def create_engine(checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> Engine:
     _check_remote_url(settings.engine)
+    if checkpoint.gguf and settings.engine.engine not in WEIGHTLESS_ENGINES:
+        from corral.workers.engines.remote.gguf_engine import GgufEngine
+
+        check_llama_cpp(settings)
+        return GgufEngine(checkpoint, profile, settings)
     if not settings.profile.trust_remote_code:
         block_hub_kernels()
     name = choose_engine(settings.engine)

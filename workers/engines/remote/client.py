@@ -36,11 +36,11 @@ class Client:
 
     def __init__(self, url: str, key: str, silent_seconds: float) -> None:
         self.url = url
+        self.key = key
         self.reuses_connections = False
         """Off unless the server is known to allow it: llama.cpp closes them unannounced."""
         self.progress = 0
         """Counts the replies to posts, and the parts of streams."""
-        self._key = key
         self._silent_seconds = silent_seconds
 
     @functools.cached_property
@@ -48,7 +48,6 @@ class Client:
         """Made at first use, because it needs the running event loop."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-            headers={"authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=aiohttp.ClientTimeout(
                 sock_connect=_CONNECT_SECONDS, sock_read=self._silent_seconds
             ),
@@ -84,7 +83,7 @@ class Client:
 
     def key_error(self) -> SetupError:
         """Return the error for a server that does not let this client in."""
-        if self._key:
+        if self.key:
             return SetupError(f"The server at {self.url} refuses the key in {REMOTE_KEY_VARIABLE}.")
         return SetupError(f"The server at {self.url} needs a key. Put it in {REMOTE_KEY_VARIABLE}.")
 
@@ -93,6 +92,8 @@ class Client:
         self, method: str, path: str, body: dict[str, Any] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {} if self.reuses_connections else {"connection": "close"}
+        if self.key:
+            headers["authorization"] = f"Bearer {self.key}"
         try:
             async with self._session.request(
                 method, self.url + path, json=body, headers=headers, allow_redirects=False
@@ -114,6 +115,6 @@ class Client:
         if isinstance(detail, dict):
             status, detail = status or detail.get("code"), detail.get("message", "")
         message = first_line(str(detail).strip() or "no reason given")
-        if self._key:
-            message = message.replace(self._key, "(the key)")
+        if self.key:
+            message = message.replace(self.key, "(the key)")
         return ServerError(f"{path} answered {status}: {message[:300]}", status)

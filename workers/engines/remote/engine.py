@@ -20,7 +20,7 @@ from corral.settings import WorkerSettings
 from corral.workers.engines.base import choose_context
 from corral.workers.engines.remote.client import Client, ServerError
 from corral.workers.engines.remote.discovery import connect
-from corral.workers.engines.remote.options import read_options
+from corral.workers.engines.remote.options import RemoteArguments, read_options
 from corral.workers.engines.remote.sequence import RemoteSequence
 from corral.workers.engines.remote.server import RemoteServer
 from corral.workers.fair_queue import FairQueue
@@ -39,8 +39,14 @@ class RemoteEngine:
 
     name = "remote"
 
-    def __init__(self, checkpoint: Checkpoint, profile: Profile, settings: WorkerSettings) -> None:
-        url, key, self._arguments = read_options(settings)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        profile: Profile,
+        settings: WorkerSettings,
+        options: tuple[str, str, RemoteArguments] | None = None,
+    ) -> None:
+        url, key, self._arguments = options or read_options(settings)
         self._profile = profile
         self._tokenizer = load_tokenizer(profile.tokenizer)
         self.context_length = choose_context(profile, settings.engine.max_context)
