@@ -25,7 +25,7 @@ from corral.gateway.fleet.pool import Pool
 from corral.gateway.fleet.sequence import Timeline
 from corral.gateway.generation.choice import ModelChoice
 from corral.gateway.generation.services import Services
-from corral.gateway.prompt.conversation import LoadedImage
+from corral.gateway.prompt.conversation import Content, LoadedImage
 from corral.gateway.providers.client import ProviderCall
 from corral.protocol.profile import Kind
 from corral.runtime.database import Queries
@@ -42,7 +42,9 @@ _MAX_NAME_LENGTH = 200
 class RequestContext:
     """Who sent a request, and what it has started. Whoever makes one must `close` it."""
 
-    def __init__(self, services: Services, request_id: str, *, job_id: str = "") -> None:
+    def __init__(
+        self, services: Services, request_id: str, *, caller: Caller = STRANGER, job_id: str = ""
+    ) -> None:
         self.services = services
         self.limits = services.settings.limits
         self.request_id = request_id
@@ -51,7 +53,7 @@ class RequestContext:
         self.is_job = bool(job_id)
         """It runs with no client attached, on what live requests leave."""
         self.arrived = time.monotonic()
-        self.caller: Caller = STRANGER
+        self.caller = caller
         self.credential: Credential | None = None
         """The session or the person's own key that has proved the caller, if one has."""
         self.model = ""
@@ -64,6 +66,8 @@ class RequestContext:
         """The bytes of its body, and of the stored text and the images that it refers to."""
         self.images: dict[str, dict[str, LoadedImage]] = {}
         """The images that it has loaded, by revision and URL."""
+        self.documents: dict[tuple[str, bool], Content] = {}
+        """Its documents' contents, by their place and by whether the model can see."""
         self.ignored: dict[str, None] = {}
         """The fields that were accepted but not used."""
         self.error: CorralError | None = None
@@ -76,6 +80,8 @@ class RequestContext:
         self.dispatchers: list[Dispatcher] = []
         self.provider_call: ProviderCall | None = None
         self.provider_has_begun = False
+        self.needs_no_worker = False
+        """Its model's answer is known without one, as for a silent recording."""
         self._ignored_by_all: dict[str, None] = {}
 
     @property
@@ -122,7 +128,7 @@ class RequestContext:
     @property
     def has_begun(self) -> bool:
         """Whether a worker or a provider has begun to answer."""
-        return self.provider_has_begun or bool(self.worker_id)
+        return self.provider_has_begun or self.needs_no_worker or bool(self.worker_id)
 
     @property
     def has_fallback(self) -> bool:
@@ -134,9 +140,12 @@ class RequestContext:
         self.model = (name or "")[:_MAX_NAME_LENGTH]
         return self.models.check(name)
 
-    def find_pool(self, name: str | None, opening: Opening = str, *, has_ids: bool = False) -> Pool:
+    async def find_pool(
+        self, name: str | None, opening: Opening = str, *, has_ids: bool = False
+    ) -> Pool:
         """Return the pool whose tokens a name has, which is the one that would be asked first."""
         name = self.check_name(name)
+        await self.services.fleet.wait_for_arrivals(name)
         model = self._note(self.models.candidates(name, opening)[0].name)
         if isinstance(model, Hosted):
             raise model.lacks("counting tokens")
@@ -154,6 +163,7 @@ class RequestContext:
         """
         if not self.choice:
             name = self.check_name(name)
+            await self.services.fleet.wait_for_arrivals(name)
             self.models.check_mixing(name, kind)
             self._choose(name, self.models.candidates(name, opening, own_only=needs_ids))
         assert self.choice
