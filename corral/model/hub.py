@@ -7,7 +7,15 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any
 
-from huggingface_hub import RepoFile, constants, get_cached_repo_tree, get_session, hf_hub_url, hf_raise_for_status, snapshot_download
+from huggingface_hub import (
+    RepoFile,
+    constants,
+    get_cached_repo_tree,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+    snapshot_download,
+)
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 

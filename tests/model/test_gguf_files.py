@@ -192,7 +192,9 @@ def test_a_repository_is_gguf_only_if_it_holds_no_checkpoint(hub, small, whole):
 def test_a_cluster_file_finds_the_file_beside_it_and_names_it_without_a_path(tmp_path):
     sections = [{"model": "weights/Chat.gguf", "gpus": 2}, {"model": "a/b-GGUF:c.gguf"}]
     (tmp_path / "fleet.yaml").write_text(yaml.safe_dump({"models": sections}))
-    local, on_hub = (app["args"] for app in applications(read_cluster_file(tmp_path / "fleet.yaml"))[2:])
+    local, on_hub = (
+        app["args"] for app in applications(read_cluster_file(tmp_path / "fleet.yaml"))[2:]
+    )
     assert local["flags"] == ["--threads=1", "--name=Chat", "--", f"{tmp_path}/weights/Chat.gguf"]
     assert on_hub["name"] == on_hub["flags"][-1] == "a/b-GGUF:c.gguf"
 

@@ -75,7 +75,9 @@ def test_prompts_and_ends_are_those_of_the_checkpoint(any_model, tmp_path):
     def check(text):
         assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text)
         turns = (Message("user", f"Hi {text}"), Message("assistant", "No."), Message("user", text))
-        prompts = [joined(each.chat_parts(Conversation(turns), Limits())) for each in (ours, theirs)]
+        prompts = [
+            joined(each.chat_parts(Conversation(turns), Limits())) for each in (ours, theirs)
+        ]
         assert prompts[0] == prompts[1]
 
     check()
@@ -139,7 +141,10 @@ def test_patterns_are_those_of_their_makers():
     from tokenizers import Regex, pre_tokenizers
 
     tekken = json.loads((files("mistral_common") / "data/tekken_240911.json").read_text())
-    for name, pattern in {"tekken": tekken["config"]["pattern"], "llama4": Llama4.O200K_PATTERN}.items():
+    for name, pattern in {
+        "tekken": tekken["config"]["pattern"],
+        "llama4": Llama4.O200K_PATTERN,
+    }.items():
         (own,) = FAMILIES[name].patterns
         splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in (own, pattern)]
         assert splits[0].pre_tokenize_str(EVERYTHING) == splits[1].pre_tokenize_str(EVERYTHING)
