@@ -14,7 +14,12 @@ from tests.support import models
 from tests.support.dialogues import user
 from tests.support.fleets import ON_DEMAND
 from tests.support.forks import Forked
-from tests.support.gguf_models import HAS_LLAMA_CPP, stand_in_program, vocabulary_file
+from tests.support.gguf_models import (
+    HAS_LLAMA_CPP,
+    servers_under,
+    stand_in_program,
+    vocabulary_file,
+)
 from tests.support.hub import MODEL, Hub
 from tests.support.serving import served_file
 
@@ -26,12 +31,7 @@ def family_of(process):
 
 
 def servers_of(process):
-    servers = []
-    for each in family_of(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if each.name() == "llama-server" and is_alive(each):
-                servers.append(each)
-    return servers
+    return servers_under(process.popen.pid)
 
 
 def is_alive(process):

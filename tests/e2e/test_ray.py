@@ -17,6 +17,7 @@ import yaml
 
 from corral.deploy import local_ray
 from harness.cluster import recited
+from harness.gguf_files import write_gguf
 from harness.oidc import OidcProvider, sign_in
 from harness.processes import call, free_port, run, wait_until
 from tests.released import commits_with, recorded
@@ -29,6 +30,7 @@ from tests.support.fleets import (
     damaged_model,
     models_of_a_team,
 )
+from tests.support.gguf_models import HAS_LLAMA_CPP, servers_under
 from tests.support.providers import MockProvider
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
@@ -342,3 +344,16 @@ def test_teams_and_routes_change_without_a_restart(fleet, tmp_path):
 
         assert up("bob@example.com") == running
         wait_until(lambda: key.http.get("/me").status_code == 403)
+
+
+if HAS_LLAMA_CPP:
+
+    @pytest.mark.full
+    def test_a_gguf_file_loads_on_demand_and_its_server_ends_with_it(fleet, tiny):
+        write_gguf(tiny, fleet.file.with_name("tiny.gguf"))
+        fleet.up({"model": "tiny.gguf", "replicas": ON_DEMAND})
+        wait_until(lambda: "tiny" in fleet.names())
+        assert not servers_under(os.getpid())
+        assert fleet.text("tiny")
+        (server,) = servers_under(os.getpid())
+        wait_until(lambda: not server.is_running(), 120)

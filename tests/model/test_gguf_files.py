@@ -82,6 +82,8 @@ def test_sampling_templates_and_several_ends_come_from_the_file(small, tmp_path)
 def test_a_damaged_file_is_refused(whole, tmp_path, damage, reason):
     (path := tmp_path / "a.gguf").write_bytes(damage(whole.read_bytes()))
     with pytest.raises(SetupError, match=reason):
+        check_can_run(str(path), WorkerSettings())
+    with pytest.raises(SetupError, match=reason):
         read_profile(str(path), DEFAULTS)
 
 
@@ -226,9 +228,9 @@ def test_a_context_whose_cache_would_fill_the_machine_is_shortened(small, tmp_pa
         ({"device": "mps"}, "takes no --device mps"),
     ],
 )
-def test_settings_that_would_be_ignored_are_refused(flags, reason):
+def test_settings_that_would_be_ignored_are_refused(whole, flags, reason):
     with pytest.raises(SetupError, match=reason):
-        check_can_run("a.gguf", from_flat(WorkerSettings, flags))
+        check_can_run(str(whole), from_flat(WorkerSettings, flags))
 
 
 def failure_of(*arguments, **options):

@@ -1,10 +1,12 @@
 """GGUF files for tests, and texts on which tokenizers tend to differ."""
 
+import contextlib
 import functools
 import shutil
 import tempfile
 from pathlib import Path
 
+import psutil
 from hypothesis import strategies as st
 
 from harness.gguf_files import write_gguf
@@ -37,3 +39,13 @@ def stand_in_program(folder, monkeypatch, script="exit 1"):
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+
+
+def servers_under(pid):
+    """The running `llama-server`s among a process's descendants."""
+    servers = []
+    for each in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.name() == "llama-server" and each.status() != psutil.STATUS_ZOMBIE:
+                servers.append(each)
+    return servers

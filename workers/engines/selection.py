@@ -3,11 +3,15 @@
 import importlib.util
 import logging
 import os
+from pathlib import Path
 
 from corral.errors import SetupError
 from corral.model.checkpoint import Checkpoint, is_gguf
 from corral.model.encoder_checks import check_encoder, check_for_vllm
 from corral.model.generation_config import check_generation_config
+from corral.model.gguf.files import GgufFiles
+from corral.model.gguf.metadata import check_generates
+from corral.model.gguf.names import is_gguf_file
 from corral.protocol.profile import Profile
 from corral.settings import WEIGHTLESS_ENGINES, EngineSettings, WorkerSettings
 from corral.workers.engines.base import Engine
@@ -38,7 +42,12 @@ def runs_on_llama_cpp(model: str, settings: WorkerSettings) -> bool:
 
 
 def check_can_run(model: str, settings: WorkerSettings) -> None:
-    """Refuse a model whose engine is not installed, before its weights are downloaded."""
+    """Refuse a model whose engine is not installed, before its weights are downloaded.
+
+    A GGUF file on this machine is refused too if it is missing, damaged or of another kind.
+    """
+    if is_gguf_file(model):
+        check_generates(GgufFiles.at(Path(model).expanduser()).header)
     if runs_on_llama_cpp(model, settings):
         check_llama_cpp(settings)
     else:
