@@ -1,6 +1,7 @@
 """The real models that tests and benchmarks use. Each is read once in a process."""
 
 import functools
+import json
 
 from corral.model.checkpoint import Checkpoint
 from corral.model.profile_builder import build_profile
@@ -27,6 +28,19 @@ def profile(model, chat_template=None):
 
 @functools.cache
 def reference_tokenizer(model):
+    """transformers' own, but with SentencePiece's order of merges where it has no other."""
+    from sentencepiece import SentencePieceProcessor
+    from tokenizers import Tokenizer
     from transformers import AutoTokenizer
+    from transformers.tokenization_utils_base import generate_merges
 
-    return AutoTokenizer.from_pretrained(checkpoint(model).folder)
+    files = checkpoint(model)
+    tokenizer = AutoTokenizer.from_pretrained(files.folder)
+    if files.has("tokenizer.model") and not files.has("tokenizer.json"):
+        pieces = SentencePieceProcessor(str(files.folder / "tokenizer.model"))
+        spec = json.loads(tokenizer.backend_tokenizer.to_str())
+        vocabulary = spec["model"]["vocab"]
+        scores = {piece: pieces.get_score(token_id) for piece, token_id in vocabulary.items()}
+        spec["model"]["merges"] = generate_merges(vocabulary, scores)
+        tokenizer.backend_tokenizer.model = Tokenizer.from_str(json.dumps(spec)).model
+    return tokenizer

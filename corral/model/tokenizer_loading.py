@@ -1,9 +1,11 @@
 """Loads a checkpoint's tokenizer with transformers, and corrects it where that goes wrong."""
 
+import json
 import logging
 from typing import Any
 
-from tokenizers import Regex, normalizers, pre_tokenizers
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from corral.errors import SetupError
@@ -51,6 +53,8 @@ def read_tokenizer(
         split = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), behavior="isolated")
         tokenizer.backend_tokenizer.pre_tokenizer[0] = split
         sources["split pattern"] = _TEKKEN_PATTERN.encode()
+    if _order_merges_by_score(checkpoint, tokenizer.backend_tokenizer):
+        sources["merge order"] = b"by score"
     return tokenizer, sources
 
 
@@ -98,3 +102,23 @@ def _is_tekken_with_wrong_pattern(checkpoint: Checkpoint, backend: Any) -> bool:
         and [word for word, _ in steps[0].pre_tokenize_str("1000")] == ["100", "0"]
         and backend.token_to_id("10") is None
     )
+
+
+def _order_merges_by_score(checkpoint: Checkpoint, backend: Any) -> bool:
+    """Give a tokenizer that was made from SentencePiece's file its order of merges.
+
+    transformers goes by the ids, but Mistral's runs of spaces have the first ids and the last
+    scores. Return whether the order has changed.
+    """
+    is_converted = checkpoint.has("tokenizer.model") and not checkpoint.has("tokenizer.json")
+    if not (is_converted and isinstance(backend.model, models.BPE) and backend.model.byte_fallback):
+        return False
+    pieces = SentencePieceProcessor(str(checkpoint.folder / "tokenizer.model"))
+    spec = json.loads(backend.to_str())
+    merges = spec["model"]["merges"]
+    ordered = sorted(merges, key=lambda pair: -pieces.get_score(pieces.piece_to_id("".join(pair))))
+    if ordered == merges:
+        return False
+    spec["model"]["merges"] = ordered
+    backend.model = Tokenizer.from_str(json.dumps(spec)).model
+    return True

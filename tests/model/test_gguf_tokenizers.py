@@ -34,31 +34,13 @@ def rebuilt(model, /, **changes):
     return build_tokenizer(Header("model.gguf", metadata_of(model) | changes, 0))
 
 
-def with_tokenizer_json(model, folder):
-    """A copy of a SentencePiece checkpoint, with its merges written out in the order of the scores.
-
-    From `tokenizer.model` alone transformers orders them by id, and so splits runs of spaces
-    otherwise than SentencePiece and llama.cpp do.
-    """
-    from transformers.tokenization_utils_base import generate_merges
-
-    pieces = spm.SentencePieceProcessor(str(model / "tokenizer.model"))
-    spec = json.loads(models.profile(model).tokenizer)
-    vocabulary = spec["model"]["vocab"]
-    scores = {piece: pieces.get_score(token_id) for piece, token_id in vocabulary.items()}
-    spec["model"]["merges"] = generate_merges(vocabulary, scores)
-    shutil.copytree(model, folder)
-    models.edit_json(folder / "tokenizer.json", **spec)
-    return folder
-
-
-def test_prompts_and_ends_are_those_of_the_checkpoint(any_model, tmp_path):
-    original, template = any_model, None
+def test_prompts_and_ends_are_those_of_the_checkpoint(any_model):
+    template = None
     if models.checkpoint(any_model).has("tokenizer.model"):
-        original, template = with_tokenizer_json(any_model, tmp_path / "copy"), "mistral"
+        template = "mistral"
     elif any_model not in (models.SMOL, models.GRANITE):
         template = "llama-3"
-    profiles = [models.profile(each, template) for each in (vocabulary_file(any_model), original)]
+    profiles = [models.profile(each, template) for each in (vocabulary_file(any_model), any_model)]
     ours, theirs = map(Model, profiles)
     for name in ("token_bytes", "marker_ids", "special_ids", "bos_ids", "drops_leading_space"):
         assert getattr(ours.tokenizer, name) == getattr(theirs.tokenizer, name), name
@@ -85,9 +67,9 @@ def test_prompts_and_ends_are_those_of_the_checkpoint(any_model, tmp_path):
 
 def test_sentencepiece_merges_in_the_order_of_its_scores(sentencepiece):
     reference = spm.SentencePieceProcessor(str(sentencepiece / "tokenizer.model"))
-    ours = models.tokenizer_of(vocabulary_file(sentencepiece))
-    for text in (EVERYTHING, topics["types"]):
-        assert ours.encode(text) == reference.encode(text)
+    for model in (sentencepiece, vocabulary_file(sentencepiece)):
+        for text in (EVERYTHING, topics["types"]):
+            assert models.tokenizer_of(model).encode(text) == reference.encode(text)
 
 
 def test_sentencepiece_in_the_manner_of_gemma(tmp_path):

@@ -90,6 +90,7 @@ def test_every_file_that_an_index_names_is_part_of_the_identity(tmp_path):
     assert identity(checkpoint) != before
 
 
+@pytest.mark.usefixtures("tiny")  # Its tokenizer is fetched before the hub is replaced.
 def test_only_what_the_index_names_is_downloaded_and_a_copy_has_the_same_content(hub, tmp_path):
     names = ["model-0.safetensors", "mtp[1].safetensors"]
     folder = models.make_sharded(tmp_path / "sharded", name=names.__getitem__)
