@@ -7,21 +7,22 @@ a block. Blocks go from top to bottom, and geometry decides only where the drawi
 import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
-from corral.gateway.documents.pieces import Piece, Pieces, is_right_to_left, pieces_of
+from corral.gateway.documents.pieces import Piece, Pieces, is_right_to_left, joined, pieces_of
+from corral.gateway.documents.tables import CELL_SEPARATOR, Row, row_texts
 
-_CELL_SEPARATOR = " | "
 _MOST_LINES_IN_A_CELL = 8
 _FEWEST_LINES_IN_A_COLUMN = 3
 
 
-def page_text(words: Iterable[Piece]) -> str:
+def page_text(words: Iterable[Piece], rules: Pieces) -> str:
     """Return the text of words that are given in the order in which they were drawn."""
-    return _text_of(pieces_of(words))
+    return _text_of(pieces_of(words, rules))
 
 
 def _text_of(pieces: Pieces) -> str:
-    return "\n".join(_with_columns_apart(_blocks(_lines(pieces))))
+    return "\n".join(row_texts(list(_with_columns_apart(_blocks(_lines(pieces))))))
 
 
 def _lines(pieces: Pieces) -> list[Pieces]:
@@ -49,9 +50,9 @@ def _blocks(lines: list[Pieces]) -> list[Pieces]:
             above = _first_overlap(spans, range(first.number - 1, first.number))
             if above < len(spans) - 1 or (blocks and _continues_column(blocks[-1], line)):
                 start = min(start, above)
-        joined = [*spans[start:], span]
+        merged = [*spans[start:], span]
         spans[start:] = [
-            range(min(each.start for each in joined), max(each.stop for each in joined))
+            range(min(each.start for each in merged), max(each.stop for each in merged))
         ]
         blocks[start:] = [[*itertools.chain(*blocks[start:]), *line]]
     return [sorted(block, key=lambda piece: piece.number) for block in blocks]
@@ -75,8 +76,8 @@ def _continues_column(block: Pieces, line: Pieces) -> bool:
     return has_neighbour and len(line) == 1 and line[0].top - last.bottom < last.height
 
 
-def _with_columns_apart(blocks: list[Pieces]) -> Iterator[str]:
-    """Yield the blocks' texts. Prose that was drawn across its columns is read down each."""
+def _with_columns_apart(blocks: list[Pieces]) -> Iterator[Row]:
+    """Yield the blocks as rows. Prose that was drawn across its columns is read down each."""
     start = 0
     while start < len(blocks):
         end, gutter = _sharing_a_gutter(blocks, start)
@@ -87,7 +88,7 @@ def _with_columns_apart(blocks: list[Pieces]) -> Iterator[str]:
             for side in (right, left) if is_right_to_left(pieces) else (left, right):
                 yield from _with_columns_apart(_lines(side))
         else:
-            yield from map(_block_text, blocks[start:end])
+            yield from map(_as_row, blocks[start:end])
         start = end
 
 
@@ -124,16 +125,18 @@ def _is_prose(column: Pieces) -> bool:
     return usual > 0.7 * width and usual > 10 * column[0].height and running_on > len(column) / 4
 
 
-def _block_text(block: Pieces) -> str:
-    """Return a block's columns one after another, or its cells as a row."""
+def _as_row(block: Pieces) -> Row:
+    """Return a block's cells, or a single one with its columns one after another."""
     height = block[0].height
     columns = _split(block, lambda last, new: last.top - new.top > _MOST_LINES_IN_A_CELL * height)
     if len(columns) > 1:
-        return "\n".join(map(_text_of, _side_by_side(columns) or columns))
+        if in_place := _side_by_side(columns):
+            columns = in_place[::-1] if is_right_to_left(block) else in_place
+        return [replace(joined(block), text="\n".join(map(_text_of, columns)))]
     cells = _split(block, lambda last, new: new.middle < last.middle or new.is_beside(last))
     if row := _side_by_side(cells):
-        return _CELL_SEPARATOR.join(" ".join(piece.text for piece in cell) for cell in row)
-    return _as_drawn(block)
+        return list(map(joined, row))
+    return [replace(joined(block), text=_as_drawn(block))]
 
 
 def _split(pieces: Pieces, is_break: Callable[[Piece, Piece], bool]) -> list[Pieces]:
@@ -146,17 +149,17 @@ def _split(pieces: Pieces, is_break: Callable[[Piece, Piece], bool]) -> list[Pie
 
 
 def _side_by_side(runs: list[Pieces]) -> list[Pieces] | None:
-    """Return runs in the order of reading, or None unless each stands beside the others."""
+    """Return runs from left to right, or None unless each stands beside the others."""
     runs = sorted(runs, key=lambda run: min(piece.left for piece in run))
     for one, other in itertools.pairwise(runs):
         overlap = max(piece.right for piece in one) - min(piece.left for piece in other)
         if overlap > one[0].height / 2:
             return None
-    return runs[::-1] if is_right_to_left([*itertools.chain(*runs)]) else runs
+    return runs
 
 
 def _as_drawn(block: Pieces) -> str:
     texts = [block[0].text]
     for earlier, piece in itertools.pairwise(block):
-        texts += [_CELL_SEPARATOR if piece.is_level_with(earlier) else "\n", piece.text]
+        texts += [CELL_SEPARATOR if piece.is_level_with(earlier) else "\n", piece.text]
     return "".join(texts)

@@ -10,12 +10,12 @@ from typing import Any
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
+from corral.gateway.documents.drawings import has_outlines, share_of_images
 from corral.gateway.documents.messages import Document, Picture, ReadRequest, Unreadable, check_size
 from corral.gateway.documents.text_layer import TextLayer
 
 _PICTURE_PIXELS = 1600
-# A scan may have a stamp or a page number as its only text.
-_MOST_CHARACTERS_ON_A_SCAN = 100
+_MOST_CHARACTERS_IN_A_CAPTION = 100
 _LIGATURES = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
 
 
@@ -25,13 +25,16 @@ def read_pdf(request: ReadRequest) -> Document:
     size = pictures = 0
     has_unread_images = False
     for number, (page, drawing) in enumerate(zip(pdf, _without_direction(pdf), strict=True), 1):
-        drawn = TextLayer(drawing).text()
+        layer = TextLayer(drawing)
+        drawn = layer.text()
         text = _cleaned("\n".join([drawn, *_annotations(pdf, page)]))
-        covered = _share_of_images(page)
-        is_scan = covered > 0.5 and len(text) < _MOST_CHARACTERS_ON_A_SCAN
+        covered = share_of_images(page)
+        is_scan = layer.has_only_stamps() and (covered > 0.5 or has_outlines(page))
+        is_figure = covered > 0.5 and len(text) < _MOST_CHARACTERS_IN_A_CAPTION
         can_see = request.max_pictures is not None
+        needs_picture = not drawn.strip() or is_scan or (is_figure and can_see)
         content: list[str | Picture] = [text] if text else []
-        if (not drawn.strip() or (is_scan and can_see)) and (picture := _picture_of(page)):
+        if needs_picture and (picture := _picture_of(page)):
             pictures += 1
             _check_pictures(pictures, number, request)
             content.append(picture)
@@ -43,6 +46,8 @@ def read_pdf(request: ReadRequest) -> Document:
         check_size(size, request)
         page.close()
         drawing.close()
+    for index in range(pdf.count_attachments()):
+        parts.append(f"[The attached file {pdf.get_attachment(index).get_name()} is not shown.]")
     return Document(parts, has_unread_images)
 
 
@@ -117,15 +122,6 @@ def _string(getter: Callable[..., int], *arguments: Any) -> str:
     buffer = ctypes.create_string_buffer(getter(*arguments, None, 0) or 2)
     getter(*arguments, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), len(buffer))
     return buffer.raw[:-2].decode("utf-16-le", "replace")
-
-
-def _share_of_images(page: Any) -> float:
-    area = 0.0
-    for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
-        left, bottom, right, top = image.get_bounds()
-        area += (right - left) * (top - bottom)
-    width, height = page.get_size()
-    return float(area / (width * height))
 
 
 def _picture_of(page: Any) -> Picture | None:

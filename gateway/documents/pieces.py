@@ -1,5 +1,6 @@
 """Joins the words of a PDF's page into pieces of lines, each in the order in which it is read."""
 
+import bisect
 import itertools
 import re
 import unicodedata
@@ -24,6 +25,8 @@ class Piece:
     bottom: float
     number: int = 0
     """Its place in the order of drawing."""
+    rule: int | None = None
+    """The x of the nearest upright rule on its left, which the cells of a column share."""
 
     @property
     def height(self) -> float:
@@ -43,14 +46,21 @@ class Piece:
 Pieces = list[Piece]
 
 
-def pieces_of(words: Iterable[Piece]) -> Pieces:
-    """Return the pieces in the order of drawing. A word begins with a space if one was drawn."""
+def pieces_of(words: Iterable[Piece], rules: Pieces) -> Pieces:
+    """Return the pieces in the order of drawing. A word begins with a space if one was drawn.
+
+    `rules` are the page's upright lines, from left to right.
+    """
     pieces: Pieces = []
     for line in _drawn_lines(words):
         in_place = sorted(line, key=lambda word: word.left)
+        level = line[0].middle
+        crossing = [
+            (rule.left + rule.right) / 2 for rule in rules if rule.top < level < rule.bottom
+        ]
         groups = [[in_place[0]]]
         for earlier, word in itertools.pairwise(in_place):
-            if word.left - earlier.right > _WIDEST_SPACE * max(earlier.height, word.height):
+            if _are_apart(earlier, word, crossing):
                 groups.append([])
             groups[-1].append(word)
         for group in reversed(groups) if is_right_to_left(line) else groups:
@@ -58,8 +68,29 @@ def pieces_of(words: Iterable[Piece]) -> Pieces:
             right, tallest = max(word.right for word in group), max(group, key=lambda w: w.height)
             if text:
                 box = group[0].left, right, tallest.top, tallest.bottom
-                pieces.append(Piece(text, *box, number=len(pieces)))
+                before = bisect.bisect(crossing, group[0].left)
+                rule = round(crossing[before - 1]) if before else None
+                pieces.append(Piece(text, *box, number=len(pieces), rule=rule))
     return pieces
+
+
+def joined(pieces: Pieces) -> Piece:
+    """Return one piece with the text of all, in a box around them."""
+    return Piece(
+        " ".join(piece.text for piece in pieces),
+        left=min(piece.left for piece in pieces),
+        right=max(piece.right for piece in pieces),
+        top=min(piece.top for piece in pieces),
+        bottom=max(piece.bottom for piece in pieces),
+        rule=pieces[0].rule,
+    )
+
+
+def _are_apart(earlier: Piece, word: Piece, rules: list[float]) -> bool:
+    """Return whether more than a space lies between two words: a wide gap, or a table's rule."""
+    gap, height = word.left - earlier.right, max(earlier.height, word.height)
+    is_ruled = bisect.bisect(rules, earlier.right) < bisect.bisect(rules, word.left)
+    return gap > (_NARROWEST_SPACE if is_ruled else _WIDEST_SPACE) * height
 
 
 def _drawn_lines(words: Iterable[Piece]) -> Iterator[Pieces]:

@@ -5,6 +5,7 @@ import zipfile
 
 import docx
 import openpyxl
+import pypdfium2
 import pytest
 import typst
 from docx.oxml import parse_xml
@@ -57,6 +58,66 @@ def test_a_table_of_long_cells_is_not_taken_for_columns():
     assert lines_of(drawn(writing(*cells))) == [" | ".join(row) for row in rows]
 
 
+STATEMENT = [
+    ["", "Debit", "Credit", "Balance"],
+    ["Rent", "400", "", "600"],
+    ["Salary", "", "900", "1500"],
+    ["Both", "1", "2", "1501"],
+]
+
+
+@pytest.mark.parametrize("quarter_turns", range(4))
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_a_value_stays_in_its_column_beside_an_empty_cell(quarter_turns, rotation):
+    def table(canvas):
+        canvas.translate(300, 300)
+        canvas.rotate(90 * quarter_turns)
+        for row, cells in enumerate(STATEMENT):
+            for column, cell in enumerate(cells):
+                canvas.drawRightString(60 * column, -14 * row, cell)
+
+    pdf, file = pypdfium2.PdfDocument(drawn(table)), io.BytesIO()
+    pdf[0].set_rotation(rotation)
+    pdf.save(file)
+    assert lines_of(file.getvalue()) == [" | ".join(row).strip() for row in STATEMENT]
+
+
+def test_rules_part_cells_that_are_close_or_not_below_their_heading():
+    source = """#table(columns: (4cm, auto, auto), inset: 2pt,
+        align(right)[Item], [Debit], [Credit], [Rent], [], [40000])"""
+    assert lines_of(typst.compile(source.encode())) == ["Item | Debit | Credit", "Rent |  | 40000"]
+
+
+def test_a_watermark_and_a_stamp_up_the_margin_leave_the_lines_whole():
+    lines = [f"Line {row} of a text that goes on and on" for row in range(9)]
+
+    def page(canvas):
+        writing(*((50, 700 - 12 * row, line) for row, line in enumerate(lines)))(canvas)
+        canvas.translate(30, 600)
+        canvas.rotate(90)
+        canvas.drawString(0, 0, "Received 2 May")
+        canvas.rotate(-45)
+        canvas.setFont("DejaVu", 60)
+        canvas.drawString(20, -20, "DRAFT")
+
+    assert lines_of(drawn(page)) == [*lines, "Received 2 May", "DRAFT"]
+
+
+def test_a_raised_number_is_no_further_digit_and_an_accent_joins_its_letter():
+    def page(canvas):
+        text = canvas.beginText(50, 700)
+        for part, size, rise in [("It is 25", 9, 0), ("3", 6, 3.5), (" in 2023.", 9, 0)]:
+            text.setFont("DejaVu", size)
+            text.setRise(rise)
+            text.textOut(part)
+        canvas.drawText(text)
+        canvas.setFont("DejaVu", 9)
+        after = 50 + canvas.stringWidth("M")
+        writing((50, 680, "M\N{DIAERESIS}"), (after, 680, "uller wrote `a`"))(canvas)
+
+    assert lines_of(drawn(page)) == ["It is 25^3 in 2023.", "Müller wrote `a`"]
+
+
 def test_scripts_that_run_leftward_are_in_the_order_of_typing():
     lines = [
         "مرحبا بالعالم، لا شيء في السلام 2024.",
@@ -107,6 +168,39 @@ def test_a_scan_is_a_picture_or_a_refusal_and_a_blank_page_is_neither():
     assert parts[3:6] == ['<page number="2">', "</page>", '<page number="3">']
     pictures = [Image.open(io.BytesIO(part.jpeg)) for part in parts if isinstance(part, Picture)]
     assert [picture.height for picture in pictures] == [1600, 1600]
+
+
+def scan_in_a_form(canvas):
+    canvas.beginForm("scan")
+    canvas.drawImage(ImageReader(Image.linear_gradient("L")), 0, 0, 1, 1)
+    canvas.endForm()
+    canvas.saveState()
+    canvas.scale(595, 842)
+    canvas.doForm("scan")
+    canvas.restoreState()
+
+
+def outlines(canvas):
+    for at in range(99):
+        canvas.circle(50 + 5 * at, 400, 2)
+
+
+@pytest.mark.parametrize("draw", [scan, scan_in_a_form, outlines])
+@pytest.mark.parametrize("stamp", [(300, 90, "- 7 -"), (20, 820, "Filed with the court. " * 6)])
+def test_a_stamp_does_not_make_a_scan_a_page_of_text(draw, stamp):
+    pdf = drawn(lambda canvas: (draw(canvas), canvas.drawString(*stamp)))
+    assert "page 1 has no text" in read(pdf).reason
+    _, text, picture, _ = read(pdf, max_pictures=1).parts
+    assert text == stamp[2].strip() and isinstance(picture, Picture)
+
+
+def test_a_cover_is_read_as_text_and_an_attached_file_is_named():
+    cover = drawn(lambda canvas: (scan(canvas), canvas.drawString(200, 500, "Report")))
+    pdf, file = pypdfium2.PdfDocument(cover), io.BytesIO()
+    pdf.new_attachment("sums.csv").set_data(b"1,2")
+    pdf.save(file)
+    title, _, note = lines_of(file.getvalue())
+    assert (title, note) == ("Report", "[The attached file sums.csv is not shown.]")
 
 
 def test_word_keeps_what_would_be_printed():
