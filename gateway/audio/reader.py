@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import av
 import msgspec
+import numpy as np
 from av.container import InputContainer
 
 from corral.errors import InvalidRequest
@@ -30,6 +31,29 @@ _MAX_DRIFT_SECONDS = 0.1
 _MAX_MEMORY = 2**32
 
 
+class _Mixer:
+    """Mixes channels in equal parts.
+
+    FFmpeg's mix leaves out what it takes for a subwoofer's channel, which a recorder uses for one
+    more microphone. And in a plain sum, a microphone that is wired the wrong way round is silent.
+    """
+
+    def __init__(self, channels: int) -> None:
+        self._channels = channels
+        self._likeness = np.zeros(channels)
+        """Of each channel to the first, so far."""
+
+    def mix(self, frame: av.AudioFrame) -> bytes:
+        samples = np.frombuffer(frame.planes[0], "<i2", frame.samples * self._channels)
+        if self._channels == 1:
+            return samples.tobytes()
+        channels = samples.reshape(-1, self._channels).astype(float)
+        self._likeness += channels[:, 0] @ channels
+        signs = np.where(self._likeness < -self._likeness[0] / 2, -1, 1)
+        mixed = np.rint(channels @ signs / self._channels)
+        return bytes(np.minimum(mixed, 2**15 - 1).astype("<i2").data)
+
+
 class _SampleWriter:
     """Writes frames of any format to a file, as a model takes them."""
 
@@ -39,6 +63,7 @@ class _SampleWriter:
         self._max_seconds = max_seconds
         self._format: tuple[str, str, int] | None = None
         self._resampler: av.AudioResampler | None = None
+        self._mixer = _Mixer(1)
 
     def check_length(self, seconds: float) -> None:
         if seconds > self._max_seconds:
@@ -52,7 +77,8 @@ class _SampleWriter:
         if frame_format != self._format:
             self.flush()
             self._format = frame_format
-            self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
+            self._resampler = av.AudioResampler("s16", frame.layout, SAMPLE_RATE)
+            self._mixer = _Mixer(frame.layout.nb_channels)
         frame.pts = None
         self._resample(frame)
 
@@ -70,7 +96,7 @@ class _SampleWriter:
         for resampled in self._resampler.resample(frame) if self._resampler else ():
             self.count += resampled.samples
             self.check_length(self.count / SAMPLE_RATE)
-            self._file.write(memoryview(resampled.planes[0])[: 2 * resampled.samples])
+            self._file.write(self._mixer.mix(resampled))
 
 
 def decode(request: DecodeRequest) -> Decoded:

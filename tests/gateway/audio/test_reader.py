@@ -1,7 +1,9 @@
 """Decoding a file, and cutting it into windows."""
 
+import io
 import itertools
 import socket
+import wave
 
 import numpy as np
 import pytest
@@ -49,6 +51,17 @@ def test_every_container_gives_the_same_sound(read, form, codec, rate, options):
     assert decoded.samples / SAMPLE_RATE == pytest.approx(3, abs=0.1)
     assert window.sound_end / SAMPLE_RATE == pytest.approx(1.9, abs=0.15)
     assert window.has_pitch
+
+
+@pytest.mark.parametrize("gains", [(1, 1), (1, -1), (0, 1), (0, 0, 1), (0, 0, 0, 1, 0, 0)])
+def test_no_channel_is_lost_in_the_mix(read, tmp_path, gains):
+    voice, file = humming(1), io.BytesIO()
+    with wave.open(file, "w") as wav:
+        wav.setparams((len(gains), 2, SAMPLE_RATE, 0, "NONE", ""))
+        wav.writeframes(np.outer(voice, gains).astype("<i2").tobytes())
+    read(file.getvalue())
+    expected = voice * np.abs(gains).mean()
+    assert np.abs(np.fromfile(tmp_path / "target", "<i2") - expected).max() <= 0.5
 
 
 def test_files_of_different_rates_that_were_joined_are_read_whole(read):
