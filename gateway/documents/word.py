@@ -10,24 +10,51 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import docx
+from docx.opc.part import PartFactory
 from docx.oxml import parse_xml
 from docx.oxml.ns import qn
+from docx.package import Package
+from docx.parts.document import DocumentPart
 
 from corral.gateway.documents.messages import Document, Unreadable
 
 # Deleted text, the second copy of a text box, and properties, among which are tab stops.
 _UNSHOWN = {"del", "moveFrom", "Fallback", "pPr", "rPr", "rt"}
-_CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _IMAGES = {"blip", "imagedata", "chart", "relIds"}
 _NOTES = {"footnote": "Footnote", "endnote": "Endnote", "comment": "Comment"}
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 _PAGE_BREAK = "\f"
+# These mark raised text until its paragraph is whole. XML cannot hold them.
+_RAISED, _LOWERED = "\x0e", "\x0f"
+_RAISED_NUMBER = re.compile(rf"(?<=\d){_RAISED}(?=[-+\u2212]?\d)")
+_MOST_COLUMNS = 63  # Word's own limit.
+# What stands before the parts of a formula, which would otherwise run into one number.
+_OPERATORS = {"num": "", "den": "/", "sup": "^", "sub": "_"}
+# Word stores a character of these fonts as its code in the font.
+_SYMBOLS = {
+    "Symbol": dict(
+        zip(
+            "abdgelmpqstwDSW\xa3\xb3\xb1\xb0\xb4\xb8\xb9\xbb\xa5\xae\xb7\xd2\xd3\xd4-+<=>",
+            "αβδγελμπθστωΔΣΩ≤≥±°\N{MULTIPLICATION SIGN}÷≠≈∞→•®©™-+<=>",
+            strict=True,
+        )
+    ),
+    "Wingdings": dict(zip("o\xa8\xfb\xfc\xfd\xfe\xe0", "☐☐✗✓☒☑→", strict=True)),
+}
+
+# By itself python-docx opens neither templates nor files with macros.
+for _content_type in (
+    "application/vnd.ms-word.document.macroEnabled.main+xml",
+    "application/vnd.ms-word.template.macroEnabledTemplate.main+xml",
+    "application/vnd.openxmlformats-officedocument.wordprocessingml.template.main+xml",
+):
+    PartFactory.part_type_for[_content_type] = DocumentPart
 
 
 def read_word(data: bytes) -> Document:
-    document = docx.Document(io.BytesIO(data))
+    document: Any = Package.open(io.BytesIO(data)).main_document_part.document
     parts: dict[str, list[Any]] = defaultdict(list)
     for relation in document.part.rels.values():
         kind = relation.reltype.rpartition("/")[2].removesuffix("s")
@@ -65,6 +92,26 @@ def _value(element: Any, path: str) -> str | None:
     return None if found is None else str(found.get(qn("w:val"), ""))
 
 
+def _columns(element: Any, path: str) -> int:
+    return min(int(_value(element, path) or 0), _MOST_COLUMNS)
+
+
+def _check_box(element: Any) -> str:
+    state = _value(element, "checked")
+    if state is None:
+        state = _value(element, "default")
+    return "☐" if state in (None, "0", "false", "off") else "☒"
+
+
+def _symbol(element: Any) -> str:
+    code = chr(int(element.get(qn("w:char")), 16) % 256)
+    return _SYMBOLS.get(element.get(qn("w:font")), {}).get(code, "\N{REPLACEMENT CHARACTER}")
+
+
+def _operand(text: str) -> str:
+    return text if text.isalnum() else f"({text})"
+
+
 class _Reader:
     """Turns elements into text. It counts the items of lists as it meets them."""
 
@@ -89,7 +136,17 @@ class _Reader:
                 self.has_text |= bool((element.text or "").strip())
                 return element.text or ""
             case "p":
-                return f"{self._lead(element)}{self.text(element)}\n"
+                text = self.text(element).replace(_LOWERED + _RAISED, "")
+                text = _RAISED_NUMBER.sub("^", text).replace(_RAISED, "").replace(_LOWERED, "")
+                return f"{self._lead(element)}{text}\n"
+            case "r" if _value(element, "rPr/vertAlign") == "superscript":
+                return _RAISED + self.text(element) + _LOWERED
+            case "sym":
+                return _symbol(element)
+            case "checkBox":
+                return _check_box(element)
+            case "altChunk":
+                raise Unreadable("it has parts in another format. Save it again in Word")
             case "tr":
                 return self._row(element)
             case "txbxContent":
@@ -98,6 +155,9 @@ class _Reader:
                 return _PAGE_BREAK
             case "footnoteReference" | "endnoteReference" | "commentReference":
                 return f"[{_NOTES[name.removesuffix('Reference')]} {element.get(qn('w:id'))}]"
+            case _ if name in _OPERATORS:
+                text = self.text(element)
+                return text and _OPERATORS[name] + _operand(text)
             case _ if name in _IMAGES:
                 return "[An image, which is not shown.]"
             case _ if name in _UNSHOWN:
@@ -107,7 +167,11 @@ class _Reader:
     def _row(self, row: Any) -> str:
         if _value(row, "trPr/del") is not None:
             return ""
-        cells = [self.text(cell) for cell in row if _name(cell) in ("tc", "sdt")]
+        cells = [""] * _columns(row, "trPr/gridBefore")
+        for cell in row:
+            if _name(cell) in ("tc", "sdt"):
+                cells.append(self.text(cell))
+                cells += [""] * (_columns(cell, "tcPr/gridSpan") - 1)
         # Word notes a page's end in every cell of a row.
         page_break = _PAGE_BREAK if any(_PAGE_BREAK in cell for cell in cells) else ""
         return page_break + " | ".join(" ".join(cell.split()) for cell in cells) + "\n"

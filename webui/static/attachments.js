@@ -6,7 +6,7 @@ import { files } from "./storage.js";
 const MAX_MEGABYTES = 20;
 
 // The gateway reads these, or says in which format to save them.
-const DOCUMENT = /\.(pdf|docx?|xls[xmb]?|ods|odt|pptx?|rtf)$/i;
+const DOCUMENT = /\.(pdf|doc[xm]?|dot[xm]|xls[xmb]?|ods|odt|pptx?|rtf)$/i;
 // Browsers label TypeScript as video, and have no label for some recordings.
 const RECORDING = /\.(3gp|aac|ac3|aiff?|amr|au|avi|caf|flac|flv|m4[abv]|mk[av]|mov|mp[34]|mpe?g|mpga|og[agv]|opus|wav|web[am]|wm[av])$/i;
 

@@ -232,6 +232,47 @@ def test_word_keeps_what_would_be_printed():
     ]
 
 
+def word_file(body):
+    document = docx.Document()
+    document.element.body[:0] = parse_xml(f"<w:body {nsdecls('w', 'm')}>{body}</w:body>")
+    return saved(document)
+
+
+def run(text, properties=""):
+    return f"<w:r><w:rPr>{properties}</w:rPr><w:t>{text}</w:t></w:r>"
+
+
+def test_word_changes_no_number_and_drops_no_symbol():
+    raised = '<w:vertAlign w:val="superscript"/>'
+    box = '<w:r><w:fldChar><w:ffData><w:checkBox><w:default w:val="0"/>{}</w:checkBox></w:ffData>'
+    box += "</w:fldChar></w:r>"
+    paragraphs = {
+        "10^12 on the 1st": [
+            *(run("10"), run("1", raised), run("2", raised)),
+            *(run(" on the 1"), run("st", raised)),
+        ],
+        "5μg": [run("5"), '<w:r><w:sym w:font="Symbol" w:char="F06D"/></w:r>', run("g")],
+        "1/(2+x)": [f"<m:f><m:num>{run('1')}</m:num><m:den>{run('2+x')}</m:den></m:f>"],
+        "☒Yes☐No": [box.format("<w:checked/>"), run("Yes"), box.format(""), run("No")],
+    }
+    body = "".join(f"<w:p>{''.join(runs)}</w:p>" for runs in paragraphs.values())
+    assert lines_of(word_file(body)) == list(paragraphs)
+
+
+def test_a_word_cell_stays_in_its_column_beside_a_merged_one():
+    document = docx.Document()
+    first, second, third = document.add_table(1, 3).rows[0].cells
+    first.merge(second).text, third.text = "Total", "40"
+    assert lines_of(saved(document)) == ["Total |  | 40"]
+
+
+def test_a_word_file_with_macros_is_read():
+    document = docx.Document()
+    document.add_paragraph("Text")
+    document.part._content_type = "application/vnd.ms-word.document.macroEnabled.main+xml"
+    assert lines_of(saved(document)) == ["Text"]
+
+
 def test_each_sheet_is_csv():
     book = openpyxl.Workbook()
     book.active.title = "Birds & co"
@@ -272,6 +313,7 @@ COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
         (lambda: COMPOUND_FILE + "WordDocument".encode("utf-16-le"), "Save it as .docx"),
         (lambda: saved(docx.Document())[:-100], "damaged"),
         (lambda: saved(docx.Document()), "has no text"),
+        (lambda: word_file(f"<w:p>{run('Title')}</w:p><w:altChunk/>"), "Save it again in Word"),
         (lambda: archive(word_document="<broken"), "damaged"),
         (lambda: archive(ppt_presentation=""), "save it as a PDF"),
     ],
