@@ -44,10 +44,10 @@ class _Mixer:
         """Of each channel to the first, so far."""
 
     def mix(self, frame: av.AudioFrame) -> bytes:
-        samples = np.frombuffer(frame.planes[0], "<i2", frame.samples * self._channels)
+        data = memoryview(frame.planes[0])[: 2 * frame.samples * self._channels]
         if self._channels == 1:
-            return samples.tobytes()
-        channels = samples.reshape(-1, self._channels).astype(float)
+            return bytes(data)
+        channels = np.frombuffer(data, "<i2").reshape(-1, self._channels).astype(float)
         self._likeness += channels[:, 0] @ channels
         signs = np.where(self._likeness < -self._likeness[0] / 2, -1, 1)
         mixed = np.rint(channels @ signs / self._channels)

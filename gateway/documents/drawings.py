@@ -8,8 +8,9 @@ import pypdfium2.raw as raw
 Bounds = tuple[float, float, float, float]
 """Left, bottom, right and top."""
 
-# Rules and frames have fewer, and a few words that are drawn as outlines have more.
-_MOST_STROKES_IN_A_FRAME = 500
+_STROKES_IN_A_BOX = 5
+# A few words that are drawn as outlines have more.
+_MOST_STROKES_IN_ORNAMENTS = 500
 
 
 def bounds_of(page: Any, kind: int) -> Iterator[Bounds]:
@@ -29,6 +30,7 @@ def share_of_images(page: Any) -> float:
 
 
 def has_outlines(page: Any) -> bool:
+    """Return whether a page has more drawn on it than rules, boxes and ornaments."""
     paths = page.get_objects([raw.FPDF_PAGEOBJ_PATH])
-    strokes = sum(raw.FPDFPath_CountSegments(path.raw) for path in paths)
-    return bool(strokes > _MOST_STROKES_IN_A_FRAME)
+    counts: list[int] = [raw.FPDFPath_CountSegments(path.raw) for path in paths]
+    return sum(count for count in counts if count > _STROKES_IN_A_BOX) > _MOST_STROKES_IN_ORNAMENTS

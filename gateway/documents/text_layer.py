@@ -34,6 +34,7 @@ _ACCENTED = re.compile(f"([{''.join(_ACCENTS)}])([A-Za-z{_DOTLESS_I}])")
 # The lines of a crooked scan are off by fewer degrees, and a watermark by more.
 _MOST_SLANT = 15
 _MARGIN = 0.08
+_MOST_DIGITS_IN_A_STAMP = 8
 # In points.
 _THICKEST_RULE, _SHORTEST_RULE = 4, 6
 
@@ -77,13 +78,14 @@ class TextLayer:
         return re.sub(f"[{_HYPHENS}]", "-", text)
 
     def has_only_stamps(self) -> bool:
-        """Return whether there is no letter outside the page's margins."""
+        """Return whether there is no more than a page number outside the page's margins."""
         left, bottom, right, top = self._page.get_bbox()
         across, down = _MARGIN * (right - left), _MARGIN * (top - bottom)
         inner = self._layer.get_text_bounded(
             left + across, bottom + down, right - across, top - down
         )
-        return not any(map(str.isalpha, inner))
+        has_letters = any(map(str.isalpha, inner))
+        return not has_letters and sum(map(str.isdigit, inner)) <= _MOST_DIGITS_IN_A_STAMP
 
     def _mark_raised_numbers(self) -> None:
         """Put a caret before an exponent or a note's mark that would read as further digits."""

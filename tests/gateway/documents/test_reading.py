@@ -194,6 +194,19 @@ def test_a_stamp_does_not_make_a_scan_a_page_of_text(draw, stamp):
     assert text == stamp[2].strip() and isinstance(picture, Picture)
 
 
+def test_a_grid_and_a_page_of_numbers_are_no_scans():
+    def grid(canvas):
+        for at in range(200):
+            canvas.rect(50, 100 + 3 * at, 400, 3)
+        canvas.drawString(300, 20, "7")
+
+    def numbers(canvas):
+        outlines(canvas)
+        canvas.drawString(50, 700, "1200 3400 5600")
+
+    assert lines_of(drawn(grid, numbers)) == ["7", "1200 3400 5600"]
+
+
 def test_a_cover_is_read_as_text_and_an_attached_file_is_named():
     cover = drawn(lambda canvas: (scan(canvas), canvas.drawString(200, 500, "Report")))
     pdf, file = pypdfium2.PdfDocument(cover), io.BytesIO()
