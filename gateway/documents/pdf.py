@@ -58,6 +58,8 @@ def _open(request: ReadRequest) -> Any:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise Unreadable("it is locked with a password. Save a copy without one") from None
         raise Unreadable("it is a damaged PDF") from None
+    if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:  # Its pages only ask for another viewer.
+        raise Unreadable("it is an XFA form. Open it in Adobe's reader, and print it to a PDF")
     pdf.init_forms()
     # PDFium mends a file that was cut short, and its last pages would be missing or blank.
     if b"%%EOF" not in request.data.rstrip(b"\0")[-(2**16) :]:

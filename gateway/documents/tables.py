@@ -16,9 +16,14 @@ Row = Pieces
 def row_texts(rows: list[Row]) -> Iterator[str]:
     for table in _tables(rows):
         columns = _columns(table)
+        goes_left = is_right_to_left([cell for row in table for cell in row])
         for row in table:
             texts = _in_columns(row, columns) or [cell.text for cell in row]
-            yield CELL_SEPARATOR.join(texts[::-1] if is_right_to_left(row) else texts)
+            if goes_left:
+                texts.reverse()
+            while not texts[-1] and len(texts) > 1:
+                texts.pop()
+            yield CELL_SEPARATOR.join(texts)
 
 
 def _tables(rows: list[Row]) -> Iterator[list[Row]]:
@@ -51,18 +56,15 @@ def _columns(table: list[Row]) -> Pieces:
 
 
 def _in_columns(row: Row, columns: Pieces) -> list[str] | None:
-    """Return a row's texts with one for each empty cell before them, or None if that is unclear."""
+    """Return a text for each column, or None if no cell is empty or it is unclear which are."""
     if not 1 < len(row) < len(columns):
         return None
-    texts: list[str] = []
+    texts, last = [""] * len(columns), -1
     for cell in row:
         place = _place_of(cell, columns)
-        if place is None or place < len(texts):
+        if place is None or place <= last:
             return None
-        texts += [""] * (place - len(texts))
-        texts.append(cell.text)
-    if is_right_to_left(row):
-        texts += [""] * (len(columns) - len(texts))
+        texts[place], last = cell.text, place
     return texts
 
 

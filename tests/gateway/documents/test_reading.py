@@ -82,6 +82,13 @@ def test_a_value_stays_in_its_column_beside_an_empty_cell(quarter_turns, rotatio
     assert lines_of(file.getvalue()) == [" | ".join(row).strip() for row in STATEMENT]
 
 
+def test_all_rows_of_a_table_go_in_one_direction():
+    source = """#set text(font: "DejaVu Sans", lang: "he")
+        #table(columns: 3, [שנה], [חובה], [זכות], [2023], [], [900], [2024], [400], [])"""
+    pdf = typst.compile(source.encode(), font_paths=[font_folder()], ignore_system_fonts=True)
+    assert lines_of(pdf) == ["שנה | חובה | זכות", "2023 |  | 900", "2024 | 400"]
+
+
 def test_rules_part_cells_that_are_close_or_not_below_their_heading():
     source = """#table(columns: (4cm, auto, auto), inset: 2pt,
         align(right)[Item], [Debit], [Credit], [Rent], [], [40000])"""
@@ -308,6 +315,12 @@ def archive(**members):
     return file.getvalue()
 
 
+def dynamic_form():
+    """Its page only asks for another viewer. The form itself is XML, which that viewer draws."""
+    form = b"/Type /Catalog /NeedsRendering true /AcroForm << /Fields [] /XFA [] >>"
+    return drawn(writing((50, 700, "Please wait..."))).replace(b"/Type /Catalog", form)
+
+
 PAGE = writing((50, 700, "Text"))
 COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
 
@@ -320,6 +333,7 @@ COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
         (lambda: b"%PDF-1.7 nothing %%EOF", "damaged"),
         (lambda: drawn(*[PAGE] * 11), "11 pages, and the limit is 10"),
         (lambda: b"x" * (2**20 + 1), "more than 1048576 bytes"),
+        (dynamic_form, "XFA form"),
         (lambda: b"", "empty"),
         (lambda: b"caf\xe9", "neither a document nor UTF-8"),
         (lambda: COMPOUND_FILE + "EncryptedPackage".encode("utf-16-le"), "locked with a password"),
