@@ -30,6 +30,7 @@ _PAGE_BREAK = "\f"
 _RAISED, _LOWERED = "\x0e", "\x0f"
 _RAISED_NUMBER = re.compile(rf"(?<=\d){_RAISED}(?=[-+\u2212]?\d)")
 _MOST_COLUMNS = 63  # Word's own limit.
+_MOST_BASE_STYLES = 20  # In a damaged file they go round in a circle.
 # What stands before the parts of a formula, which would otherwise run into one number.
 _OPERATORS = {"num": "", "den": "/", "sup": "^", "sub": "_"}
 # Word stores a character of these fonts as its code in the font.
@@ -92,6 +93,10 @@ def _value(element: Any, path: str) -> str | None:
     return None if found is None else str(found.get(qn("w:val"), ""))
 
 
+def _is_removed(paragraph: Any) -> bool:
+    return any(_value(paragraph, f"pPr/rPr/{change}") is not None for change in ("del", "moveFrom"))
+
+
 def _columns(element: Any, path: str) -> int:
     return min(int(_value(element, path) or 0), _MOST_COLUMNS)
 
@@ -138,6 +143,8 @@ class _Reader:
             case "p":
                 text = self.text(element).replace(_LOWERED + _RAISED, "")
                 text = _RAISED_NUMBER.sub("^", text).replace(_RAISED, "").replace(_LOWERED, "")
+                if _is_removed(element):
+                    return text  # It runs on into the next, and has no number of its own.
                 return f"{self._lead(element)}{text}\n"
             case "r" if _value(element, "rPr/vertAlign") == "superscript":
                 return _RAISED + self.text(element) + _LOWERED
@@ -180,10 +187,18 @@ class _Reader:
         """Return the mark of a heading, and the number or the bullet of an item."""
         style = self._styles.get(_value(paragraph, "pPr/pStyle"))
         heading = re.fullmatch(r"heading ([1-9])", (_value(style, "name") or "").lower())
-        numbered = paragraph if _value(paragraph, "pPr/numPr/numId") else style
+        numbered = paragraph if _value(paragraph, "pPr/numPr/numId") else self._numbering(style)
         level = _value(numbered, "pPr/numPr/ilvl") or "0"
         label = self._lists.next_label(_value(numbered, "pPr/numPr/numId"), int(level))
         return f"{'#' * int(heading[1])} {label}" if heading else label
+
+    def _numbering(self, style: Any) -> Any:
+        """Return the style that gives a style its numbers, which may be one that it is based on."""
+        for _ in range(_MOST_BASE_STYLES):
+            if style is None or _value(style, "pPr/numPr/numId"):
+                break
+            style = self._styles.get(_value(style, "basedOn"))
+        return style
 
 
 class _Lists:
@@ -191,7 +206,7 @@ class _Lists:
 
     def __init__(self, numbering: list[Any]) -> None:
         self._definitions: dict[str | None, Any] = {}
-        self._restarts: dict[str | None, Any] = {}
+        self._restarts: dict[tuple[str | None, int], str | None] = {}
         self._counts = defaultdict[Any, dict[int, int]](dict)
         for part in numbering:
             shared = {
@@ -200,7 +215,9 @@ class _Lists:
             for each in part.iter(qn("w:num")):
                 list_id = each.get(qn("w:numId"))
                 self._definitions[list_id] = shared.get(_value(each, "abstractNumId"))
-                self._restarts[list_id] = _value(each, "lvlOverride/startOverride")
+                for override in each.iter(qn("w:lvlOverride")):
+                    depth = int(override.get(qn("w:ilvl"), 0))
+                    self._restarts[list_id, depth] = _value(override, "startOverride")
 
     def next_label(self, list_id: str | None, depth: int) -> str:
         definition = self._definitions.get(list_id)
@@ -210,8 +227,8 @@ class _Lists:
         if _value(levels[depth], "numFmt") == "bullet":
             return "  " * depth + "- "
         counts = self._counts[definition]
-        if restart := self._restarts.pop(list_id, None):
-            counts[0] = int(restart) - 1
+        if restart := self._restarts.pop((list_id, depth), None):
+            counts[depth] = int(restart) - 1
         starts = [int(_value(level, "start") or 1) for level in levels]
         counts[depth] = counts.get(depth, starts[depth] - 1) + 1
         for deeper in range(depth + 1, len(levels)):
@@ -219,7 +236,10 @@ class _Lists:
 
         def spell(place: re.Match[str]) -> str:
             at = min(int(place[1]) - 1, depth)
-            return _spelt(counts.get(at, starts[at]), _value(levels[at], "numFmt") or "")
+            form = _value(levels[at], "numFmt") or ""
+            if _value(levels[depth], "isLgl") is not None and form != "decimalZero":
+                form = "decimal"  # Under Article II comes Section 2.01.
+            return _spelt(counts.get(at, starts[at]), form)
 
         label = re.sub(r"%([1-9])", spell, _value(levels[depth], "lvlText") or "")
         return f"{label} " if label else ""
@@ -234,5 +254,5 @@ def _spelt(number: int, form: str) -> str:
             times, number = divmod(number, value)
             text += numeral * times
     else:
-        return str(number)
+        return f"{number:02}" if form == "decimalZero" else str(number)
     return text.upper() if form.startswith("upper") else text

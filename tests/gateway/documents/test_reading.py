@@ -279,6 +279,35 @@ def test_word_changes_no_number_and_drops_no_symbol():
     assert lines_of(word_file(body)) == list(paragraphs)
 
 
+def test_a_contracts_clauses_have_the_numbers_that_word_shows():
+    document = docx.Document()
+    forms = [("upperRoman", "Article %1", ""), ("decimalZero", "%1.%2", "<w:isLgl/>")]
+    levels = "".join(
+        f'<w:lvl><w:numFmt w:val="{form}"/>{legal}<w:lvlText w:val="{text}"/></w:lvl>'
+        for form, text, legal in [*forms, ("lowerLetter", "(%3)", "")]
+    )
+    lists = f"""<w:numbering {nsdecls("w")}>
+        <w:abstractNum w:abstractNumId="90">{levels}</w:abstractNum>
+        <w:num w:numId="90"><w:abstractNumId w:val="90"/></w:num>
+        <w:num w:numId="91"><w:abstractNumId w:val="90"/>
+        <w:lvlOverride w:ilvl="2"><w:startOverride w:val="1"/></w:lvlOverride></w:num>
+        </w:numbering>"""
+    document.part.numbering_part.element.extend(parse_xml(lists))
+
+    def add(depth, list_id=90, change="", text="x"):
+        number = f'<w:numPr><w:ilvl w:val="{depth}"/><w:numId w:val="{list_id}"/></w:numPr>'
+        content = f"<w:pPr>{number}<w:rPr>{change}</w:rPr></w:pPr>{run(text)}"
+        document.element.body.insert(-1, parse_xml(f"<w:p {nsdecls('w')}>{content}</w:p>"))
+
+    for item in [(0,), (0, 90, "<w:del/>", ""), (0,), (1,), (2,), (2, 91), (1,)]:
+        add(*item)
+    style = document.styles.add_style("Clause", docx.enum.style.WD_STYLE_TYPE.PARAGRAPH)
+    style.base_style = document.styles["List Number"]
+    document.add_paragraph("x", style)
+    labels = ["Article I", "Article II", "2.01", "(a)", "(a)", "2.02", "1."]
+    assert lines_of(saved(document)) == [f"{label} x" for label in labels]
+
+
 def test_a_word_cell_stays_in_its_column_beside_a_merged_one():
     document = docx.Document()
     first, second, third = document.add_table(1, 3).rows[0].cells
