@@ -17,6 +17,7 @@ from docx.package import Package
 from docx.parts.document import DocumentPart
 
 from corral.gateway.documents.messages import Document, Unreadable
+from corral.gateway.documents.word_formulas import FORMULA_PARTS, formula_text
 
 # Deleted text, the second copy of a text box, and properties, among which are tab stops.
 _UNSHOWN = {"del", "moveFrom", "Fallback", "pPr", "rPr", "rt"}
@@ -31,8 +32,6 @@ _RAISED, _LOWERED = "\x0e", "\x0f"
 _RAISED_NUMBER = re.compile(rf"(?<=\d){_RAISED}(?=[-+\u2212]?\d)")
 _MOST_COLUMNS = 63  # Word's own limit.
 _MOST_BASE_STYLES = 20  # In a damaged file they go round in a circle.
-# What stands before the parts of a formula, which would otherwise run into one number.
-_OPERATORS = {"num": "", "den": "/", "sup": "^", "sub": "_"}
 # Word stores a character of these fonts as its code in the font.
 _SYMBOLS = {
     "Symbol": dict(
@@ -113,10 +112,6 @@ def _symbol(element: Any) -> str:
     return _SYMBOLS.get(element.get(qn("w:font")), {}).get(code, "\N{REPLACEMENT CHARACTER}")
 
 
-def _operand(text: str) -> str:
-    return text if text.isalnum() else f"({text})"
-
-
 class _Reader:
     """Turns elements into text. It counts the items of lists as it meets them."""
 
@@ -162,9 +157,8 @@ class _Reader:
                 return _PAGE_BREAK
             case "footnoteReference" | "endnoteReference" | "commentReference":
                 return f"[{_NOTES[name.removesuffix('Reference')]} {element.get(qn('w:id'))}]"
-            case _ if name in _OPERATORS:
-                text = self.text(element)
-                return text and _OPERATORS[name] + _operand(text)
+            case _ if name in FORMULA_PARTS:
+                return formula_text(name, element, self.text)
             case _ if name in _IMAGES:
                 return "[An image, which is not shown.]"
             case _ if name in _UNSHOWN:

@@ -273,6 +273,12 @@ def test_word_changes_no_number_and_drops_no_symbol():
         ],
         "5μg": [run("5"), '<w:r><w:sym w:font="Symbol" w:char="F06D"/></w:r>', run("g")],
         "1/(2+x)": [f"<m:f><m:num>{run('1')}</m:num><m:den>{run('2+x')}</m:den></m:f>"],
+        "2√(x+1)": [run("2"), f"<m:rad><m:deg/><m:e>{run('x+1')}</m:e></m:rad>"],
+        "2(x+1)": [run("2"), f"<m:d><m:e>{run('x+1')}</m:e></m:d>"],
+        "∑^9 x": [
+            '<m:nary><m:naryPr><m:chr m:val="∑"/></m:naryPr>',
+            f"<m:sub/><m:sup>{run('9')}</m:sup><m:e>{run('x')}</m:e></m:nary>",
+        ],
         "☒Yes☐No": [box.format("<w:checked/>"), run("Yes"), box.format(""), run("No")],
     }
     body = "".join(f"<w:p>{''.join(runs)}</w:p>" for runs in paragraphs.values())
