@@ -182,6 +182,10 @@ class ProviderFailed(WorkerFailed):
     code = "provider_failed"
 
 
+class ProviderBroken(ProviderFailed):
+    """A provider answered with an error of its own, which may soon pass."""
+
+
 class Unavailable(CorralError):
     """A model or service cannot answer for now. The client may retry."""
 

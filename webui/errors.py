@@ -20,7 +20,8 @@ _PART = r"messages\[\d+\]\.content\[\d+\][\w.]*"
 # The gateway's words for a program or an operator, and the page's for a visitor.
 _REWORDINGS = {
     rf"The image {_PART}": "An attached image",
-    _PART: "An attachment",
+    rf'(?<=") in {_PART}': "",
+    rf"(The file )?{_PART}": "An attachment",
     r" \(--[\w-]+\)| `corral [^.]{0,200}\.": "",
     r", or [^.,]{0,200}(, as in)? --encoding[^.]{0,200}(?=\.)": "",
     r"(?<=no chat template\. ).*": "Pick another one.",

@@ -75,12 +75,12 @@ def _english_words() -> list[str]:
 
 
 async def first_model(client: GatewayClient) -> str:
-    """Return the first model of the server's list that generates text."""
+    """Return the first model of the server's list that generates text, and is no provider's."""
     try:
         async with client:
             models = (await client.call("/v1/models"))["data"]
         chats = (model for model in models if model.get("kind") not in _OTHER_KINDS)
-        return str(next(chats)["id"])
+        return str(next(model["id"] for model in chats if not model.get("external")))
     except (Unreachable, ConnectionBroken) as error:
         raise SetupError(
             f"No server answers at {client.url}: {first_line(error.__cause__ or error)}. "

@@ -27,10 +27,13 @@ def call(client: GatewayClient, path: str, body: Body | None = None) -> Any:
 
 
 def default_model(client: GatewayClient) -> str:
-    """Return the model to use when the user names none. It is external only if all are."""
+    """Return the model to use when the user names none, which is never an external one."""
     models = [each for each in call(client, "/status")["models"] if each["kind"] == "generation"]
     own = [model for model in models if not model.get("external")]
-    for model in own or models:
+    for model in own:
         if takes_requests(model):
             return str(model["id"])
+    if models and not own:
+        names = ", ".join(model["id"] for model in models)
+        raise SetupError(f"Prompts to {names} may go to a provider. Pass --model to choose that.")
     raise SetupError(f"{client.url} has no ready model. `corral status` shows its workers.")

@@ -38,7 +38,7 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Sheet:
-    """A sheet's cells as text. One that spans rows stands in each of them."""
+    """A sheet's cells as text."""
 
     name: str
     _rows: list[Row]
@@ -66,7 +66,7 @@ class Sheet:
 
 def read_workbook(content: bytes, columns: Sequence[str] | None, sheet: str | None) -> Contents:
     """Read the named sheet, or else the only one that has the columns."""
-    sheets = read_sheets(content, sheet)
+    sheets = read_sheets(content, sheet, fills_spans=True)
     tables: dict[str, tuple[Sheet, int]] = {}
     failures = []
     for each in sheets:
@@ -97,8 +97,11 @@ def read_workbook(content: bytes, columns: Sequence[str] | None, sheet: str | No
     return Contents(records, is_table=True)
 
 
-def read_sheets(content: bytes, wanted: str | None = None) -> list[Sheet]:
-    """Return the wanted sheet, or else each that is visible and not empty."""
+def read_sheets(content: bytes, wanted: str | None = None, *, fills_spans: bool) -> list[Sheet]:
+    """Return the wanted sheet, or else each that is visible and not empty.
+
+    With `fills_spans`, a cell that is merged over rows stands in each of them.
+    """
     try:
         with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
             loaded = {name: _load(book, name) for name in _sheet_names(book, wanted)}
@@ -111,7 +114,8 @@ def read_sheets(content: bytes, wanted: str | None = None) -> list[Sheet]:
     for name, sheet in loaded.items():
         markup = markups.get(name, Markup())
         if sheet.end or markup.unsaved_formulas:
-            sheets.append(Sheet(name, _rows(sheet, markup), markup.unsaved_formulas))
+            spans = _spans(sheet, markup) if fills_spans else []
+            sheets.append(Sheet(name, _rows(sheet, spans), markup.unsaved_formulas))
     return sheets
 
 
@@ -133,7 +137,15 @@ def _sheet_names(book: CalamineWorkbook, wanted: str | None) -> list[str]:
     return names
 
 
-def _rows(sheet: CalamineSheet, markup: Markup) -> list[Row]:
+def _spans(sheet: CalamineSheet, markup: Markup) -> list[Span]:
+    spans = list(markup.spans)
+    with contextlib.suppress(MergedCellsNotSupported):
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+            spans.append(Span(range(top, bottom + 1), range(left, left + 1)))
+    return spans
+
+
+def _rows(sheet: CalamineSheet, spans: list[Span]) -> list[Row]:
     last_row, last_column = sheet.end or (0, 0)
     if (last_row + 1) * (last_column + 1) > _MAX_CELLS:
         raise RecordError(
@@ -142,10 +154,6 @@ def _rows(sheet: CalamineSheet, markup: Markup) -> list[Row]:
             "its table, or save it as CSV."
         )
     rows: Any = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    spans = list(markup.spans)
-    with contextlib.suppress(MergedCellsNotSupported):
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
-            spans.append(Span(range(top, bottom + 1), range(left, left + 1)))
     _fill_spans(rows, spans, sheet.name)
     return [(line, list(map(_cell_text, row))) for line, row in enumerate(rows, 1)]
 

@@ -92,7 +92,8 @@ def _read_compound_file(data: bytes) -> Document:
 def _sheets_as_text(data: bytes) -> str:
     """Return each visible sheet as CSV, without its empty rows."""
     text = io.StringIO()
-    for sheet in read_sheets(data):
+    # An amount that stood in each of its rows would be added up several times.
+    for sheet in read_sheets(data, fills_spans=False):
         text.write(f"<sheet name={quoteattr(sheet.name)}>\n")
         writer = csv.writer(text, lineterminator="\n")
         for _, cells in sheet.rows():

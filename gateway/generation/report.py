@@ -73,7 +73,9 @@ def report(context: RequestContext, route: str, status: int) -> None:
 def _cause(error: CorralError) -> str:
     """Return an error's message without the values that it quotes from the request."""
     cause = _without_values(str(error))
-    if error.status >= 500 or ": " not in cause:
+    # A provider's words, which follow a colon too, may repeat the prompt.
+    is_relayed = cause.startswith("The provider of ")
+    if ": " not in cause or (error.status >= 500 and not is_relayed):
         return cause
     # After a colon come lists of names, or a library's words about a value.
     opening = cause.partition(": ")[0]

@@ -11,6 +11,7 @@ from corral.errors import (
     HelperFailed,
     ModelNotFound,
     Overloaded,
+    ProviderBroken,
     QuotaSpent,
     Unavailable,
     WorkerFailed,
@@ -27,6 +28,8 @@ _MAX_ASKED_SECONDS = 300
 # The request itself may be the cause of these.
 _CRASHES = WorkerFailed, HelperFailed
 _MAX_CRASHES = 2
+# These tries take about a minute.
+_MAX_PROVIDER_ERRORS = 20
 
 
 class Attempts:
@@ -97,6 +100,8 @@ class Attempts:
         match error:
             case QuotaSpent():
                 return error.is_retryable
+            case ProviderBroken():
+                return self._crashes < _MAX_PROVIDER_ERRORS
             case ModelNotFound():  # A controller may have restarted empty.
                 return not set(self._job.models) <= self._services.fleet.all_names
         if isinstance(error, _CRASHES):

@@ -20,6 +20,7 @@ from corral.errors import (
     CorralError,
     InvalidRequest,
     Overloaded,
+    ProviderBroken,
     ProviderFailed,
     ProviderUnreachable,
     SetupError,
@@ -143,7 +144,9 @@ class ProviderCall:
             return ContextLengthExceeded(said) if is_too_long else InvalidRequest(said)
         if status == 429:
             return Overloaded(said)
-        return Unavailable(said) if status in (503, 529) else ProviderFailed(said)
+        if status in (503, 529):
+            return Unavailable(said)
+        return ProviderBroken(said) if status >= 500 else ProviderFailed(said)
 
     async def _post(self, path: str, body: bytes) -> aiohttp.ClientResponse:
         url = self._provider.url.rstrip("/") + path

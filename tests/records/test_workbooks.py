@@ -90,7 +90,7 @@ def test_a_formula_outside_the_table_stops_only_a_reader_of_whole_sheets(ending)
     sheets = {"Sums": [["=1+2"]], "A": [["=TODAY()"], [], *ROWS]}
     content = workbook(ending, sheets)
     assert chats(f"a{ending}", content) == CHATS
-    for sheet, name in zip(read_sheets(content), sheets, strict=True):
+    for sheet, name in zip(read_sheets(content, fills_spans=True), sheets, strict=True):
         with pytest.raises(RecordError, match=f'sheet "{name}", cell A1'):
             sheet.rows()
 

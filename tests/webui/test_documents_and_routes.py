@@ -9,7 +9,7 @@ from tests.support.dialogues import user
 from tests.support.documents import document, encoded, file_part
 from tests.support.providers import MockProvider
 from tests.support.scripted import last_prompt
-from tests.webui.browsing import KEY, picker, send, turns
+from tests.webui.browsing import KEY, picker, send, submit, turns
 
 pytestmark = pytest.mark.slow
 
@@ -40,8 +40,8 @@ def test_pdfs_by_three_programs_reach_the_model_whole(site, page, browser):
     assert_whole_and_in_order(last_prompt(site))
 
     attach(page, "broken.pdf", b"%PDF-1.7")
-    send(page, "And this?")
-    expect(page.get_by_text("it is a damaged PDF")).to_be_visible()
+    submit(page, "And this?")
+    expect(page.get_by_text('"broken.pdf" cannot be used: it is a damaged PDF')).to_be_visible()
 
 
 def test_a_providers_model_is_marked_and_a_route_says_who_answered(site, page):

@@ -28,7 +28,10 @@ export class ModelPicker {
   get value() {
     const usable = status.models.filter((model) => model.isUsable);
     const suggested = usable.find((model) => model.id === this.#suggested);
-    return this.#name || (suggested ?? usable.at(this.fallback) ?? usable[0])?.id || "";
+    // A provider does not stand in for a model that is down, unless someone chooses it.
+    const hasOwn = status.models.some((model) => !model.isExternal);
+    const defaults = usable.filter((model) => !(hasOwn && model.isExternal));
+    return this.#name || (suggested ?? defaults.at(this.fallback) ?? defaults[0])?.id || "";
   }
 
   set value(name) {
@@ -49,7 +52,7 @@ export class ModelPicker {
     if (!labels.has(value)) {
       const isKnown = status.models.some((model) => model.id === value);
       const why = isKnown ? " (no ready worker)" : status.models.length ? " (not served)" : "";
-      labels.set(value, value ? value + why : "No model");
+      labels.set(value, value ? value + why : labels.size ? "Choose a model" : "No model");
     }
     // Only on a change, because new options close an open list.
     const drawn = JSON.stringify([value, ...labels]);

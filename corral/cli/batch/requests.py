@@ -23,14 +23,17 @@ class ServedModel:
 
     @classmethod
     def choose(cls, models: list[dict[str, Any]], name: str | None) -> Self:
-        """Return the model of this name in `/status`, or else the first that generates text."""
+        """Return the model of this name in `/status`, or else the first own one that generates."""
         # Whether it has a worker now does not count: the next run must choose the same model.
         by_default = sorted(models, key=lambda model: model["kind"] != "generation")
+        if name is None:
+            by_default = [model for model in by_default if not model.get("external")]
         model = next((model for model in by_default if name in (None, model["id"])), None)
         if model is None:
             known = ", ".join(model["id"] for model in models)
+            lacking = "of its own" if name is None else quote(name)
             raise SetupError(
-                f"The gateway has no model {quote(name)}. Pass --model with one of: {known}."
+                f"The gateway has no model {lacking}. Pass --model with one of: {known}."
                 if models
                 else "The gateway has no model yet. `corral status` shows its workers."
             )

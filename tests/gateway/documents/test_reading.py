@@ -328,6 +328,14 @@ def test_a_word_file_with_macros_is_read():
     assert lines_of(saved(document)) == ["Text"]
 
 
+def test_an_amount_that_is_merged_over_rows_stands_once():
+    book = openpyxl.Workbook()
+    for row in (["Rent", 900], ["Heating"]):
+        book.active.append(row)
+    book.active.merge_cells("B1:B2")
+    assert read(saved(book)).parts[0].splitlines()[1:3] == ["Rent,900", "Heating,"]
+
+
 def test_each_sheet_is_csv():
     book = openpyxl.Workbook()
     book.active.title = "Birds & co"

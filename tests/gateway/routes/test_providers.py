@@ -12,6 +12,7 @@ import anthropic
 import openai
 import pytest
 
+from corral.cli.batch.requests import ServedModel
 from corral.cli.calls import client_for, default_model
 from corral.errors import SetupError
 from harness.api import Api
@@ -395,6 +396,16 @@ def test_a_batch_waits_for_a_provider_that_is_away(api, first):
     assert batch_when(api.client, batch).request_counts.completed == 1
 
 
+def test_a_batch_outlasts_a_providers_errors_whose_words_stay_out_of_the_log(api, caplog):
+    echo = {"error": {"message": "Failed on my secret plan"}}
+    api.mock.will(Refusal(500, echo), Refusal(502, echo), Refusal(504, echo))
+    with caplog.at_level(logging.INFO, "corral.gateway.generation.report"):
+        batch = batch_when(api.client, start_batch(api.client, lines_of([chat_body("hosted")])))
+    assert batch.request_counts.completed == 1
+    causes = {record.fields.get("cause") for record in caplog.records}
+    assert causes - {None} == {"The provider of hosted answered 500"}
+
+
 def test_a_client_that_leaves_ends_the_call_and_pays_an_estimate(api):
     api.mock.will([chunk(content="x" * 400), HANG])
     before = spent(api)
@@ -502,7 +513,10 @@ def test_a_command_takes_no_provider_in_place_of_a_model_that_is_down(stack):
     hosted = {"hosted": {"provider": {"url": "http://127.0.0.1:1/v1", "model": "m"}}}
     stack.apply(hosted=hosted)
     client = client_for(stack.url, None)
-    assert default_model(client) == "hosted"
+    with pytest.raises(SetupError, match="Pass --model"):
+        default_model(client)
+    with pytest.raises(SetupError, match="--model"):
+        ServedModel.choose(stack.http.get("/status").json()["models"], None)
     engine = stack.add("own", models.profile(models.SMOL))
     stack.apply(hosted=hosted, routes={"prod": {"to": "own", "fallback": ["hosted"]}})
     assert default_model(client) == "own"
