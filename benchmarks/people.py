@@ -11,7 +11,7 @@ import uvloop
 import yaml
 
 from benchmarks.gateway import PACE, compare, megabytes
-from corral.client.gateway import GatewayClient
+from corral.client.gateway import GatewayClient, bearer
 from corral.gateway.accounts.credentials import Credential, add_key
 from corral.gateway.accounts.keys import digest
 from corral.gateway.storage import schema
@@ -67,7 +67,8 @@ async def send(api):
         for _ in range(REQUESTS // CLIENTS):
             messages = [{"role": "user", "content": " ".join(random.choices(WORDS, k=1000))}]
             body = {"model": "m", "messages": messages, "max_tokens": 1, "stream": True}
-            async for _ in client.stream("/v1/chat/completions", body, api_key=next(api.secrets)):
+            headers = bearer(next(api.secrets))
+            async for _ in client.stream("/v1/chat/completions", body, headers=headers):
                 pass
 
     async with GatewayClient(api.url) as client:

@@ -1,9 +1,10 @@
 """Routes: names that stand for other names. This is their graph, with no word on workers."""
 
+import functools
 import graphlib
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -34,7 +35,7 @@ class Route(Section):
     ]
     fallback: Texts = []
 
-    @property
+    @functools.cached_property
     def members(self) -> list[str]:
         """The names that get a share of its requests."""
         return [name for name, weight in self.to.items() if weight]
@@ -85,45 +86,43 @@ def paths_from(routes: Routes, name: str, *, with_fallbacks: bool = True) -> lis
     return found
 
 
-def draw(
-    routes: Routes, name: str, seed: Callable[[], bytes], may_use: Callable[[Path], bool]
-) -> list[Path]:
+def draw(routes: Routes, name: str, seed: bytes, may_use: Callable[[Path], bool]) -> list[Path]:
     """Return the ways to the model that is to answer, and then to its fallbacks in order.
 
     The same seed gives the same model. When weights change, seeds move only from a member whose
     share has shrunk to one whose share has grown.
     """
-    seen: set[str] = set()
-
-    def follow(path: Path) -> Iterator[Path]:
-        route = routes.get(path[-1])
-        if path[-1] in seen or not (route or may_use(path)):
-            return
-        seen.add(path[-1])
-        if not route:
-            yield path
-            return
-        for member in _by_lot(path[-1], route, seed):
-            if chosen := list(follow((*path, member))):
-                yield from chosen
-                break
-        for fallback in route.fallback:
-            yield from follow((*path, fallback))
-
-    return list(follow((name,)))
+    return _follow(routes, (name,), seed, may_use, seen=set())
 
 
-def _by_lot(name: str, route: Route, seed: Callable[[], bytes]) -> list[str]:
+def _follow(
+    routes: Routes, path: Path, seed: bytes, may_use: Callable[[Path], bool], seen: set[str]
+) -> list[Path]:
+    name = path[-1]
+    route = routes.get(name)
+    if name in seen or not (route or may_use(path)):
+        return []
+    seen.add(name)
+    if not route:
+        return [path]
+    found: list[Path] = []
+    for member in _by_lot(name, route, seed):
+        found = _follow(routes, (*path, member), seed, may_use, seen)
+        if found:
+            break
+    for fallback in route.fallback:
+        found += _follow(routes, (*path, fallback), seed, may_use, seen)
+    return found
+
+
+def _by_lot(name: str, route: Route, seed: bytes) -> list[str]:
     """Order a route's members by weighted rendezvous hashing."""
-    members = route.members
-    if len(members) > 1:
-        members.sort(key=lambda member: _waiting_time(seed(), name, member) / route.to[member])
-    return members
+    return sorted(route.members, key=lambda each: _waiting_time(seed, name, each) / route.to[each])
 
 
 def _waiting_time(seed: bytes, route: str, member: str) -> float:
     """Return a number that is exponentially distributed over the seeds."""
-    digest = hashlib.blake2b(f"{route} {member}".encode(), key=seed, digest_size=6).digest()
+    digest = hashlib.sha256(seed + f"{route} {member}".encode()).digest()[:6]
     return -math.log((int.from_bytes(digest) + 1) / 2**48)
 
 

@@ -1,6 +1,5 @@
 """Decides which models a caller may see and use, and whether they are an operator."""
 
-import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ class AllowedModels:
     caller: Caller
 
     def allows(self, name: str) -> bool:
-        return any(map(self._grant, paths_from(self.fleet.policy.routes, name)))
+        return any(map(self._grant, self.fleet.paths_from(name)))
 
     def all(self) -> list[Pool]:
         """Return the pools that the caller may ask for by their own names."""
@@ -60,25 +59,28 @@ class AllowedModels:
         With `own_only`, providers' models are left out unless there is no other.
         """
         policy = self.fleet.policy
-
-        @functools.cache
-        def seed() -> bytes:
-            # With the caller, so that a common greeting does not send everyone to one model.
-            text = f"{self.caller.id} {opening()}"
-            return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
+        if name not in policy.routes:
+            grant = self._grant((name,))
+            return [Candidate(name, grant)] if grant else []
+        grants: dict[Path, Grant] = {}
 
         def may_use(path: Path) -> bool:
-            return bool(self._grant(path)) and not (own_only and path[-1] in policy.hosted)
+            grant = self._grant(path)
+            if grant and not (own_only and path[-1] in policy.hosted):
+                grants[path] = grant
+            return path in grants
 
-        paths = draw(policy.routes, name, seed, may_use) if name in policy.routes else [(name,)]
+        # With the caller, so that a common greeting does not send everyone to one model.
+        seed = hashlib.sha256(f"{self.caller.id} {opening()}".encode(errors="replace")).digest()
+        paths = draw(policy.routes, name, seed, may_use)
         if not paths and own_only:
             return self.candidates(name, opening)
-        return [Candidate(path[-1], grant) for path in paths if (grant := self._grant(path))]
+        return [Candidate(path[-1], grants[path]) for path in paths]
 
     def grants_in_use(self) -> list[Grant]:
         """Return the caller's first grant, and each further one that pays for some model."""
-        routes, grants = self.fleet.policy.routes, self.caller.grants
-        paths = (path for name in self.fleet.all_names for path in paths_from(routes, name))
+        grants = self.caller.grants
+        paths = (path for name in self.fleet.all_names for path in self.fleet.paths_from(name))
         paying = {*grants[:1], *map(self._grant, paths)}
         return [grant for grant in grants if grant in paying]
 

@@ -16,7 +16,7 @@ from corral.gateway.fleet.routing import Router
 from corral.gateway.fleet.waiting import WaitingRequests
 from corral.gateway.prompt.model import Model
 from corral.policy import Policy
-from corral.policy.routes import paths_from
+from corral.policy.routes import Path, paths_from
 from corral.protocol.controller_client import ControllerAway, ControllerClient
 from corral.protocol.membership import ModelInfo, Snapshot
 from corral.settings import Routing
@@ -41,6 +41,7 @@ class Fleet:
         self._links_by_name: dict[str, list[Link]] = {}
         self._arrivals_due = 0.0
         self._catalog = Catalog()
+        self._paths_of_routes: dict[str, list[Path]] = {}
         self._offered: dict[str, ModelInfo] = {}
         self._controllers: dict[str, ControllerClient] = {}
         self._revisions = Revisions(self._controllers_with, on_loaded=self._reindex)
@@ -109,6 +110,10 @@ class Fleet:
             raise Unavailable(f"{name} is not served now. `corral status` shows the fleet.")
         return self.pool(name)
 
+    def paths_from(self, name: str) -> list[Path]:
+        """Return one way from a name to each model that may answer for it."""
+        return self._paths_of_routes.get(name) or [(name,)]
+
     def models_behind(self, name: str, *, with_fallbacks: bool = True) -> list[Pool | Hosted]:
         """Return the models that may answer for a name, as far as they are known."""
         models = []
@@ -128,8 +133,7 @@ class Fleet:
     async def wait_for_arrivals(self, name: str) -> None:
         """Wait for the models behind a name that have only just come, until they can be used."""
         while time.monotonic() < self._arrivals_due:
-            paths = paths_from(self.policy.routes, name)
-            if not any(self._is_arriving(path[-1]) for path in paths):
+            if not any(self._is_arriving(path[-1]) for path in self.paths_from(name)):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -261,6 +265,8 @@ class Fleet:
 
     def _apply_snapshot(self, controller: str, snapshot: Snapshot) -> None:
         self._catalog.update(controller, snapshot)
+        routes = self.policy.routes
+        self._paths_of_routes = {name: paths_from(routes, name) for name in routes}
         self._arrivals_due = time.monotonic() + _ARRIVAL_SECONDS
         for worker in snapshot.workers:
             if link := self.links.get(worker.id):

@@ -35,7 +35,7 @@ def ask(api, text="Hi", **fields):
 
 def drawn(weights, seeds=range(4000)):
     routes = {"prod": Route(to=weights)}
-    return [draw(routes, "prod", seed.to_bytes(8).__bytes__, bool)[0][-1] for seed in seeds]
+    return [draw(routes, "prod", seed.to_bytes(8), bool)[0][-1] for seed in seeds]
 
 
 def test_shares_follow_the_weights_and_a_change_moves_as_few_as_it_must():
