@@ -20,7 +20,7 @@ def usage(
     until: Annotated[str, typer.Option(help="The last day.")] = "",
     by: Annotated[
         str, typer.Option(help="Some of key, person, team, model and day, with commas.")
-    ] = "",
+    ] = "key,model",
     url: GatewayUrl = DEFAULT_URL,
     api_key: ApiKey = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,

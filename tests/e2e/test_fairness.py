@@ -80,7 +80,7 @@ def test_requests_wait_for_what_running_ones_reserve_but_do_not_use(cluster):
     assert wait_until(lambda: tokens_left(api) == 1000 - used)
 
     refusal = ask(api, 100, n=50).json()["error"]["message"]
-    assert "may use 5001 tokens" in refusal and "max_tokens" in refusal
+    assert "may use 5001." in refusal and "max_tokens" in refusal
 
 
 def test_tokens_are_charged_as_they_are_made_so_a_killed_gateway_forgives_none(cluster):
@@ -90,7 +90,7 @@ def test_tokens_are_charged_as_they_are_made_so_a_killed_gateway_forgives_none(c
 
     def unspent():
         words = ask(other, 8000, n=2).json()["error"]["message"].split()
-        return int(words[words.index("are") - 1])
+        return int(words[words.index("left,") - 1])
 
     assert wait_until(lambda: unspent() < 4900)
     doomed.process.stop(signal.SIGKILL)

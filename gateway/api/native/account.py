@@ -114,9 +114,10 @@ async def usage(context: Context, since: str = "", until: str = "", by: str = ""
     """
     first, last = _day(since, "since"), _day(until, "until")
     services = context.services
+    groups = _groups(by or "key,model")
     # Two people's keys may have one name, which a key of the file may have too.
-    default = "person,key,model" if services.directory.policy.teams else "key,model"
-    groups = _groups(by or default)
+    if services.directory.policy.teams and "key" in groups and "person" not in groups:
+        groups.insert(groups.index("key"), "person")
     if first and last and first > last:
         raise invalid_field("since", f"is {first}, which is after until, {last}.")
     if services.database.exists:

@@ -67,7 +67,7 @@ def test_a_wrong_upload_is_refused_with_its_cause(api):
     multipart = {"content-type": "multipart/form-data; boundary=b"}
     cut = b'--b\r\ncontent-disposition: form-data; name="file"; filename="a"\r\n\r\n{}'
     for reply, status, words in [
-        (upload(api, purpose="fine-tune"), 400, 'purpose should be batch; it was "fine-tune"'),
+        (upload(api, purpose="fine-tune"), 400, 'be batch or user_data; it was "fine-tune"'),
         (upload(api, bytes(3 * 2**20 + 1)), 413, "3145728 (--max-file-bytes)"),
         (upload(api, bytes(4 * 2**20)), 413, "3145728 (--max-file-bytes)"),
         (upload(api, **{"expires_after[seconds]": "0"}), 400, "--file-seconds"),
