@@ -66,7 +66,6 @@ def test_the_server_has_no_key_on_its_command_line_and_ends_with_a_killed_worker
 
 if HAS_LLAMA_CPP:
 
-    @pytest.mark.full
     @pytest.mark.slow
     def test_a_file_answers_as_its_absent_checkpoint_and_survives_its_server(tmp_path):
         fetch_weights(models.checkpoint(models.SMOL))

@@ -81,7 +81,7 @@ def check_answers(engine, folder):
 @pytest.mark.parametrize("device", TRITON)
 @pytest.mark.parametrize(
     "architecture",
-    ["granite", "mistral", "gemma2", "gpt_oss", *repeats("qwen2", "qwen3", "qwen3_moe")],
+    ["granite", "gpt_oss", *repeats("mistral", "gemma2", "qwen2", "qwen3", "qwen3_moe")],
 )
 def test_replayed_graphs_give_transformers_answers(architecture, device, tmp_path, caplog):
     folder = make(tmp_path, architecture)
