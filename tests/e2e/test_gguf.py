@@ -105,7 +105,7 @@ if HAS_LLAMA_CPP:
 
     @pytest.mark.full
     @pytest.mark.slow
-    def test_files_load_on_demand_from_a_folder_and_split_from_the_hub(tiny, tmp_path, monkeypatch):
+    def test_files_load_on_demand_from_a_folder_and_split_from_the_hub(tiny, tmp_path):
         (repository := tmp_path / "repository").mkdir()
         write_gguf(tiny, repository / "tiny-F16.gguf", "F16", tensors_per_file=8)
         path = write_gguf(tiny, tmp_path / "m.gguf", "F16")
@@ -116,9 +116,7 @@ if HAS_LLAMA_CPP:
         ]
         with Hub(tmp_path / "cache") as hub:
             hub.commit(repository)
-            for name, value in hub.env.items():
-                monkeypatch.setenv(name, value)
-            with served_file(tmp_path, *sections) as api:
+            with served_file(tmp_path, *sections, env=hub.env) as api:
                 assert sorted(api.names()) == ["m", on_hub]
                 assert not servers_of(api.process) and not list(hub.cache.rglob("*.gguf"))
                 assert not api.standbys()

@@ -20,6 +20,7 @@ from tests.support import models
 from tests.support.forks import Forked
 from tests.support.lasting import sql, with_database
 from tests.support.people import as_person, with_new_key, write_keys
+from tests.support.tiers import repeats
 
 # One token of prompt and nine of answer, at 1,000 for a million.
 REQUEST, COST = {"prompt": [7], "max_tokens": 9, "ignore_eos": True}, 0.01
@@ -77,7 +78,7 @@ def test_serve_signs_people_in_applies_each_save_and_keeps_sessions(tmp_path, sq
             assert bob.get("/me").status_code == 403
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("database", ["sqlite", *repeats("postgres")], indirect=True)
 def test_a_teams_budget_holds_across_two_gateways_and_a_kill(tmp_path, database):
     teams = {"staff": {"members": ["*@example.com"], "budget": "0.395/month"}}
     with Cluster(program=Forked) as cluster, ThreadPoolExecutor(6) as pool:

@@ -40,9 +40,9 @@ def write(path, sections, text=None, **more):
 
 
 @contextlib.contextmanager
-def served_file(folder, *sections, **more):
+def served_file(folder, *sections, env=None, **more):
     write(path := folder / "fleet.yaml", sections, **more)
-    env = {"TEAM_KEY": "unused"}
+    env = {"TEAM_KEY": "unused", **(env or {})}
     with Process("serve", path, "--port=0", "--no-ui", env=env, program=Forked) as process:
         yield Served(process, path)
         family = psutil.Process(process.popen.pid).children(recursive=True)
