@@ -119,6 +119,13 @@ def read_sheets(content: bytes, wanted: str | None = None, *, fills_spans: bool)
     return sheets
 
 
+def hidden_sheets(content: bytes) -> list[str]:
+    """Return the names of the sheets that `read_sheets` has left out for being hidden."""
+    with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
+        visible = set(_sheet_names(book, None))
+        return [name for name in book.sheet_names if name not in visible]
+
+
 def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
     try:
         return book.get_sheet_by_name(name, load_merged_cells=True)

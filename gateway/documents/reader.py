@@ -21,7 +21,7 @@ from corral.gateway.documents.messages import (
 )
 from corral.records.decoding import decode
 from corral.records.record import RecordError
-from corral.records.workbooks import read_sheets
+from corral.records.workbooks import hidden_sheets, read_sheets
 from corral.runtime.helpers import answer_questions
 
 MAX_MEMORY = 2 * 2**30
@@ -102,6 +102,8 @@ def _sheets_as_text(data: bytes) -> str:
         text.write("</sheet>\n")
     if not text.tell():
         raise Unreadable("its sheets are empty")
+    for name in hidden_sheets(data):
+        text.write(f"[The hidden sheet {name} is not shown.]\n")
     return text.getvalue().removesuffix("\n")
 
 

@@ -184,8 +184,11 @@ class Conversation:
         return not all(isinstance(message.content, str) for message in self.messages)
 
     def document_parts(self) -> list[DocumentPart]:
-        mixed = (each.content for each in self.messages if not isinstance(each.content, str))
-        return [part for content in mixed for part in content if isinstance(part, DocumentPart)]
+        parts = []
+        for message in self.messages:
+            if not isinstance(message.content, str):
+                parts += [part for part in message.content if isinstance(part, DocumentPart)]
+        return parts
 
     def image_parts(self) -> list[ImagePart]:
         mixed = (message for message in self.messages if not isinstance(message.content, str))

@@ -43,6 +43,7 @@ class _Part(Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_CallPart] | None = None
+    images: list[Any] | None = None
 
 
 class _Choice(Struct):
@@ -107,6 +108,8 @@ class _AnswerReader:
 
     def feed(self, choice: _Choice) -> Delta:
         part, delta = choice.delta or choice.message or _Part(), Delta(self._index)
+        if part.images:
+            raise InvalidOutput("The model answered with an image, and Corral passes on only text.")
         reasoning = part.reasoning_content or part.reasoning or ""
         (self._late if self._texts or self._calls else delta).reasoning += reasoning
         if text := part.content or part.refusal:

@@ -336,6 +336,15 @@ def test_an_amount_that_is_merged_over_rows_stands_once():
     assert read(saved(book)).parts[0].splitlines()[1:3] == ["Rent,900", "Heating,"]
 
 
+def test_a_hidden_sheet_is_named_and_not_read():
+    book = openpyxl.Workbook()
+    book.active.append(["Shown"])
+    book.create_sheet("Rates").append(["Unseen"])
+    book["Rates"].sheet_state = "hidden"
+    lines = read(saved(book)).parts[0].splitlines()
+    assert lines[1:] == ["Shown", "</sheet>", "[The hidden sheet Rates is not shown.]"]
+
+
 def test_each_sheet_is_csv():
     book = openpyxl.Workbook()
     book.active.title = "Birds & co"

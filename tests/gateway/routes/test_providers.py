@@ -344,6 +344,7 @@ def test_retry_after_may_be_a_date(api):
         [chunk("error") | {"error": {"code": "server_error", "message": "Gone"}}, DONE],
         [chunk("content_filter"), DONE],
         [chunk("stop"), CUT],
+        [chunk("stop", images=[{"image_url": {"url": "data:,"}}]), DONE],
     ],
 )
 def test_a_cut_stream_is_an_error_and_never_a_whole_answer(api, stream, ending):
